@@ -1,0 +1,1 @@
+"""Streaming collection of mergeable statistics, and the calibration file."""

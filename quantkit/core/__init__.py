@@ -1,0 +1,1 @@
+"""Errors, the few types that cross stages, and safe file handling."""

@@ -1,0 +1,35 @@
+"""The user's own code, named as FILE.py:FUNCTION."""
+
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantkit.core.errors import QuantkitError, UsageError, one_line
+
+
+@contextmanager
+def user_function(spec: str) -> Iterator[Callable[..., Any]]:
+    """The named function. What it raises inside the block is reported as the user's error, not as our bug."""
+    file, _, name = spec.rpartition(":")
+    if not file or not name.isidentifier():
+        raise UsageError(f"{spec!r} is not of the form FILE.py:FUNCTION.")
+    if not Path(file).is_file():
+        raise QuantkitError(f"{file}: no such file. Check the path.")
+    folder = str(Path(file).resolve().parent)
+    sys.path.insert(0, folder)  # as when the file is run, it can import its neighbours
+    try:
+        function = runpy.run_path(file).get(name)
+        if not callable(function):
+            raise QuantkitError(f"{file}: defines no function {name!r}. Check the name after the colon.")
+        yield function
+    except QuantkitError:
+        raise
+    except Exception as error:
+        raise QuantkitError(
+            f"{spec} raised {type(error).__name__}: {one_line(error)}. Run with --verbose for the traceback."
+        ) from error
+    finally:
+        sys.path.remove(folder)

@@ -1,0 +1,47 @@
+"""Plain values that cross stages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Feed = dict[str, Array]
+Report = dict[str, Any]
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model's input takes. A dynamic dimension is None, and so is a shape of unknown rank."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
+
+    @property
+    def batch(self) -> int:
+        return (self.shape[0] or 1) if self.shape else 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One run's inputs, read on demand. `names` has an entry for each row of the batch that is not padding."""
+
+    index: int
+    names: tuple[str, ...]
+    # None where the sample is unreadable and was skipped with a warning.
+    load: Callable[[], Feed | None]
+
+
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -1,0 +1,1 @@
+"""Images, arrays, text, readers and random inputs, turned into feeds."""

@@ -1,0 +1,1 @@
+"""From a plan and its parameters to a quantized graph."""

@@ -1,0 +1,1 @@
+"""Loading, saving, normalising and reading ONNX graphs."""

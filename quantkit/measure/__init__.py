@@ -1,0 +1,1 @@
+"""Latency, fidelity, task metrics and error by layer."""

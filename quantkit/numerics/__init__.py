@@ -1,0 +1,1 @@
+"""Grids, range methods and rounding, in pure numpy."""

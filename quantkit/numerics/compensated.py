@@ -1,0 +1,97 @@
+"""Error-compensated rounding: each column's rounding error is made good by the columns that are still free.
+
+Arrays carry a leading axis of convolution groups: weights are [groups, rows, K] and covariances [groups, K, K].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.core.types import Array
+from quantkit.numerics.grids import Limit
+from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code
+
+_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A covariance in factored form: its columns by falling variance, and how errors pass along them."""
+
+    order: Array
+    matrix: Array
+    # Each column's variance given the later ones: what an error in it costs after compensation.
+    residual: Array
+
+
+def factor(covariance: Array, samples: int) -> Feedback:
+    """Factor a covariance, trusting its off-diagonal entries as far as the number of samples allows."""
+    size = covariance.shape[-1]
+    variance = np.diagonal(covariance, axis1=1, axis2=2).astype(np.float64)
+    order = np.argsort(-variance.sum(0), kind="stable")
+    damped = covariance[:, order[:, None], order].astype(np.float64)
+    variance, diagonal = variance[:, order], np.arange(size)
+    typical = variance.mean(1, keepdims=True)
+    ridge = (0.002 + 0.5 * size / samples) * variance + 0.002 * np.median(variance, axis=1, keepdims=True)
+    damped[:, diagonal, diagonal] += ridge + 1e-6 * typical + (typical == 0)
+    matrix = error_feedback(damped)
+    # The covariance is F' D F, so the last row of the factor gives D from the bottom up.
+    residual = np.empty_like(variance)
+    remaining = damped[:, diagonal, diagonal]
+    for column in range(size - 1, -1, -1):
+        residual[:, column] = remaining[:, column]
+        remaining[:, :column] -= residual[:, column, None] * matrix[:, column, :column] ** 2
+    return Feedback(order, matrix.astype(np.float32), residual.astype(np.float32))
+
+
+def solve(feedback: Feedback, target: Array) -> Array:
+    """X of shape [groups, K, rows], such that covariance @ X = target."""
+    lower, size = feedback.matrix, feedback.matrix.shape[-1]
+    x = target[:, feedback.order].astype(np.float32)
+    blocks = [slice(start, min(start + _BLOCK, size)) for start in range(0, size, _BLOCK)]
+    inverses = [np.linalg.inv(lower[:, block, block]) for block in blocks]
+    for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
+        later = lower[:, block.stop :, block].swapaxes(1, 2) @ x[:, block.stop :]
+        x[:, block] = inverse.swapaxes(1, 2) @ (x[:, block] - later)
+    x /= feedback.residual[..., None]
+    for block, inverse in zip(blocks, inverses, strict=True):
+        x[:, block] = inverse @ (x[:, block] - lower[:, block, : block.start] @ x[:, : block.start])
+    solution: Array = x[:, np.argsort(feedback.order)]
+    return solution
+
+
+def sweep(weights: Array, feedback: Feedback, snap: Callable[[int, Array], Array]) -> Array:
+    """Visit the columns in order; `snap(column, wanted)` returns what is kept. The result is each row's final error."""
+    errors = np.ascontiguousarray(weights.swapaxes(1, 2)[:, feedback.order], np.float32)
+    cost = np.zeros(weights.shape[:2], np.float32)
+    for start in range(0, len(feedback.order), _BLOCK):
+        stop = min(start + _BLOCK, len(feedback.order))
+        wanted = errors[:, start:stop] + feedback.matrix[:, start:stop, :start] @ errors[:, :start]
+        for step in range(start, stop):
+            value = wanted[:, step - start]
+            value += (feedback.matrix[:, step : step + 1, start:step] @ errors[:, start:step])[:, 0]
+            kept = snap(int(feedback.order[step]), value)
+            errors[:, step] -= kept
+            value -= kept
+        cost += np.einsum("gkr,gk->gr", np.square(wanted), feedback.residual[:, start:stop])
+    return cost
+
+
+def round_compensated(weights: Array, scales: Array, limit: Limit, feedback: Feedback) -> tuple[Array, Array]:
+    """Codes within the limit, and each row's expected squared output error."""
+    size, most = weights.shape[-1], largest_code(limit)
+    codes = np.zeros((size + 1, *weights.shape[:2]), np.float32)
+
+    def snap(column: int, wanted: Array) -> Array:
+        code = np.rint(wanted, out=codes[column])
+        if limit == "pairs":
+            partner = codes[column ^ 1]  # zero until it has been rounded
+            np.minimum(code, PAIR_SUM - partner, out=code)
+            np.maximum(code, -PAIR_SUM - partner, out=code)
+        np.minimum(code, most, out=code)
+        np.maximum(code, -most, out=code)
+        return codes[column]  # type: ignore[no-any-return]
+
+    cost = sweep(weights / scales[..., None], feedback, snap)
+    return codes[:size].transpose(1, 2, 0), cost * np.square(scales.astype(np.float64))

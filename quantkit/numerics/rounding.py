@@ -1,0 +1,89 @@
+"""Scales and 8-bit codes for a weight matrix: a row an output channel, columns in the order the kernel sums them.
+
+Without VNNI, x86 adds two neighbouring uint8 x int8 products in 16 bits, and saturates. That cannot happen
+while each aligned pair of codes sums to at most 128 in magnitude, which is what the limit "pairs" keeps.
+"""
+
+import numpy as np
+
+from quantkit.core.types import Array
+from quantkit.numerics.grids import SMALLEST_SCALE, Limit
+
+PAIR_SUM = 128
+# The correlation that is assumed between neighbouring positions of a feature map.
+_NEIGHBOUR_CORRELATION = 0.8
+
+
+def largest_code(limit: Limit) -> int:
+    return 63 if limit == "7-bit" else 127
+
+
+def fit_scales(matrix: Array, limit: Limit) -> Array:
+    """Each row's smallest scale that clips nothing."""
+    scales = _peak(matrix) / np.float32(largest_code(limit))
+    if limit == "pairs" and matrix.shape[-1] > 1:
+        scales = np.maximum(scales, _peak(matrix[..., :-1:2] + matrix[..., 1::2]) / np.float32(PAIR_SUM))
+    floored: Array = np.maximum(scales, np.float32(SMALLEST_SCALE))
+    return floored
+
+
+def _peak(matrix: Array) -> Array:
+    peak: Array = np.maximum(matrix.max(-1), -matrix.min(-1))
+    return peak
+
+
+def round_nearest(matrix: Array, scales: Array, limit: Limit) -> Array:
+    codes = matrix / scales[:, None]
+    return keep_limit(np.rint(codes, out=codes), limit)
+
+
+def keep_limit(codes: Array, limit: Limit) -> Array:
+    """Clip whole-numbered codes in place. A pair over the limit gives up its excess in equal parts."""
+    most = largest_code(limit)
+    np.clip(codes, -most, most, out=codes)
+    if limit == "pairs":
+        first, second = codes[:, :-1:2], codes[:, 1::2]
+        sums = first + second
+        over = np.divmod(np.flatnonzero(np.abs(sums) > PAIR_SUM), max(sums.shape[1], 1))
+        excess = sums[over] - np.sign(sums[over]) * PAIR_SUM
+        first[over] -= np.trunc(excess / 2)
+        second[over] -= excess - np.trunc(excess / 2)
+    return codes
+
+
+def search_scales(matrix: Array, scales: Array, limit: Limit, importance: Array | float, factors: Array) -> Array:
+    """For each row, the multiple of its scale with the least error, weighted by the columns' importance."""
+    errors = []
+    for factor in factors:
+        trial = scales * np.float32(factor)
+        error = round_nearest(matrix, trial, limit) - matrix / trial[:, None]
+        errors.append((np.square(error) * importance).sum(1) * factor**2)
+    best: Array = scales * factors[np.argmin(errors, axis=0)].astype(np.float32)
+    return best
+
+
+def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int, ...]) -> Array:
+    """Round a convolution so that the errors within each kernel window cancel.
+
+    Neighbouring positions see nearly the same value, so one tap's error can be made good by the next. No data is needed.
+    """
+    positions = np.indices(kernel).reshape(len(kernel), -1).T
+    correlation = _NEIGHBOUR_CORRELATION ** np.linalg.norm(positions[:, None] - positions, axis=-1)
+    feedback = error_feedback(correlation).astype(np.float32)
+    exact = np.ascontiguousarray((matrix / scales[:, None]).reshape(len(matrix), len(positions), -1).transpose(1, 0, 2))
+    codes, most = np.empty_like(exact), largest_code(limit)
+    for tap in range(len(positions)):
+        owed = np.einsum("t,trc->rc", feedback[tap, :tap], exact[:tap])
+        np.clip(np.rint(exact[tap] + owed), -most, most, out=codes[tap])
+        exact[tap] -= codes[tap]  # from here on, this tap's error
+    return keep_limit(codes.transpose(1, 0, 2).reshape(matrix.shape), limit)
+
+
+def error_feedback(covariance: Array) -> Array:
+    """F, such that column k should be rounded after adding the sum of F[k, j] x error[j] over the columns j before it.
+
+    This is the LDL form of GPTQ, which needs no inverse.
+    """
+    lower = np.linalg.cholesky(covariance[..., ::-1, ::-1])
+    lower /= np.diagonal(lower, axis1=-2, axis2=-1)[..., None, :].copy()
+    return np.ascontiguousarray(np.swapaxes(lower[..., ::-1, ::-1], -1, -2))

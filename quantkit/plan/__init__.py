@@ -1,0 +1,1 @@
+"""Targets, placement rules and the target checker."""

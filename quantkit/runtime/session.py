@@ -1,0 +1,157 @@
+"""Inference sessions that never fall back quietly, and whose errors read as one line."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import onnxruntime as ort
+
+from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.types import Feed
+from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime
+
+if TYPE_CHECKING:
+    from quantkit.runtime.handover import Handover
+
+SIMULATED = {"session.disable_quant_qdq": "1"}
+UNSATURATED = {"session.x64quantprecision": "1"}
+# Packing weights holds a second copy of them, which a large model cannot afford.
+_LARGEST_PACKED = 1 << 30
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "fused": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+
+
+class RuntimeFailure(QuantkitError):
+    """The runtime refused to load or to run a model."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimize: Literal["none", "fused", "all"] = "all"
+    config: Mapping[str, str] = field(default_factory=dict)
+    # Off where many sessions live briefly, or outputs outlive their session.
+    arena: bool = True
+    save_optimized: Path | None = None
+    profile_prefix: Path | None = None
+
+
+class Session:
+    def __init__(self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None) -> None:
+        self.label, self._runtime = label, runtime
+        options = _options(runtime, settings or Settings())
+        source: str | bytes
+        if isinstance(model, Path):
+            source = str(model)
+        else:
+            source = model.graph
+            # The runtime copies these while it loads.
+            weights = [ort.OrtValue.ortvalue_from_numpy(array) for array in model.arrays.values()]
+            if weights:
+                options.add_external_initializers(list(model.arrays), weights)
+            if model.folder is not None:
+                options.add_session_config_entry("session.model_external_initializers_file_folder_path", model.folder)
+            if model.weight_bytes > _LARGEST_PACKED:
+                options.add_session_config_entry("session.disable_prepacking", "1")
+        providers = [(runtime.provider, dict(runtime.options))]
+        try:
+            self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
+        except Exception as error:
+            raise RuntimeFailure(f"{label}: {_explain_load(error)}") from error
+        if runtime.provider not in self._session.get_providers():
+            raise QuantkitError(
+                f"The provider {runtime.name!r} is installed but did not start. "
+                "Check its drivers and libraries, and the values of --provider-option."
+            )
+        self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
+
+    def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        names = list(outputs or self.output_types)
+        try:
+            return dict(zip(names, self._session.run(names, feed), strict=True))
+        except Exception as error:
+            raise RuntimeFailure(
+                f"{self.label}: fails to run: {_cause(error)} Check the inputs' shapes and values (--input-shape, --size)."
+            ) from error
+
+    def bound(self, feed: Feed) -> Callable[[], object]:
+        """A call that runs this feed. On a GPU, inputs and outputs stay on the device, so that copies are not timed."""
+        self.run(feed)
+        device = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml"}.get(self._runtime.name)
+        if device is None:
+            return lambda: self._session.run(None, feed)
+        return self.bound_on(device, int(self._runtime.options.get("device_id", 0)), feed)
+
+    def bound_on(self, device: str, device_id: int, feed: Feed) -> Callable[[], object]:
+        binding = self._session.io_binding()
+        for name, array in feed.items():
+            binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device, device_id))
+        for name in self.output_types:
+            binding.bind_output(name, device, device_id)
+
+        def run() -> object:
+            self._session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+            return binding
+
+        return run
+
+    def nodes_on_cpu(self) -> int | None:
+        """How many nodes the provider left to the CPU, if this runtime can tell."""
+        if self._runtime.provider == CPU:
+            return 0
+        if not hasattr(self._session, "get_provider_graph_assignment_info"):
+            return None
+        parts = self._session.get_provider_graph_assignment_info()
+        return sum(len(part.get_nodes()) for part in parts if part.ep_name == CPU)
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def _options(runtime: Runtime, settings: Settings) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = _LEVELS[settings.optimize]
+    options.intra_op_num_threads = runtime.threads or 0
+    options.enable_cpu_mem_arena = settings.arena
+    # Threads that spin after a run take the cores from the next session, or from numpy.
+    config = {"session.force_spinning_stop": "1", **settings.config}
+    if runtime.provider != CPU:
+        config["session.record_ep_graph_assignment_info"] = "1"
+    if runtime.name == "directml":
+        options.enable_mem_pattern = False
+    if settings.save_optimized:
+        options.optimized_model_filepath = str(settings.save_optimized)
+        config["session.optimized_model_external_initializers_file_name"] = "weights"
+    if settings.profile_prefix:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(settings.profile_prefix)
+    for key, value in config.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def _cause(error: Exception) -> str:
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
+    text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? )?", "", text)
+    return one_line(Exception(text)).rstrip(".") + "."
+
+
+def _explain_load(error: Exception) -> str:
+    text = str(error)
+    if unknown := re.search(r"(\S+?)\(-?\d+\) is not a registered function/op|No Op registered for (\S+)", text):
+        return (
+            f"uses the operator {unknown[1] or unknown[2]}, which onnxruntime {RUNTIME_VERSION} does not know. "
+            "Export the model with standard operators in place of custom ones."
+        )
+    if re.search(r"Unsupported model IR version|official released onnx opset", text):
+        return (
+            f"has an opset or IR version that is too new for onnxruntime {RUNTIME_VERSION}. "
+            "Run `pip install -U onnxruntime`, or export the model with a lower opset, such as 17."
+        )
+    return f"does not load in onnxruntime {RUNTIME_VERSION}: {_cause(error)}"

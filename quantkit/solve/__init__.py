@@ -1,0 +1,1 @@
+"""From a plan and statistics to float rewrites and quantization parameters."""

@@ -1,0 +1,1 @@
+"""Range tables that other tools read and write; a file a format."""
