@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.core.protos import reference, serialised
 from quantkit.core.types import Array
 
 # Shape inference must be able to read small tensors, so those stay in the graph.
@@ -22,23 +23,15 @@ class Handover:
 
 
 def hand_over(model: ir.Model) -> Handover:
-    arrays: dict[str, Array] = {}
-    originals: list[tuple[ir.Value, ir.TensorProtocol]] = []
+    arrays, stand_ins = {}, {}
     folder, weight_bytes = None, 0
-    try:
-        for graph in model.graphs():
-            for name, value in graph.initializers.items():
-                tensor = value.const_value
-                assert tensor is not None
-                weight_bytes += tensor.nbytes
-                if isinstance(tensor, ir.ExternalTensor):
-                    folder = str(tensor.base_dir)
-                elif graph is model.graph and tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
-                    arrays[name] = np.ascontiguousarray(tensor.numpy())
-                    originals.append((value, tensor))
-                    shape = ir.Shape(arrays[name].shape)
-                    value.const_value = ir.ExternalTensor("memory", 0, tensor.nbytes, tensor.dtype, shape=shape, name=name)
-        return Handover(ir.serde.serialize_model(model).SerializeToString(), arrays, folder, weight_bytes)
-    finally:
-        for value, tensor in originals:
-            value.const_value = tensor
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        assert tensor is not None
+        weight_bytes += tensor.nbytes
+        if isinstance(tensor, ir.ExternalTensor):
+            folder = str(tensor.base_dir)
+        elif tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
+            arrays[name] = np.ascontiguousarray(tensor.numpy())
+            stand_ins[value] = reference(value, "memory")
+    return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)

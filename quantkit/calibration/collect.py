@@ -1,0 +1,59 @@
+"""One streaming pass over the samples."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from quantkit.calibration.statistics import Statistics, merge_into, observe
+from quantkit.core.events import track
+from quantkit.core.parallel import ordered_map, usable_cores
+from quantkit.core.types import Sample
+from quantkit.graph.nodes import FLOAT_TYPES, all_values, is_constant, name_of
+from quantkit.graph.roles import channel_axes, response_to
+from quantkit.graph.taps import Taps
+from quantkit.numerics.responses import Response
+from quantkit.runtime.providers import CPU, Runtime
+
+# Each worker holds one sample's tensors.
+_MOST_WORKERS = 2
+
+
+def float_activations(model: ir.Model) -> list[ir.Value]:
+    """Every tensor that is, or may turn out to be, a float activation."""
+    return [
+        value
+        for value in all_values(model)
+        if value.name
+        and not is_constant(value)
+        and (value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES))
+    ]
+
+
+def collect(model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Sample], runtime: Runtime, label: str) -> Statistics:
+    """Workers decode, run and summarise a sample each; summaries merge in sample order, so the result is repeatable."""
+    cores = runtime.threads or usable_cores()
+    workers = min(cores, _MOST_WORKERS) if runtime.provider == CPU else 1
+    axes = {name_of(value): axis for value, axis in channel_axes(model).items()}
+    # The workers share the session's pool, and each joins in as one more thread.
+    taps = Taps(model, map(name_of, tensors), replace(runtime, threads=cores - workers + 1), label)
+
+    def summarise(sample: Sample) -> Statistics:
+        part: Statistics = {}
+        feed = sample.load()
+        for name, arrays in taps.run(feed).items() if feed is not None else ():
+            for array in arrays:
+                if array.dtype.kind == "f" and (stats := observe(array, axes.get(name), sample.index)):
+                    merge_into(part, {name: stats})
+        return part
+
+    total: Statistics = {}
+    for part in track(ordered_map(summarise, samples, workers), "Calibrating", len(samples)):
+        merge_into(total, part)
+    return with_responses(total, model)
+
+
+def with_responses(statistics: Statistics, model: ir.Model) -> Statistics:
+    """The statistics of this model's tensors, in its order, each with what its readers do to it."""
+    values = (value for value in all_values(model) if value.name in statistics)
+    return {name_of(value): replace(statistics[name_of(value)], response=Response(*response_to(value))) for value in values}

@@ -1,0 +1,58 @@
+"""A tensor's range, by the method that was asked for."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.calibration.statistics import PEAKS, TROUGHS, TensorStats
+from quantkit.core.options import DEFAULT_PERCENTILE, Method
+from quantkit.core.types import Array, Range
+from quantkit.numerics.ranges import entropy_range, least_error_range, percentile_range
+
+# Clipping errors share a sign and cluster where the signal is, so they do more harm than their size says.
+_CLIP_PENALTY = 8.0
+# A peak is rarely alone: about this many neighbours are clipped with it.
+_PEAK_CLUSTER = 4
+
+
+@dataclass(frozen=True)
+class RangeMethod:
+    name: Method = "auto"
+    percentile: float = DEFAULT_PERCENTILE
+
+
+def choose_range(stats: TensorStats, method: RangeMethod, levels: int = 255, symmetric: bool = False) -> Range:
+    histogram, extremes = stats.histogram, stats.extremes
+    if histogram is None or method.name == "minmax":
+        return extremes
+    if method.name == "percentile":
+        return percentile_range(histogram, extremes, method.percentile)
+    if method.name == "entropy":
+        return entropy_range(histogram, extremes)
+    if method.name == "mse":
+        return least_error_range(histogram, extremes, levels, symmetric)
+    return least_error_range(histogram, extremes, levels, symmetric, stats.response, _CLIP_PENALTY)
+
+
+def channel_ranges(stats: TensorStats) -> tuple[Array, Array]:
+    """The range that each channel needs on data that calibration has not seen, less what its readers ignore.
+
+    A channel has few values, so its extremes are soon passed. Its peaks, one a run, have an exponential tail,
+    and the range ends where a longer one would cost as much in rounding as it saves in clipping.
+    """
+    assert stats.sums is not None
+    sides = []
+    for sign, extreme, row in ((-1, stats.low, TROUGHS), (1, stats.high, PEAKS)):
+        typical, furthest = sign * stats.sums[row] / stats.runs, sign * extreme.astype(np.float64)
+        spread = np.sqrt(np.maximum(stats.sums[row + 1] / stats.runs - typical**2, 0))
+        decay = np.maximum(spread * math.sqrt(6) / math.pi, (furthest - typical) / math.log(stats.runs + 2))
+        if stats.runs < 4:
+            decay = np.maximum(decay, (furthest - sign * stats.mean) / math.log(stats.count + 2))
+        share = min(1.0, _PEAK_CLUSTER * stats.runs / stats.count)
+        odds = 12 * 255**2 * share * decay / np.maximum(stats.high - stats.low, 1e-30)
+        reach = np.maximum(typical + decay * np.log(np.maximum(odds, 1)), furthest)
+        # What no channel ever passed is a bound of the tensor's own, as a Relu6's is.
+        sides.append(sign * np.minimum(reach, furthest.max()))
+    live_low, live_high = stats.response.live_range
+    return np.clip(sides[0], live_low, live_high), np.clip(sides[1], live_low, live_high)

@@ -1,0 +1,171 @@
+"""Samples from .npy and .npz files and from ONNX's test_data_set folders. Nothing is ever unpickled."""
+
+import math
+import shutil
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.text import read_bytes
+from quantkit.core.types import Array, Feed, InputSpec
+from quantkit.data.samples import Item, as_feed, match_names, mismatch
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+LARGEST_UNPACKED = 32 << 30
+
+
+@dataclass(frozen=True)
+class _Header:
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype[Any]
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class _ArrayFile:
+    """The arrays of one file, read whole or a row at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.headers: dict[str, _Header] = {}
+        self._unpacked: dict[str, IO[bytes]] = {}
+        self._lock = threading.Lock()
+        with self._reading():
+            if path.suffix.lower() == ".npy":
+                sizes = {"": path.stat().st_size}
+            else:
+                with zipfile.ZipFile(path) as archive:
+                    members = archive.infolist()
+                sizes = {each.filename[:-4]: each.file_size for each in members if each.filename.endswith(".npy")}
+            for key, size in sizes.items():
+                with self._open(key) as file:
+                    self.headers[key] = header = _read_header(file)
+                if header.dtype.hasobject:
+                    raise QuantkitError(f"{path}: holds pickled objects, which are never loaded. Save plain arrays.")
+                if max(sum(sizes.values()), header.nbytes) > LARGEST_UNPACKED:
+                    raise QuantkitError(f"{path}: unpacks to more than the limit of {LARGEST_UNPACKED >> 30} GiB. Split it.")
+                if header.start + header.nbytes > size:
+                    raise ValueError("it is shorter than its header says")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise QuantkitError(f"{self.path}: is not a readable array file ({one_line(error, 100)}). Save it again with numpy.") from error
+
+    @contextmanager
+    def _open(self, key: str) -> Iterator[IO[bytes]]:
+        if self.path.suffix.lower() == ".npy":
+            with self.path.open("rb") as file:
+                yield file
+        else:
+            with zipfile.ZipFile(self.path) as archive, archive.open(f"{key}.npy") as member:
+                yield member
+
+    def whole(self, key: str) -> Array:
+        with self._reading(), self._open(key) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def row(self, key: str, index: int) -> Array:
+        header = self.headers[key]
+        with self._reading():
+            source = self.path if self.path.suffix.lower() == ".npy" else self._unpack(key)
+            with self._lock:
+                # The mapping is dropped with each row, so that memory does not grow with the file.
+                mapped = np.memmap(source, header.dtype, "r", header.start, header.shape, "F" if header.fortran else "C")
+            return np.array(mapped[index])
+
+    def _unpack(self, key: str) -> IO[bytes]:
+        with self._lock:
+            if key not in self._unpacked:
+                copy = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, copy.close)
+                with self._open(key) as member:
+                    shutil.copyfileobj(member, copy)
+                copy.flush()
+                self._unpacked[key] = copy
+            return self._unpacked[key]
+
+
+def _read_header(file: IO[bytes]) -> _Header:
+    first_version = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+    return _Header(*read(file), file.tell())
+
+
+def array_items(path: Path, name: str, specs: Sequence[InputSpec], alone: bool) -> list[Item]:
+    """The samples in one file. A file that is given alone and has a free batch axis is taken as a stack."""
+    file = _ArrayFile(path)
+    if "" in file.headers and len(specs) > 1:
+        wanted = ", ".join(spec.name for spec in specs)
+        raise QuantkitError(f"{path}: holds one array, but the model has the inputs {wanted}. Use .npz files with those keys.")
+    keys = match_names(str(path), list(file.headers), specs)
+    shapes = {spec: file.headers[keys[spec.name]].shape for spec in specs}
+    counts = {shape[:1] for shape in shapes.values()}
+    stacked = len(counts) == 1 and counts != {()} and all(_takes(spec, shape[1:]) for spec, shape in shapes.items())
+    if all(spec.fits(shape) for spec, shape in shapes.items()):
+        if not (alone and stacked and all(spec.shape and spec.shape[0] is None for spec in specs)):
+            return [Item(name, partial(_load, file, keys, specs, None), is_row=False)]
+    elif all(_takes(spec, shape) for spec, shape in shapes.items()):
+        return [Item(name, partial(_load, file, keys, specs, None))]
+    if not stacked:
+        misfit = next((spec for spec, shape in shapes.items() if not _takes(spec, shape) and not _takes(spec, shape[1:])), None)
+        if misfit is not None:
+            raise mismatch(str(path), misfit, shapes[misfit])
+        lengths = ", ".join(f"{spec.name} {shape[0] if shape else 1}" for spec, shape in shapes.items())
+        raise QuantkitError(f"{path}: its arrays hold different numbers of samples ({lengths}). Stack the same number in each.")
+    is_row = not all(spec.fits(shape[1:]) for spec, shape in shapes.items())
+    return [Item(f"{name}[{row}]", partial(_load, file, keys, specs, row), is_row) for row in range(counts.pop()[0])]
+
+
+def _takes(spec: InputSpec, shape: tuple[int, ...]) -> bool:
+    return spec.fits(shape) or spec.fits((spec.batch, *shape)) or (shape[:1] == (1,) and spec.fits((spec.batch, *shape[1:])))
+
+
+def with_batch_axes(feed: Feed, specs: Sequence[InputSpec]) -> Feed:
+    lacking = {spec.name for spec in specs if spec.shape and feed[spec.name].ndim == len(spec.shape) - 1}
+    return {name: array[None] if name in lacking else array for name, array in feed.items()}
+
+
+def _load(file: _ArrayFile, keys: dict[str, str], specs: Sequence[InputSpec], row: int | None) -> Feed:
+    return with_batch_axes({name: file.whole(key) if row is None else file.row(key, row) for name, key in keys.items()}, specs)
+
+
+def onnx_test_item(folder: Path, name: str, specs: Sequence[InputSpec]) -> Item:
+    """A folder of input_0.pb, input_1.pb and so on, matched by name where they have the inputs' names, else by order."""
+
+    def load() -> Feed:
+        import onnx
+
+        named = {}
+        for index in range(len(specs)):
+            path = folder / f"input_{index}.pb"
+            try:
+                tensor = onnx.load_tensor_from_string(read_bytes(path))
+                named[index] = tensor.name, onnx.numpy_helper.to_array(tensor, str(folder))
+            except QuantkitError:
+                raise
+            except Exception as error:  # protobuf's and numpy's errors have no common type
+                raise QuantkitError(f"{path}: is not an ONNX tensor ({one_line(error, 100)}).") from error
+        feed = dict(named.values())
+        if set(feed) != {spec.name for spec in specs}:
+            feed = {spec.name: named[index][1] for index, spec in enumerate(specs)}
+        return as_feed(name, feed, specs)
+
+    return Item(name, load, is_row=False)

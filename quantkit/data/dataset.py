@@ -1,0 +1,110 @@
+"""From the data options to a model's samples."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+
+from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.events import warn
+from quantkit.core.hooks import user_function
+from quantkit.core.options import DataOptions
+from quantkit.core.types import Feed, InputSpec, Sample
+from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, onnx_test_item
+from quantkit.data.discovery import find_files
+from quantkit.data.generated import generated_samples
+from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
+from quantkit.data.iterables import iterable_items
+from quantkit.data.recipe import Recipe, choose_recipe, image_input
+from quantkit.data.samples import Item, batched, limited
+from quantkit.data.text import text_items
+
+_IMAGE_OPTIONS = ("preset", "size", "resize", "interpolation", "scale", "mean", "std", "layout", "color")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """All that reading data needs to know about a model."""
+
+    specs: Sequence[InputSpec]
+    metadata: Mapping[str, str]
+    folder: Path | None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    samples: Sequence[Sample]
+    real: bool = True
+    recipe: Recipe | None = None
+    files: Mapping[str, Path] = field(default_factory=dict)
+    # Grows as unreadable images are met.
+    skipped: set[Path] = field(default_factory=set)
+
+    def spread(self, count: int) -> "Dataset":
+        """At most this many samples, evenly spaced."""
+        total = len(self.samples)
+        return self if total <= count else replace(self, samples=[self.samples[index * total // count] for index in range(count)])
+
+    def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
+        """The samples to fit on, and a seeded choice that is kept from them."""
+        chosen = set(random.Random(seed).sample(range(len(self.samples)), held_out))
+        kept, apart = ([sample for index, sample in enumerate(self.samples) if (index in chosen) == side] for side in (False, True))
+        return replace(self, samples=kept), replace(self, samples=apart)
+
+
+def feeds(samples: Iterable[Sample]) -> Iterator[tuple[Sample, Feed]]:
+    return ((sample, feed) for sample in samples if (feed := sample.load()) is not None)
+
+
+def open_dataset(options: DataOptions, model: ModelFacts, recorded: Recipe | None = None) -> Dataset | None:
+    """The samples that the options name, or None if they name none."""
+    sources = [key for key in ("data", "random", "reader") if key in options]
+    if len(sources) > 1:
+        raise UsageError(f"--{sources[0]} and --{sources[1]} both give the samples. Pass one of them.")
+    if not sources:
+        return None
+    specs, limit, seed = model.specs, options.get("limit"), options.get("seed", 0)
+    if "random" in options:
+        return Dataset(generated_samples(specs, min(options["random"], limit or options["random"]), seed), real=False)
+    source = options.get("data")
+    if "reader" in options:
+        with user_function(options["reader"]) as function:
+            items = iterable_items(function(), specs, limit)
+    elif not isinstance(source, str | PathLike):
+        items = iterable_items(source, specs, limit)
+    elif "tokenizer" in options:
+        items = text_items(Path(source), Path(options["tokenizer"]), specs)
+    else:
+        return _from_files(Path(source), options, model, recorded)
+    if not items:
+        raise QuantkitError("The data holds no samples. Pass at least one.")
+    return Dataset(batched(limited(items, limit, seed), specs))
+
+
+def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: Recipe | None) -> Dataset:
+    files, specs = find_files(path), model.specs
+    images = {name: file for name, file in files.items() if file.suffix.lower() in IMAGE_SUFFIXES and not file.is_dir()}
+    limit, seed = options.get("limit"), options.get("seed", 0)
+    if images and len(images) * 2 >= len(files):
+        if len(images) < len(files):
+            warn(f"{path}: holds both images and arrays; only its {len(images)} images are used.")
+        recipe = choose_recipe(options, image_input(specs), model.metadata, model.folder, recorded)
+        reader = ImageReader(recipe, specs)
+        chosen = limited([Item(name, partial(reader.read, file)) for name, file in images.items()], limit, seed)
+        reader.total = len(chosen)
+        return Dataset(batched(chosen, specs), recipe=recipe, files=images, skipped=reader.skipped)
+    if images:
+        warn(f"{path}: holds both images and arrays; only its arrays are used.")
+    if ignored := [f"--{key}" for key in _IMAGE_OPTIONS if key in options and files]:
+        warn(f"{path}: arrays are fed as they are, so {', '.join(ignored)} has no effect on them.")
+    items: list[Item] = []
+    for name, file in files.items():
+        if file.is_dir():
+            items.append(onnx_test_item(file, name, specs))
+        elif file.suffix.lower() in ARRAY_SUFFIXES:
+            items += array_items(file, name, specs, alone=len(files) == 1)
+    if not items:
+        raise QuantkitError(f"{path}: holds no images, .npy or .npz samples, or test_data_set folders. Check the path.")
+    return Dataset(batched(limited(items, limit, seed), specs), files=files)

@@ -1,0 +1,65 @@
+"""Finding the files that hold samples, in a folder tree or in a list."""
+
+import os
+import re
+from pathlib import Path
+
+from quantkit.core.errors import QuantkitError
+from quantkit.core.text import read_lines
+from quantkit.data.arrays import ARRAY_SUFFIXES
+from quantkit.data.images import IMAGE_SUFFIXES
+
+_SUFFIXES = IMAGE_SUFFIXES + ARRAY_SUFFIXES
+
+
+def is_test_set(path: Path) -> bool:
+    return (path / "input_0.pb").is_file()
+
+
+def find_files(path: Path) -> dict[str, Path]:
+    """Each sample file or test_data_set folder, under the name that reports and labels know it by."""
+    if not path.exists():
+        raise QuantkitError(f"{path}: no such file or folder. Check the path.")
+    if path.is_dir():
+        return {file.relative_to(path).as_posix(): file for file in _walk(path, set())}
+    if path.suffix.lower() in _SUFFIXES:
+        return {path.name: path}
+    return dict(_listed(path, number, line) for number, line in read_lines(path) if not line.startswith("#"))
+
+
+def _walk(folder: Path, above: set[Path]) -> list[Path]:
+    real = folder.resolve()
+    if real in above:  # a link back up the tree
+        return []
+    if is_test_set(folder):
+        return [folder]
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: _natural(entry.name))
+    except OSError as error:
+        raise QuantkitError(f"{folder}: cannot be listed: {error.strerror}. Check its permissions.") from error
+    found = []
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            found += _walk(Path(entry), above | {real})
+        elif Path(entry).suffix.lower() in _SUFFIXES:
+            found.append(Path(entry))
+    return found
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    """Sorts 2 before 10, so that numbered samples keep their order."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
+
+
+def _listed(listing: Path, number: int, line: str) -> tuple[str, Path]:
+    unquoted = line.strip("\"'")
+    for name in dict.fromkeys((line, unquoted, unquoted.replace("\\", "/"))):
+        for base in (listing.parent, Path()):
+            if Path(name).suffix.lower() in _SUFFIXES and os.path.isfile(base / name):  # noqa: PTH113
+                return name, base / name
+    raise QuantkitError(
+        f"{listing}, line {number}: {line[:80]!r} is not an image or array file that exists. "
+        "A list holds a path a line; for lines of text, add --tokenizer."
+    )

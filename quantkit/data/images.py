@@ -1,0 +1,128 @@
+"""Decoding images as they are found, and preparing them by a recipe."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.events import warn
+from quantkit.core.types import Array, Feed, InputSpec
+from quantkit.data.recipe import Recipe, image_input
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+MOST_PIXELS = 150_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_ORIENTATION = 0x0112
+
+# Our own limit takes the place of Pillow's warning.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image lands in the model's input. Left and top are negative where it is cropped."""
+
+    width: int
+    height: int
+    left: int
+    top: int
+
+
+def placement(recipe: Recipe, width: int, height: int) -> Placement:
+    assert recipe.size is not None
+    rows, columns = recipe.size
+    if recipe.resize == "stretch":
+        return Placement(columns, rows, 0, 0)
+    if recipe.resize == "crop":
+        ratio = max(round(rows / recipe.crop_fraction) / height, round(columns / recipe.crop_fraction) / width)
+        width, height = round(width * ratio), round(height * ratio)
+        return Placement(width, height, -((width - columns) // 2), -((height - rows) // 2))
+    ratio = min(rows / height, columns / width)
+    width, height = (max(1, int(side * ratio) if recipe.truncate else round(side * ratio)) for side in (width, height))
+    return Placement(width, height, (columns - width) // 2, (rows - height) // 2)
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    with Image.open(path, formats=_FORMATS) as image:
+        width, height = image.size
+        return (height, width) if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else (width, height)
+
+
+def decode(path: Path, mode: str) -> Image.Image:
+    with Image.open(path, formats=_FORMATS) as opened:
+        if opened.width * opened.height > MOST_PIXELS:
+            raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels")
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
+        image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
+    elif image.mode == "F":
+        pixels = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray(np.clip(np.rint(pixels * (255 if pixels.max() <= 1 else 1)), 0, 255).astype(np.uint8))
+    elif image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)
+
+
+def to_array(image: Image.Image, recipe: Recipe) -> Array:
+    assert recipe.size is not None
+    rows, columns = recipe.size
+    place, method = placement(recipe, *image.size), Image.Resampling[recipe.interpolation.upper()]
+    if place.width * place.height > 64 * rows * columns:
+        # Of a very long image, only the part that survives the crop is resized.
+        ratio = image.width / place.width, image.height / place.height
+        box = -place.left * ratio[0], -place.top * ratio[1], (columns - place.left) * ratio[0], (rows - place.top) * ratio[1]
+        canvas = image.resize((columns, rows), method, (box[0], box[1], min(box[2], image.width), min(box[3], image.height)))
+    else:
+        canvas = Image.new(image.mode, (columns, rows), (recipe.pad,) * len(image.mode))
+        canvas.paste(image.resize((place.width, place.height), method), (place.left, place.top))
+    planes = np.stack([np.asarray(band) for band in canvas.split()[:: -1 if recipe.color == "bgr" else 1]]).astype(np.float32)
+    scale, mean, std = (np.array(step, np.float32).reshape(-1, 1, 1) for step in (recipe.scale, recipe.mean, recipe.std))
+    planes *= scale
+    planes -= mean
+    planes /= std
+    return planes if recipe.layout == "nchw" else planes.transpose(1, 2, 0)
+
+
+def to_picture(array: Array, recipe: Recipe) -> Image.Image:
+    """One input as a picture again, with its normalisation undone."""
+    pixels = array.transpose(1, 2, 0) if recipe.layout == "nchw" else array
+    pixels = (pixels * np.array(recipe.std) + np.array(recipe.mean)) / np.array(recipe.scale)
+    pixels = np.clip(np.rint(pixels), 0, 255).astype(np.uint8)[..., :: -1 if recipe.color == "bgr" else 1]
+    return Image.fromarray(pixels[..., 0] if recipe.color == "gray" else pixels)
+
+
+class ImageReader:
+    """Reads images into feeds. It skips an unreadable one with a warning, until a tenth of them have been."""
+
+    def __init__(self, recipe: Recipe, specs: Sequence[InputSpec]) -> None:
+        self._recipe, self._specs, self._image = recipe, specs, image_input(specs)
+        self._lock = threading.Lock()
+        self.total = 0
+        self.skipped: set[Path] = set()
+
+    def read(self, path: Path) -> Feed | None:
+        try:
+            image = decode(path, "L" if self._recipe.color == "gray" else "RGB")
+        except Exception as error:  # decoders raise all kinds on damaged files
+            self._skip(path, error)
+            return None
+        pixels = to_array(image, self._recipe)
+        feed = {spec.name: np.array([image.height, image.width]) for spec in self._specs}
+        feed[self._image.name] = np.rint(pixels) if self._image.dtype.kind in "iu" else pixels
+        unbatched = {spec.name for spec in self._specs if spec.shape and len(spec.shape) == feed[spec.name].ndim}
+        return {name: array if name in unbatched else array[None] for name, array in feed.items()}
+
+    def _skip(self, path: Path, error: Exception) -> None:
+        cause = "it is not an image of a known format" if isinstance(error, Image.UnidentifiedImageError) else one_line(error, 100)
+        with self._lock:
+            self.skipped.add(path)
+            warn(f"{path}: skipped: {cause.rstrip('.')}.")
+            if len(self.skipped) * 10 > self.total:
+                raise QuantkitError(
+                    f"More than a tenth of the {self.total} images cannot be read, among them {path}. Mend or remove them."
+                )

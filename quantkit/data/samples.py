@@ -1,0 +1,115 @@
+"""Turning single items into a model's batches, and picking among them."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from quantkit.core.errors import QuantkitError, suggestion
+from quantkit.core.types import Array, Feed, InputSpec, Sample, shape_text
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    load: Callable[[], Feed | None]
+    # A row has a batch axis of 1, and is joined with others where the model's batch is larger.
+    is_row: bool = True
+
+
+def limited(items: Sequence[Item], limit: int | None, seed: int) -> Sequence[Item]:
+    """A seeded choice that takes from each folder in turn."""
+    if limit is None or limit >= len(items):
+        return items
+    order = list(range(len(items)))
+    random.Random(seed).shuffle(order)
+    folders: dict[PurePath, list[int]] = defaultdict(list)
+    for index in order:
+        folders[PurePath(items[index].name).parent].append(index)
+    in_turns = [index for turn in zip_longest(*folders.values()) for index in turn if index is not None]
+    return [items[index] for index in sorted(in_turns[:limit])]
+
+
+def batched(items: Sequence[Item], specs: Sequence[InputSpec]) -> list[Sample]:
+    size = max((spec.batch for spec in specs), default=1) if all(item.is_row for item in items) else 1
+    groups = [items[start : start + size] for start in range(0, len(items), size)]
+    return [
+        Sample(index, tuple(item.name for item in group), partial(_load_batch, group, size, specs))
+        for index, group in enumerate(groups)
+    ]
+
+
+def _load_batch(items: Sequence[Item], size: int, specs: Sequence[InputSpec]) -> Feed | None:
+    feeds = [item.load() for item in items]
+    usable = [(item.name, feed) for item, feed in zip(items, feeds, strict=True) if feed is not None]
+    if not usable:
+        return None
+    # A short batch, or the place of an unreadable item, is filled with its other rows.
+    rows = [feed or usable[0][1] for feed in feeds]
+    rows += [usable[index % len(usable)][1] for index in range(size - len(rows))]
+    for name, feed in usable:
+        _check_values(name, feed, specs)
+    batch = {}
+    for spec in specs:
+        parts = [row[spec.name] for row in rows[: spec.batch if size > 1 else 1]]
+        if len({part.shape for part in parts}) > 1:
+            raise QuantkitError(f"{items[0].name}: its batch of {size} holds different shapes for {spec.name!r}. Pad them to one.")
+        array = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        if not spec.fits(array.shape):
+            raise mismatch(items[0].name, spec, array.shape)
+        batch[spec.name] = _cast(items[0].name, spec, array)
+    return batch
+
+
+def mismatch(name: str, spec: InputSpec, shape: Sequence[int]) -> QuantkitError:
+    return QuantkitError(
+        f"{name}: the input {spec.name!r} takes {shape_text(spec.shape)}, but the data is {shape_text(shape)}. "
+        "Check the data's layout and size."
+    )
+
+
+def match_names(name: str, keys: Sequence[str], specs: Sequence[InputSpec]) -> dict[str, str]:
+    """Which key feeds each input. A lone array needs no name; keys that no input has are passed over."""
+    if len(keys) == len(specs) == 1:
+        return {specs[0].name: keys[0]}
+    for spec in specs:
+        if spec.name not in keys:
+            raise QuantkitError(f"{name}: has no array for the input {spec.name!r}. {suggestion(spec.name, keys)}")
+    return {spec.name: spec.name for spec in specs}
+
+
+def as_feed(name: str, given: Any, specs: Sequence[InputSpec]) -> Feed:
+    if not isinstance(given, Mapping):
+        raise QuantkitError(f"{name}: is a {type(given).__name__}. Each sample must be a dict of input name to array.")
+    feed = {input_name: np.asarray(given[key]) for input_name, key in match_names(name, list(given), specs).items()}
+    for input_name, array in feed.items():
+        if array.dtype.kind == "O":
+            raise QuantkitError(f"{name}: {input_name!r} holds Python objects. Pass an array of numbers.")
+    return feed
+
+
+def _check_values(name: str, feed: Feed, specs: Sequence[InputSpec]) -> None:
+    for spec in specs:
+        array = feed[spec.name]
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise QuantkitError(f"{name}: the data for {spec.name!r} holds NaN. Mend or remove this sample.")
+
+
+def _cast(name: str, spec: InputSpec, array: Array) -> Array:
+    if array.dtype == spec.dtype or (spec.dtype.kind == "O" and array.dtype.kind in "SU"):
+        return array.astype(spec.dtype, order="C", copy=False)
+    problem = f"{name}: the input {spec.name!r} takes {spec.dtype}, but the data is {array.dtype}"
+    if array.dtype == np.uint8 and spec.dtype.kind == "f" and array.ndim >= 3 and array.max(initial=0) > 1:
+        raise QuantkitError(f"{problem}, which looks like raw pixels. Save it normalised, as the model expects it.")
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            cast = array.astype(spec.dtype, order="C")
+        if np.array_equal(np.isinf(cast), np.isinf(array)) if spec.dtype.kind == "f" else np.array_equal(cast, array):
+            return cast
+    raise QuantkitError(f"{problem}, with values that a cast would change. Save it as {spec.dtype}.")

@@ -1,0 +1,141 @@
+"""Changing a graph while its names stay unique. Every constant lives in the main graph."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.nodes import all_values, inherit_names, input_of, name_of
+
+
+class Names:
+    def __init__(self, taken: set[str]) -> None:
+        self._taken = taken
+        self._tries: Counter[str] = Counter()
+
+    def fresh(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._tries[wish] += 1
+            name = f"{wish}_{self._tries[wish]}"
+        self._taken.add(name)
+        return name
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.value_names = Names({name_of(value) for value in all_values(model)})
+        self.node_names = Names({name_of(node) for node in model.graph.all_nodes()})
+
+    def constant(self, content: Array | np.generic | ir.TensorProtocol, name: str) -> ir.Value:
+        tensor = ir.Tensor(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
+        value = ir.Value(name=self.value_names.fresh(name))
+        set_constant(value, tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def set_input(self, node: ir.Node, index: int, content: Array, name: str) -> None:
+        """Give a node a new constant input, and leave the old one to any other node that reads it."""
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        old = node.inputs[index]
+        if old is not None and old.is_initializer() and len(old.uses()) == 1:
+            set_constant(old, ir.Tensor(content))
+        else:
+            node.replace_input_with(index, self.constant(content, name))
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        name: str,
+        attributes: Mapping[str, Any] | None = None,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> ir.Node:
+        """A node that is in no graph yet. It and its output are named after `name`."""
+        if domain:
+            self.model.opset_imports.setdefault(domain, 1)
+        values = [ir.Value(name=self.value_names.fresh(name)) for _ in range(outputs)]
+        return ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=self.node_names.fresh(name))
+
+    def before(
+        self, anchor: ir.Node | ir.Graph, op_type: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
+    ) -> ir.Value:
+        """Add a node before another, or at the end of a graph."""
+        return insert(anchor, self.node(op_type, inputs, name, attributes))
+
+    def after(self, value: ir.Value, op_type: str, inputs: Sequence[ir.Value | None], role: str, **attributes: Any) -> ir.Node:
+        """Put a node behind a value's producer. The value, with its name and its readers, is now that node's output."""
+        producer = value.producer()
+        assert producer is not None
+        name = name_of(value)
+        node = self.node(op_type, [None, *inputs], f"{name_of(producer)}_{role}", attributes)
+        producer.append(node)
+        inherit_names(node, producer)
+        hand_on(value, node.outputs[0])
+        value.name = self.value_names.fresh(f"{name}_before_{role}")
+        node.replace_input_with(0, value)
+        return node
+
+
+def insert(anchor: ir.Node | ir.Graph, node: ir.Node) -> ir.Value:
+    if isinstance(anchor, ir.Graph):
+        anchor.append(node)
+    else:
+        anchor.prepend(node)
+    return node.outputs[0]
+
+
+def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    value.const_value = tensor
+    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+
+
+def hand_on(old: ir.Value, new: ir.Value) -> None:
+    """`new` takes the place of `old`: its name, its annotations and its readers."""
+    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def remove(node: ir.Node) -> None:
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
+def absorb(node: ir.Node, follower: ir.Node) -> None:
+    """`node` now computes what `follower` did, under that output's name."""
+    hand_on(follower.outputs[0], node.outputs[0])
+    inherit_names(node, follower)
+    remove(follower)
+
+
+def replace(node: ir.Node, successor: ir.Node) -> None:
+    """A node that is in no graph yet takes another's place and name."""
+    node.prepend(successor)
+    for old, new in zip(node.outputs, successor.outputs, strict=False):
+        hand_on(old, new)
+    successor.name = node.name
+    inherit_names(successor, node)
+    remove(node)
+
+
+def bypass(node: ir.Node) -> None:
+    node.outputs[0].replace_all_uses_with(input_of(node))
+    remove(node)
+
+
+def prune(model: ir.Model) -> None:
+    """Remove the nodes and constants that nothing needs."""
+    for node in reversed(list(model.graph.all_nodes())):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            remove(node)
+    for graph in model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[name]

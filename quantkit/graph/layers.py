@@ -1,0 +1,189 @@
+"""Weighted nodes of a float model, each seen as a matrix with a row an output channel."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.editor import Editor, set_constant
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    dims,
+    input_of,
+    is_constant,
+    op,
+    optional_input,
+    other_input,
+    sole_reader,
+)
+
+# A smaller table is more likely a list of anchors or positions, whose exact values matter.
+_SMALLEST_TABLE = 1024
+_NARROWEST_TABLE = 8
+RECURRENT = ("LSTM", "GRU", "RNN")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A constant, and how its axes make a matrix: put them in `order`, and the first `row_axes` are the rows."""
+
+    value: ir.Value
+    slot: int
+    order: tuple[int, ...]
+    row_axes: int = 1
+    # Whether the node reads it through a Transpose, as tied weights are read.
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return dims(self.value)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.order[: self.row_axes])
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape) // self.rows
+
+    def matrix(self) -> Array:
+        """Columns are in the order that integer kernels sum them: for a convolution, channel fastest."""
+        return np.ascontiguousarray(array_of(self.value).transpose(self.order)).reshape(self.rows, -1)
+
+    def tensor(self, matrix: Array) -> Array:
+        shaped = matrix.reshape([self.shape[axis] for axis in self.order])
+        return np.ascontiguousarray(shaped.transpose(np.argsort(self.order)))
+
+    def broadcast(self, per_row: Array) -> Array:
+        """One number a row, shaped to multiply the tensor."""
+        shape = [self.shape[axis] if index < self.row_axes else 1 for index, axis in enumerate(self.order)]
+        return np.ascontiguousarray(per_row.reshape(shape).transpose(np.argsort(self.order)))
+
+    def write(self, tensor: Array) -> None:
+        set_constant(self.value, ir.Tensor(tensor.astype(np.float32, copy=False)))
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    weights: tuple[Weight, ...]
+
+    @property
+    def weight(self) -> Weight:
+        return self.weights[0]
+
+    @property
+    def source(self) -> ir.Value:
+        return input_of(self.node)
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.weight.shape[2:] if op(self.node) == "Conv" else ()
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if op(self.node) == "Conv" else -1
+
+    @property
+    def is_depthwise(self) -> bool:
+        return op(self.node) == "Conv" and self.groups == self.weight.rows > 1 and self.weight.shape[1] == 1
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether each output is a row of the matrix times a patch of the input, plus a bias."""
+        if op(self.node) == "MatMul":
+            return self.weight.slot == 1 and len(self.weight.shape) == 2
+        if op(self.node) == "Gemm" and (attribute(self.node, "transA") or attribute(self.node, "alpha", 1.0) != 1):
+            return False
+        bias = optional_input(self.node, 2)
+        plain_bias = bias is None or (is_constant(bias) and dims(bias) == (self.weight.rows,))
+        return op(self.node) in ("Conv", "Gemm") and self.weight.slot == 1 and plain_bias and attribute(self.node, "beta", 1.0) == 1
+
+    @property
+    def owns_weight(self) -> bool:
+        return len(self.weight.value.uses()) == 1 and not self.weight.transposed
+
+    def bias_site(self) -> tuple[ir.Node, int] | None:
+        """The node and input that hold a linear layer's bias. A MatMul's is in the Add behind it."""
+        if op(self.node) != "MatMul":
+            return (self.node, 2) if optional_input(self.node, 2) else None
+        add = sole_reader(self.node.outputs[0])
+        if add is None or op(add) != "Add":
+            return None
+        bias = other_input(add, self.node.outputs[0])
+        fits = is_constant(bias) and math.prod(dims(bias)) == self.weight.rows and dims(bias)[-1:] == (self.weight.rows,)
+        return (add, add.inputs.index(bias)) if fits else None
+
+    @property
+    def result(self) -> ir.Value:
+        """The output with the bias added."""
+        site = self.bias_site()
+        return (site[0] if site else self.node).outputs[0]
+
+    def bias(self) -> Array:
+        site = self.bias_site()
+        return array_of(input_of(*site)).reshape(-1).astype(np.float64) if site else np.zeros(self.weight.rows)
+
+    def write_bias(self, editor: Editor, bias: Array) -> None:
+        bias, name, site = bias.astype(np.float32), f"{self.node.name}_bias", self.bias_site()
+        if site:
+            editor.set_input(*site, bias.reshape(dims(input_of(*site))), name)
+        elif op(self.node) == "MatMul":
+            editor.after(self.node.outputs[0], "Add", [editor.constant(bias, name)], "bias")
+        else:
+            editor.set_input(self.node, 2, bias, name)
+
+
+def find_layers(model: ir.Model) -> dict[ir.Node, Layer]:
+    found = ((node, _weights(node)) for node in model.graph.all_nodes())
+    return {node: Layer(node, weights) for node, weights in found if weights}
+
+
+def _float_rank(value: ir.Value | None) -> int:
+    """The rank of a float constant that has elements; otherwise 0."""
+    if value is None or not is_constant(value) or value.dtype != ir.DataType.FLOAT or 0 in dims(value):
+        return 0
+    return len(dims(value))
+
+
+def _weights(node: ir.Node) -> tuple[Weight, ...]:
+    kind = op(node)
+    ranks = [_float_rank(value) for value in (*node.inputs, None, None, None, None, None)]
+    if kind in ("Conv", "ConvTranspose") and ranks[1] > 2:
+        rows, channels = (0, 1) if kind == "Conv" else (1, 0)
+        return (Weight(input_of(node, 1), 1, (rows, *range(2, ranks[1]), channels)),)
+    if kind in ("MatMul", "Gemm", "Attention") and (kind != "Attention" or node.domain):
+        return _matrix_weight(node, ranks)
+    if kind in RECURRENT and ranks[1] == ranks[2] == 3:
+        return tuple(Weight(input_of(node, slot), slot, (0, 1, 2), row_axes=2) for slot in (1, 2))
+    if kind == "Gather" and ranks[0] == 2 and attribute(node, "axis", 0) == 0 and not is_constant(node.inputs[1]):
+        shape = dims(input_of(node))
+        tied = any(op(reader) != "Gather" for reader in input_of(node).consumers())
+        if (math.prod(shape) >= _SMALLEST_TABLE or tied) and shape[1] >= _NARROWEST_TABLE:
+            return (Weight(input_of(node), 0, (0, 1)),)
+    if kind == "EmbedLayerNormalization":
+        return tuple(Weight(input_of(node, slot), slot, (0, 1)) for slot in (2, 3, 4) if ranks[slot] == 2)
+    return ()
+
+
+def _matrix_weight(node: ir.Node, ranks: list[int]) -> tuple[Weight, ...]:
+    value, rank, transposed = input_of(node, 1), ranks[1], False
+    producer = value.producer()
+    if producer is not None and op(producer) == "Transpose" and _float_rank(producer.inputs[0]) == 2:
+        value, rank, transposed = input_of(producer), 2, True
+    if rank == 1:
+        return (Weight(value, 1, (0,), row_axes=0),)
+    if rank:
+        axes = tuple(range(rank))
+        rows_first = bool(attribute(node, "transB")) != transposed
+        return (Weight(value, 1, axes if rows_first else (*axes[:-2], rank - 1, rank - 2), rank - 1, transposed),)
+    if ranks[0] == 2:
+        return (Weight(input_of(node), 0, (1, 0) if attribute(node, "transA") else (0, 1)),)
+    return ()

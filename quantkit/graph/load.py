@@ -1,0 +1,206 @@
+"""Loading a model, and saying plainly why a file is not one."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.options import StrPath
+from quantkit.core.text import read_bytes
+from quantkit.graph.nodes import array_of, name_of, opset_of, subgraphs_of
+from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.tidy import tidy
+
+ModelSource = StrPath | onnx.ModelProto
+OLDEST_OPSET = 7
+DEEPEST_SUBGRAPH = 16
+
+_PYTORCH = (
+    "is a PyTorch checkpoint, not an ONNX model. Export it first: `yolo export model={name} format=onnx` "
+    "for a YOLO model, or torch.onnx.export for others."
+)
+_TENSORRT = "is a TensorRT engine, which cannot be turned back into ONNX. Pass the ONNX model that it was built from."
+_TENSORFLOW = "is a TensorFlow model, not an ONNX one. Convert it first with tf2onnx."
+_SAFETENSORS = (
+    "holds safetensors weights but no graph. Export the model first, for example `optimum-cli export onnx -m FOLDER OUT`."
+)
+_TFLITE = "is a TensorFlow Lite model. Convert it first: `python -m tf2onnx.convert --tflite {name} --output model.onnx`."
+_ORT = "is in ONNX Runtime's own format. Pass the .onnx model that it was converted from."
+_BY_SUFFIX = {
+    ".pt": _PYTORCH, ".pth": _PYTORCH, ".ckpt": _PYTORCH, ".engine": _TENSORRT, ".plan": _TENSORRT, ".trt": _TENSORRT,
+    ".safetensors": _SAFETENSORS, ".tflite": _TFLITE, ".h5": _TENSORFLOW, ".keras": _TENSORFLOW, ".ort": _ORT,
+}  # fmt: skip
+_LFS_POINTER = b"version https://git-lfs"
+
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as it was given, tidied but computing every tensor under its own name. Stages work on clones."""
+
+    model: ir.Model
+    label: str
+    path: Path | None
+    side_files: tuple[Path, ...]
+    size: int
+    node_names: frozenset[str]
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.path, *self.side_files) if self.path else ()
+
+
+def load(source: ModelSource) -> Source:
+    if isinstance(source, onnx.ModelProto):
+        path, label, proto = None, "the model", source
+    else:
+        path = Path(source)
+        label, proto = str(path), _parse(path)
+    if proto.graph.sparse_initializer:
+        raise QuantkitError(f"{label}: has sparse initializers, which are not supported. Export it with dense weights.")
+    try:
+        model = ir.serde.deserialize_model(proto)
+        side_files = _detach_tensors(model, path, label)
+        node_names = frozenset(name_of(node) for node in model.graph.all_nodes())
+        _check_limits(model, label)
+        tidy(model)
+    except (ir.serde.SerdeError, ir.passes.PassError, ValueError, TypeError) as error:
+        cause = one_line(error.__cause__ or error, 160)
+        raise QuantkitError(f"{label}: is not a valid ONNX model ({cause}). Export it again.") from error
+    infer_shapes(model)
+    size = sum(file.stat().st_size for file in (path, *side_files)) if path else proto.ByteSize()
+    return Source(model, label, path, side_files, size, node_names)
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A hash of what a loaded model computes, whichever way its weights are stored.
+
+    Calibration files hold this, so what goes into it must never change.
+    """
+    digest = hashlib.sha256()
+    digest.update(repr([name_of(value) for value in model.graph.inputs]).encode())
+    for node in model.graph.all_nodes():
+        wiring = [[value.name if value else "" for value in side] for side in (node.inputs, node.outputs)]
+        settings = [(name, found.value) for name, found in sorted(node.attributes.items()) if found.type in _PLAIN]
+        settings = [(name, list(value) if isinstance(value, tuple) else value) for name, value in settings]
+        digest.update(repr((node.op_type, wiring, settings)).encode())
+    for name, value in sorted(model.graph.initializers.items()):
+        array = array_of(value)
+        digest.update(repr((name, array.shape)).encode())
+        if array.dtype.kind not in "OSU":
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+_PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.is_dir():
+        raise QuantkitError(f"{path}: is a folder. Name the .onnx file itself.")
+    if not path.exists():
+        raise QuantkitError(f"{path}: no such file. Check the path.")
+    proto, failure = onnx.ModelProto(), ""
+    try:
+        if path.stat().st_size < 1 << 31:
+            proto.ParseFromString(read_bytes(path))
+    except DecodeError as error:
+        failure = str(error)
+    if failure or not proto.graph.output or not proto.opset_import:
+        raise QuantkitError(f"{path}: {_diagnose(path, failure).replace('{name}', path.name)}")
+    return proto
+
+
+def _diagnose(path: Path, failure: str) -> str:
+    head = read_bytes(path, 256)
+    if head.startswith(_LFS_POINTER):
+        return "is a Git LFS pointer, not the model itself. Run `git lfs pull`."
+    if known := _BY_SUFFIX.get(path.suffix.lower()):
+        return known
+    if not head:
+        return "is empty. Download or export the model again."
+    if b"calibration.json" in head:
+        return "is a calibration file, not a model. Pass it with --calibration."
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "is a web page, not a model. Download the raw file."
+    signs = {_PYTORCH: b"data.pkl" in head, _TFLITE: head[4:8] == b"TFL3", _ORT: head[4:8] == b"ORTM"}
+    signs |= {_SAFETENSORS: head[8:10] == b'{"', _TENSORRT: head[:4] in (b"ftrt", b"ptrt")}
+    if known := next((message for message, present in signs.items() if present), None):
+        return known
+    if "depth" in failure.lower():
+        return _TOO_DEEP
+    return "is not an ONNX model, or is truncated. Download or export it again, and compare its size with the source's."
+
+
+_TOO_DEEP = f"nests subgraphs more than {DEEPEST_SUBGRAPH} deep, which is the limit. Flatten its control flow."
+
+
+def _check_limits(model: ir.Model, label: str) -> None:
+    level = [model.graph]
+    for _ in range(DEEPEST_SUBGRAPH + 1):
+        level = [body for graph in level for node in graph for body in subgraphs_of(node)]
+    if level:
+        raise QuantkitError(f"{label}: {_TOO_DEEP}")
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    if 0 < opset_of(model) < OLDEST_OPSET:
+        raise QuantkitError(f"{label}: has opset {opset_of(model)}; the oldest supported is {OLDEST_OPSET}. Export it again with opset 17.")
+    if opset_of(model) > onnx.defs.onnx_opset_version():
+        raise QuantkitError(
+            f"{label}: its opset, {opset_of(model)}, is too new for onnx {onnx.__version__}. "
+            "Run `pip install -U onnx onnxruntime`, or export it with a lower opset, such as 17."
+        )
+
+
+def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Path, ...]:
+    """Move tensors out of the protobuf, which can then be freed and is never changed. Returns the side files."""
+    side_files: dict[str, Path] = {}
+
+    def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if isinstance(tensor, ir.ExternalTensor):
+            if path is None:
+                raise QuantkitError(f"{label}: refers to external data. Pass its path, or load it with its data.")
+            location = str(tensor.location)
+            if location not in side_files:
+                side_files[location] = _side_file(path, location)
+            if (tensor.offset or 0) + tensor.nbytes > side_files[location].stat().st_size:
+                raise QuantkitError(f"{side_files[location]}: is truncated: {path.name} needs more of it. Copy or download it again.")
+            tensor.base_dir = path.parent.absolute()
+            if tensor.nbytes > 16384:
+                return tensor
+        if tensor.dtype == ir.DataType.STRING:
+            return tensor
+        array = tensor.numpy().copy() if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
+        return ir.Tensor(array, dtype=tensor.dtype, name=tensor.name)
+
+    graphs = [*model.graphs(), *(body for function in model.functions.values() for body in (function.graph, *function.subgraphs()))]
+    for graph in graphs:
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            value.const_value = detached(value.const_value)
+        for node in graph:
+            for name, found in list(node.attributes.items()):
+                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, detached(found.value))
+    return tuple(side_files.values())
+
+
+def _side_file(model: Path, location: str) -> Path:
+    file = model.parent / location
+    if Path(location).is_absolute() or not file.resolve().is_relative_to(model.parent.resolve()):
+        raise QuantkitError(
+            f"{model}: its weights path {location!r} leaves the model's folder, which is refused. "
+            "Copy the weights, as a real file, beside the model."
+        )
+    if not file.is_file():
+        raise QuantkitError(f"{model}: its external data file {location!r} is missing. Copy it into the model's folder.")
+    if read_bytes(file, 64).startswith(_LFS_POINTER):
+        raise QuantkitError(f"{file}: is a Git LFS pointer, not the weights themselves. Run `git lfs pull`.")
+    return file

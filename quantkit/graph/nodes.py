@@ -1,0 +1,163 @@
+"""Reading nodes and values."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array, InputSpec
+
+MICROSOFT = "com.microsoft"
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+_ALIASES = "quantkit.aliases"
+
+# Operators whose outputs hold only values of their first input, moved about.
+_MOVERS = frozenset({
+    "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "SpaceToDepth",
+    "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+})  # fmt: skip
+
+
+def op(node: ir.Node | None) -> str:
+    """The operator's type. One from a domain that we do not know gets a prefix, so that no rule matches it."""
+    if node is None:
+        return ""
+    return node.op_type if node.domain in ("", MICROSOFT) else f"{node.domain}::{node.op_type}"
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def names_of(node: ir.Node) -> tuple[str, ...]:
+    """The node's name, then those of the nodes that were merged into it."""
+    return (name_of(node), *node.meta.get(_ALIASES, ()))
+
+
+def inherit_names(heir: ir.Node, node: ir.Node) -> None:
+    heir.meta[_ALIASES] = (*heir.meta.get(_ALIASES, ()), *names_of(node))
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def optional_input(node: ir.Node, index: int) -> ir.Value | None:
+    value = node.inputs[index] if index < len(node.inputs) else None
+    return value if value is not None and value.name else None
+
+
+def input_of(node: ir.Node, index: int = 0) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def dims(value: ir.Value) -> tuple[int, ...]:
+    """A constant's shape, without reading it."""
+    assert value.const_value is not None
+    return value.const_value.shape.numpy()  # type: ignore[no-any-return,attr-defined]
+
+
+def tensor_array(tensor: ir.TensorProtocol) -> Array:
+    array: Array = tensor.numpy()
+    if isinstance(tensor, ir.ExternalTensor):
+        # A mapping that stayed open would count as memory until the end of the run.
+        array = array.copy()
+        tensor.release()
+    return array
+
+
+def array_of(value: ir.Value) -> Array:
+    assert value.const_value is not None
+    return tensor_array(value.const_value)
+
+
+def scalar_of(value: ir.Value | None) -> float | None:
+    if value is None or not is_constant(value) or np.prod(dims(value)) != 1:
+        return None
+    return float(array_of(value).item())
+
+
+def size_along(value: ir.Value, axis: int) -> int | None:
+    if value.shape is None or not -len(value.shape) <= axis < len(value.shape):
+        return None
+    size = value.shape[axis]
+    return size if isinstance(size, int) else None
+
+
+def rank_of(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that use the value's contents, in this graph or in one nested in it."""
+    return [node for node in value.consumers() if op(node) not in ("Shape", "Size")]
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that needs this value, if it is in the same graph."""
+    found = readers(value)
+    if len(found) != 1 or value.is_graph_output() or found[0].graph is not value.graph:
+        return None
+    return found[0]
+
+
+def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
+    return input_of(node, 1 if node.inputs[0] is value else 0)
+
+
+def clip_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """The bounds of a Relu, or of a Clip with constant ones."""
+    if op(node) == "Relu":
+        return 0.0, np.inf
+    if node is None or op(node) != "Clip":
+        return None
+    low, high = (
+        default if (bound := optional_input(node, index)) is None else scalar_of(bound)
+        for index, default in ((1, -np.inf), (2, np.inf))
+    )
+    return None if low is None or high is None else (low, high)
+
+
+def only_moves_values(node: ir.Node) -> bool:
+    match op(node):
+        case "Resize":
+            return attribute(node, "mode", "nearest") == "nearest" and "crop" not in attribute(
+                node, "coordinate_transformation_mode", ""
+            )
+        case "Pad":
+            return (fill := optional_input(node, 2)) is None or scalar_of(fill) == 0
+        case "MaxPool":
+            return len(node.outputs) == 1
+    return op(node) in _MOVERS
+
+
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [found.value for found in node.attributes.values() if found.type == ir.AttributeType.GRAPH]
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from node.outputs
+
+
+def input_specs(model: ir.Model) -> list[InputSpec]:
+    specs = []
+    for value in model.graph.inputs:
+        shape = None if value.shape is None else tuple(d if isinstance(d, int) else None for d in value.shape)
+        specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape))
+    return specs
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", 0)

@@ -1,0 +1,42 @@
+"""Raising a model's opset with ONNX's converter, and mending what it gets wrong."""
+
+import onnx
+import onnx_ir as ir
+
+from quantkit.core.errors import QuantkitError, one_line
+from quantkit.graph.nodes import attribute, op, opset_of
+from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.skeleton import skeleton, with_weights
+from quantkit.graph.tidy import tidy
+
+
+def raise_opset(model: ir.Model, version: int) -> None:
+    """Change the model in place, or raise and leave it as it was."""
+    old = opset_of(model)
+    if old >= version:
+        return
+    try:
+        graph = with_weights(onnx.version_converter.convert_version(skeleton(model), version), model)
+    except Exception as error:  # the converter's errors have no common type
+        raise QuantkitError(f"The opset cannot be raised from {old} to {version}: {one_line(error, 160)}") from error
+    graph.doc_string = model.graph.doc_string
+    graph.metadata_props.update(model.graph.metadata_props)
+    for new, given in zip((*graph.inputs, *graph.outputs), (*model.graph.inputs, *model.graph.outputs), strict=True):
+        new.shape, new.doc_string = given.shape, given.doc_string
+    model.graph = graph
+    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)]))
+    tidy(model)
+    if old < 11:
+        _keep_old_resize(model)
+    infer_shapes(model)
+
+
+def _keep_old_resize(model: ir.Model) -> None:
+    """Before opset 11, Upsample and Resize sampled from the corner. The converter leaves them on the new default."""
+    for node in model.graph.all_nodes():
+        if op(node) == "Resize":
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            if attribute(node, "mode", "nearest") == "nearest":
+                node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+            else:
+                node.attributes.add(ir.AttrString("mode", "linear"))

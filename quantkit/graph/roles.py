@@ -1,0 +1,100 @@
+"""What a tensor is to its neighbours: where its channels lie, and how its readers respond to it."""
+
+import math
+
+import onnx_ir as ir
+
+from quantkit.graph.nodes import (
+    attribute,
+    clip_bounds,
+    input_of,
+    is_constant,
+    only_moves_values,
+    op,
+    other_input,
+    readers,
+    scalar_of,
+    sole_reader,
+)
+
+_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "GlobalAveragePool", "AveragePool", "MaxPool")
+_CHANNELS_LAST = ("MatMul", "Gemm", "LayerNormalization")
+_KEEPS_AXES = frozenset({
+    "Add", "Sub", "Mul", "Div", "Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "Tanh", "Concat",
+    "Split", "Slice", "Pad", "Resize", "Identity", "Dropout", "Cast", "ReduceMean",
+})  # fmt: skip
+
+# The curve's name and the bounds that its input is clipped to first: the fields of numerics' Response.
+ResponseSpec = tuple[str, float, float]
+LINEAR: ResponseSpec = ("linear", -math.inf, math.inf)
+
+
+def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
+    """1 or -1, for the tensors that have channels. A weighted reader has the last word."""
+    axes: dict[ir.Value, int] = {}
+    for node in model.graph.all_nodes():
+        known = next((axes[value] for value in node.inputs if value in axes), None)
+        if op(node) in _CHANNELS_FIRST or op(node) in _CHANNELS_LAST:
+            known = 1 if op(node) in _CHANNELS_FIRST else -1
+            if op(node) in ("Conv", "MatMul", "Gemm"):
+                axes[input_of(node)] = known
+        elif op(node) not in _KEEPS_AXES:
+            continue
+        if known is not None:
+            axes |= dict.fromkeys(node.outputs, known)
+    return axes
+
+
+def is_gate(value: ir.Value) -> bool:
+    """Whether the value lies in 0..1 by construction, and only multiplies others."""
+    producer = value.producer()
+    bounded = op(producer) in ("Sigmoid", "HardSigmoid") or clip_bounds(producer) == (0, 1)
+    return bounded and not value.is_graph_output() and all(op(node) == "Mul" for node in readers(value))
+
+
+def response_to(value: ir.Value) -> ResponseSpec:
+    """What all the readers of a value do with it, seen through the nodes that only move it."""
+    found, pending = set(), [value]
+    while pending:
+        current = pending.pop()
+        nodes = readers(current)
+        if current.is_graph_output():
+            return LINEAR
+        if curve := _self_gated(current, nodes):
+            found.add((curve, *LINEAR[1:]))
+            continue
+        for node in nodes:
+            if only_moves_values(node) and node.inputs[0] is current:
+                pending.extend(node.outputs)
+            else:
+                found.add(_response_of(node, current))
+    return found.pop() if len(found) == 1 else LINEAR
+
+
+def _response_of(node: ir.Node, value: ir.Value) -> ResponseSpec:
+    if node.inputs[0] is not value:
+        return LINEAR
+    if bounds := clip_bounds(node):
+        return "linear", *bounds
+    if op(node) == "HardSigmoid" and (alpha := attribute(node, "alpha", 0.2)) > 0:
+        beta = attribute(node, "beta", 0.5)
+        return "linear", -beta / alpha, (1 - beta) / alpha
+    curves = {"Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hardswish", "Gelu": "gelu", "FastGelu": "gelu"}
+    return curves.get(op(node), "linear"), *LINEAR[1:]
+
+
+def _self_gated(value: ir.Value, nodes: list[ir.Node]) -> str | None:
+    """The curve of x * gate(x), where those two nodes are all that read x."""
+    if len(nodes) != 2:
+        return None
+    for gate, product in (nodes, nodes[::-1]):
+        if op(product) != "Mul":
+            continue
+        if op(gate) == "Div" and is_constant(gate.inputs[1]) and op(sole_reader(gate.outputs[0])) == "Erf":
+            return "gelu" if abs((scalar_of(gate.inputs[1]) or 0) - math.sqrt(2)) < 1e-3 else None
+        if other_input(product, value) is gate.outputs[0] and sole_reader(gate.outputs[0]) is product:
+            if op(gate) == "Sigmoid":
+                return "silu"
+            if op(gate) == "HardSigmoid" and abs(attribute(gate, "alpha", 0.2) - 1 / 6) < 1e-4:
+                return "hardswish" if attribute(gate, "beta", 0.5) == 0.5 else None
+    return None

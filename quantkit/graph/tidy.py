@@ -1,0 +1,79 @@
+"""One form for the many ways of writing the same graph: sorted, inlined, named, with constants in the main graph."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
+
+from quantkit.graph.editor import Editor, Names, remove, set_constant
+from quantkit.graph.nodes import all_values, name_of, op
+
+# Constants need not be graph inputs from IR version 4 on, and opset 13 came with 7.
+_OLDEST_IR = 7
+
+
+def tidy(model: ir.Model) -> None:
+    model.ir_version = max(model.ir_version, _OLDEST_IR)
+    model.opset_imports.setdefault("", 13)
+    model.graph.name = model.graph.name or "main"
+    for graph in model.graphs():
+        given = [value for value in graph.inputs if not value.is_initializer()]
+        graph.inputs.clear()
+        graph.inputs.extend(given)
+    if model.functions:
+        domains = {domain for domain, _, _ in model.functions}
+        InlinePass()(model)
+        RemoveUnusedFunctionsPass()(model)
+        for domain in domains - {node.domain for node in model.graph.all_nodes()} - {""}:
+            model.opset_imports.pop(domain, None)
+    model.graph.sort()
+    name_everything(model)
+    lift_constants(model)
+
+
+def name_everything(model: ir.Model) -> None:
+    """Names that are unique across all graphs. The first holder of a name keeps it, and the main graph comes first."""
+    nodes = [node for graph in model.graphs() for node in graph]
+    names, seen = Names({name_of(node) for node in nodes}), set()
+    for index, node in enumerate(nodes):
+        unnamed = not node.name
+        if unnamed or node.name in seen:
+            node.name = names.fresh(f"{node.op_type}_{index}" if unnamed else name_of(node))
+        seen.add(name_of(node))
+    values = list(dict.fromkeys(all_values(model)))
+    names, seen = Names({name_of(value) for value in values}), set()
+    for value in values:
+        if value.name and value.name in seen:
+            value.name = names.fresh(value.name)
+        seen.add(name_of(value))
+
+
+def lift_constants(model: ir.Model) -> None:
+    editor = Editor(model)
+    for graph in list(model.graphs()):
+        for node in list(graph):
+            if op(node) == "Constant" and "sparse_value" not in node.attributes:
+                tensor = ir.convenience.get_const_tensor(node.outputs[0])
+                assert tensor is not None
+                make_constant(editor, node.outputs[0], tensor)
+                remove(node)
+        for name, value in list(graph.initializers.items()):
+            assert value.const_value is not None
+            set_constant(value, value.const_value)
+            if graph is not model.graph:
+                make_constant(editor, value, value.const_value)
+                del graph.initializers[name]
+
+
+def make_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Put a constant in a value's place, under its name."""
+    constant = editor.constant(tensor, f"{value.name}_constant")
+    if value.is_graph_output():
+        # A graph's output has to be computed inside that graph.
+        assert isinstance(value.graph, ir.Graph)
+        output = editor.before(value.graph, "Identity", [constant], f"{value.name}_output")
+        output.name, output.type, output.shape = value.name, constant.type, constant.shape
+        for index, existing in enumerate(value.graph.outputs):
+            if existing is value:
+                value.graph.outputs[index] = output
+    else:
+        constant.name = value.name
+    value.replace_all_uses_with(constant)
