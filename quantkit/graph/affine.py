@@ -17,6 +17,8 @@ from quantkit.graph.nodes import (
     name_of,
     op,
     optional_input,
+    rank_of,
+    size_along,
     sole_reader,
 )
 
@@ -131,3 +133,13 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
         conv.replace_input_with(0, step.source)
         inherit_names(conv, leader)
         remove(leader)
+
+
+def channel_scaling(node: ir.Node, axes: dict[ir.Value, int], ranks: tuple[int, ...]) -> Affine | None:
+    """The affine part of a node on a feature map that a depthwise convolution could compute. A HardSigmoid then clips."""
+    source = next((value for value in node.inputs[:2] if value is not None and not is_constant(value)), None)
+    if source is None or axes.get(source) != 1 or rank_of(source) not in ranks or not (channels := size_along(source, 1)):
+        return None
+    if op(node) == "HardSigmoid":
+        return Affine(source, np.full(channels, attribute(node, "alpha", 0.2)), np.full(channels, attribute(node, "beta", 0.5)))
+    return as_affine(node, rank_of(source) or 0, channels)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.editor import Editor, insert, replace
-from quantkit.graph.nodes import array_of, attribute, dims, inherit_names, input_of, is_constant, name_of, op, optional_input, rank_of
+from quantkit.graph.nodes import array_of, attribute, dims, inherit_names, inherit_type, input_of, is_constant, name_of, op, optional_input, rank_of
 
 _ACTIVATION_PARAMETERS = {"Relu": (), "Sigmoid": (), "Tanh": (), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip": ()}  # fmt: skip
 
@@ -29,6 +29,7 @@ def write_hard_swish(editor: Editor, source: ir.Value, last: ir.Node) -> ir.Node
     """Put x * HardSigmoid(x) in the place of the node that ends a hard swish. Returns the gate."""
     gate = editor.node("HardSigmoid", [source], f"{last.name}_gate", {"alpha": 1 / 6, "beta": 0.5})
     inherit_names(gate, last)
+    inherit_type(gate, last)
     output = insert(last, gate)
     output.type, output.shape = source.type, source.shape
     replace(last, editor.node("Mul", [source, output], name_of(last)))
@@ -46,6 +47,7 @@ def _unfuse_activation(editor: Editor, node: ir.Node) -> None:
     if (residual := optional_input(node, 3)) is not None:
         editor.after(node.outputs[0], "Add", [residual], "sum")
         node.resize_inputs(3)
+    inherit_type(node, node)
     node.op_type, node.domain = node.op_type.removeprefix("Fused"), ""
 
 
@@ -56,6 +58,7 @@ def _unfuse_matmul(editor: Editor, node: ir.Node) -> None:
     array = array_of(weight) * np.float32(attribute(node, "alpha", 1.0))
     editor.set_input(node, 1, array.T if attribute(node, "transB") else array, name_of(weight))
     node.attributes.clear()
+    inherit_type(node, node)
     node.op_type, node.domain = "MatMul", ""
 
 

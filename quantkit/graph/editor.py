@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array
-from quantkit.graph.nodes import all_values, inherit_names, input_of, name_of
+from quantkit.graph.nodes import all_values, inherit_names, inherit_type, input_of, name_of
 
 
 class Names:
@@ -122,6 +122,7 @@ def replace(node: ir.Node, successor: ir.Node) -> None:
         hand_on(old, new)
     successor.name = node.name
     inherit_names(successor, node)
+    inherit_type(successor, node)
     remove(node)
 
 

@@ -10,7 +10,7 @@ from quantkit.core.types import Array, InputSpec
 
 MICROSOFT = "com.microsoft"
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-_ALIASES = "quantkit.aliases"
+_ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"
 
 # Operators whose outputs hold only values of their first input, moved about.
 _MOVERS = frozenset({
@@ -37,6 +37,15 @@ def names_of(node: ir.Node) -> tuple[str, ...]:
 
 def inherit_names(heir: ir.Node, node: ir.Node) -> None:
     heir.meta[_ALIASES] = (*heir.meta.get(_ALIASES, ()), *names_of(node))
+
+
+def origins_of(node: ir.Node) -> tuple[str, ...]:
+    """The operator types that this node was written as, which `--op-types` may name."""
+    return tuple(node.meta.get(_ORIGINS, ()))
+
+
+def inherit_type(heir: ir.Node, node: ir.Node) -> None:
+    heir.meta[_ORIGINS] = (*origins_of(heir), op(node), *origins_of(node))
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -66,17 +75,24 @@ def dims(value: ir.Value) -> tuple[int, ...]:
 
 
 def tensor_array(tensor: ir.TensorProtocol) -> Array:
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        # Read, not mapped: a mapping would count as memory until the end of the run.
+        return np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0).reshape(tensor.shape.numpy())
     array: Array = tensor.numpy()
-    if isinstance(tensor, ir.ExternalTensor):
-        # A mapping that stayed open would count as memory until the end of the run.
-        array = array.copy()
-        tensor.release()
     return array
 
 
 def array_of(value: ir.Value) -> Array:
     assert value.const_value is not None
     return tensor_array(value.const_value)
+
+
+def is_finite(value: ir.Value) -> bool:
+    """Whether a constant holds no NaN or infinity. Plans ask often, so the answer is kept."""
+    if _FINITE not in value.meta:
+        array = array_of(value)
+        value.meta[_FINITE] = bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
+    return bool(value.meta[_FINITE])
 
 
 def scalar_of(value: ir.Value | None) -> float | None:

@@ -5,13 +5,16 @@ import math
 import onnx_ir as ir
 
 from quantkit.graph.nodes import (
+    array_of,
     attribute,
     clip_bounds,
     input_of,
     is_constant,
     only_moves_values,
     op,
+    optional_input,
     other_input,
+    rank_of,
     readers,
     scalar_of,
     sole_reader,
@@ -43,6 +46,13 @@ def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
         if known is not None:
             axes |= dict.fromkeys(node.outputs, known)
     return axes
+
+
+def is_spatial_mean(node: ir.Node) -> bool:
+    """Whether a ReduceMean averages a batch of feature maps over their height and width."""
+    listed = optional_input(node, 1)
+    axes = array_of(listed) if listed is not None and is_constant(listed) else attribute(node, "axes", ())
+    return rank_of(input_of(node)) == 4 and sorted(axis % 4 for axis in axes) == [2, 3]
 
 
 def is_gate(value: ir.Value) -> bool:

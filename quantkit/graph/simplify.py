@@ -4,13 +4,14 @@ import onnx_ir as ir
 
 from quantkit.graph.affine import fold_affines
 from quantkit.graph.canonical import write_hard_swish
-from quantkit.graph.editor import Editor, absorb, bypass, prune
+from quantkit.graph.editor import Editor, absorb, bypass, prune, replace
 from quantkit.graph.nodes import (
     array_of,
     attribute,
     clip_bounds,
     dims,
     inherit_names,
+    inherit_type,
     input_of,
     is_constant,
     op,
@@ -20,6 +21,7 @@ from quantkit.graph.nodes import (
     scalar_of,
     sole_reader,
 )
+from quantkit.graph.roles import is_spatial_mean
 
 
 def simplify(model: ir.Model) -> None:
@@ -32,6 +34,8 @@ def simplify(model: ir.Model) -> None:
             _recognise_hard_swish(editor, node)
         elif op(node) == "MatMul":
             _matmul_to_gemm(node)
+        elif op(node) == "ReduceMean" and attribute(node, "keepdims", 1) and is_spatial_mean(node):
+            replace(node, editor.node("GlobalAveragePool", [input_of(node)], "pool"))
     prune(model)
     for node in list(model.graph.all_nodes()):
         if op(node) == "Conv":
@@ -83,6 +87,7 @@ def _matmul_to_gemm(node: ir.Node) -> None:
     bias = other_input(add, node.outputs[0])
     if is_constant(bias) and dims(bias) == dims(weight)[1:] and weight.dtype == ir.DataType.FLOAT:
         absorb(node, add)
+        inherit_type(node, node)
         node.op_type = "Gemm"
         node.resize_inputs(3)
         node.replace_input_with(2, bias)

@@ -51,15 +51,21 @@ def keep_limit(codes: Array, limit: Limit) -> Array:
     return codes
 
 
-def search_scales(matrix: Array, scales: Array, limit: Limit, importance: Array | float, factors: Array) -> Array:
-    """For each row, the multiple of its scale with the least error, weighted by the columns' importance."""
-    errors = []
-    for factor in factors:
-        trial = scales * np.float32(factor)
-        error = round_nearest(matrix, trial, limit) - matrix / trial[:, None]
-        errors.append((np.square(error) * importance).sum(1) * factor**2)
-    best: Array = scales * factors[np.argmin(errors, axis=0)].astype(np.float32)
+def search_scales(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int, ...], factors: Array) -> Array:
+    """For each row, the multiple of its scale that rounds with the least error."""
+    trials = (scales * factors[:, None]).astype(np.float32).reshape(-1)
+    tiled = np.tile(matrix, (len(factors), 1))
+    codes = round_across_kernel(tiled, trials, limit, kernel) if kernel else round_nearest(tiled, trials, limit)
+    error = (codes - tiled / trials[:, None]).reshape(len(tiled), int(np.prod(kernel)), -1)
+    cost = np.einsum("rtc,rtc->r", np.einsum("st,rtc->rsc", _tap_correlation(kernel), error), error)
+    best: Array = trials.reshape(len(factors), -1)[np.argmin(cost.reshape(len(factors), -1) * factors[:, None] ** 2, 0), np.arange(len(matrix))]
     return best
+
+
+def _tap_correlation(kernel: tuple[int, ...]) -> Array:
+    positions = np.indices(kernel or (1,)).reshape(max(len(kernel), 1), -1).T
+    correlation: Array = _NEIGHBOUR_CORRELATION ** np.linalg.norm(positions[:, None] - positions, axis=-1)
+    return correlation.astype(np.float32)
 
 
 def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int, ...]) -> Array:
@@ -67,12 +73,10 @@ def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tupl
 
     Neighbouring positions see nearly the same value, so one tap's error can be made good by the next. No data is needed.
     """
-    positions = np.indices(kernel).reshape(len(kernel), -1).T
-    correlation = _NEIGHBOUR_CORRELATION ** np.linalg.norm(positions[:, None] - positions, axis=-1)
-    feedback = error_feedback(correlation).astype(np.float32)
-    exact = np.ascontiguousarray((matrix / scales[:, None]).reshape(len(matrix), len(positions), -1).transpose(1, 0, 2))
+    feedback = error_feedback(_tap_correlation(kernel))
+    exact = np.ascontiguousarray((matrix / scales[:, None]).reshape(len(matrix), len(feedback), -1).transpose(1, 0, 2))
     codes, most = np.empty_like(exact), largest_code(limit)
-    for tap in range(len(positions)):
+    for tap in range(len(feedback)):
         owed = np.einsum("t,trc->rc", feedback[tap, :tap], exact[:tap])
         np.clip(np.rint(exact[tap] + owed), -most, most, out=codes[tap])
         exact[tap] -= codes[tap]  # from here on, this tap's error

@@ -1,0 +1,38 @@
+"""Applying a plan and its parameters to a whole model."""
+
+import onnx_ir as ir
+
+from quantkit.emit.dynamic import write_blocks, write_dynamic
+from quantkit.emit.qdq import write_qdq
+from quantkit.emit.qoperator import write_qoperator
+from quantkit.emit.stored import write_stored
+from quantkit.emit.wiring import Wiring
+from quantkit.graph.editor import prune
+from quantkit.graph.nodes import op
+from quantkit.plan.parameters import Parameters
+from quantkit.plan.plan import Plan
+
+_WEIGHT_WRITERS = {"stored": write_stored, "dynamic": write_dynamic, "blocks": write_blocks}
+
+
+def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
+    """Turn the float model that the plan is about into the quantized one, in place."""
+    wiring = Wiring(model, plan, parameters)
+    write_integer = write_qoperator if plan.scheme.kind == "qoperator" else write_qdq
+    dropped = set(plan.fused.values())
+    for node in list(model.graph.all_nodes()):
+        if node in dropped:
+            continue
+        on_grids = plan.grid_inputs.get(node, ())
+        for slot, value in enumerate(node.inputs):
+            if value in wiring.written and slot not in on_grids:
+                assert value is not None
+                only_shape = op(node) in ("Shape", "Size") and plan.scheme.kind == "qoperator"
+                node.replace_input_with(slot, wiring.written[value] if only_shape else wiring.dequantized(value, node))
+        if node in parameters.biases:
+            plan.layers[node].write_bias(wiring.editor, parameters.biases[node])
+        if on_grids:
+            write_integer(wiring, node, plan.grid_outputs.get(node, ()))
+        elif node in plan.layers:
+            _WEIGHT_WRITERS[plan.decisions[node].mode](wiring, plan.layers[node])
+    prune(model)

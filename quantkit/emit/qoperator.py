@@ -1,0 +1,46 @@
+"""An integer node in QOperator form: one operator that takes codes, scales and zero points."""
+
+import onnx_ir as ir
+
+from quantkit.emit.qdq import write_qdq
+from quantkit.emit.wiring import Wiring
+from quantkit.graph.editor import hand_on, insert
+from quantkit.graph.nodes import MICROSOFT, input_of, name_of, only_moves_values, op
+
+
+def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]) -> None:
+    kind = op(node)
+    if kind in ("Relu", "Clip"):  # these have no fused form
+        write_qdq(wiring, node, outputs)
+        return
+    sources = [input_of(node, slot) for slot in wiring.plan.grid_inputs[node]]
+    operands = [part for value in sources for part in (wiring.codes(value, node), *wiring.grid_constants(value))]
+    result = wiring.grid_constants(outputs[0]) if outputs else []
+    attributes = {name: found for name, found in node.attributes.items() if (kind, name) != ("AveragePool", "dilations")}
+    inputs: list[ir.Value | None]
+    if (layer := wiring.plan.layers.get(node)) is not None:
+        weights = wiring.weight_constants(layer.weight, node)
+        bias = [found[0]] if (found := wiring.integer_bias(layer)) else []
+        if kind == "Conv":
+            op_type, domain, inputs = "QLinearConv", "", [*operands, *weights, *result, *bias]
+        elif kind == "Gemm":
+            op_type, domain, inputs = "QGemm", MICROSOFT, [*operands, *weights, *(bias or [None]), *result]
+        elif result:
+            op_type, domain, inputs = "QLinearMatMul", "", [*operands, *weights, *result]
+        else:
+            op_type, domain = "MatMulIntegerToFloat", MICROSOFT
+            inputs = [part for pair in zip(operands, weights, strict=True) for part in pair]
+    elif only_moves_values(node):
+        op_type, domain, inputs = kind, "", [operands[0], *node.inputs[1:]]
+        if kind == "Pad":
+            inputs[2:3] = [operands[2]]
+    else:
+        op_type, domain = f"QLinear{kind}", MICROSOFT
+        inputs = [*result, *operands] if kind == "Concat" else [*operands, *result]
+    fused = wiring.editor.node(op_type, inputs, f"{(outputs or node.outputs)[0].name}_quantized", attributes, domain, len(node.outputs))
+    insert(node, fused)
+    fused.name, node.name = name_of(node), None
+    for output, codes in zip(outputs, fused.outputs, strict=False):
+        wiring.record(output, codes)
+    if not outputs:
+        hand_on(node.outputs[0], fused.outputs[0])

@@ -1,0 +1,122 @@
+"""What all emitters share: the constants of grids and weights, and the Q and DQ nodes between tensors."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.editor import Editor, hand_on, insert
+from quantkit.graph.layers import Layer, Weight
+from quantkit.graph.nodes import array_of, input_of, is_constant, name_of, optional_input
+from quantkit.numerics.grids import Grid, QuantizedWeight
+from quantkit.plan.parameters import Parameters
+from quantkit.plan.plan import Plan
+
+# uint8 weights are the int8 codes plus this. Kernels want one zero point for all channels.
+_UNSIGNED_OFFSET = 128
+
+
+class Wiring:
+    def __init__(self, model: ir.Model, plan: Plan, parameters: Parameters) -> None:
+        self.editor, self.plan, self.parameters = Editor(model), plan, parameters
+        self.written: dict[ir.Value, ir.Value] = {}
+        self._owners = dict(plan.owners)
+        self._constants: dict[tuple[object, ...], ir.Value] = {}
+        # A node serves its own graph only: the runtime fuses nothing across a body's edge.
+        self._nodes: dict[tuple[object, ...], ir.Node] = {}
+
+    def constant(self, key: tuple[object, ...], content: Array | np.generic, name: str) -> ir.Value:
+        if key not in self._constants:
+            self._constants[key] = self.editor.constant(content, name)
+        return self._constants[key]
+
+    def shared_node(
+        self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], name: str, outputs: int = 1, **attributes: object
+    ) -> ir.Node:
+        """A node before the anchor, or the same one from earlier in that graph."""
+        key = (anchor.graph, op_type, *inputs)
+        if key not in self._nodes:
+            self._nodes[key] = self.editor.node(op_type, inputs, name, attributes, outputs=outputs)
+            insert(anchor, self._nodes[key])
+        return self._nodes[key]
+
+    def grid(self, value: ir.Value) -> Grid:
+        return self.parameters.grids[self._owners[value]]
+
+    def grid_constants(self, value: ir.Value) -> list[ir.Value]:
+        owner, grid = self._owners[value], self.grid(value)
+        return [
+            self.constant((owner, "scale"), np.float32(grid.scale), f"{owner.name}_scale"),
+            self.constant((owner, "zero"), np.array(grid.zero_point, grid.dtype), f"{owner.name}_zero_point"),
+        ]
+
+    def codes(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
+        if value in self.written:
+            return self.written[value]
+        if is_constant(value):
+            return self.constant((value, "grid"), self.grid(value).quantize(array_of(value)), f"{value.name}_quantized")
+        return self.shared_node(anchor, "QuantizeLinear", [value, *self.grid_constants(value)], f"{value.name}_quantized").outputs[0]
+
+    def dequantized(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
+        inputs = [self.codes(value, anchor), *self.grid_constants(value)]
+        result = self.shared_node(anchor, "DequantizeLinear", inputs, f"{value.name}_dequantized").outputs[0]
+        result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
+        return result
+
+    def record(self, value: ir.Value, codes: ir.Value) -> None:
+        """From here on, the tensor exists only as these codes."""
+        self.written[value] = codes
+        codes.type, codes.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(self.grid(value).dtype))), value.shape
+        if value.is_graph_output():
+            assert isinstance(value.graph, ir.Graph)
+            result = self.editor.before(value.graph, "DequantizeLinear", [codes, *self.grid_constants(value)], f"{value.name}_dequantized")
+            uses, name = list(value.uses()), name_of(value)
+            hand_on(value, result)
+            value.name = self.editor.value_names.fresh(f"{name}_unrounded")
+            for node, slot in uses:
+                node.replace_input_with(slot, value)
+
+    def quantized(self, weight: Weight) -> QuantizedWeight:
+        found = self.parameters.weights[weight.value]
+        assert isinstance(found, QuantizedWeight)
+        return found
+
+    def weight_codes(self, weight: Weight, anchor: ir.Node) -> ir.Value:
+        """The codes in the shape that the node reads. Tied weights are stored once, and transposed at load."""
+        key, name = (weight.value, "codes"), f"{weight.value.name}_quantized"
+        if key not in self._constants:
+            self.constant(key, self.typed(self.plan.formats[weight.value].weight.tensor(self.quantized(weight).codes)), name)
+        codes = self._constants[key]
+        return self.shared_node(anchor, "Transpose", [codes], f"{name}_transposed", perm=[1, 0]).outputs[0] if weight.transposed else codes
+
+    def typed(self, codes: Array) -> Array:
+        return codes.view(np.uint8) ^ np.uint8(_UNSIGNED_OFFSET) if self.plan.scheme.weight_type == "uint8" else codes
+
+    def weight_scales(self, weight: Weight) -> Array:
+        """One a row, or a scalar."""
+        scales = self.quantized(weight).scales
+        return scales if self.plan.formats[weight.value].per_channel else scales[:1].reshape(())
+
+    def zero_points(self, shape: tuple[int, ...]) -> ir.Value:
+        return self.constant(("zeros", shape), self.typed(np.zeros(shape, np.int8)), "weight_zero_point")
+
+    def weight_constants(self, weight: Weight, anchor: ir.Node) -> list[ir.Value]:
+        scales = self.weight_scales(weight)
+        scale = self.constant((weight.value, "scales"), scales, f"{weight.value.name}_scale")
+        return [self.weight_codes(weight, anchor), scale, self.zero_points(scales.shape)]
+
+    def dequantized_weight(self, weight: Weight, anchor: ir.Node) -> ir.Value:
+        axis = {"axis": weight.order[0] ^ weight.transposed} if self.plan.formats[weight.value].per_channel else {}
+        inputs = self.weight_constants(weight, anchor)
+        return self.shared_node(anchor, "DequantizeLinear", inputs, f"{weight.value.name}_dequantized", 1, **axis).outputs[0]
+
+    def integer_bias(self, layer: Layer) -> tuple[ir.Value, Array] | None:
+        """A constant bias as int32 on the scale of the accumulator, and that scale."""
+        bias = optional_input(layer.node, 2)
+        if bias is None or not is_constant(bias):
+            return None
+        values = array_of(bias).astype(np.float64)
+        scales = np.float32(self.grid(input_of(layer.node)).scale) * self.weight_scales(layer.weight)
+        scales = np.resize(scales, values.shape) if scales.ndim else scales  # a grouped ConvTranspose repeats its scales
+        limits = np.iinfo(np.int32)
+        codes = np.clip(np.rint(values / scales), limits.min, limits.max).astype(np.int32)
+        return self.editor.constant(codes, f"{bias.name}_quantized"), scales

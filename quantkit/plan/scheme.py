@@ -1,0 +1,75 @@
+"""The options that shape a quantized model, with their defaults filled in and checked against the target."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quantkit.core.errors import UsageError
+from quantkit.core.options import ActivationType, QuantOptions, Step, WeightType
+from quantkit.plan.targets import TARGETS, Target
+
+Kind = Literal["qdq", "qoperator", "dynamic", "weight-only"]
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: Kind
+    target: Target
+    activation_type: ActivationType
+    weight_type: WeightType
+    per_channel: bool
+    reduce_range: bool
+    skip: frozenset[Step]
+    block_size: int
+
+    @property
+    def is_static(self) -> bool:
+        return self.kind in ("qdq", "qoperator")
+
+    @property
+    def levels(self) -> int:
+        return 65535 if self.activation_type.endswith("16") else 255
+
+    @property
+    def opset(self) -> int:
+        """Q/DQ took 16-bit types in opset 21."""
+        return 21 if self.levels > 255 else 13
+
+
+def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = None) -> Scheme:
+    target = TARGETS[options.get("target", "cpu")]
+    static = kind in ("qdq", "qoperator")
+    # DynamicQuantizeLinear yields uint8 and nothing else.
+    activation_types = target.activation_types if static else ("uint8",)
+    weight_types = ("int8", "int4") if kind == "weight-only" else target.weight_types
+    scheme = Scheme(
+        kind,
+        target,
+        options.get("activation_type", activation_types[0]),
+        options.get("weight_type", weight_types[0]),
+        options.get("per_channel", True),
+        options.get("reduce_range", False),
+        frozenset(options.get("skip", ())),
+        block_size or 32,
+    )
+    if kind == "qoperator" and not target.qoperator:
+        raise UsageError(f"The {target.name} target cannot run QOperator models. Use --quant-format qdq.")
+    if (kind == "dynamic" and not target.dynamic_ops) or (kind == "weight-only" and not target.weight_only):
+        raise UsageError(f"The {target.name} target cannot run {kind} quantization. Use quantize-static --target {target.name}.")
+    if scheme.weight_type == "int4" and kind != "weight-only":
+        raise UsageError("int4 weights need `quantize-dynamic --weight-only`. Here, use --weight-type int8.")
+    runner = f"The {target.name} target" if static or kind == "dynamic" and scheme.weight_type not in weight_types else f"{kind.capitalize()} quantization"
+    for part, given, allowed in (("activation", scheme.activation_type, activation_types), ("weight", scheme.weight_type, weight_types)):
+        if given not in allowed:
+            raise UsageError(f"{runner} cannot run {given} {part}s. Use --{part}-type {' or '.join(allowed)}.")
+    if kind == "qoperator" and scheme.levels > 255:
+        raise UsageError("QOperator kernels take 8-bit activations only. Use --quant-format qdq.")
+    if kind == "qoperator" and (scheme.activation_type, scheme.weight_type) == ("int8", "uint8"):
+        raise UsageError("No QOperator kernel takes int8 activations with uint8 weights. Use --weight-type int8.")
+    if block_size is not None and kind != "weight-only":
+        raise UsageError("--block-size is for block-wise weights. Add --weight-only.")
+    if scheme.block_size not in _BLOCK_SIZES:
+        raise UsageError(f"--block-size must be one of {', '.join(map(str, _BLOCK_SIZES))}.")
+    if kind == "weight-only" and (scheme.reduce_range or not scheme.per_channel or "activation_type" in options):
+        raise UsageError("--weight-only has float activations and a scale a block. Drop --activation-type, --reduce-range and --per-tensor.")
+    return scheme

@@ -1,0 +1,47 @@
+"""Per-channel arithmetic between integer nodes, written as 1x1 depthwise convolutions.
+
+BatchNorm and HardSigmoid have no integer kernel, and a constant on one 8-bit grid would serve its small channels badly.
+A depthwise convolution is fast, has a scale for each channel, and lets equalisation pass through.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.affine import Affine, channel_scaling
+from quantkit.graph.editor import Editor, absorb, prune, replace
+from quantkit.graph.nodes import name_of, op, rank_of, sole_reader
+from quantkit.graph.roles import channel_axes
+from quantkit.plan.plan import Plan
+
+
+def lower_channel_arithmetic(model: ir.Model, plan: Plan) -> None:
+    editor, axes, ranks = Editor(model), channel_axes(model), plan.scheme.target.conv_ranks
+
+    def scaling(node: ir.Node | None) -> Affine | None:
+        return channel_scaling(node, axes, ranks) if node is not None and node in plan.grid_outputs and node.graph else None
+
+    for node in list(plan.grid_outputs):
+        if not plan.layers or (total := scaling(node)) is None:
+            continue
+        clips = op(node) == "HardSigmoid"
+        while not clips and (step := scaling(follower := sole_reader(node.outputs[0]))):
+            assert follower is not None
+            total, clips = total.then(step), op(follower) == "HardSigmoid"
+            absorb(node, follower)
+        conv = scaling_conv(editor, total.source, total.scale, total.shift, name_of(node))
+        replace(node, conv)
+        axes[conv.outputs[0]] = 1
+        if clips:
+            bounds = [editor.constant(np.float32(bound), f"{conv.name}_bound") for bound in (0, 1)]
+            axes[editor.after(conv.outputs[0], "Clip", bounds, "clip").outputs[0]] = 1
+    prune(model)
+
+
+def scaling_conv(editor: Editor, source: ir.Value, scale: Array, shift: Array, name: str) -> ir.Node:
+    spatial = (rank_of(source) or 4) - 2
+    weight = editor.constant(scale.astype(np.float32).reshape(-1, 1, *[1] * spatial), f"{name}_weight")
+    bias = editor.constant(shift.astype(np.float32), f"{name}_bias")
+    conv = editor.node("Conv", [source, weight, bias], name, {"group": len(scale), "kernel_shape": [1] * spatial})
+    conv.outputs[0].type, conv.outputs[0].shape = source.type, source.shape
+    return conv

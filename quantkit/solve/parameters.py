@@ -1,0 +1,119 @@
+"""Grids, weight codes and corrected biases, from one pass's statistics."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.calibration.methods import RangeMethod, choose_range
+from quantkit.calibration.statistics import Statistics
+from quantkit.core.parallel import ordered_map
+from quantkit.core.types import Array
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
+from quantkit.graph.roles import is_gate
+from quantkit.numerics.blocks import quantize_blocks
+from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight, fit_grid
+from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest, search_scales
+from quantkit.plan.parameters import Parameters
+from quantkit.plan.plan import Plan, WeightFormat
+from quantkit.solve.channels import input_stats
+from quantkit.solve.windows import tap_coverage
+
+# Half of int32, which leaves the other half to the products that are added to the bias.
+_LARGEST_BIAS_CODE = 2.0**30
+# Weights are worked on in pieces that fit the cache.
+_CHUNK = 1 << 17
+# In a row this short, a slightly different scale often rounds much better.
+_SHORT_ROW = 64
+_SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
+
+
+def solve_parameters(plan: Plan, statistics: Statistics, method: RangeMethod) -> Parameters:
+    grids = {owner: _grid(owner, plan, statistics, method) for owner in dict.fromkeys(plan.owners.values())}
+    parameters = Parameters(grids, {}, {})
+    users: dict[ir.Value, list[Layer]] = defaultdict(list)
+    for layer in plan.layers.values():
+        for weight in layer.weights:
+            users[weight.value].append(layer)
+
+    def solve(value: ir.Value) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
+        return _solve_weight(plan.formats[value], users[value], plan, statistics, grids)
+
+    largest = max((math.prod(each.weight.shape) for each in plan.formats.values()), default=0)
+    for value, (weight, biases) in zip(users, ordered_map(solve, users, 2 if largest < 1 << 25 else 1), strict=True):
+        parameters.weights[value] = weight
+        parameters.biases.update(biases)
+    return parameters
+
+
+def _grid(owner: ir.Value, plan: Plan, statistics: Statistics, method: RangeMethod) -> Grid:
+    scheme = plan.scheme
+    if is_constant(owner):
+        low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
+    elif is_gate(owner):
+        low, high = 0.0, 1.0
+    else:
+        low, high = choose_range(statistics[name_of(owner)], method, scheme.levels, scheme.target.symmetric)
+    floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
+    low, high = max(low, floor), min(high, ceiling)
+    if low == high == 0:
+        low, high = (0.0, min(1.0, ceiling)) if ceiling > 0 else (max(-1.0, floor), 0.0)
+    return fit_grid(low, high, scheme.activation_type, scheme.target.symmetric)
+
+
+def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], rows: int) -> Array:
+    """Each row's smallest weight scale at which its bias still fits int32."""
+    least = np.zeros(rows)
+    for layer in layers:
+        bias = optional_input(layer.node, 2)
+        if plan.decisions[layer.node].mode == "integer" and plan.scheme.target.integer_bias and bias is not None and is_constant(bias):
+            needed = np.abs(array_of(bias).astype(np.float64)) / (grids[plan.owners[layer.source]].scale * _LARGEST_BIAS_CODE)
+            least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
+    return least.astype(np.float32)
+
+
+def takes_new_bias(layer: Layer, plan: Plan) -> bool:
+    """A MatMul that writes straight onto a grid has nowhere to add one."""
+    has_room = op(layer.node) != "MatMul" or layer.bias_site() is not None or layer.node not in plan.grid_outputs
+    return layer.is_linear and has_room and "bias-correction" not in plan.scheme.skip
+
+
+def _solve_weight(
+    form: WeightFormat, layers: list[Layer], plan: Plan, statistics: Statistics, grids: dict[ir.Value, Grid]
+) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
+    matrix, scheme = form.weight.matrix(), plan.scheme
+    step = max(1, _CHUNK // matrix.shape[1])
+    chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
+    if form.blocks:
+        parts = [quantize_blocks(matrix[rows], int(scheme.weight_type[-1]), scheme.block_size) for rows in chunks]
+        fields = (np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points"))
+        return BlockWeight(*fields, bits=parts[0].bits), {}  # type: ignore[misc,arg-type]
+    scales = np.concatenate([fit_scales(matrix[rows], form.limit) for rows in chunks])
+    scales = np.maximum(scales, least_scales(layers, plan, grids, len(matrix)))
+    if not form.per_channel:
+        scales[:] = scales.max()
+    careful = "rounding" not in scheme.skip
+    kernel = layers[0].kernel if careful and math.prod(layers[0].kernel) in range(2, 128) else ()
+    codes = np.empty(matrix.shape, np.int8)
+    for rows in chunks:
+        if careful and form.per_channel and matrix.shape[1] <= _SHORT_ROW and layers[0].is_linear:
+            scales[rows] = search_scales(matrix[rows], scales[rows], form.limit, kernel, _SHORT_ROW_FACTORS)
+        codes[rows] = round_across_kernel(matrix[rows], scales[rows], form.limit, kernel) if kernel else round_nearest(matrix[rows], scales[rows], form.limit)
+    weight = QuantizedWeight(codes, scales)
+    same_rows = [layer for layer in layers if layer.weight.order == form.weight.order and takes_new_bias(layer, plan)]
+    shifts = {layer: _mean_error(layer, matrix, weight, statistics) for layer in same_rows if plan.decisions[layer.node].mode == "integer"}
+    return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
+
+
+def _mean_error(layer: Layer, matrix: Array, weight: QuantizedWeight, statistics: Statistics) -> Array | None:
+    """How far rounding the weights moves each output, on average: their error times the mean input."""
+    stats = input_stats(layer, statistics)
+    if stats is None:
+        return None
+    coverage = tap_coverage(layer, stats.shape[2:]) if layer.kernel else np.ones(1)
+    mean = (stats.mean.reshape(layer.groups, 1, -1) * coverage[:, None]).reshape(layer.groups, -1).astype(np.float32)
+    before, after = (np.einsum("grk,gk->gr", each.reshape(layer.groups, -1, mean.shape[1]), mean).reshape(-1) for each in (matrix, weight.codes))
+    shift: Array = after.astype(np.float64) * weight.scales - before
+    return shift

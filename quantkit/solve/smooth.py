@@ -1,0 +1,118 @@
+"""Smoothing: an activation that float nodes compute is evened out across channels before it meets its grid.
+
+The gains go into the norm that makes the tensor where that is possible, and into a Mul of their own where it pays.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.calibration.methods import RangeMethod
+from quantkit.calibration.statistics import Statistics, TensorStats
+from quantkit.core.types import Array
+from quantkit.graph.editor import Editor
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import array_of, dims, input_of, is_constant, name_of, op, optional_input, other_input, readers, sole_reader
+from quantkit.numerics.balance import balance
+from quantkit.plan.plan import Plan
+from quantkit.solve.channels import (
+    along_axis,
+    as_activation,
+    as_reader,
+    can_rescale,
+    divide_inputs,
+    input_stats,
+    rename,
+    with_needed_ranges,
+)
+import os
+_WORTHWHILE = 0.9
+# The noise that a Mul of its own has to remove, as a share of the signal's power.
+_PRICE_OF_A_NODE = float(os.environ.get("QS", 3e-5))
+
+Site = tuple[ir.Node, int]
+
+
+def smooth(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeMethod) -> int:
+    """Rewrite the model and its statistics in place. Returns how many tensors were smoothed."""
+    editor = Editor(model)
+    produced = {value for outputs in plan.grid_outputs.values() for value in outputs}
+    by_source: dict[ir.Value, list[Layer]] = defaultdict(list)
+    for layer in plan.integer_layers():
+        by_source[layer.source].append(layer)
+    changed = 0
+    for source, layers in by_source.items():
+        able = all(can_rescale(layer, plan) and input_stats(layer, statistics) for layer in layers)
+        on_its_grid = sum(slot in plan.grid_inputs.get(node, ()) for node, slot in source.uses())
+        if able and source not in produced and not is_constant(source) and on_its_grid == len(layers):
+            changed += _smooth_tensor(editor, source, layers, plan, statistics, method)
+    return changed
+
+
+def _smooth_tensor(editor: Editor, source: ir.Value, layers: list[Layer], plan: Plan, statistics: Statistics, method: RangeMethod) -> bool:
+    stats = with_needed_ranges(statistics[name_of(source)], method)
+    channels = np.arange(len(stats.low))
+    only_layers = len(readers(source)) == len(layers) and not source.is_graph_output()
+    norm = _norm_sites(source, len(channels)) if only_layers and not layers[0].kernel else None
+    weights = [as_reader(layer, stats, channels, plan.formats[layer.weight.value].per_channel) for layer in layers]
+    shifts = [np.zeros(len(channels))]
+    # Centring each channel is free where biases on both sides can take it.
+    if norm and all(layer.bias_site() and (op(layer.node) == "Gemm" or layer.node not in plan.grid_outputs) for layer in layers):
+        shifts.append(-(stats.low + stats.high) / 2)
+    ceiling = np.full(len(channels), np.inf)
+    trials = [balance([as_activation(stats.transformed(np.ones(1), shift), channels)], weights, [], ceiling, plan.scheme.levels) for shift in shifts]
+    best, shift = min(zip(trials, shifts, strict=True), key=lambda trial: trial[0].noise_after)
+    before = trials[0].noise_before
+    if os.environ.get("QV"): print(source.name, bool(norm), f"{before:.1e}", [f"{t.noise_after:.1e}" for t in trials])
+    if best.noise_after > _WORTHWHILE * before or (not norm and before - best.noise_after < _PRICE_OF_A_NODE):
+        return False
+    for layer in layers:
+        if shift.any():
+            layer.write_bias(editor, layer.bias() - layer.weight.matrix() @ shift.astype(np.float32))
+        divide_inputs(layer, best.gains)
+    smoothed = _fold(editor, source, norm, best.gains, shift) if norm else _multiply(editor, source, layers, best.gains, stats)
+    statistics[name_of(smoothed)] = stats.transformed(best.gains, shift * best.gains)
+    return True
+
+
+def _norm_sites(source: ir.Value, channels: int) -> tuple[Site, Site] | None:
+    """Where the scale and the bias of the norm that makes this tensor are, fused or written as a Mul and an Add."""
+
+    def holds_a_row(node: ir.Node, slot: int) -> bool:
+        value = optional_input(node, slot)
+        return value is not None and is_constant(value) and dims(value)[-1:] == (channels,) and np.prod(dims(value)) == channels
+
+    last = source.producer()
+    if last is None or source is not last.outputs[0]:
+        return None
+    if op(last) == "LayerNormalization":
+        return ((last, 1), (last, 2)) if holds_a_row(last, 1) and holds_a_row(last, 2) else None
+    for bias in (0, 1) if op(last) == "Add" else ():
+        scaled = other_input(last, input_of(last, bias))
+        product = scaled.producer()
+        if holds_a_row(last, bias) and product is not None and op(product) == "Mul" and sole_reader(scaled) is last:
+            return next((((product, scale), (last, bias)) for scale in (0, 1) if holds_a_row(product, scale)), None)
+    return None
+
+
+def _fold(editor: Editor, source: ir.Value, norm: tuple[Site, Site], gains: Array, shift: Array) -> ir.Value:
+    for site, offset in zip(norm, (0.0, shift), strict=True):
+        old = input_of(*site)
+        editor.set_input(*site, ((array_of(old) + offset) * gains).astype(np.float32), name_of(old))
+    rename(editor, source, "smoothed")
+    return source
+
+
+def _multiply(editor: Editor, source: ir.Value, layers: list[Layer], gains: Array, stats: TensorStats) -> ir.Value:
+    factors = editor.constant(along_axis(gains, layers[0].channel_axis, len(stats.shape)), f"{source.name}_gains")
+    node = editor.node("Mul", [source, factors], f"{source.name}_smoothed")
+    if (producer := source.producer()) is not None:
+        producer.append(node)
+    else:
+        assert source.graph is not None
+        source.graph[0].prepend(node)
+    node.outputs[0].type, node.outputs[0].shape = source.type, source.shape
+    for layer in layers:
+        layer.node.replace_input_with(0, node.outputs[0])
+    return node.outputs[0]
