@@ -100,9 +100,14 @@ def _describe(name: str, stats: TensorStats, internal: bool) -> dict[str, Any]:
     }
 
 
-def read_calibration(path: Path) -> Calibration:
+def label_of(source: Path | bytes) -> str:
+    return str(source) if isinstance(source, Path) else "the calibration"
+
+
+def read_calibration(source: Path | bytes) -> Calibration:
+    path = label_of(source)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(source if isinstance(source, Path) else io.BytesIO(source)) as archive:
             if sum(member.file_size for member in archive.infolist()) > _LARGEST_UNPACKED:
                 raise ValueError(f"it unpacks to more than {_LARGEST_UNPACKED >> 30} GiB")
             manifest = json.loads(archive.read(_MANIFEST))
@@ -159,11 +164,11 @@ def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, hist
     )
 
 
-def merge_shards(paths: Sequence[Path]) -> Calibration:
+def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
     """All the shards of one run, in any order, as that run."""
-    shards = sorted(((read_calibration(path), path) for path in paths), key=lambda pair: pair[0].shard)
+    shards = sorted(((read_calibration(source), label_of(source)) for source in sources), key=lambda pair: pair[0].shard)
     first, first_path = shards[0]
-    seen: dict[int, Path] = {}
+    seen: dict[int, str] = {}
     for shard, path in shards:
         facts = {"model": "fingerprint", "data": "data_id", "preprocessing": "preprocessing", "method": "method"}
         differing = [word for word, key in facts.items() if getattr(shard, key) != getattr(first, key)]

@@ -48,6 +48,11 @@ def listening(listener: Listener = _SILENCE) -> Iterator[None]:
         _listener.reset(token)
 
 
+def messages_so_far(level: Level) -> list[str]:
+    listener = _listener.get()
+    return list(listener.messages[level]) if isinstance(listener, Journal) else []
+
+
 def warn(text: str) -> None:
     _listener.get().message("warning", text)
 

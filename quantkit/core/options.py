@@ -33,6 +33,8 @@ class DataReader(Protocol):
 
 
 DataSource = StrPath | Iterable[Mapping[str, Any]] | DataReader
+# A file or a folder of shards, or the content that `calibrate` returned.
+CalibrationSource = StrPath | bytes
 
 
 class DataOptions(TypedDict, total=False):
@@ -96,7 +98,7 @@ class QuantizeOptions(DataOptions, QuantOptions, GateOptions, RuntimeOptions, to
 
 
 class StaticOptions(QuantizeOptions, MethodOptions, total=False):
-    calibration: StrPath | Sequence[StrPath]
+    calibration: CalibrationSource | Sequence[CalibrationSource]
     quant_format: QuantFormat
     effort: Effort
     max_float: float

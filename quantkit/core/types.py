@@ -39,6 +39,7 @@ class Sample:
     names: tuple[str, ...]
     # None where the sample is unreadable and was skipped with a warning.
     load: Callable[[], Feed | None]
+    padded: bool = False
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:

@@ -1,3 +1,5 @@
-"""The one place that holds the version."""
+"""The version numbers."""
 
 VERSION = "0.1.0"
+# Of the JSON that commands print. Fields may be added under the same number, and none is ever taken away.
+SCHEMA = 1

@@ -40,7 +40,7 @@ def batched(items: Sequence[Item], specs: Sequence[InputSpec]) -> list[Sample]:
     size = max((spec.batch for spec in specs), default=1) if all(item.is_row for item in items) else 1
     groups = [items[start : start + size] for start in range(0, len(items), size)]
     return [
-        Sample(index, tuple(item.name for item in group), partial(_load_batch, group, size, specs))
+        Sample(index, tuple(item.name for item in group), partial(_load_batch, group, size, specs), len(group) < size)
         for index, group in enumerate(groups)
     ]
 

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.emit.wiring import Wiring
-from quantkit.graph.editor import hand_on, insert
+from quantkit.graph.editor import insert
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import MICROSOFT, attribute, input_of, name_of, op, optional_input
 from quantkit.numerics.grids import BlockWeight
@@ -25,7 +25,7 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
     if op(node) == "Attention":
         inputs = [codes, weights, input_of(node, 2), scale, weight_scale, optional_input(node, 3), zero_point, weight_zero, optional_input(node, 4)]
         settings = {key: found for key, found in node.attributes.items() if key != "qkv_hidden_sizes"}
-        _take_over(node, editor.node("QAttention", inputs, name, settings, MICROSOFT, len(node.outputs)))
+        wiring.take_over(node, editor.node("QAttention", inputs, name, settings, MICROSOFT, len(node.outputs)))
         return
     bias = optional_input(node, 2)
     if op(node) == "Conv":
@@ -39,15 +39,8 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
     # The runtime fuses exactly this pattern into one kernel.
     sums = editor.before(node, "Cast", [insert(node, product)], f"{name}_float", to=ir.DataType.FLOAT)
     result = editor.before(node, "Mul", [sums, editor.before(node, "Mul", [scale, weight_scale], f"{name}_scales")], f"{name}_scaled")
-    hand_on(node.outputs[0], editor.before(node, "Add", [result, bias], f"{name}_biased") if bias else result)
+    wiring.supersede(node.outputs[0], editor.before(node, "Add", [result, bias], f"{name}_biased") if bias else result)
     product.name, node.name = name, None
-
-
-def _take_over(node: ir.Node, successor: ir.Node) -> None:
-    insert(node, successor)
-    for old, new in zip(node.outputs, successor.outputs, strict=True):
-        hand_on(old, new)
-    successor.name, node.name = node.name, None
 
 
 def _write_lstm(wiring: Wiring, layer: Layer) -> None:
@@ -60,7 +53,7 @@ def _write_lstm(wiring: Wiring, layer: Layer) -> None:
         inputs[weight.slot] = wiring.constant((weight.value, "lstm"), wiring.typed(codes), f"{weight.value.name}_quantized")
         inputs += [wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"), wiring.zero_points(scales.shape)]
     settings = {key: found for key, found in node.attributes.items() if key != "layout"}
-    _take_over(node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs)))
+    wiring.take_over(node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs)))
 
 
 def write_blocks(wiring: Wiring, layer: Layer) -> None:
@@ -71,7 +64,7 @@ def write_blocks(wiring: Wiring, layer: Layer) -> None:
     inputs = [layer.source, *(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items())]
     settings = {"K": weight.columns, "N": weight.rows, "bits": blocks.bits, "block_size": blocks.codes.shape[-1], "accuracy_level": _INT8_COMPUTE}
     product = wiring.editor.node("MatMulNBits", inputs, name_of(node), settings, MICROSOFT)
-    _take_over(node, product)
+    wiring.take_over(node, product)
     if (bias := optional_input(node, 2)) is not None:
         wiring.editor.after(product.outputs[0], "Add", [bias], "bias")
 

@@ -27,7 +27,7 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
         for slot, value in enumerate(node.inputs):
             if value in wiring.written and slot not in on_grids:
                 assert value is not None
-                only_shape = op(node) in ("Shape", "Size") and plan.scheme.kind == "qoperator"
+                only_shape = op(node) in ("Shape", "Size") and plan.scheme.target.qoperator
                 node.replace_input_with(slot, wiring.written[value] if only_shape else wiring.dequantized(value, node))
         if node in parameters.biases:
             plan.layers[node].write_bias(wiring.editor, parameters.biases[node])

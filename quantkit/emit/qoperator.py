@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from quantkit.emit.qdq import write_qdq
 from quantkit.emit.wiring import Wiring
-from quantkit.graph.editor import hand_on, insert
+from quantkit.graph.editor import insert
 from quantkit.graph.nodes import MICROSOFT, input_of, name_of, only_moves_values, op
 
 
@@ -43,4 +43,4 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     for output, codes in zip(outputs, fused.outputs, strict=False):
         wiring.record(output, codes)
     if not outputs:
-        hand_on(node.outputs[0], fused.outputs[0])
+        wiring.supersede(node.outputs[0], fused.outputs[0])

@@ -4,7 +4,6 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.emit.wiring import Wiring
-from quantkit.graph.editor import hand_on
 from quantkit.graph.layers import Layer, Weight
 from quantkit.graph.nodes import input_of, op
 
@@ -46,5 +45,5 @@ def _write_gather(wiring: Wiring, layer: Layer) -> None:
     rows = editor.before(node, "Gather", [wiring.weight_codes(layer.weight, node), indices], f"{node.name}_codes")
     if wiring.weight_scales(layer.weight).ndim:
         scales = editor.before(node, "Gather", [scales, indices], f"{node.name}_scales")
-    hand_on(node.outputs[0], editor.before(node, "Mul", [_as_floats(wiring, rows, node), scales], f"{node.name}_dequantized"))
+    wiring.supersede(node.outputs[0], editor.before(node, "Mul", [_as_floats(wiring, rows, node), scales], f"{node.name}_dequantized"))
     rows.producer().name, node.name = node.name, None  # type: ignore[union-attr]

@@ -75,6 +75,18 @@ class Wiring:
             for node, slot in uses:
                 node.replace_input_with(slot, value)
 
+    def supersede(self, old: ir.Value, new: ir.Value) -> None:
+        """A new tensor takes an old one's place, and its grid if it has one."""
+        hand_on(old, new)
+        if old in self._owners:
+            self._owners[new] = self._owners[old]
+
+    def take_over(self, node: ir.Node, successor: ir.Node) -> None:
+        insert(node, successor)
+        for old, new in zip(node.outputs, successor.outputs, strict=True):
+            self.supersede(old, new)
+        successor.name, node.name = node.name, None
+
     def quantized(self, weight: Weight) -> QuantizedWeight:
         found = self.parameters.weights[weight.value]
         assert isinstance(found, QuantizedWeight)

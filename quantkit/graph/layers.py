@@ -135,9 +135,8 @@ class Layer:
         bias, name, site = bias.astype(np.float32), f"{self.node.name}_bias", self.bias_site()
         if site:
             editor.set_input(*site, bias.reshape(dims(input_of(*site))), name)
-        elif op(self.node) == "MatMul":
-            editor.after(self.node.outputs[0], "Add", [editor.constant(bias, name)], "bias")
         else:
+            assert op(self.node) != "MatMul"
             editor.set_input(self.node, 2, bias, name)
 
 

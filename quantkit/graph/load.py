@@ -51,6 +51,7 @@ class Source:
     side_files: tuple[Path, ...]
     size: int
     node_names: frozenset[str]
+    node_count: int
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -68,7 +69,7 @@ def load(source: ModelSource) -> Source:
     try:
         model = ir.serde.deserialize_model(proto)
         side_files = _detach_tensors(model, path, label)
-        node_names = frozenset(name_of(node) for node in model.graph.all_nodes())
+        node_names = [name_of(node) for node in model.graph.all_nodes()]
         _check_limits(model, label)
         tidy(model)
     except (ir.serde.SerdeError, ir.passes.PassError, ValueError, TypeError) as error:
@@ -76,7 +77,7 @@ def load(source: ModelSource) -> Source:
         raise QuantkitError(f"{label}: is not a valid ONNX model ({cause}). Export it again.") from error
     infer_shapes(model)
     size = sum(file.stat().st_size for file in (path, *side_files)) if path else proto.ByteSize()
-    return Source(model, label, path, side_files, size, node_names)
+    return Source(model, label, path, side_files, size, frozenset(node_names), len(node_names))
 
 
 def fingerprint(model: ir.Model) -> str:

@@ -33,7 +33,7 @@ def simplify(model: ir.Model) -> None:
         if op(node) == "Clip":
             _recognise_hard_swish(editor, node)
         elif op(node) == "MatMul":
-            _matmul_to_gemm(node)
+            matmul_to_gemm(node)
         elif op(node) == "ReduceMean" and attribute(node, "keepdims", 1) and is_spatial_mean(node):
             replace(node, editor.node("GlobalAveragePool", [input_of(node)], "pool"))
     prune(model)
@@ -79,7 +79,7 @@ def _step(node: ir.Node, value: ir.Value, source: ir.Value) -> str:
     return "times x" if other is source else "a sixth" if abs((scalar_of(other) or 0) - 1 / 6) < 1e-6 else ""
 
 
-def _matmul_to_gemm(node: ir.Node) -> None:
+def matmul_to_gemm(node: ir.Node) -> None:
     """The runtime does this itself, but with a float bias, which would keep the Gemm from running on integers."""
     weight, add = input_of(node, 1), sole_reader(node.outputs[0])
     if add is None or op(add) != "Add" or rank_of(input_of(node)) != 2 or not is_constant(weight) or len(dims(weight)) != 2:

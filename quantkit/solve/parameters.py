@@ -75,8 +75,8 @@ def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], r
 
 
 def takes_new_bias(layer: Layer, plan: Plan) -> bool:
-    """A MatMul that writes straight onto a grid has nowhere to add one."""
-    has_room = op(layer.node) != "MatMul" or layer.bias_site() is not None or layer.node not in plan.grid_outputs
+    """A MatMul needs a float Add behind it for that."""
+    has_room = op(layer.node) != "MatMul" or ((site := layer.bias_site()) is not None and site[0] not in plan.grid_inputs)
     return layer.is_linear and has_room and "bias-correction" not in plan.scheme.skip
 
 

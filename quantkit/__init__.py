@@ -1,0 +1,47 @@
+"""Quantize ONNX models to int8. Each function is a command, and each keyword one of its flags."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from quantkit.core.errors import GateError, QuantkitError, UsageError
+from quantkit.core.version import VERSION
+
+if TYPE_CHECKING:
+    from quantkit.api.bench import bench
+    from quantkit.api.calibrate import calibrate
+    from quantkit.api.command import Result
+    from quantkit.api.compare import compare
+    from quantkit.api.dynamic import quantize_dynamic
+    from quantkit.api.export_table import export_table
+    from quantkit.api.inspection import inspect
+    from quantkit.api.preprocess import preprocess
+    from quantkit.api.static import quantize_static
+
+__version__ = VERSION
+__all__ = [
+    "GateError",
+    "QuantkitError",
+    "Result",
+    "UsageError",
+    "bench",
+    "calibrate",
+    "compare",
+    "export_table",
+    "inspect",
+    "preprocess",
+    "quantize_dynamic",
+    "quantize_static",
+]
+
+_MODULES = {"Result": "command", "inspect": "inspection", "quantize_dynamic": "dynamic", "quantize_static": "static"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Importing onnx takes a second, which `--help` must not pay.
+        if name not in __all__:
+            raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
+        return getattr(import_module(f"quantkit.api.{_MODULES.get(name, name)}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,129 @@
+"""quantkit bench"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import onnx
+
+from quantkit.api.command import Result, command
+from quantkit.api.export_table import table_of
+from quantkit.api.inputs import data_specs, dataset_of, open_calibration
+from quantkit.api.verify import gate_failures
+from quantkit.calibration.file import Calibration
+from quantkit.core.atomic import scratch_folder
+from quantkit.core.errors import GateError, QuantkitError, UsageError
+from quantkit.core.events import counted, warn
+from quantkit.core.options import BenchOptions, StrPath
+from quantkit.core.types import Feed, Report
+from quantkit.data.dataset import feeds
+from quantkit.data.generated import generated_feed
+from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.nodes import input_specs
+from quantkit.graph.save import save
+from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.measure.latency import machine, summarise, time_by_operator, time_in_turns
+from quantkit.measure.memory import peak_memory
+from quantkit.runtime.providers import CPU, Runtime, choose_runtime
+from quantkit.runtime.session import Session
+from quantkit.tables.formats import write_table
+
+_MOST_SAMPLES = 16
+DEFAULT_RUNS, DEFAULT_WARMUP = 50, 5
+
+
+@command(BenchOptions)
+def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOptions]) -> Result:
+    """Time models in turns. Speed-ups are over the first."""
+    given = [models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models)
+    if len(given) < (2 if "min_speedup" in options else 1):
+        raise UsageError("--min-speedup compares with the first model. Pass the float model, then the quantized one." if given else "Pass a model.")
+    if "calibration" in options and options.get("provider", "cpu").lower().removesuffix("executionprovider") != "tensorrt":
+        raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
+    runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
+    thread_counts, batch_sizes = (np.atleast_1d(options.get(key) or [None]).tolist() for key in ("threads", "batch_size"))  # type: ignore[arg-type]
+    runs, warmup, rows = options.get("runs", DEFAULT_RUNS), options.get("warmup", DEFAULT_WARMUP), []
+    with scratch_folder() as folder:
+        if "calibration" in options:
+            runtime = with_tensorrt_table(runtime, options["calibration"], folder)
+        entries = [_Entry(load(model), folder / f"{index}.onnx", options, batch_sizes, runtime) for index, model in enumerate(given)]
+        for threads in thread_counts:
+            for batch in batch_sizes:
+                rows += _measure(entries, replace(runtime, threads=threads), batch, runs, warmup, options.get("profile", False))
+    later = [row["speedup"] for index, row in enumerate(rows) if index % len(given)]
+    gates = [{"gate": "min-speedup", "least": least, "value": min(later), "passed": min(later) >= least} for least in [options.get("min_speedup")] if least is not None]
+    report = {
+        "provider": runtime.name,
+        "machine": machine(),
+        "inputs": "real" if options.keys() & {"data", "reader"} else "generated",
+        "runs": runs,
+        "warmup": warmup,
+        "results": rows,
+        "gates": gates,
+        "failures": (failures := gate_failures(gates)),
+    }
+    if failures:
+        raise GateError(f"{failures[0]}. --profile shows where the time goes.", report)
+    return Result(report)
+
+
+def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) -> Runtime:
+    """Always as flatbuffers, whose reader takes any tensor name."""
+    found = open_calibration(calibration)
+    table = table_of(found, found.method, symmetric=True) if isinstance(found, Calibration) else found
+    path = folder / "calibration.flatbuffers"
+    path.write_bytes(write_table(table, "flatbuffers"))
+    # The provider joins the name onto its cache folder, which leaves an absolute path as it is.
+    settings = {"trt_int8_enable": "True", "trt_int8_calibration_table_name": str(path), "trt_int8_use_native_calibration_table": "False"}
+    return replace(runtime, options={**settings, **runtime.options})
+
+
+class _Entry:
+    """A model as a file, with its feeds. The graph itself is not kept, so that it holds no memory while timing."""
+
+    def __init__(self, source: Source, spare: Path, options: BenchOptions, batch_sizes: list[int | None], runtime: Runtime) -> None:
+        self.label, self.size, self.path = source.label, source.size, source.path or spare
+        if source.path is None:
+            save(source.model, spare)
+        dataset = dataset_of(source, options)
+        specs = data_specs(source, options.get("input_shape", {}))
+        self._feeds = [feed for _, feed in feeds(dataset.spread(_MOST_SAMPLES).samples)] if dataset else [generated_feed(specs)]
+        self._free = {spec.name for spec in input_specs(source.model) if spec.shape is None or spec.shape[:1] == (None,)}
+        self.batch = next((len(array) for name, array in self._feeds[0].items() if array.ndim and (name in self._free or not self._free)), 1)
+        if not self._free and (other := next((size for size in batch_sizes if size not in (None, self.batch)), None)):
+            raise QuantkitError(f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. Export it with a dynamic batch.")
+        self.kernels = integer_share(kernel_census(source.model, self.label)) if runtime.provider == CPU else None
+
+    def feeds(self, batch: int | None) -> list[Feed]:
+        if batch is None:
+            return self._feeds
+        return [{name: np.resize(array, (batch, *array.shape[1:])) if name in self._free else array for name, array in feed.items()} for feed in self._feeds]
+
+
+def _measure(entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool) -> list[Report]:
+    rows, calls = [], []
+    for entry in entries:
+        own = entry.feeds(batch)
+        start = time.perf_counter()
+        session = Session(entry.path, runtime, entry.label)
+        load_ms = 1000 * (time.perf_counter() - start)
+        calls.append([session.bound(feed) for feed in own])
+        if fallen := session.nodes_on_cpu():
+            warn(f"{entry.label}: {counted(fallen, 'node')} fell back from {runtime.name} to the CPU.")
+        rows.append({
+            "model": entry.label,
+            "threads": runtime.threads,
+            "batch_size": batch or entry.batch,
+            "bytes": entry.size,
+            "load_ms": load_ms,
+            "peak_memory_bytes": peak_memory(entry.path, runtime, own[0]),
+            "integer_kernels": entry.kernels,
+            "fallback_nodes": fallen,
+            "profile_ms": time_by_operator(entry.path, entry.label, runtime, own[0]) if profile else None,
+        })  # fmt: skip
+    timings = summarise(time_in_turns(calls, runs, warmup), [row["batch_size"] for row in rows])
+    return [row | timing for row, timing in zip(rows, timings, strict=True)]

@@ -1,0 +1,92 @@
+"""The accuracy budget: the cheapest set of layers whose return to float meets the gates."""
+
+import glob
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.api.build import Built
+from quantkit.api.job import Job
+from quantkit.api.verify import Reference, gate_results, open_quantized
+from quantkit.core.events import detail, listening, track
+from quantkit.core.types import Report
+from quantkit.graph.costs import count_macs
+from quantkit.graph.nodes import name_of
+from quantkit.plan.placement import make_plan
+
+# The search tries sets of about these shares of the allowance.
+_STEPS = (0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 1.0)
+_MOST_PRUNING_TRIALS = 8
+
+Builder = Callable[[Job], Built]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    names: tuple[str, ...]
+    job: Job
+    built: Built
+    # The least margin over the gates, which is negative where one is missed.
+    margin: float
+
+
+def spend_budget(job: Job, percent: float, quick: Builder, thorough: Builder | None, ranking: Reference, held_out: Reference) -> tuple[Job, Built, Report]:
+    """Layers are ranked on samples that were fitted on, and each set is judged on the held-out ones."""
+    macs = count_macs(job.base, ranking.first()[1], job.source.label)
+    total = max(sum(macs.values()), 1)
+
+    def attempt(names: Sequence[str], builder: Builder = quick) -> _Trial:
+        patterns = tuple(map(glob.escape, names))
+        narrowed = replace(job, selection=replace(job.selection, exclude=job.selection.exclude + patterns))
+        built = builder(narrowed)
+        with listening():
+            check = held_out.compare(open_quantized(built.model, job.scheme.target, job.runtime)).report()
+        margins = [-np.inf if gate["value"] is None else gate["value"] - gate["least"] for gate in gate_results(check, job.options)]
+        detail(f"With {len(names)} layers in float, the margin over the gates is {min(margins):+.2f}.")
+        return _Trial(tuple(names), narrowed, built, min(margins))
+
+    best = attempt((), thorough or quick)
+    if best.margin < 0:
+        layers = [name_of(layer.node) for layer in make_plan(job.base, job.scheme, job.selection).integer_layers()]
+        damage = {name: _damage(job, name, quick, ranking) for name in track(layers, "Ranking layers", len(layers))}
+        ranked = sorted(layers, key=lambda name: -damage[name] / (macs[name] + 1e-4 * total))
+        sets = [chosen for share in _STEPS if 0 < len(chosen := _fill(ranked, macs, share * percent / 100 * total)) < len(layers)]
+        sets = list(dict.fromkeys(sets))
+        for names in track(sets, "Searching", len(sets)):
+            best = max(best, attempt(names), key=lambda trial: trial.margin)
+            if best.margin >= 0:
+                break
+        for name in sorted(best.names, key=lambda name: -macs[name])[:_MOST_PRUNING_TRIALS] if best.margin >= 0 else ():
+            if len(best.names) > 1 and (smaller := attempt([each for each in best.names if each != name])).margin >= 0:
+                best = smaller
+        if thorough and sets:
+            # Fitting may make up for what the largest set alone could not.
+            fitted = attempt(best.names if best.margin >= 0 else sets[-1], thorough)
+            best = fitted if fitted.margin >= min(best.margin, 0) else best
+    report = {
+        "allowed_percent": percent,
+        "float_percent": 100 * sum(macs[name] for name in best.names) / total,
+        "exclude": [glob.escape(name) for name in best.names],
+    }
+    return best.job, best.built, report
+
+
+def _fill(ranked: Sequence[str], macs: dict[str, int], allowance: float) -> tuple[str, ...]:
+    chosen = []
+    # The later half does too little harm to be worth filling up with.
+    for name in ranked[: (len(ranked) + 1) // 2]:
+        if macs[name] <= allowance:
+            chosen.append(name)
+            allowance -= macs[name]
+    return tuple(chosen)
+
+
+def _damage(job: Job, name: str, quick: Builder, ranking: Reference) -> float:
+    """The error at the outputs when this layer alone is quantized. Such errors add up, near enough."""
+    alone = replace(job, selection=replace(job.selection, include=(glob.escape(name),)))
+    with listening():
+        session = open_quantized(quick(alone).model, job.scheme.target, job.runtime)
+        if (task := ranking.task) and "min_agreement" in job.options:
+            return sum(task.disturbance(expected[task.output], actual[task.output]) for _, expected, actual in ranking.beside(session))
+        return float(10 ** (-(ranking.compare(session).report()["sqnr_db"] or 0) / 10))

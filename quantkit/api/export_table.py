@@ -1,0 +1,57 @@
+"""quantkit export-table"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack, get_args
+
+from quantkit.api.command import Result, command
+from quantkit.api.inputs import method_of, open_calibration, writable
+from quantkit.calibration.file import Calibration
+from quantkit.calibration.methods import RangeMethod, choose_range
+from quantkit.core.atomic import write_bytes
+from quantkit.core.errors import UsageError
+from quantkit.core.events import counted, warn
+from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
+from quantkit.tables.formats import write_table
+from quantkit.tables.table import Table
+
+# TensorRT refuses a scale of zero, which a tensor that was always zero would get.
+_LEAST_AMAX = 1e-12
+
+
+@command(TableOptions)
+def export_table(
+    calibration: CalibrationSource | Sequence[CalibrationSource],
+    output: StrPath | None = None,
+    *,
+    format: TableFormat,
+    **options: Unpack[TableOptions],
+) -> Result:
+    """Write the ranges of calibration files, of another table or of a Q/DQ model as a table."""
+    if format not in get_args(TableFormat):
+        raise UsageError(f"--format cannot be {format!r}. Choose from {', '.join(get_args(TableFormat))}.")
+    if "trt_version" in options and format != "trt":
+        raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
+    destination = writable(output, options, calibration)
+    found = open_calibration(calibration)
+    if isinstance(found, Calibration):
+        table = table_of(found, method_of(options, found.method), symmetric=format not in ("json", "ort-json"))
+    elif options.keys() & {"method", "percentile"}:
+        raise UsageError("A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`.")
+    else:
+        table = found
+    content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)
+    if destination:
+        write_bytes(destination, content)
+    report = {"output": destination and str(destination), "format": format, "method": table.method, "tensors": len(table.ranges), "bytes": len(content)}
+    return Result(report, content=content)
+
+
+def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
+    own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
+    if masks := [name for name, stats in own.items() if not stats.usable]:
+        warn(f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, such as {masks[0]!r}.")
+    ranges = {name: choose_range(stats, method, 254 if symmetric else 255, symmetric) for name, stats in own.items() if stats.usable}
+    if symmetric:
+        ranges = {name: (low, high) if max(-low, high) >= _LEAST_AMAX else (0.0, _LEAST_AMAX) for name, (low, high) in ranges.items()}
+    return Table(ranges, method.name)
