@@ -17,7 +17,8 @@ from quantkit.api.verify import gate_failures
 from quantkit.calibration.file import Calibration
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.events import counted, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import warn
 from quantkit.core.options import BenchOptions, StrPath
 from quantkit.core.types import Feed, Report
 from quantkit.data.dataset import feeds

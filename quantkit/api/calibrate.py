@@ -11,7 +11,8 @@ from quantkit.calibration.collect import collect, float_activations
 from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode
 from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
-from quantkit.core.events import counted, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import warn
 from quantkit.core.options import CalibrateOptions, StrPath
 from quantkit.core.types import Report
 from quantkit.data.dataset import feeds

@@ -10,7 +10,8 @@ from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
-from quantkit.core.events import counted, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import warn
 from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
 from quantkit.tables.formats import write_table
 from quantkit.tables.table import Table

@@ -15,7 +15,8 @@ from quantkit.api.inputs import data_specs
 from quantkit.api.provenance import recorded_options
 from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.events import counted, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import warn
 from quantkit.core.options import InspectOptions
 from quantkit.core.types import Report
 from quantkit.data.generated import generated_feed

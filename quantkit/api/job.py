@@ -23,7 +23,8 @@ from quantkit.api.verify import (
     signs_of_ruin,
 )
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.events import counted, note, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import note, warn
 from quantkit.core.options import QuantizeOptions, StrPath
 from quantkit.core.types import Report
 from quantkit.data.dataset import Dataset

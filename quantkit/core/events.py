@@ -74,7 +74,3 @@ def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
         listener.progress(label, done, total)
     if done < total:
         listener.progress(label, total, total)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

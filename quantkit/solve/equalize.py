@@ -36,7 +36,7 @@ def equalize(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeM
             for value, gains in group.tensors.items()
             if (stats := statistics.get(name_of(value))) and stats.has_channels(group.axes[value], len(gains))
         }
-        if choice := _choose(group, plan, needed):
+        if (choice := _choose(group, plan, needed)) is not None:
             _apply(editor, group, plan, statistics, needed, choice)
             changed += 1
     return changed

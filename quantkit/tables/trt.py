@@ -3,7 +3,8 @@
 import re
 import struct
 
-from quantkit.core.events import counted, warn
+from quantkit.core.wording import counted
+from quantkit.core.events import warn
 from quantkit.core.text import decode
 from quantkit.tables.table import DEFAULT_TRT_VERSION, Table, symmetric
 

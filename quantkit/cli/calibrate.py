@@ -1,0 +1,44 @@
+"""quantkit calibrate"""
+
+from typing import Any
+
+from quantkit.cli import options
+from quantkit.cli.command import Command
+from quantkit.cli.layout import Block, Facts
+from quantkit.cli.values import SHARD
+from quantkit.core.wording import counted, size_text
+
+
+def calibration_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
+    samples = f"{report['samples']:,}{'' if report['real_data'] else ', random'}"
+    if skipped := report.get("skipped_images"):
+        samples += f" ({counted(skipped, 'unreadable image')} skipped)"
+    rows = [("Samples", samples), ("Tensors", f"{report['tensors']:,}"), ("Method", f"{report['method']}, unless a later command asks for another")]
+    if report["shard"][1] > 1:
+        rows.append(("Shard", "{} of {}".format(*report["shard"])))
+    if steps := report["preprocessing"]:
+        numbers = ", ".join(f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std"))
+        rows.append(("Images", f"{steps['resize']} to {steps['size'][0]}x{steps['size'][1]}, {steps['color']}, {numbers}"))
+    return rows
+
+
+def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
+    return [Facts([("Wrote", f"{report['output']} ({size_text(report['bytes'])})"), *calibration_facts(report)])]
+
+
+command = Command(
+    "calibrate",
+    "Record a model's activation statistics in a file.",
+    "One pass over the data, in constant memory. quantize-static and export-table can then work out any method's "
+    "ranges from the file alone.",
+    ["quantkit calibrate model.onnx --data photos/ --preset imagenet -o model.calib"],
+    [
+        options.model_argument(),
+        options.output("the calibration file"),
+        options.option("--shard", type=SHARD, help="Take only part I of N of the samples, counted from 1. Later commands merge the parts."),
+        *options.data(),
+        *options.method(),
+        *options.runtime(),
+    ],
+    _render,
+)

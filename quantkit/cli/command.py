@@ -1,0 +1,98 @@
+"""What every command does around its API function: the config file, output, errors and exit codes."""
+
+import contextlib
+import json
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import quantkit
+from quantkit.cli import options
+from quantkit.cli.config import SOURCES, read_config
+from quantkit.cli.layout import Block, as_markdown, as_text
+from quantkit.cli.terminal import Terminal, say
+from quantkit.core.errors import GateError, QuantkitError, UsageError
+from quantkit.core.events import listening
+from quantkit.core.version import SCHEMA
+
+# Turns a report into blocks; the flag is --verbose.
+Renderer = Callable[[dict[str, Any], bool], Sequence[Block]]
+
+
+class Command(click.Command):
+    def __init__(self, name: str, summary: str, details: str, examples: Sequence[str], params: Iterable[click.Parameter], render: Renderer) -> None:
+        super().__init__(name, params=[*params, *options.common()], help=f"{summary}\n\n{details}", short_help=summary)
+        self.examples, self._render = examples, render
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, records in self.option_groups(ctx).items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=26)
+        with formatter.section("Examples"):
+            formatter.write("".join(f"  {line}\n" for example in self.examples for line in example.split("\n")))
+
+    def option_groups(self, ctx: click.Context) -> dict[str, list[tuple[str, str]]]:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                groups.setdefault(getattr(parameter, "heading", "Output"), []).append(record)
+        return groups
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[0]
+        if isinstance(config := given.get("config"), str) and not ctx.resilient_parsing and given.get("help") is not True:
+            assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group) and self.name
+            try:
+                defaults = read_config(Path(config), ctx.parent.command.commands, self.name)
+            except QuantkitError as error:
+                ctx.exit(self._fail(error, given.get("json") is True, verbose=False))
+            rivals = SOURCES if self.name == "quantize-static" else SOURCES[:3]
+            if any(isinstance(given.get(key), str | list) for key in rivals):
+                defaults = {key: value for key, value in defaults.items() if key not in rivals}
+            ctx.default_map = defaults
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        values = {key: value for key, value in ctx.params.items() if value is not None and value != () and key != "config"}
+        as_json, quiet, verbose, markdown = (bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown"))
+        values |= {key: dict(values[key]) for key in ("input_shape", "provider_option") if key in values}
+        terminal, missed = Terminal(quiet, verbose), None
+        try:
+            if as_json and markdown:
+                raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
+            if any(each.name == "output" for each in self.params) and "output" not in values and not values.get("dry_run"):
+                raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
+            # Whatever a user's reader or metric prints must not get into the result.
+            with contextlib.closing(terminal), listening(terminal), contextlib.redirect_stdout(sys.stderr):
+                report = getattr(quantkit, str(self.name).replace("-", "_"))(**values).report
+        except GateError as error:
+            report, missed = error.report, error
+        except (QuantkitError, OSError, MemoryError) as error:
+            ctx.exit(self._fail(error, as_json, verbose))
+        except Exception as error:
+            traceback.print_exc()
+            ctx.exit(self._fail(QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above."), as_json, False))
+        if as_json:
+            click.echo(json.dumps(report, indent=2, allow_nan=False))
+        elif not (quiet and report.get("output")):
+            click.echo((as_markdown if markdown else as_text)(self._render(report, verbose)))
+        if missed:
+            say("gate missed", str(missed))
+            ctx.exit(missed.exit_code)
+
+    def _fail(self, error: Exception, as_json: bool, verbose: bool) -> int:
+        if verbose:
+            traceback.print_exc()
+        message = str(error)
+        if isinstance(error, MemoryError):
+            message = "Out of memory. Try a smaller --input-shape or --size, or a machine with more."
+        elif isinstance(error, OSError):
+            message = f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, and the free space there and in TMPDIR."
+        say("error", message)
+        if as_json:
+            click.echo(json.dumps({"schema": SCHEMA, "status": "error", "command": self.name, "error": message}, indent=2))
+        return getattr(error, "exit_code", 1)

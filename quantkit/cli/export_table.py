@@ -1,0 +1,31 @@
+"""quantkit export-table"""
+
+from typing import Any
+
+from quantkit.cli import options
+from quantkit.cli.command import Command
+from quantkit.cli.layout import Block, Facts
+from quantkit.core.options import TableFormat
+from quantkit.core.wording import counted
+
+
+def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
+    method = f", by {report['method']}" if report["method"] else ""
+    return [Facts([("Wrote", f"{report['output']} ({report['format']}): {counted(report['tensors'], 'range')}{method}")])]
+
+
+command = Command(
+    "export-table",
+    "Write ranges as a TensorRT or ONNX Runtime table.",
+    "CALIBRATION is the file or the shards of one `calibrate` run, or a table or Q/DQ model to convert. "
+    "Tables serve TensorRT 10 and older; `quantize-static --target tensorrt` serves every version.",
+    ["quantkit export-table model.calib -o model.cache --format trt --method entropy"],
+    [
+        options.model_argument("calibration", nargs=-1, required=True),
+        options.output("the table"),
+        options.option("--format", choices=TableFormat, required=True, help="The table's format."),
+        options.option("--trt-version", type=int, metavar="N", help="The version in a trt header: 8601 is 8.6.1. Default: the source's, or 100300."),
+        *options.method(),
+    ],
+    _render,
+)
