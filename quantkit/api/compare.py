@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.api.command import Result, command
 from quantkit.api.inputs import dataset_of, require_data, runtime_of
 from quantkit.api.page import errors_by_layer, page_path, write_page
-from quantkit.api.verify import Reference, gate_failures, gate_results, is_gated, is_simulated, require_task, session_settings, signs_of_ruin
+from quantkit.api.verify import Reference, gate_failures, gate_results, is_gated, is_simulated, require_task, open_quantized, signs_of_ruin
 from quantkit.core.errors import GateError, QuantkitError, UsageError
 from quantkit.core.events import note, track, warn
 from quantkit.core.hooks import user_function
@@ -53,7 +53,7 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, **options: U
     target = TARGETS.get(recorded_options(quantized.model).get("target", "cpu"), TARGETS["cpu"])
     if is_simulated(target, runtime):
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
-    session = open_session(quantized.model, runtime, quantized.label, session_settings(target, runtime))
+    session = open_quantized(quantized.model, target, runtime, quantized.label)
     comparison = reference.compare(session)
     check = {"kind": "real" if dataset.real else "random", "simulated": is_simulated(target, runtime)} | comparison.report()
     census, gates = kernel_census(quantized.model, quantized.label), gate_results(check, options)

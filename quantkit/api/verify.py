@@ -9,18 +9,19 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.events import track, warn
+from quantkit.core.events import note, track, warn
 from quantkit.core.options import GateOptions
 from quantkit.core.types import Feed, Report, Sample
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.graph.load import Source
+from quantkit.graph.weighted import find_products
 from quantkit.measure.comparison import Comparison
 from quantkit.measure.fidelity import COLLAPSED_DB
 from quantkit.measure.tasks import Task, recognise_task
 from quantkit.plan.targets import Target
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import CPU, Runtime
-from quantkit.runtime.session import SIMULATED, UNSATURATED, Session, Settings
+from quantkit.runtime.session import SIMULATED, UNSATURATED, RuntimeFailure, Session, Settings
 
 UNGATED_SAMPLES = 8
 _REMEMBERED_BYTES = 256 << 20
@@ -79,20 +80,23 @@ def is_simulated(target: Target, runtime: Runtime) -> bool:
     return target.name != "cpu" and runtime.provider == CPU
 
 
-def session_settings(target: Target, runtime: Runtime) -> Settings:
+def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str = _LABEL) -> Session:
     """Another target's model is run with its Q/DQ in float, and with no kernel that could saturate here."""
-    return Settings(config=SIMULATED | UNSATURATED if is_simulated(target, runtime) else {})
-
-
-def open_quantized(model: ir.Model, target: Target, runtime: Runtime) -> Session:
-    return open_session(model, runtime, _LABEL, session_settings(target, runtime))
+    if not is_simulated(target, runtime):
+        return open_session(model, runtime, label)
+    integer_operators = any(product.integer for product in find_products(model))
+    return open_session(model, runtime, label, Settings(config=SIMULATED | (UNSATURATED if integer_operators else {})))
 
 
 def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Runtime) -> None:
     """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
     if runtime.provider != CPU or platform.machine().lower() not in ("x86_64", "amd64"):
         return
-    exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)
+    try:
+        exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)
+    except RuntimeFailure:
+        note("The runtime cannot load shared weights with its exact kernels, so saturation is ruled out by the weights' values alone.")
+        return
     for name, output in session.run(feed).items():
         if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.shape == exact[name].shape:
             finite = np.isfinite(output) & np.isfinite(exact[name])

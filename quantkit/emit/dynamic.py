@@ -29,7 +29,7 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
         return
     bias = optional_input(node, 2)
     if op(node) == "Conv":
-        product = editor.node("ConvInteger", [codes, weights, zero_point, wiring.zero_points(())], f"{name}_sums", dict(node.attributes))
+        product = editor.node("ConvInteger", [codes, weights, zero_point, wiring.zero_points(layer.weight, ())], f"{name}_sums", dict(node.attributes))
         per_channel = editor.constant(np.array([-1, *[1] * len(layer.kernel)]), f"{name}_channels")
         weight_scale, bias = (value and editor.before(node, "Reshape", [value, per_channel], f"{name}_shaped") for value in (weight_scale, bias))  # type: ignore[assignment]
     else:
@@ -51,7 +51,7 @@ def _write_lstm(wiring: Wiring, layer: Layer) -> None:
         scales = wiring.weight_scales(weight)
         scales = scales.reshape(len(codes), -1) if scales.ndim else np.full(len(codes), scales)
         inputs[weight.slot] = wiring.constant((weight.value, "lstm"), wiring.typed(codes), f"{weight.value.name}_quantized")
-        inputs += [wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"), wiring.zero_points(scales.shape)]
+        inputs += [wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"), wiring.zero_points(weight, scales.shape)]
     settings = {key: found for key, found in node.attributes.items() if key != "layout"}
     wiring.take_over(node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs)))
 

@@ -108,13 +108,14 @@ class Wiring:
         scales = self.quantized(weight).scales
         return scales if self.plan.formats[weight.value].per_channel else scales[:1].reshape(())
 
-    def zero_points(self, shape: tuple[int, ...]) -> ir.Value:
-        return self.constant(("zeros", shape), self.typed(np.zeros(shape, np.int8)), "weight_zero_point")
+    def zero_points(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
+        """Each weight has its own: `session.x64quantprecision` cannot load a model that shares them."""
+        return self.constant((weight.value, "zeros", shape), self.typed(np.zeros(shape, np.int8)), f"{weight.value.name}_zero_point")
 
     def weight_constants(self, weight: Weight, anchor: ir.Node) -> list[ir.Value]:
         scales = self.weight_scales(weight)
         scale = self.constant((weight.value, "scales"), scales, f"{weight.value.name}_scale")
-        return [self.weight_codes(weight, anchor), scale, self.zero_points(scales.shape)]
+        return [self.weight_codes(weight, anchor), scale, self.zero_points(weight, scales.shape)]
 
     def dequantized_weight(self, weight: Weight, anchor: ir.Node) -> ir.Value:
         axis = {"axis": weight.order[0] ^ weight.transposed} if self.plan.formats[weight.value].per_channel else {}

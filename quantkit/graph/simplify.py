@@ -19,9 +19,11 @@ from quantkit.graph.nodes import (
     other_input,
     rank_of,
     scalar_of,
+    size_along,
     sole_reader,
 )
 from quantkit.graph.roles import is_spatial_mean
+from quantkit.graph.weighted import constant_behind
 
 
 def simplify(model: ir.Model) -> None:
@@ -32,8 +34,8 @@ def simplify(model: ir.Model) -> None:
     for node in list(model.graph.all_nodes()):
         if op(node) == "Clip":
             _recognise_hard_swish(editor, node)
-        elif op(node) == "MatMul":
-            matmul_to_gemm(node)
+        elif op(node) == "MatMul" and rank_of(input_of(node)) == 2:
+            matmul_to_gemm(editor, node)
         elif op(node) == "ReduceMean" and attribute(node, "keepdims", 1) and is_spatial_mean(node):
             replace(node, editor.node("GlobalAveragePool", [input_of(node)], "pool"))
     prune(model)
@@ -79,18 +81,20 @@ def _step(node: ir.Node, value: ir.Value, source: ir.Value) -> str:
     return "times x" if other is source else "a sixth" if abs((scalar_of(other) or 0) - 1 / 6) < 1e-6 else ""
 
 
-def matmul_to_gemm(node: ir.Node) -> None:
-    """The runtime does this itself, but with a float bias, which would keep the Gemm from running on integers."""
+def matmul_to_gemm(editor: Editor, node: ir.Node) -> None:
+    """For a MatMul whose input is a matrix, and whose bias follows it."""
     weight, add = input_of(node, 1), sole_reader(node.outputs[0])
-    if add is None or op(add) != "Add" or rank_of(input_of(node)) != 2 or not is_constant(weight) or len(dims(weight)) != 2:
+    if add is None or op(add) != "Add" or (matrix := constant_behind(weight)[0]) is None or len(dims(matrix)) != 2:
         return
     bias = other_input(add, node.outputs[0])
-    if is_constant(bias) and dims(bias) == dims(weight)[1:] and weight.dtype == ir.DataType.FLOAT:
+    if is_constant(bias) and dims(bias) in ((columns := size_along(weight, 1),), (1, columns)) and matrix.dtype == ir.DataType.FLOAT:
         absorb(node, add)
         inherit_type(node, node)
         node.op_type = "Gemm"
         node.resize_inputs(3)
         node.replace_input_with(2, bias)
+        if len(dims(bias)) == 2:
+            editor.set_input(node, 2, array_of(bias)[0], f"{node.name}_bias")
 
 
 def _absorb_pad(conv: ir.Node) -> None:

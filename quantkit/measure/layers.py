@@ -82,7 +82,7 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
         return []
     matches = [match for probe in probes for match in (probe.source, probe.result) if match]
     results = {probe.result.original for probe in probes}
-    settings = Settings("none", SIMULATED | {"session.x64quantprecision": "1"}, arena=False)
+    settings = Settings("none", SIMULATED, arena=False)
     exact = Taps(original, [name_of(match.original) for match in matches], runtime, "the float model", settings)
     rounded = Taps(quantized, [name for match in matches for name in (match.raw, match.rounded)], runtime, "the quantized model", settings)
     for feed in feeds if any(match.needs_fit for match in matches) else ():
