@@ -14,6 +14,9 @@ from quantkit.numerics.ranges import entropy_range, least_error_range, percentil
 _CLIP_PENALTY = 8.0
 # A peak is rarely alone: about this many neighbours are clipped with it.
 _PEAK_CLUSTER = 4
+_TELLING_RUNS = 16
+_CUT = 1
+_PEERS = 90
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,22 @@ def channel_ranges(stats: TensorStats) -> tuple[Array, Array]:
     and the range ends where a longer one would cost as much in rounding as it saves in clipping.
     """
     assert stats.sums is not None
-    sides = []
+    sides, step = [], np.maximum(stats.high - stats.low, 1e-30) / 255
     for sign, extreme, row in ((-1, stats.low, TROUGHS), (1, stats.high, PEAKS)):
         typical, furthest = sign * stats.sums[row] / stats.runs, sign * extreme.astype(np.float64)
-        spread = np.sqrt(np.maximum(stats.sums[row + 1] / stats.runs - typical**2, 0))
+        power = stats.sums[row + 1] / stats.runs
+        spread = np.sqrt(np.maximum(power - typical**2, 0))
         decay = np.maximum(spread * math.sqrt(6) / math.pi, (furthest - typical) / math.log(stats.runs + 2))
         if stats.runs < 4:
             decay = np.maximum(decay, (furthest - sign * stats.mean) / math.log(stats.count + 2))
-        share = min(1.0, _PEAK_CLUSTER * stats.runs / stats.count)
-        odds = 12 * 255**2 * share * decay / np.maximum(stats.high - stats.low, 1e-30)
-        reach = np.maximum(typical + decay * np.log(np.maximum(odds, 1)), furthest)
+        cluster = min(_PEAK_CLUSTER, stats.count / stats.runs)
+        reach = typical + decay * np.log(np.maximum(12 * 255 * cluster * stats.runs / stats.count * decay / step, 1))
+        # However thin the tail looks, the furthest peak did happen.
+        reach = np.maximum(reach, furthest - _CUT * step * math.sqrt(stats.count / (12 * cluster * _CLIP_PENALTY)))
+        # A channel that fires in few runs, as one for a single class does, has not shown its size yet.
+        firing = np.clip(np.maximum(typical, 0) ** 2 / (power + 1e-60), 1e-9, 1)
+        doubt = (1 - firing) ** 2 * np.minimum(1, _TELLING_RUNS / (firing * stats.runs)) * (furthest > 0)
+        reach += doubt * np.maximum(np.percentile(furthest, _PEERS) - reach, 0)
         # What no channel ever passed is a bound of the tensor's own, as a Relu6's is.
         sides.append(sign * np.minimum(reach, furthest.max()))
     live_low, live_high = stats.response.live_range

@@ -13,6 +13,9 @@ from quantkit.numerics.grids import Limit
 from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code
 
 _BLOCK = 64
+_CAUTION = 1.5
+_STR = 1.0
+_RIDGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,10 @@ def factor(covariance: Array, samples: int) -> Feedback:
     variance = np.diagonal(covariance, axis1=1, axis2=2).astype(np.float64)
     order = np.argsort(-variance.sum(0), kind="stable")
     damped = covariance[:, order[:, None], order].astype(np.float64)
-    variance, diagonal = variance[:, order], np.arange(size)
+    variance, diagonal = np.maximum(variance[:, order], 0), np.arange(size)
     typical = variance.mean(1, keepdims=True)
-    ridge = (0.002 + 0.5 * size / samples) * variance + 0.002 * np.median(variance, axis=1, keepdims=True)
-    damped[:, diagonal, diagonal] += ridge + 1e-6 * typical + (typical == 0)
+    ridge = (0.002 + _RIDGE * size / samples) * variance + 0.002 * np.median(variance, axis=1, keepdims=True)
+    damped[:, diagonal, diagonal] += ridge + 1e-5 * typical + 1e-30
     matrix = error_feedback(damped)
     # The covariance is F' D F, so the last row of the factor gives D from the bottom up.
     residual = np.empty_like(variance)
@@ -45,18 +48,25 @@ def factor(covariance: Array, samples: int) -> Feedback:
     return Feedback(order, matrix.astype(np.float32), residual.astype(np.float32))
 
 
-def solve(feedback: Feedback, target: Array) -> Array:
-    """X of shape [groups, K, rows], such that covariance @ X = target."""
-    lower, size = feedback.matrix, feedback.matrix.shape[-1]
-    x = target[:, feedback.order].astype(np.float32)
+def regress(feedback: Feedback, halves: Array) -> Array:
+    """Regression weights [groups, K, rows], from the cross-covariances [2, groups, K, rows] of two halves of the data.
+
+    With about as many samples as columns, a plain fit adds more noise than it removes. So each part of the
+    whitened solution is kept only as far as the two halves agree on it.
+    """
+    lower, size, rows = feedback.matrix, halves.shape[2], halves.shape[3]
+    x = np.concatenate(halves[:, :, feedback.order], axis=-1).astype(np.float32)
     blocks = [slice(start, min(start + _BLOCK, size)) for start in range(0, size, _BLOCK)]
     inverses = [np.linalg.inv(lower[:, block, block]) for block in blocks]
     for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
         later = lower[:, block.stop :, block].swapaxes(1, 2) @ x[:, block.stop :]
         x[:, block] = inverse.swapaxes(1, 2) @ (x[:, block] - later)
-    x /= feedback.residual[..., None]
+    x, discord = x[..., :rows] + x[..., rows:], x[..., :rows] - x[..., rows:]
     for block, inverse in zip(blocks, inverses, strict=True):
-        x[:, block] = inverse @ (x[:, block] - lower[:, block, : block.start] @ x[:, : block.start])
+        residual = feedback.residual[:, block, None]
+        total, noise = ((np.square(each[:, block], dtype=np.float64) / residual).sum((1, 2), keepdims=True) for each in (x, discord))
+        trust = np.clip(1 - _CAUTION * noise / (total + 1e-200), 0, 1).astype(np.float32)
+        x[:, block] = inverse @ (_STR * trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start])
     solution: Array = x[:, np.argsort(feedback.order)]
     return solution
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.layers import Layer, Weight
-from quantkit.graph.nodes import array_of, attribute, is_finite, op, optional_input, rank_of
+from quantkit.graph.nodes import array_of, attribute, is_finite, op, optional_input, rank_of, readers
 from quantkit.graph.roles import is_gate
 from quantkit.plan.plan import Decision, WeightFormat
 from quantkit.plan.scheme import Scheme
@@ -18,6 +18,7 @@ from quantkit.plan.selection import Selection
 Obstacle = Callable[[ir.Value], str | None]
 UNSEEN = "no range is known for its input or output"
 _LARGEST_FORMULA = 256
+_CHEAP_SHARE = 0.04
 _TABLES = ("Gather", "EmbedLayerNormalization")
 _ATTENTION_SETTINGS = {"num_heads", "unidirectional", "mask_filter_value", "scale", "qkv_hidden_sizes"}
 
@@ -26,6 +27,7 @@ def decide_layers(
     model: ir.Model, layers: dict[ir.Node, Layer], scheme: Scheme, selection: Selection, obstacle: Callable[[Layer], str | None]
 ) -> dict[ir.Node, Decision]:
     decoded = _decoded_values(model, layers)
+    total = sum(math.prod(layer.weight.shape) for layer in layers.values() if op(layer.node) == "MatMul")
     decisions = {}
     for node, layer in layers.items():
         if refusal := selection.refusal(node):
@@ -36,6 +38,8 @@ def decide_layers(
             decisions[node] = Decision("float", "it decodes the model's predictions")
         elif op(node) in _TABLES:
             decisions[node] = Decision("stored", "an embedding table")
+        elif scheme.is_static and scheme.target.spares_patch_embedding and _embeds_patches(layer, total):
+            decisions[node] = Decision("stored", "a patch embedding, which is cheap and would lose most to an output grid")
         elif scheme.kind == "weight-only":
             decisions[node] = _blocks(layer, layers)
         elif scheme.kind == "dynamic":
@@ -43,6 +47,13 @@ def decide_layers(
         else:
             decisions[node] = _static(layer, scheme, selection, obstacle(layer))
     return decisions
+
+
+def _embeds_patches(layer: Layer, matmul_weights: int) -> bool:
+    """A convolution over whole patches, whose output is only laid out as tokens for far larger matrix products."""
+    whole_patches = max(layer.kernel, default=1) > 1 and tuple(attribute(layer.node, "strides", ())) == layer.kernel
+    to_tokens = all(op(node) in ("Reshape", "Flatten", "Transpose") for node in readers(layer.node.outputs[0]))
+    return whole_patches and to_tokens and math.prod(layer.weight.shape) < _CHEAP_SHARE * matmul_weights
 
 
 def _blocks(layer: Layer, layers: dict[ir.Node, Layer]) -> Decision:

@@ -27,6 +27,8 @@ _LARGEST_BIAS_CODE = 2.0**30
 _CHUNK = 1 << 17
 # In a row this short, a slightly different scale often rounds much better.
 _SHORT_ROW = 64
+# Pixels scaled to -1..1 all lie halfway between two codes, and would round at random. This rounds them towards zero.
+_TIE_BREAK = 1 + 2.0**-12
 _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
 
 
@@ -56,6 +58,8 @@ def _grid(owner: ir.Value, plan: Plan, statistics: Statistics, method: RangeMeth
         low, high = 0.0, 1.0
     else:
         low, high = choose_range(statistics[name_of(owner)], method, scheme.levels, scheme.target.symmetric)
+        if owner.is_graph_input() and method.name == "auto":
+            low, high = low * _TIE_BREAK, high * _TIE_BREAK
     floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
     low, high = max(low, floor), min(high, ceiling)
     if low == high == 0:

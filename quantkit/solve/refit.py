@@ -15,7 +15,7 @@ from quantkit.core.types import Array, Feed, Sample
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import is_constant
 from quantkit.numerics.blocks import quantize_blocks
-from quantkit.numerics.compensated import Feedback, factor, round_compensated, solve
+from quantkit.numerics.compensated import Feedback, factor, regress, round_compensated
 from quantkit.numerics.grids import BlockWeight, QuantizedWeight
 from quantkit.numerics.rounding import fit_scales
 from quantkit.plan.parameters import Parameters
@@ -29,7 +29,7 @@ import os
 # For the tensors that both networks hold between layers. With more samples than fit, an even spread is used.
 _HELD_BYTES = 2 << 30
 _WIDEST_LAYER = 8192
-_FEWEST_ROWS, _ROWS_PER_COLUMN = 40_000, 12
+_FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 6
 _BATCH_ELEMENTS = 1 << 22
 
 
@@ -41,6 +41,7 @@ class _Moments:
     mean: Array
     covariance: Array
     error_mean: Array
+    # For the even samples and for the odd ones.
     cross: Array
 
 
@@ -105,33 +106,39 @@ def _batches(layer: Layer, sources: list[Array], outputs: list[Array]) -> Iterat
 
 
 def _moments(layer: Layer, sources: list[Array], outputs: list[Array], centred: bool) -> _Moments | None:
-    weights = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
-    own_bias = layer.bias().astype(np.float32).reshape(layer.groups, 1, -1) if layer.result is layer.node.outputs[0] else 0
-    count, origin, sums = 0, None, [0.0] * 4
-    for x, y in _batches(layer, sources, outputs):
-        error = y - x @ weights.swapaxes(1, 2) - own_bias
-        # Sums about a point near the mean keep their precision in float32.
-        origin = x.mean(1, keepdims=True) * centred if origin is None else origin
-        x -= origin
-        square = x[0].T @ x[0] if layer.groups == 1 else x.swapaxes(1, 2) @ x
-        for index, part in enumerate((x.sum(1), square.reshape(layer.groups, x.shape[2], -1), error.sum(1), x.swapaxes(1, 2) @ error)):
-            sums[index] += part
-        count += x.shape[1]
-    if origin is None:
+    groups, size = layer.groups, layer.weight.columns
+    weights = layer.weight.matrix().reshape(groups, -1, size)
+    own_bias = layer.bias().astype(np.float32).reshape(groups, 1, -1) if layer.result is layer.node.outputs[0] else 0
+    counts, origin = np.zeros(2), None
+    sums, error_sums = np.zeros((2, groups, size)), np.zeros((2, groups, weights.shape[1]))
+    squares, cross = np.zeros((groups, size, size), np.float32), np.zeros((2, groups, size, weights.shape[1]), np.float32)
+    for half in (0, 1):
+        for x, y in _batches(layer, sources[half::2], outputs[half::2]):
+            error = y - x @ weights.swapaxes(1, 2) - own_bias
+            # Sums about a point near the mean keep their precision in float32.
+            origin = x.mean(1, keepdims=True, dtype=np.float64).astype(np.float32) * centred if origin is None else origin
+            x -= origin
+            squares += x[0].T @ x[0] if groups == 1 else x.swapaxes(1, 2) @ x
+            cross[half] += x.swapaxes(1, 2) @ error
+            sums[half] += x.sum(1)
+            error_sums[half] += error.sum(1)
+            counts[half] += x.shape[1]
+    if origin is None or not (np.isfinite(squares).all() and np.isfinite(cross).all()):
         return None
-    mean, covariance, error_mean, cross = (np.asarray(part) / np.float32(count) for part in sums)
+    count = int(counts.sum())
+    mean = (sums.sum(0) / count).astype(np.float32)
+    squares /= count
     if centred:
-        covariance -= mean[:, :, None] * mean[:, None, :]
-        cross -= mean[:, :, None] * error_mean[:, None, :]
-    finite = np.isfinite(covariance).all() and np.isfinite(cross).all()
-    return _Moments(count, mean + origin[:, 0], covariance, error_mean, cross) if finite else None
+        squares -= mean[:, :, None] * mean[:, None, :]
+        cross -= (sums / np.maximum(counts, 1)[:, None, None])[..., None].astype(np.float32) * error_sums[:, :, None, :].astype(np.float32)
+    return _Moments(count, mean + origin[:, 0], squares, error_sums.sum(0) / count, cross / np.float32(count))
 
 
 def _fit(layer: Layer, moments: _Moments, plan: Plan, parameters: Parameters) -> tuple[QuantizedWeight | BlockWeight, Array]:
     form, scheme = plan.formats[layer.weight.value], plan.scheme
     original = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
     feedback = factor(moments.covariance, moments.count)
-    wanted = original + solve(feedback, moments.cross).swapaxes(1, 2)
+    wanted = original + regress(feedback, moments.cross).swapaxes(1, 2)
     if form.blocks:
         return quantize_blocks(wanted[0], int(scheme.weight_type[-1]), scheme.block_size, feedback), layer.bias()
     weight = _round(wanted, layer, plan, parameters, feedback)
