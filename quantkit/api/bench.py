@@ -17,10 +17,10 @@ from quantkit.api.verify import gate_failures
 from quantkit.calibration.file import Calibration
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.wording import counted
 from quantkit.core.events import warn
 from quantkit.core.options import BenchOptions, StrPath
 from quantkit.core.types import Feed, Report
+from quantkit.core.wording import counted
 from quantkit.data.dataset import feeds
 from quantkit.data.generated import generated_feed
 from quantkit.graph.load import ModelSource, Source, load
@@ -42,21 +42,39 @@ def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOp
     """Time models in turns. Speed-ups are over the first."""
     given = [models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models)
     if len(given) < (2 if "min_speedup" in options else 1):
-        raise UsageError("--min-speedup compares with the first model. Pass the float model, then the quantized one." if given else "Pass a model.")
-    if "calibration" in options and options.get("provider", "cpu").lower().removesuffix("executionprovider") != "tensorrt":
+        raise UsageError(
+            "--min-speedup compares with the first model. Pass the float model, then the quantized one."
+            if given
+            else "Pass a model."
+        )
+    if (
+        "calibration" in options
+        and options.get("provider", "cpu").lower().removesuffix("executionprovider") != "tensorrt"
+    ):
         raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
     runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
-    thread_counts, batch_sizes = (np.atleast_1d(options.get(key) or [None]).tolist() for key in ("threads", "batch_size"))  # type: ignore[arg-type]
+    thread_counts, batch_sizes = (
+        np.atleast_1d(options.get(key) or [None]).tolist() for key in ("threads", "batch_size")
+    )  # type: ignore[arg-type]
     runs, warmup, rows = options.get("runs", DEFAULT_RUNS), options.get("warmup", DEFAULT_WARMUP), []
     with scratch_folder() as folder:
         if "calibration" in options:
             runtime = with_tensorrt_table(runtime, options["calibration"], folder)
-        entries = [_Entry(load(model), folder / f"{index}.onnx", options, batch_sizes, runtime) for index, model in enumerate(given)]
+        entries = [
+            _Entry(load(model), folder / f"{index}.onnx", options, batch_sizes, runtime)
+            for index, model in enumerate(given)
+        ]
         for threads in thread_counts:
             for batch in batch_sizes:
-                rows += _measure(entries, replace(runtime, threads=threads), batch, runs, warmup, options.get("profile", False))
+                rows += _measure(
+                    entries, replace(runtime, threads=threads), batch, runs, warmup, options.get("profile", False)
+                )
     later = [row["speedup"] for index, row in enumerate(rows) if index % len(given)]
-    gates = [{"gate": "min-speedup", "least": least, "value": min(later), "passed": min(later) >= least} for least in [options.get("min_speedup")] if least is not None]
+    gates = [
+        {"gate": "min-speedup", "least": least, "value": min(later), "passed": min(later) >= least}
+        for least in [options.get("min_speedup")]
+        if least is not None
+    ]
     report = {
         "provider": runtime.name,
         "machine": machine(),
@@ -79,33 +97,60 @@ def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) ->
     path = folder / "calibration.flatbuffers"
     path.write_bytes(write_table(table, "flatbuffers"))
     # The provider joins the name onto its cache folder, which leaves an absolute path as it is.
-    settings = {"trt_int8_enable": "True", "trt_int8_calibration_table_name": str(path), "trt_int8_use_native_calibration_table": "False"}
+    settings = {
+        "trt_int8_enable": "True",
+        "trt_int8_calibration_table_name": str(path),
+        "trt_int8_use_native_calibration_table": "False",
+    }
     return replace(runtime, options={**settings, **runtime.options})
 
 
 class _Entry:
     """A model as a file, with its feeds. The graph itself is not kept, so that it holds no memory while timing."""
 
-    def __init__(self, source: Source, spare: Path, options: BenchOptions, batch_sizes: list[int | None], runtime: Runtime) -> None:
+    def __init__(
+        self, source: Source, spare: Path, options: BenchOptions, batch_sizes: list[int | None], runtime: Runtime
+    ) -> None:
         self.label, self.size, self.path = source.label, source.size, source.path or spare
         if source.path is None:
             save(source.model, spare)
         dataset = dataset_of(source, options)
         specs = data_specs(source, options.get("input_shape", {}))
-        self._feeds = [feed for _, feed in feeds(dataset.spread(_MOST_SAMPLES).samples)] if dataset else [generated_feed(specs)]
-        self._free = {spec.name for spec in input_specs(source.model) if spec.shape is None or spec.shape[:1] == (None,)}
-        self.batch = next((len(array) for name, array in self._feeds[0].items() if array.ndim and (name in self._free or not self._free)), 1)
+        self._feeds = (
+            [feed for _, feed in feeds(dataset.spread(_MOST_SAMPLES).samples)] if dataset else [generated_feed(specs)]
+        )
+        self._free = {
+            spec.name for spec in input_specs(source.model) if spec.shape is None or spec.shape[:1] == (None,)
+        }
+        self.batch = next(
+            (
+                len(array)
+                for name, array in self._feeds[0].items()
+                if array.ndim and (name in self._free or not self._free)
+            ),
+            1,
+        )
         if not self._free and (other := next((size for size in batch_sizes if size not in (None, self.batch)), None)):
-            raise QuantkitError(f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. Export it with a dynamic batch.")
+            raise QuantkitError(
+                f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. Export it with a dynamic batch."
+            )
         self.kernels = integer_share(kernel_census(source.model, self.label)) if runtime.provider == CPU else None
 
     def feeds(self, batch: int | None) -> list[Feed]:
         if batch is None:
             return self._feeds
-        return [{name: np.resize(array, (batch, *array.shape[1:])) if name in self._free else array for name, array in feed.items()} for feed in self._feeds]
+        return [
+            {
+                name: np.resize(array, (batch, *array.shape[1:])) if name in self._free else array
+                for name, array in feed.items()
+            }
+            for feed in self._feeds
+        ]
 
 
-def _measure(entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool) -> list[Report]:
+def _measure(
+    entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
+) -> list[Report]:
     rows, calls = [], []
     for entry in entries:
         own = entry.feeds(batch)

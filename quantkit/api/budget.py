@@ -31,7 +31,9 @@ class _Trial:
     margin: float
 
 
-def spend_budget(job: Job, percent: float, quick: Builder, thorough: Builder | None, ranking: Reference, held_out: Reference) -> tuple[Job, Built, Report]:
+def spend_budget(
+    job: Job, percent: float, quick: Builder, thorough: Builder | None, ranking: Reference, held_out: Reference
+) -> tuple[Job, Built, Report]:
     """Layers are ranked on samples that were fitted on, and each set is judged on the held-out ones."""
     macs = count_macs(job.base, ranking.first()[1], job.source.label)
     total = max(sum(macs.values()), 1)
@@ -42,7 +44,10 @@ def spend_budget(job: Job, percent: float, quick: Builder, thorough: Builder | N
         built = builder(narrowed)
         with listening():
             check = held_out.compare(open_quantized(built.model, job.scheme.target, job.runtime)).report()
-        margins = [-np.inf if gate["value"] is None else gate["value"] - gate["least"] for gate in gate_results(check, job.options)]
+        margins = [
+            -np.inf if gate["value"] is None else gate["value"] - gate["least"]
+            for gate in gate_results(check, job.options)
+        ]
         detail(f"With {len(names)} layers in float, the margin over the gates is {min(margins):+.2f}.")
         return _Trial(tuple(names), narrowed, built, min(margins))
 
@@ -51,7 +56,11 @@ def spend_budget(job: Job, percent: float, quick: Builder, thorough: Builder | N
         layers = [name_of(layer.node) for layer in make_plan(job.base, job.scheme, job.selection).integer_layers()]
         damage = {name: _damage(job, name, quick, ranking) for name in track(layers, "Ranking layers", len(layers))}
         ranked = sorted(layers, key=lambda name: -damage[name] / (macs[name] + 1e-4 * total))
-        sets = [chosen for share in _STEPS if 0 < len(chosen := _fill(ranked, macs, share * percent / 100 * total)) < len(layers)]
+        sets = [
+            chosen
+            for share in _STEPS
+            if 0 < len(chosen := _fill(ranked, macs, share * percent / 100 * total)) < len(layers)
+        ]
         sets = list(dict.fromkeys(sets))
         for names in track(sets, "Searching", len(sets)):
             best = max(best, attempt(names), key=lambda trial: trial.margin)
@@ -88,5 +97,8 @@ def _damage(job: Job, name: str, quick: Builder, ranking: Reference) -> float:
     with listening():
         session = open_quantized(quick(alone).model, job.scheme.target, job.runtime)
         if (task := ranking.task) and "min_agreement" in job.options:
-            return sum(task.disturbance(expected[task.output], actual[task.output]) for _, expected, actual in ranking.beside(session))
+            return sum(
+                task.disturbance(expected[task.output], actual[task.output])
+                for _, expected, actual in ranking.beside(session)
+            )
         return float(10 ** (-(ranking.compare(session).report()["sqnr_db"] or 0) / 10))

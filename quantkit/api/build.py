@@ -48,11 +48,21 @@ def build_with_high_effort(job: Job, statistics: Statistics, method: RangeMethod
     fit_on, held_out = data.split(min(max(1, len(data.samples) // 8), _MOST_HELD_OUT), job.options.get("seed", 0))
     fitted = build(job, statistics, method, fit_on)
     reference = Reference(job.source, held_out, job.runtime)
-    checks = (reference.compare(open_quantized(each.model, job.scheme.target, job.runtime)).report() for each in (default, fitted))
+    checks = (
+        reference.compare(open_quantized(each.model, job.scheme.target, job.runtime)).report()
+        for each in (default, fitted)
+    )
     before, after = (check["sqnr_db"] for check in checks)
     better = before is None or after is None or after >= before
     if not better:
-        note(f"Fitting reached {after:.1f} dB on held-out samples, and the default {before:.1f} dB, so the default is kept.")
-    contest = {"held_out_samples": len(held_out.samples), "default_db": before, "high_db": after, "kept": "high" if better else "default"}
+        note(
+            f"Fitting reached {after:.1f} dB on held-out samples, and the default {before:.1f} dB, so the default is kept."
+        )
+    contest = {
+        "held_out_samples": len(held_out.samples),
+        "default_db": before,
+        "high_db": after,
+        "kept": "high" if better else "default",
+    }
     winner = fitted if better else default
     return Built(winner.model, winner.steps, contest)

@@ -11,10 +11,10 @@ from quantkit.calibration.collect import collect, float_activations
 from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode
 from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
-from quantkit.core.wording import counted
 from quantkit.core.events import warn
 from quantkit.core.options import CalibrateOptions, StrPath
 from quantkit.core.types import Report
+from quantkit.core.wording import counted
 from quantkit.data.dataset import feeds
 from quantkit.graph.load import ModelSource, fingerprint, load
 from quantkit.graph.nodes import all_values, name_of
@@ -40,7 +40,9 @@ def calibrate(model: ModelSource, output: StrPath | None = None, **options: Unpa
     ready = prepared(source.model)
     statistics = collect(ready, float_activations(ready), samples, runtime, source.label)
     if unbounded := [name for name, stats in statistics.items() if not stats.finite]:
-        warn(f"{counted(len(unbounded), 'tensor')} held non-finite values and will stay float, such as {unbounded[0]!r}.")
+        warn(
+            f"{counted(len(unbounded), 'tensor')} held non-finite values and will stay float, such as {unbounded[0]!r}."
+        )
     names = [name for sample in dataset.samples for name in sample.names]
     _, first = next(feeds(samples), (None, {}))
     calibration = Calibration(

@@ -18,7 +18,9 @@ from quantkit.graph.save import to_proto
 P = ParamSpec("P")
 
 _LIMITS: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("random", "limit", "threads", "batch_size", "runs", "size", "block_size", "trt_version"), (1, math.inf)),
+    **dict.fromkeys(
+        ("random", "limit", "threads", "batch_size", "runs", "size", "block_size", "trt_version"), (1, math.inf)
+    ),
     **dict.fromkeys(("seed", "warmup", "min_speedup"), (0, math.inf)),
     **dict.fromkeys(("min_agreement", "max_float"), (0, 100)),
     "percentile": (50, 100),
@@ -39,7 +41,9 @@ class Result:
     def model(self) -> onnx.ModelProto:
         """The new model, from `preprocess` and the quantize functions."""
         if self._model is None:
-            raise QuantkitError("This result has no model: only preprocess and the quantize functions make one, and not on a dry run.")
+            raise QuantkitError(
+                "This result has no model: only preprocess and the quantize functions make one, and not on a dry run."
+            )
         return to_proto(self._model)
 
 
@@ -93,7 +97,9 @@ def _checked(key: str, value: Any, hint: Any) -> Any:
         low, high = _LIMITS[key]
         numbers = np.atleast_1d(value)
         if numbers.dtype.kind not in "iuf" or not (np.isfinite(numbers) & (low <= numbers) & (numbers <= high)).all():
-            bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+            bounds = (
+                f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
+            )
             raise UsageError(f"{flag} must be a number{bounds}, not {value!r}.")
     return value
 

@@ -11,7 +11,17 @@ import numpy as np
 from quantkit.api.command import Result, command
 from quantkit.api.inputs import dataset_of, require_data, runtime_of
 from quantkit.api.page import errors_by_layer, page_path, write_page
-from quantkit.api.verify import Reference, gate_failures, gate_results, is_gated, is_simulated, require_task, open_quantized, signs_of_ruin
+from quantkit.api.provenance import recorded_options
+from quantkit.api.verify import (
+    Reference,
+    gate_failures,
+    gate_results,
+    is_gated,
+    is_simulated,
+    open_quantized,
+    require_task,
+    signs_of_ruin,
+)
 from quantkit.core.errors import GateError, QuantkitError, UsageError
 from quantkit.core.events import note, track, warn
 from quantkit.core.hooks import user_function
@@ -29,7 +39,6 @@ from quantkit.plan.checker import check_target
 from quantkit.plan.targets import TARGETS, Target
 from quantkit.runtime.models import open_session
 from quantkit.runtime.session import Session
-from quantkit.api.provenance import recorded_options
 
 _SUGGESTED_LAYERS = 3
 
@@ -55,7 +64,10 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, **options: U
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
     session = open_quantized(quantized.model, target, runtime, quantized.label)
     comparison = reference.compare(session)
-    check = {"kind": "real" if dataset.real else "random", "simulated": is_simulated(target, runtime)} | comparison.report()
+    check = {
+        "kind": "real" if dataset.real else "random",
+        "simulated": is_simulated(target, runtime),
+    } | comparison.report()
     census, gates = kernel_census(quantized.model, quantized.label), gate_results(check, options)
     report: Report = {
         "model": original.label,
@@ -94,29 +106,43 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
     for side in ("inputs", "outputs"):
         expected, actual = (sorted(map(name_of, getattr(each.model.graph, side))) for each in (original, quantized))
         if expected != actual:
-            raise QuantkitError(f"{quantized.label} has the {side} {actual}, but {original.label} has {expected}. Compare a model with its own quantized form.")
+            raise QuantkitError(
+                f"{quantized.label} has the {side} {actual}, but {original.label} has {expected}. Compare a model with its own quantized form."
+            )
 
 
 def _labels(path: Path, original: Source, reference: Reference) -> dict[str, int | Boxes]:
     if reference.task is None:
-        raise UsageError("--labels needs a classifier or a YOLO-style detector, and this model's output is neither. Use --metric.")
+        raise UsageError(
+            "--labels needs a classifier or a YOLO-style detector, and this model's output is neither. Use --metric."
+        )
     names = [name for sample in reference.dataset.samples for name in sample.names]
     if reference.task.layout:
-        boxes = (Boxes(to_corners(rows[:, 1:]), rows[:, 0].astype(int), np.ones(len(rows))) for rows in box_labels(path, names, reference.dataset))
+        boxes = (
+            Boxes(to_corners(rows[:, 1:]), rows[:, 0].astype(int), np.ones(len(rows)))
+            for rows in box_labels(path, names, reference.dataset)
+        )
         return dict(zip(names, boxes, strict=True))
     labels = class_labels(path, names, class_names(original.model.metadata_props))
     count = reference.outputs(*reference.first())[reference.task.output].shape[1]
     if max(labels) >= count:
-        raise QuantkitError(f"{path}: has the class {max(labels)}, but the model's classes are 0 to {count - 1}. Number them from 0.")
+        raise QuantkitError(
+            f"{path}: has the class {max(labels)}, but the model's classes are 0 to {count - 1}. Number them from 0."
+        )
     return dict(zip(names, labels, strict=True))
 
 
 def _accuracy(comparison: Comparison, labels: Mapping[str, int | Boxes]) -> Report:
     assert comparison.task is not None
     if len(comparison.names) != len(comparison.expected):
-        raise QuantkitError("--labels gives one label a file, but these files hold whole batches. Save a sample a file.")
+        raise QuantkitError(
+            "--labels gives one label a file, but these files hold whole batches. Save a sample a file."
+        )
     truth = [labels[name] for name in comparison.names]
-    return {"float": accuracy(comparison.task, comparison.expected, truth), "quantized": accuracy(comparison.task, comparison.actual, truth)}
+    return {
+        "float": accuracy(comparison.task, comparison.expected, truth),
+        "quantized": accuracy(comparison.task, comparison.actual, truth),
+    }
 
 
 def _user_metric(spec: str, session: Session, dataset: Dataset) -> dict[str, float]:
@@ -126,7 +152,10 @@ def _user_metric(spec: str, session: Session, dataset: Dataset) -> dict[str, flo
             if len(sample.names) == 1 and not sample.padded:
                 yield sample.names[0], outputs
             else:
-                yield from ((name, {key: each[row : row + 1] for key, each in outputs.items()}) for row, name in enumerate(sample.names))
+                yield from (
+                    (name, {key: each[row : row + 1] for key, each in outputs.items()})
+                    for row, name in enumerate(sample.names)
+                )
 
     with user_function(spec) as function:
         value = function(results())
@@ -140,12 +169,22 @@ def _advice(layers: list[Report], quantized: Source, target: Target) -> list[Rep
     """Flags for `quantize-static`, most promising first."""
     recorded, advice = recorded_options(quantized.model), []
     if any("saturate" in violation.rule for violation in check_target(quantized.model, target)):
-        advice.append({"flags": [], "why": "these weights saturate on x86 without VNNI, and quantize-static's own do not"})
+        advice.append(
+            {"flags": [], "why": "these weights saturate on x86 without VNNI, and quantize-static's own do not"}
+        )
     if recorded.get("effort") != "high":
         advice.append({"flags": ["--effort", "high"], "why": "fits each layer to the data, at no cost in speed"})
-    worst = sorted((layer for layer in layers if layer["own_db"] is not None and layer["own_db"] < 60), key=lambda layer: layer["own_db"])
+    worst = sorted(
+        (layer for layer in layers if layer["own_db"] is not None and layer["own_db"] < 60),
+        key=lambda layer: layer["own_db"],
+    )
     if worst:
         flags = [part for layer in worst[:_SUGGESTED_LAYERS] for part in ("--exclude", glob.escape(layer["name"]))]
         advice.append({"flags": flags, "why": "keeps the layers with the most error of their own in float"})
-    advice.append({"flags": ["--max-float", "20"], "why": "with --min-sqnr or --min-agreement, searches for the cheapest layers to keep in float"})
+    advice.append(
+        {
+            "flags": ["--max-float", "20"],
+            "why": "with --min-sqnr or --min-agreement, searches for the cheapest layers to keep in float",
+        }
+    )
     return advice

@@ -10,9 +10,9 @@ from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
-from quantkit.core.wording import counted
 from quantkit.core.events import warn
 from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
+from quantkit.core.wording import counted
 from quantkit.tables.formats import write_table
 from quantkit.tables.table import Table
 
@@ -38,21 +38,38 @@ def export_table(
     if isinstance(found, Calibration):
         table = table_of(found, method_of(options, found.method), symmetric=format not in ("json", "ort-json"))
     elif options.keys() & {"method", "percentile"}:
-        raise UsageError("A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`.")
+        raise UsageError(
+            "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
+        )
     else:
         table = found
     content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)
     if destination:
         write_bytes(destination, content)
-    report = {"output": destination and str(destination), "format": format, "method": table.method, "tensors": len(table.ranges), "bytes": len(content)}
+    report = {
+        "output": destination and str(destination),
+        "format": format,
+        "method": table.method,
+        "tensors": len(table.ranges),
+        "bytes": len(content),
+    }
     return Result(report, content=content)
 
 
 def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
     own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
     if masks := [name for name, stats in own.items() if not stats.usable]:
-        warn(f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, such as {masks[0]!r}.")
-    ranges = {name: choose_range(stats, method, 254 if symmetric else 255, symmetric) for name, stats in own.items() if stats.usable}
+        warn(
+            f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, such as {masks[0]!r}."
+        )
+    ranges = {
+        name: choose_range(stats, method, 254 if symmetric else 255, symmetric)
+        for name, stats in own.items()
+        if stats.usable
+    }
     if symmetric:
-        ranges = {name: (low, high) if max(-low, high) >= _LEAST_AMAX else (0.0, _LEAST_AMAX) for name, (low, high) in ranges.items()}
+        ranges = {
+            name: (low, high) if max(-low, high) >= _LEAST_AMAX else (0.0, _LEAST_AMAX)
+            for name, (low, high) in ranges.items()
+        }
     return Table(ranges, method.name)

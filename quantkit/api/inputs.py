@@ -21,7 +21,9 @@ from quantkit.runtime.providers import Runtime, choose_runtime
 from quantkit.tables.formats import read_table
 from quantkit.tables.table import Table
 
-RANDOM_DATA_WARNING = "Random data calibrates poorly: the result is fit for timing, but its accuracy is unknown. Use --data."
+RANDOM_DATA_WARNING = (
+    "Random data calibrates poorly: the result is fit for timing, but its accuracy is unknown. Use --data."
+)
 _FILE_OPTIONS = ("data", "eval_data", "tokenizer", "labels", "calibration")
 
 
@@ -51,7 +53,10 @@ def writable(output: StrPath | None, options: Mapping[str, Any], *inputs: object
 def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
     """The model's inputs, narrowed to the shapes that the data is to have."""
     check_input_shapes(source.model, shapes)
-    return [replace(spec, shape=tuple(shapes[spec.name])) if spec.name in shapes else spec for spec in input_specs(source.model)]
+    return [
+        replace(spec, shape=tuple(shapes[spec.name])) if spec.name in shapes else spec
+        for spec in input_specs(source.model)
+    ]
 
 
 def dataset_of(source: Source, options: DataOptions, recorded: Recipe | None = None) -> Dataset | None:

@@ -15,10 +15,10 @@ from quantkit.api.inputs import data_specs
 from quantkit.api.provenance import recorded_options
 from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.wording import counted
 from quantkit.core.events import warn
 from quantkit.core.options import InspectOptions
 from quantkit.core.types import Report
+from quantkit.core.wording import counted
 from quantkit.data.generated import generated_feed
 from quantkit.graph.costs import count_macs
 from quantkit.graph.load import ModelSource, Source, load
@@ -57,7 +57,9 @@ def inspect(model: ModelSource | bytes, **options: Unpack[InspectOptions]) -> Re
         "quantkit_options": recorded_options(source.model) or None,
         **_costs(source, options),
         "target": options.get("target"),
-        "violations": list(map(asdict, check_target(source.model, TARGETS[options["target"]]))) if "target" in options else [],
+        "violations": list(map(asdict, check_target(source.model, TARGETS[options["target"]])))
+        if "target" in options
+        else [],
     }
     if violations := report["violations"]:
         raise GateError(
@@ -81,7 +83,11 @@ def _parameters(model: ir.Model) -> int:
     """Weights and embedding tables, each once. Biases and scales are left out, since quantizing adds some."""
     counts = {product.weight: parameter_count(product) for product in find_products(model)}
     tables = (constant_behind(input_of(node))[0] for node in model.graph.all_nodes() if op(node) == "Gather")
-    counts |= {table: math.prod(dims(table)) for table in tables if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1}
+    counts |= {
+        table: math.prod(dims(table))
+        for table in tables
+        if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1
+    }
     return sum(counts.values())
 
 
@@ -98,8 +104,21 @@ def _costs(source: Source, options: InspectOptions) -> Report:
     nodes = []
     for product in find_products(source.model):
         name = name_of(product.node)
-        unknown = {"integer": product.integer, "kernel": None, "reason": None if product.integer or product.weight else "it has no weights"}
-        facts = {"weighted": product.weight is not None, "parameters": parameter_count(product), "macs": macs and macs[name]}
+        unknown = {
+            "integer": product.integer,
+            "kernel": None,
+            "reason": None if product.integer or product.weight else "it has no weights",
+        }
+        facts = {
+            "weighted": product.weight is not None,
+            "parameters": parameter_count(product),
+            "macs": macs and macs[name],
+        }
         nodes.append({"name": name, "op": product.node.op_type} | facts | by_name.get(name, unknown))
     total = None if macs is None else sum(macs.values())
-    return {"macs": total, "macs_at": shapes, "integer_kernels": None if kernels is None else integer_share(kernels), "nodes": nodes}
+    return {
+        "macs": total,
+        "macs_at": shapes,
+        "integer_kernels": None if kernels is None else integer_share(kernels),
+        "nodes": nodes,
+    }

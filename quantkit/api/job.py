@@ -23,10 +23,10 @@ from quantkit.api.verify import (
     signs_of_ruin,
 )
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.wording import counted
 from quantkit.core.events import note, warn
 from quantkit.core.options import QuantizeOptions, StrPath
 from quantkit.core.types import Report
+from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
 from quantkit.data.generated import generated_samples
 from quantkit.graph.load import ModelSource, Source, load
@@ -46,7 +46,9 @@ from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure
 
 _SMOKE_SAMPLES = 2
-_KNOWN_TYPES = {"Gather", "LSTM", "GRU", "RNN", "Attention"}.union(*(each.weighted_ops | each.other_ops for each in TARGETS.values()))
+_KNOWN_TYPES = {"Gather", "LSTM", "GRU", "RNN", "Attention"}.union(
+    *(each.weighted_ops | each.other_ops for each in TARGETS.values())
+)
 
 
 @dataclass(frozen=True)
@@ -71,16 +73,22 @@ def open_job(model: ModelSource, output: StrPath | None, scheme: Scheme, options
         options = {**options, "input_shape": _static_shapes(source, options, scheme)}
     base = prepared(source.model, scheme.opset, options["input_shape"] if scheme.target.static_shapes else None)
     if opset_of(base) < scheme.opset:
-        raise QuantkitError(f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. Export it with that opset or newer.")
+        raise QuantkitError(
+            f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. Export it with that opset or newer."
+        )
     simplify(base)
     selection = Selection.of(options)
     selection.verify(base, source.node_names, _KNOWN_TYPES)
-    if blocked := next((node for node in base.graph.all_nodes() if node.op_type.startswith(scheme.target.forbidden_ops)), None):
+    if blocked := next(
+        (node for node in base.graph.all_nodes() if node.op_type.startswith(scheme.target.forbidden_ops)), None
+    ):
         raise QuantkitError(
             f"{source.label}: has a {blocked.op_type} node ({blocked.name!r}), which the {scheme.target.name} target cannot run. "
             "Export the model without it, or use --target cpu."
         )
-    already = any(product.is_quantized for product in find_products(base)) or any("Quantize" in op(node) for node in base.graph.all_nodes())
+    already = any(product.is_quantized for product in find_products(base)) or any(
+        "Quantize" in op(node) for node in base.graph.all_nodes()
+    )
     if already and not make_plan(base, scheme, Selection()).layers:
         raise QuantkitError(f"{source.label}: is already quantized, and has no float layer left. Pass the float model.")
     return Job(source, base, scheme, selection, runtime, destination, options)
@@ -90,14 +98,18 @@ def _static_shapes(source: Source, options: QuantizeOptions, scheme: Scheme) -> 
     shapes = {}
     for spec in data_specs(source, options.get("input_shape", {})):
         if spec.shape is None or None in spec.shape[1:]:
-            raise UsageError(f"The {scheme.target.name} target needs static shapes. Fix the input's with --input-shape {spec.name}=1x...")
+            raise UsageError(
+                f"The {scheme.target.name} target needs static shapes. Fix the input's with --input-shape {spec.name}=1x..."
+            )
         if None in spec.shape:
             note(f"The dynamic batch of {spec.name!r} is fixed at 1, because {scheme.target.name} needs static shapes.")
         shapes[spec.name] = tuple(1 if size is None else size for size in spec.shape)
     return shapes
 
 
-def split_samples(job: Job, data: Dataset | None, evaluation: Dataset | None, fits: bool, shapes: Mapping[str, Any] | None = None) -> tuple[Dataset | None, Reference]:
+def split_samples(
+    job: Job, data: Dataset | None, evaluation: Dataset | None, fits: bool, shapes: Mapping[str, Any] | None = None
+) -> tuple[Dataset | None, Reference]:
     """The samples to fit on, and the float model's outputs on those to check on."""
     gated, real = is_gated(job.options), data if data and data.real else None
     if gated and evaluation is None and real is not None and fits:
@@ -123,7 +135,13 @@ def plan_report(job: Job, plan: Plan, every_node: bool) -> Report:
     """What runs how. Without `every_node`, nodes that have no weights are only counted, by their reason."""
     weighted = {product.node for product in find_products(job.base) if product.weight is not None} | set(plan.layers)
     nodes = [
-        {"name": name_of(node), "op": node.op_type, "mode": decision.mode, "reason": decision.reason or None, "weighted": node in weighted}
+        {
+            "name": name_of(node),
+            "op": node.op_type,
+            "mode": decision.mode,
+            "reason": decision.reason or None,
+            "weighted": node in weighted,
+        }
         for node in job.base.graph.all_nodes()
         for decision in [plan.decisions[node]]
     ]
@@ -148,7 +166,9 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
     inherited = {violation.where for violation in check_target(job.base, target)}
     for violation in check_target(model, target):
         if violation.where not in inherited:
-            raise QuantkitError(f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.rule}. Exclude that node, and please report this.")
+            raise QuantkitError(
+                f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.rule}. Exclude that node, and please report this."
+            )
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.rule}.")
     kernels = None
     if target.name == "cpu":
@@ -156,7 +176,9 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
         kernels = integer_share(census)
         planned = {name_of(node) for node, decision in plan.decisions.items() if decision.mode == "integer"}
         if missed := [entry for entry in census if entry["name"] in planned and not entry["integer"]]:
-            warn(f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0]['name']!r}: {missed[0]['reason']}.")
+            warn(
+                f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0]['name']!r}: {missed[0]['reason']}."
+            )
     check = _compare(job, model, reference)
     ruin = signs_of_ruin(check) if reference.dataset.real else []
     if not plan.layers and not plan.grid_inputs:
@@ -178,8 +200,17 @@ def _compare(job: Job, model: ir.Model, reference: Reference) -> Report:
     except QuantkitError as error:
         if real or (isinstance(error, RuntimeFailure) and "fails to run" not in str(error)):
             raise
-        warn(f"The result loads, but was not run: the float model does not take generated inputs. Pass --eval-data or --input-shape. ({error})")
-        return {"kind": "load", "simulated": kind["simulated"], "samples": 0, "sqnr_db": None, "agreement": None, "outputs": []}
+        warn(
+            f"The result loads, but was not run: the float model does not take generated inputs. Pass --eval-data or --input-shape. ({error})"
+        )
+        return {
+            "kind": "load",
+            "simulated": kind["simulated"],
+            "samples": 0,
+            "sqnr_db": None,
+            "agreement": None,
+            "outputs": [],
+        }
     report = reference.compare(session).report()
     reference.release()
     if target.name == "cpu" and job.scheme.weight_type == "int8" and job.scheme.kind != "weight-only":
@@ -191,7 +222,11 @@ def _compare(job: Job, model: ir.Model, reference: Reference) -> Report:
 def finish(job: Job, model: ir.Model, report: Report) -> Result:
     """Write the model unless it failed."""
     if report["failures"]:
-        advice = "--force writes it anyway" if report["ruined"] and all(gate["passed"] for gate in report["gates"]) else _advice(job)
+        advice = (
+            "--force writes it anyway"
+            if report["ruined"] and all(gate["passed"] for gate in report["gates"])
+            else _advice(job)
+        )
         raise GateError(f"{'; '.join(report['failures'])}. Nothing was written; {advice}.", report | {"output": None})
     if job.destination:
         report["bytes"]["quantized"] = save(model, job.destination, bool(job.source.side_files), job.source.files)

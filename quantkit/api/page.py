@@ -43,11 +43,15 @@ def errors_by_layer(source: Source, quantized: ir.Model, reference: Reference) -
     return layer_errors(original, quantized, some, reference.runtime)
 
 
-def write_page(path: Path, report: Report, source: Source, quantized: ir.Model, reference: Reference, shown: Dataset | None = None) -> None:
+def write_page(
+    path: Path, report: Report, source: Source, quantized: ir.Model, reference: Reference, shown: Dataset | None = None
+) -> None:
     extras: Report = {"machine": machine(), "speed": None, "layers": report.get("layers") or []}
     if report["check"]["kind"] != "load":
         feed = reference.first()[1]
-        calls = [[open_session(model, reference.runtime, source.label).bound(feed)] for model in (source.model, quantized)]
+        calls = [
+            [open_session(model, reference.runtime, source.label).bound(feed)] for model in (source.model, quantized)
+        ]
         extras["speed"] = summarise(time_in_turns(calls, _TIMED_RUNS, warmup=2), [1, 1])
         del calls
     if reference.dataset.real and not extras["layers"]:
@@ -62,7 +66,10 @@ def _pictures(source: Source, dataset: Dataset) -> list[tuple[str, bytes]]:
         return []
     name, pictures = image_input(input_specs(source.model)).name, []
     for sample, feed in feeds(dataset.spread(_PICTURES).samples):
-        picture, content = to_picture(feed[name][0] if feed[name].ndim == 4 else feed[name], dataset.recipe), io.BytesIO()
+        picture, content = (
+            to_picture(feed[name][0] if feed[name].ndim == 4 else feed[name], dataset.recipe),
+            io.BytesIO(),
+        )
         picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
         picture.save(content, "JPEG", quality=85)
         pictures.append((sample.names[0], content.getvalue()))

@@ -60,7 +60,9 @@ def preprocess(model: ModelSource, output: StrPath | None = None, **options: Unp
         "inputs": {spec.name: shape_text(spec.shape) for spec in input_specs(result)},
         "shape_inference": "symbolic" if symbolic else "onnx",
         "sqnr_db": sqnr,
-        "bytes": save(result, destination, bool(source.side_files), source.files) if destination else saved_size(result),
+        "bytes": save(result, destination, bool(source.side_files), source.files)
+        if destination
+        else saved_size(result),
     }
     return Result(report, result)
 

@@ -23,7 +23,11 @@ def stamp(model: ir.Model, scheme: Scheme, selection: Selection, recipe: Recipe 
         "reduce_range": scheme.reduce_range,
         "skip": sorted(scheme.skip),
         "preprocessing": recipe and asdict(recipe),
-        **({"block_size": scheme.block_size} if scheme.kind == "weight-only" else {"activation_type": scheme.activation_type}),
+        **(
+            {"block_size": scheme.block_size}
+            if scheme.kind == "weight-only"
+            else {"activation_type": scheme.activation_type}
+        ),
         **asdict(selection),
     }
     model.metadata_props[_VERSION_KEY] = VERSION

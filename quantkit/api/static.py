@@ -6,10 +6,17 @@ from typing import Unpack
 from quantkit.api.budget import spend_budget
 from quantkit.api.build import build, build_with_high_effort
 from quantkit.api.command import Result, command
-from quantkit.api.inputs import RANDOM_DATA_WARNING, dataset_of, evaluation_set, method_of, open_calibration, require_data
+from quantkit.api.inputs import (
+    RANDOM_DATA_WARNING,
+    dataset_of,
+    evaluation_set,
+    method_of,
+    open_calibration,
+    require_data,
+)
 from quantkit.api.job import Job, examine, finish, open_job, plan_report, require_real_samples, sizes, split_samples
-from quantkit.api.provenance import stamp
 from quantkit.api.page import page_path, write_page
+from quantkit.api.provenance import stamp
 from quantkit.api.verify import UNGATED_SAMPLES, Reference, is_gated
 from quantkit.calibration.collect import collect, with_responses
 from quantkit.calibration.file import Calibration
@@ -46,30 +53,57 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
         return Result(plan_report(job, plan if statistics is None else _final_plan(job, statistics), every_node=True))
 
     data = dataset_of(job.source, job.options)
-    recipe = Recipe.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else data.recipe if data else None
+    recipe = (
+        Recipe.from_json(recorded.preprocessing)
+        if recorded and recorded.preprocessing
+        else data.recipe
+        if data
+        else None
+    )
     evaluation = evaluation_set(job.source, job.options, recipe if recorded else None)
-    data, reference = split_samples(job, data, evaluation, fits=True, shapes=recorded.input_shapes if recorded else None)
+    data, reference = split_samples(
+        job, data, evaluation, fits=True, shapes=recorded.input_shapes if recorded else None
+    )
     if (data and not data.real) or (recorded and not recorded.real_data):
         warn(RANDOM_DATA_WARNING)
     if statistics is None:
         assert data is not None
         statistics = collect(job.base, plan.measured(), data.samples, job.runtime, job.source.label)
-    samples = sum(len(sample.names) for sample in data.samples) - len(data.skipped) if data else recorded and recorded.samples
+    samples = (
+        sum(len(sample.names) for sample in data.samples) - len(data.skipped) if data else recorded and recorded.samples
+    )
 
     effort, budget = options.get("effort", "default"), None
     quick = partial(build, statistics=statistics, method=method)
-    thorough = partial(build_with_high_effort, statistics=statistics, method=method, data=data) if effort == "high" and data else None
+    thorough = (
+        partial(build_with_high_effort, statistics=statistics, method=method, data=data)
+        if effort == "high" and data
+        else None
+    )
     if "max_float" in options:
-        ranking = Reference(job.source, (data if data and data.real else reference.dataset).spread(UNGATED_SAMPLES), job.runtime)
+        ranking = Reference(
+            job.source, (data if data and data.real else reference.dataset).spread(UNGATED_SAMPLES), job.runtime
+        )
         job, built, budget = spend_budget(job, options["max_float"], quick, thorough, ranking, reference)
     else:
         built = (thorough or quick)(job)
 
     settings = {"method": None if isinstance(stored, Table) else method.name, "effort": effort, "samples": samples}
-    stamp(built.model, scheme, job.selection, recipe, settings | ({"percentile": method.percentile} if method.name == "percentile" else {}))
+    stamp(
+        built.model,
+        scheme,
+        job.selection,
+        recipe,
+        settings | ({"percentile": method.percentile} if method.name == "percentile" else {}),
+    )
     plan = _final_plan(job, statistics)
     report = plan_report(job, plan, every_node=False) | settings
-    report |= {"skipped_images": len(data.skipped) if data else 0, "steps": built.steps, "high_effort": built.contest, "budget": budget}
+    report |= {
+        "skipped_images": len(data.skipped) if data else 0,
+        "steps": built.steps,
+        "high_effort": built.contest,
+        "budget": budget,
+    }
     report |= sizes(job, built.model) | examine(job, built.model, plan, reference)
     if page:
         write_page(page, report, job.source, built.model, reference, shown=data)
@@ -79,11 +113,15 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
 def _check_usage(options: StaticOptions) -> None:
     sources = [key for key in ("data", "random", "reader") if key in options]
     if "calibration" in options and sources:
-        raise UsageError(f"--calibration and --{sources[0]} both give the ranges. Pass one; samples to check on go in --eval-data.")
+        raise UsageError(
+            f"--calibration and --{sources[0]} both give the ranges. Pass one; samples to check on go in --eval-data."
+        )
     if "calibration" not in options and not options.get("dry_run"):
         require_data(options, ", --calibration PATH")
     if options.get("effort") == "high" and not options.keys() & {"data", "reader"}:
-        raise UsageError("--effort high reads real samples again. Pass --data or --reader, in place of --calibration or --random.")
+        raise UsageError(
+            "--effort high reads real samples again. Pass --data or --reader, in place of --calibration or --random."
+        )
     if "max_float" in options and not is_gated(options):
         raise UsageError("--max-float spends its allowance to meet a gate. Add --min-sqnr or --min-agreement.")
     require_real_samples(options)
@@ -96,15 +134,25 @@ def _final_plan(job: Job, statistics: Statistics) -> Plan:
 def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table, options: StaticOptions) -> Statistics:
     if isinstance(stored, Calibration):
         if stored.fingerprint != fingerprint(job.source.model):
-            raise QuantkitError(f"The calibration was made for another model than {job.source.label}. Run `quantkit calibrate` on this very file.")
+            raise QuantkitError(
+                f"The calibration was made for another model than {job.source.label}. Run `quantkit calibrate` on this very file."
+            )
         return with_responses(stored.statistics, job.base)
     if options.keys() & {"method", "percentile"}:
-        raise UsageError("A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`.")
+        raise UsageError(
+            "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
+        )
     needed = [name_of(value) for value in plan.measured()]
     missing = [name for name in needed if name not in stored.ranges]
     if needed and missing == needed:
-        raise QuantkitError(f"None of the table's {len(stored.ranges)} names matches a tensor that {job.source.label} needs, such as {needed[0]!r}. Use a table made for this model.")
-    note(f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. It holds ranges only, so bias correction, equalisation and smoothing are skipped.")
+        raise QuantkitError(
+            f"None of the table's {len(stored.ranges)} names matches a tensor that {job.source.label} needs, such as {needed[0]!r}. Use a table made for this model."
+        )
+    note(
+        f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. It holds ranges only, so bias correction, equalisation and smoothing are skipped."
+    )
     if missing:
-        warn(f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; the nodes around them get no static grid.")
+        warn(
+            f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; the nodes around them get no static grid."
+        )
     return {name: TensorStats.of_range(*bounds) for name, bounds in stored.ranges.items()}

@@ -47,7 +47,9 @@ class Reference:
         outputs = self._session.run(feed)
         self._bytes += sum(getattr(output, "nbytes", 0) for output in outputs.values())
         if self._bytes <= _REMEMBERED_BYTES:
-            self._remembered[sample.index] = {name: each.copy() if isinstance(each, np.ndarray) else each for name, each in outputs.items()}
+            self._remembered[sample.index] = {
+                name: each.copy() if isinstance(each, np.ndarray) else each for name, each in outputs.items()
+            }
         return outputs
 
     def release(self) -> None:
@@ -62,7 +64,11 @@ class Reference:
 
     @cached_property
     def task(self) -> Task | None:
-        return recognise_task(self.outputs(*self.first()), self._source.model.metadata_props) if self.dataset.real else None
+        return (
+            recognise_task(self.outputs(*self.first()), self._source.model.metadata_props)
+            if self.dataset.real
+            else None
+        )
 
     def beside(self, session: Session) -> Iterator[tuple[Sample, dict[str, Any], dict[str, Any]]]:
         samples = self.dataset.samples
@@ -95,14 +101,18 @@ def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Run
     try:
         exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)
     except RuntimeFailure:
-        note("The runtime cannot load shared weights with its exact kernels, so saturation is ruled out by the weights' values alone.")
+        note(
+            "The runtime cannot load shared weights with its exact kernels, so saturation is ruled out by the weights' values alone."
+        )
         return
     for name, output in session.run(feed).items():
         if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.shape == exact[name].shape:
             finite = np.isfinite(output) & np.isfinite(exact[name])
             fast, slow = output[finite].astype(np.float64), exact[name][finite]
             if np.square(fast - slow).sum() > 1e-6 * np.square(fast).sum():
-                warn(f"The output {name!r} differs on kernels that cannot saturate, so some weights do saturate on this CPU. Try --reduce-range.")
+                warn(
+                    f"The output {name!r} differs on kernels that cannot saturate, so some weights do saturate on this CPU. Try --reduce-range."
+                )
 
 
 def is_gated(options: GateOptions) -> bool:
@@ -111,14 +121,21 @@ def is_gated(options: GateOptions) -> bool:
 
 def require_task(reference: Reference, options: GateOptions) -> None:
     if "min_agreement" in options and reference.task is None:
-        raise UsageError("--min-agreement needs a classifier or a YOLO-style detector, and this model's output is neither. Use --min-sqnr.")
+        raise UsageError(
+            "--min-agreement needs a classifier or a YOLO-style detector, and this model's output is neither. Use --min-sqnr."
+        )
 
 
 def gate_results(check: Report, options: GateOptions) -> list[Report]:
     figures = {"min_sqnr": check["sqnr_db"], "min_agreement": (check["agreement"] or {}).get("percent")}
     asked: Mapping[str, Any] = options
     return [
-        {"gate": gate.replace("_", "-"), "least": asked[gate], "value": value, "passed": value is not None and value >= asked[gate]}
+        {
+            "gate": gate.replace("_", "-"),
+            "least": asked[gate],
+            "value": value,
+            "passed": value is not None and value >= asked[gate],
+        }
         for gate, value in figures.items()
         if gate in asked
     ]
@@ -149,6 +166,11 @@ def signs_of_ruin(check: Report) -> list[str]:
                 f"{part['sqnr_db']:.1f} dB, though the whole has {output['sqnr_db']:.1f}. If it matters, `quantkit compare --layers` shows what to exclude."
             )
     found = check["agreement"] or {}
-    if found.get("float_detections", 0) >= _FEWEST_DETECTIONS and found["quantized_detections"] < _LEAST_DETECTION_SHARE * found["float_detections"]:
-        signs.append(f"the detector finds {found['quantized_detections']} objects where the float model finds {found['float_detections']}")
+    if (
+        found.get("float_detections", 0) >= _FEWEST_DETECTIONS
+        and found["quantized_detections"] < _LEAST_DETECTION_SHARE * found["float_detections"]
+    ):
+        signs.append(
+            f"the detector finds {found['quantized_detections']} objects where the float model finds {found['float_detections']}"
+        )
     return signs

@@ -30,7 +30,9 @@ def float_activations(model: ir.Model) -> list[ir.Value]:
     ]
 
 
-def collect(model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Sample], runtime: Runtime, label: str) -> Statistics:
+def collect(
+    model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Sample], runtime: Runtime, label: str
+) -> Statistics:
     """Workers decode, run and summarise a sample each; summaries merge in sample order, so the result is repeatable."""
     cores = runtime.threads or usable_cores()
     workers = min(cores, _MOST_WORKERS) if runtime.provider == CPU else 1
@@ -56,4 +58,6 @@ def collect(model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Samp
 def with_responses(statistics: Statistics, model: ir.Model) -> Statistics:
     """The statistics of this model's tensors, in its order, each with what its readers do to it."""
     values = (value for value in all_values(model) if value.name in statistics)
-    return {name_of(value): replace(statistics[name_of(value)], response=Response(*response_to(value))) for value in values}
+    return {
+        name_of(value): replace(statistics[name_of(value)], response=Response(*response_to(value))) for value in values
+    }

@@ -69,7 +69,9 @@ def encode(calibration: Calibration) -> bytes:
         "low": np.concatenate([np.zeros(0, "<f4"), *(stats.low for stats in tensors.values())]),
         "high": np.concatenate([np.zeros(0, "<f4"), *(stats.high for stats in tensors.values())]),
         "sums": np.hstack([np.zeros((6, 0)), *(stats.sums for stats in tensors.values() if stats.sums is not None)]),
-        "histograms": np.array([stats.histogram.counts for stats in tensors.values() if stats.histogram], "<i8").reshape(-1, BINS),
+        "histograms": np.array(
+            [stats.histogram.counts for stats in tensors.values() if stats.histogram], "<i8"
+        ).reshape(-1, BINS),
     }
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
@@ -96,7 +98,10 @@ def _describe(name: str, stats: TensorStats, internal: bool) -> dict[str, Any]:
         "finite": stats.finite,
         "exponent": stats.histogram.exponent,
         "zeros": stats.histogram.zeros,
-        "response": [response.curve, *(bound if math.isfinite(bound) else None for bound in (response.low, response.high))],
+        "response": [
+            response.curve,
+            *(bound if math.isfinite(bound) else None for bound in (response.low, response.high)),
+        ],
     }
 
 
@@ -119,15 +124,34 @@ def read_calibration(source: Path | bytes) -> Calibration:
                     f"({FORMAT_VERSION}). Upgrade quantkit."
                 )
             names = ("low", "high", "sums", "histograms")
-            return _decode(manifest, *(np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False) for name in names))
-    except (OSError, EOFError, ValueError, LookupError, TypeError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise QuantkitError(f"{path}: is a damaged calibration file ({one_line(error, 100)}). Run `quantkit calibrate` again.") from error
+            return _decode(
+                manifest, *(np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False) for name in names)
+            )
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RuntimeError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        raise QuantkitError(
+            f"{path}: is a damaged calibration file ({one_line(error, 100)}). Run `quantkit calibrate` again."
+        ) from error
 
 
 def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, histograms: Array) -> Calibration:
     tensors = manifest["tensors"]
     channels = sum(tensor["channels"] for tensor in tensors)
-    if (low.shape, high.shape, sums.shape, histograms.shape) != ((channels,), (channels,), (6, channels), (len(tensors), BINS)):
+    if (low.shape, high.shape, sums.shape, histograms.shape) != (
+        (channels,),
+        (channels,),
+        (6, channels),
+        (len(tensors), BINS),
+    ):
         raise ValueError("its arrays do not fit its list of tensors")
     if not all(np.isfinite(array).all() for array in (low, high, sums)) or manifest["method"] not in get_args(Method):
         raise ValueError("it holds impossible values")
@@ -166,7 +190,9 @@ def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, hist
 
 def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
     """All the shards of one run, in any order, as that run."""
-    shards = sorted(((read_calibration(source), label_of(source)) for source in sources), key=lambda pair: pair[0].shard)
+    shards = sorted(
+        ((read_calibration(source), label_of(source)) for source in sources), key=lambda pair: pair[0].shard
+    )
     first, first_path = shards[0]
     seen: dict[int, str] = {}
     for shard, path in shards:
@@ -178,13 +204,19 @@ def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
                 "Calibrate every shard with the same command."
             )
         if shard.shard[0] in seen:
-            raise QuantkitError(f"{path} and {seen[shard.shard[0]]} are both shard {shard.shard[0]}/{shard.shard[1]}: it is repeated. Pass each once.")
+            raise QuantkitError(
+                f"{path} and {seen[shard.shard[0]]} are both shard {shard.shard[0]}/{shard.shard[1]}: it is repeated. Pass each once."
+            )
         seen[shard.shard[0]] = path
     total = first.shard[1]
     if missing := [f"{index}/{total}" for index in range(1, total + 1) if index not in seen]:
-        raise QuantkitError(f"Missing calibration shard {', '.join(missing[:8])}. Pass all {total} files, or their folder.")
+        raise QuantkitError(
+            f"Missing calibration shard {', '.join(missing[:8])}. Pass all {total} files, or their folder."
+        )
     statistics: Statistics = {}
     for shard, _ in shards:
         merge_into(statistics, shard.statistics)
     internal = frozenset().union(*(shard.internal for shard, _ in shards))
-    return replace(first, statistics=statistics, samples=sum(shard.samples for shard, _ in shards), internal=internal, shard=(1, 1))
+    return replace(
+        first, statistics=statistics, samples=sum(shard.samples for shard, _ in shards), internal=internal, shard=(1, 1)
+    )

@@ -63,7 +63,9 @@ class TensorStats:
         return variance
 
     def merged(self, other: "TensorStats") -> "TensorStats":
-        a, b = (self, other) if len(self.low) == len(other.low) else (self._without_channels(), other._without_channels())
+        a, b = (
+            (self, other) if len(self.low) == len(other.low) else (self._without_channels(), other._without_channels())
+        )
         assert a.sums is not None and b.sums is not None
         return replace(
             a,

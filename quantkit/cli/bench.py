@@ -19,7 +19,10 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     facts = [
         ("Machine", f"{machine['cpu']}, {counted(machine['cores'], 'core')}; int8 features: {features}"),
         ("Runtime", f"onnxruntime {machine['onnxruntime']} on {report['provider']}"),
-        ("Timing", f"{counted(report['runs'], 'run')} in turns on {report['inputs']} inputs, after {report['warmup']} to warm up"),
+        (
+            "Timing",
+            f"{counted(report['runs'], 'run')} in turns on {report['inputs']} inputs, after {report['warmup']} to warm up",
+        ),
     ]
     blocks: list[Block] = [Facts(facts + gate_rows(report))]
     for (threads, batch), group in groupby(report["results"], key=lambda row: (row["threads"], row["batch_size"])):
@@ -27,29 +30,66 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
         title = f"Batch {batch}" + (f", {counted(threads, 'thread')}" if threads else "")
         if rows[0]["profile_ms"] is not None:
             blocks.append(_profile(rows, verbose))
-        blocks.append(Table(("Size", "Load ms", "Peak memory", "Integer" if report["provider"] == "cpu" else "On CPU", title), list(map(_footprint, rows)), "rrrrl"))
-        blocks.append(Table(("Median ms", "p90", "p99", "Samples/s", "Speed-up (95%)", title), [_timing(row, row is rows[0]) for row in rows], "rrrrrl"))
+        blocks.append(
+            Table(
+                ("Size", "Load ms", "Peak memory", "Integer" if report["provider"] == "cpu" else "On CPU", title),
+                list(map(_footprint, rows)),
+                "rrrrl",
+            )
+        )
+        blocks.append(
+            Table(
+                ("Median ms", "p90", "p99", "Samples/s", "Speed-up (95%)", title),
+                [_timing(row, row is rows[0]) for row in rows],
+                "rrrrrl",
+            )
+        )
     return blocks
 
 
 def _timing(row: dict[str, Any], first: bool) -> list[str]:
     speedup = "1.00x" if first else "{:.2f}x ({:.2f}-{:.2f})".format(row["speedup"], *row["speedup_interval"])
-    return [*(milliseconds_text(row[key]) for key in ("median_ms", "p90_ms", "p99_ms")), f"{row['samples_per_second']:.1f}", speedup, row["model"]]
+    return [
+        *(milliseconds_text(row[key]) for key in ("median_ms", "p90_ms", "p99_ms")),
+        f"{row['samples_per_second']:.1f}",
+        speedup,
+        row["model"],
+    ]
 
 
 def _footprint(row: dict[str, Any]) -> list[str]:
     kernels, fallen = row["integer_kernels"], row["fallback_nodes"]
-    share = f"{kernels['integer']} of {kernels['weighted']}" if kernels else "-" if fallen is None else counted(fallen, "node")
-    return [size_text(row["bytes"]), milliseconds_text(row["load_ms"]), size_text(row["peak_memory_bytes"]), share, row["model"]]
+    share = (
+        f"{kernels['integer']} of {kernels['weighted']}"
+        if kernels
+        else "-"
+        if fallen is None
+        else counted(fallen, "node")
+    )
+    return [
+        size_text(row["bytes"]),
+        milliseconds_text(row["load_ms"]),
+        size_text(row["peak_memory_bytes"]),
+        share,
+        row["model"],
+    ]
 
 
 def _profile(rows: list[dict[str, Any]], verbose: bool) -> Table:
     profiles = [row["profile_ms"] for row in rows]
-    kinds = sorted({kind for each in profiles for kind in each}, key=lambda kind: (-max(each.get(kind, 0) for each in profiles), kind))
+    kinds = sorted(
+        {kind for each in profiles for kind in each},
+        key=lambda kind: (-max(each.get(kind, 0) for each in profiles), kind),
+    )
     shown = kinds if verbose else kinds[:_OPERATORS_SHOWN]
     cells = [[kind, *(milliseconds_text(each[kind]) if kind in each else "-" for each in profiles)] for kind in shown]
     if shown != kinds:
-        cells.append(["(others)", *(milliseconds_text(sum(each.get(kind, 0) for kind in kinds[len(shown) :])) for each in profiles)])
+        cells.append(
+            [
+                "(others)",
+                *(milliseconds_text(sum(each.get(kind, 0) for kind in kinds[len(shown) :])) for each in profiles),
+            ]
+        )
     return Table(("Operator, ms a run", *(row["model"] for row in rows)), cells, "l" + "r" * len(rows))
 
 
@@ -57,15 +97,33 @@ command = Command(
     "bench",
     "Time models against each other.",
     "The models take turns, and speed-ups are over the first. Without data, inputs are generated.",
-    ["quantkit bench model.onnx int8.onnx --min-speedup 1.3", "quantkit bench model.onnx int8.onnx --threads 1 --threads 4 --profile"],
+    [
+        "quantkit bench model.onnx int8.onnx --min-speedup 1.3",
+        "quantkit bench model.onnx int8.onnx --threads 1 --threads 4 --profile",
+    ],
     [
         options.model_argument("models", nargs=-1, required=True),
         options.option("--runs", type=int, metavar="N", help="Timed runs of each model. Default: 50."),
         options.option("--warmup", type=int, metavar="N", help="Runs before timing. Default: 5."),
-        options.option("--batch-size", type=int, metavar="N", multiple=True, help="For a model with a dynamic batch. Repeat it to sweep."),
+        options.option(
+            "--batch-size",
+            type=int,
+            metavar="N",
+            multiple=True,
+            help="For a model with a dynamic batch. Repeat it to sweep.",
+        ),
         options.flag("--profile", "Also show the time by operator type."),
-        options.option("--min-speedup", type=float, metavar="X", help="Exit 3 unless every later model is X times as fast as the first."),
-        options.option("--calibration", type=PATH, help="A calibration file or table for --provider tensorrt to build int8 engines from."),
+        options.option(
+            "--min-speedup",
+            type=float,
+            metavar="X",
+            help="Exit 3 unless every later model is X times as fast as the first.",
+        ),
+        options.option(
+            "--calibration",
+            type=PATH,
+            help="A calibration file or table for --provider tensorrt to build int8 engines from.",
+        ),
         options.markdown(),
         *options.data(),
         *options.runtime(sweep=True),

@@ -13,12 +13,20 @@ def calibration_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     samples = f"{report['samples']:,}{'' if report['real_data'] else ', random'}"
     if skipped := report.get("skipped_images"):
         samples += f" ({counted(skipped, 'unreadable image')} skipped)"
-    rows = [("Samples", samples), ("Tensors", f"{report['tensors']:,}"), ("Method", f"{report['method']}, unless a later command asks for another")]
+    rows = [
+        ("Samples", samples),
+        ("Tensors", f"{report['tensors']:,}"),
+        ("Method", f"{report['method']}, unless a later command asks for another"),
+    ]
     if report["shard"][1] > 1:
         rows.append(("Shard", "{} of {}".format(*report["shard"])))
     if steps := report["preprocessing"]:
-        numbers = ", ".join(f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std"))
-        rows.append(("Images", f"{steps['resize']} to {steps['size'][0]}x{steps['size'][1]}, {steps['color']}, {numbers}"))
+        numbers = ", ".join(
+            f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std")
+        )
+        rows.append(
+            ("Images", f"{steps['resize']} to {steps['size'][0]}x{steps['size'][1]}, {steps['color']}, {numbers}")
+        )
     return rows
 
 
@@ -35,7 +43,11 @@ command = Command(
     [
         options.model_argument(),
         options.output("the calibration file"),
-        options.option("--shard", type=SHARD, help="Take only part I of N of the samples, counted from 1. Later commands merge the parts."),
+        options.option(
+            "--shard",
+            type=SHARD,
+            help="Take only part I of N of the samples, counted from 1. Later commands merge the parts.",
+        ),
         *options.data(),
         *options.method(),
         *options.runtime(),

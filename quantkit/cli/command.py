@@ -24,7 +24,15 @@ Renderer = Callable[[dict[str, Any], bool], Sequence[Block]]
 
 
 class Command(click.Command):
-    def __init__(self, name: str, summary: str, details: str, examples: Sequence[str], params: Iterable[click.Parameter], render: Renderer) -> None:
+    def __init__(
+        self,
+        name: str,
+        summary: str,
+        details: str,
+        examples: Sequence[str],
+        params: Iterable[click.Parameter],
+        render: Renderer,
+    ) -> None:
         super().__init__(name, params=[*params, *options.common()], help=f"{summary}\n\n{details}", short_help=summary)
         self.examples, self._render = examples, render
 
@@ -44,7 +52,11 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[0]
-        if isinstance(config := given.get("config"), str) and not ctx.resilient_parsing and given.get("help") is not True:
+        if (
+            isinstance(config := given.get("config"), str)
+            and not ctx.resilient_parsing
+            and given.get("help") is not True
+        ):
             assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group) and self.name
             try:
                 defaults = read_config(Path(config), ctx.parent.command.commands, self.name)
@@ -57,14 +69,22 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
-        values = {key: value for key, value in ctx.params.items() if value is not None and value != () and key != "config"}
-        as_json, quiet, verbose, markdown = (bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown"))
+        values = {
+            key: value for key, value in ctx.params.items() if value is not None and value != () and key != "config"
+        }
+        as_json, quiet, verbose, markdown = (
+            bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown")
+        )
         values |= {key: dict(values[key]) for key in ("input_shape", "provider_option") if key in values}
         terminal, missed = Terminal(quiet, verbose), None
         try:
             if as_json and markdown:
                 raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
-            if any(each.name == "output" for each in self.params) and "output" not in values and not values.get("dry_run"):
+            if (
+                any(each.name == "output" for each in self.params)
+                and "output" not in values
+                and not values.get("dry_run")
+            ):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
             # Whatever a user's reader or metric prints must not get into the result.
             with contextlib.closing(terminal), listening(terminal), contextlib.redirect_stdout(sys.stderr):
@@ -75,7 +95,13 @@ class Command(click.Command):
             ctx.exit(self._fail(error, as_json, verbose))
         except Exception as error:
             traceback.print_exc()
-            ctx.exit(self._fail(QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above."), as_json, False))
+            ctx.exit(
+                self._fail(
+                    QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above."),
+                    as_json,
+                    False,
+                )
+            )
         if as_json:
             click.echo(json.dumps(report, indent=2, allow_nan=False))
         elif not (quiet and report.get("output")):
@@ -94,5 +120,7 @@ class Command(click.Command):
             message = f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, and the free space there and in TMPDIR."
         say("error", message)
         if as_json:
-            click.echo(json.dumps({"schema": SCHEMA, "status": "error", "command": self.name, "error": message}, indent=2))
+            click.echo(
+                json.dumps({"schema": SCHEMA, "status": "error", "command": self.name, "error": message}, indent=2)
+            )
         return getattr(error, "exit_code", 1)

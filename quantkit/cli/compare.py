@@ -16,18 +16,31 @@ _LAYERS_SHOWN = 8
 def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     rows = [("Float", report["model"]), ("Quantized", report["quantized_model"]), *size_rows(report)]
     rows += listed("In float", reason_lines(by_reason(report["float_kernels"]), verbose))
-    outputs = Table(("Output", "SQNR", "Cosine", "Worst slice"), [output_cells(each) for each in report["check"]["outputs"]], "lrrl")
+    outputs = Table(
+        ("Output", "SQNR", "Cosine", "Worst slice"), [output_cells(each) for each in report["check"]["outputs"]], "lrrl"
+    )
     blocks: list[Block] = [Facts(rows + check_rows(report["check"]) + gate_rows(report)), outputs]
     if accuracy := report["accuracy"]:
-        cells = [(METRIC_NAMES[name], *(interval_text(accuracy[side][name]) for side in accuracy)) for name in accuracy["float"]]
+        cells = [
+            (METRIC_NAMES[name], *(interval_text(accuracy[side][name]) for side in accuracy))
+            for name in accuracy["float"]
+        ]
         blocks.append(Table(("Accuracy", "Float (95% interval)", "Quantized"), cells, "lrr"))
     if metrics := report["metrics"]:
-        cells = [(name, *("-" if (each := metrics[side].get(name)) is None else f"{each:.6g}" for side in metrics)) for name in metrics["float"]]
+        cells = [
+            (name, *("-" if (each := metrics[side].get(name)) is None else f"{each:.6g}" for side in metrics))
+            for name in metrics["float"]
+        ]
         blocks.append(Table(("Metric", "Float", "Quantized"), cells, "lrr"))
     if report["layers"]:
         for key, title in (("own_db", "Most error of their own"), ("accumulated_db", "Most accumulated error")):
-            ranked = sorted((layer for layer in report["layers"] if layer[key] is not None), key=lambda layer: layer[key])
-            cells = [(decibel_text(each["own_db"]), decibel_text(each["accumulated_db"]), each["name"]) for each in ranked[: None if verbose else _LAYERS_SHOWN]]
+            ranked = sorted(
+                (layer for layer in report["layers"] if layer[key] is not None), key=lambda layer: layer[key]
+            )
+            cells = [
+                (decibel_text(each["own_db"]), decibel_text(each["accumulated_db"]), each["name"])
+                for each in ranked[: None if verbose else _LAYERS_SHOWN]
+            ]
             blocks.append(Table(("Own", "Accumulated", title), cells, "rrl"))
     for index, step in enumerate(report["advice"] or ()):
         blocks.append(f"{'Or try' if index else 'Try next'} ({step['why']}):")
@@ -44,8 +57,12 @@ command = Command(
     [
         options.model_argument("float_model", metavar="FLOAT"),
         options.model_argument("quantized_model", metavar="QUANTIZED"),
-        options.option("--labels", type=PATH, help="Class folders, a CSV of file and class, or a folder of YOLO text labels."),
-        options.option("--metric", type=HOOK, help="A function from (sample name, outputs) pairs to a number or a dict of numbers."),
+        options.option(
+            "--labels", type=PATH, help="Class folders, a CSV of file and class, or a folder of YOLO text labels."
+        ),
+        options.option(
+            "--metric", type=HOOK, help="A function from (sample name, outputs) pairs to a number or a dict of numbers."
+        ),
         options.flag("--layers", "Rank the layers by error, and suggest flags."),
         options.html(),
         options.markdown(),

@@ -18,7 +18,10 @@ SOURCES = ("data", "random", "reader", "calibration")
 def read_config(path: Path, commands: Mapping[str, click.Command], name: str) -> dict[str, Any]:
     """The named command's values by parameter, as the command line would give them."""
     settings = _parse(path)
-    parameters = {key: {each.name: each for each in command.params if each.name and each.name != "config"} for key, command in commands.items()}
+    parameters = {
+        key: {each.name: each for each in command.params if each.name and each.name != "config"}
+        for key, command in commands.items()
+    }
     layers: list[dict[str, Any]] = [{}, {}]
     for key, value in settings.items():
         section = key.replace("_", "-")
@@ -28,11 +31,15 @@ def read_config(path: Path, commands: Mapping[str, click.Command], name: str) ->
         else:
             layers[0] |= [_entry(path, key, value, None, parameters)]
     shared, own = layers
-    if name == "quantize-static" and own.keys() & SOURCES or own.keys() & SOURCES[:3]:
+    if (name == "quantize-static" and own.keys() & SOURCES) or own.keys() & SOURCES[:3]:
         shared = {key: value for key, value in shared.items() if key not in SOURCES}
     if name == "bench":
         shared.pop("calibration", None)  # there it means a table for TensorRT, which must be asked for
-    return {key: _as_given(path, parameters[name][key], value) for key, value in (shared | own).items() if key in parameters[name]}
+    return {
+        key: _as_given(path, parameters[name][key], value)
+        for key, value in (shared | own).items()
+        if key in parameters[name]
+    }
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -49,14 +56,18 @@ def _parse(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _entry(path: Path, key: str, value: Any, section: str | None, parameters: Mapping[str, Mapping[str, click.Parameter]]) -> tuple[str, Any]:
+def _entry(
+    path: Path, key: str, value: Any, section: str | None, parameters: Mapping[str, Mapping[str, click.Parameter]]
+) -> tuple[str, Any]:
     name = key.replace("-", "_")
     if name == "per_tensor" and isinstance(value, bool):
         name, value = "per_channel", not value
     homes = [command for command, known in parameters.items() if name in known]
     if homes and section in (None, *homes):
         return name, value
-    valid = [each.replace("_", "-") for command, known in parameters.items() if section in (None, command) for each in known]
+    valid = [
+        each.replace("_", "-") for command, known in parameters.items() if section in (None, command) for each in known
+    ]
     place = f" under [{section}]" if section else ""
     belongs = f" It belongs under [{'] or ['.join(homes)}]." if homes else ""
     nearest = suggestion(key, valid if section else [*valid, *parameters])

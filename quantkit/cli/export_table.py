@@ -11,7 +11,9 @@ from quantkit.core.wording import counted
 
 def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     method = f", by {report['method']}" if report["method"] else ""
-    return [Facts([("Wrote", f"{report['output']} ({report['format']}): {counted(report['tensors'], 'range')}{method}")])]
+    return [
+        Facts([("Wrote", f"{report['output']} ({report['format']}): {counted(report['tensors'], 'range')}{method}")])
+    ]
 
 
 command = Command(
@@ -24,7 +26,12 @@ command = Command(
         options.model_argument("calibration", nargs=-1, required=True),
         options.output("the table"),
         options.option("--format", choices=TableFormat, required=True, help="The table's format."),
-        options.option("--trt-version", type=int, metavar="N", help="The version in a trt header: 8601 is 8.6.1. Default: the source's, or 100300."),
+        options.option(
+            "--trt-version",
+            type=int,
+            metavar="N",
+            help="The version in a trt header: 8601 is 8.6.1. Default: the source's, or 100300.",
+        ),
         *options.method(),
     ],
     _render,

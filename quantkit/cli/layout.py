@@ -51,13 +51,29 @@ def as_text(blocks: Sequence[Block]) -> str:
 
 def _wrapped(text: str, lead: str = "") -> str:
     indent = " " * len(lead)
-    return textwrap.fill(printable(text), WIDTH, initial_indent=lead, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False) or lead
+    return (
+        textwrap.fill(
+            printable(text),
+            WIDTH,
+            initial_indent=lead,
+            subsequent_indent=indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        or lead
+    )
 
 
 def _text_table(table: Table) -> str:
     rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ([cell.rjust(width) if side == "r" else cell.ljust(width) for cell, width, side in zip(row, widths, table.align, strict=True)] for row in rows)
+    cells = (
+        [
+            cell.rjust(width) if side == "r" else cell.ljust(width)
+            for cell, width, side in zip(row, widths, table.align, strict=True)
+        ]
+        for row in rows
+    )
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
@@ -65,7 +81,9 @@ def as_markdown(blocks: Sequence[Block]) -> str:
     parts = []
     for block in blocks:
         if isinstance(block, Facts):
-            parts.append("\n".join(f"{f'- **{label}**:' if label else '  -'} {_escaped(text)}" for label, text in block.rows))
+            parts.append(
+                "\n".join(f"{f'- **{label}**:' if label else '  -'} {_escaped(text)}" for label, text in block.rows)
+            )
         elif isinstance(block, Table):
             rule = ["--:" if side == "r" else ":--" for side in block.align]
             rows = [list(map(_escaped, block.header)), rule, *(list(map(_escaped, row)) for row in block.rows)]

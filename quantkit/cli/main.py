@@ -59,7 +59,10 @@ def main() -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.UsageError as error:
-        say("error", f"{' '.join(error.format_message().split())} See `{error.ctx.command_path if error.ctx else 'quantkit'} --help`.")
+        say(
+            "error",
+            f"{' '.join(error.format_message().split())} See `{error.ctx.command_path if error.ctx else 'quantkit'} --help`.",
+        )
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         say("error", "Interrupted.")

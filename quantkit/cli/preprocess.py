@@ -12,8 +12,16 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     rows = [(key.capitalize(), f"{report[key]['before']} -> {report[key]['after']}") for key in ("opset", "nodes")]
     rows += [
         ("Inputs", ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())),
-        ("Shapes", "ONNX Runtime's symbolic inference" if report["shape_inference"] == "symbolic" else "ONNX's inference"),
-        ("Check", "loads" if report["sqnr_db"] is None else f"same outputs on a generated input ({decibel_text(report['sqnr_db'])})"),
+        (
+            "Shapes",
+            "ONNX Runtime's symbolic inference" if report["shape_inference"] == "symbolic" else "ONNX's inference",
+        ),
+        (
+            "Check",
+            "loads"
+            if report["sqnr_db"] is None
+            else f"same outputs on a generated input ({decibel_text(report['sqnr_db'])})",
+        ),
     ]
     return [Facts([("Wrote", f"{report['output']} ({size_text(report['bytes'])})"), *rows])]
 

@@ -21,10 +21,17 @@ def _scheme(report: dict[str, Any]) -> str:
 
 
 def _plan(report: dict[str, Any]) -> list[Block]:
-    numbers = {reason: f"[{number}]" for number, reason in enumerate(dict.fromkeys(node["reason"] for node in report["nodes"] if node["reason"]), 1)}
+    numbers = {
+        reason: f"[{number}]"
+        for number, reason in enumerate(dict.fromkeys(node["reason"] for node in report["nodes"] if node["reason"]), 1)
+    }
     rows = [(node["mode"], numbers.get(node["reason"], ""), node["op"], node["name"]) for node in report["nodes"]]
-    modes = ", ".join(f"{count} {mode}" for mode, count in Counter(node["mode"] for node in report["nodes"]).most_common())
-    facts = [(number, reason) for reason, number in numbers.items()] + [("Plan", f"{_scheme(report)}: {modes}. Nothing was written.")]
+    modes = ", ".join(
+        f"{count} {mode}" for mode, count in Counter(node["mode"] for node in report["nodes"]).most_common()
+    )
+    facts = [(number, reason) for reason, number in numbers.items()] + [
+        ("Plan", f"{_scheme(report)}: {modes}. Nothing was written.")
+    ]
     return [Table(("Runs as", "Why", "Operator", "Node"), rows, "llll"), Facts(facts)]
 
 
@@ -34,18 +41,43 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     rows = [("Wrote", report["output"])] if report["output"] else []
     rows += [("Scheme", _scheme(report)), *size_rows(report)]
     if report["samples"]:
-        skipped = f" ({counted(report['skipped_images'], 'unreadable image')} skipped)" if report.get("skipped_images") else ""
+        skipped = (
+            f" ({counted(report['skipped_images'], 'unreadable image')} skipped)"
+            if report.get("skipped_images")
+            else ""
+        )
         rows.append(("Fitted", f"on {counted(report['samples'], 'sample')}{skipped}"))
     if contest := report.get("high_effort"):
-        rows.append(("Effort", f"high {decibel_text(contest['high_db'])}, default {decibel_text(contest['default_db'])}, on {contest['held_out_samples']} held out"))
+        rows.append(
+            (
+                "Effort",
+                f"high {decibel_text(contest['high_db'])}, default {decibel_text(contest['default_db'])}, on {contest['held_out_samples']} held out",
+            )
+        )
     rows += check_rows(report["check"])
-    rows += listed("Matches", [f"{each['match_percent']:.1f}% of {each['name']}" for each in report["check"]["outputs"] if each["match_percent"] is not None])
-    others = [f"{counted(count, 'other node')} ({reason})" for reason, count in report["other_float_nodes"].items() if report["format"] in _FORMATS]
+    rows += listed(
+        "Matches",
+        [
+            f"{each['match_percent']:.1f}% of {each['name']}"
+            for each in report["check"]["outputs"]
+            if each["match_percent"] is not None
+        ],
+    )
+    others = [
+        f"{counted(count, 'other node')} ({reason})"
+        for reason, count in report["other_float_nodes"].items()
+        if report["format"] in _FORMATS
+    ]
     rows += listed("Float", reason_lines(by_reason(report["nodes"]), verbose) + others)
     rows += gate_rows(report)
     if not (budget := report.get("budget")):
         return [Facts(rows)]
-    rows.append(("Budget", f"{counted(len(budget['exclude']), 'layer')} back in float: {budget['float_percent']:.1f}% of MACs, of {budget['allowed_percent']:g}% allowed"))
+    rows.append(
+        (
+            "Budget",
+            f"{counted(len(budget['exclude']), 'layer')} back in float: {budget['float_percent']:.1f}% of MACs, of {budget['allowed_percent']:g}% allowed",
+        )
+    )
     flags = " ".join(f"--exclude {shlex.quote(name)}" for name in budget["exclude"])
     return [Facts(rows), "These flags, in place of --max-float, repeat it:", Code(flags)] if flags else [Facts(rows)]
 
@@ -61,7 +93,12 @@ static = Command(
     [
         options.model_argument(),
         options.output("the model", required=False),
-        options.option("--calibration", type=PATH, multiple=True, help="In place of data: a calibration file, a folder of shards or a table. Repeatable."),
+        options.option(
+            "--calibration",
+            type=PATH,
+            multiple=True,
+            help="In place of data: a calibration file, a folder of shards or a table. Repeatable.",
+        ),
         options.html(),
         *options.data(),
         *options.method(),
@@ -71,7 +108,12 @@ static = Command(
         ),
         *options.gates(
             options.eval_data(),
-            options.option("--max-float", type=float, metavar="PERCENT", help="Let up to this share of MACs go back to float to meet a gate."),
+            options.option(
+                "--max-float",
+                type=float,
+                metavar="PERCENT",
+                help="Let up to this share of MACs go back to float to meet a gate.",
+            ),
         ),
         *options.runtime(),
     ],
@@ -83,14 +125,19 @@ dynamic = Command(
     "Quantize weights, with no need for data.",
     "Matrix products run on integers, with ranges found at run time; convolutions keep float speed at a quarter of "
     "the size. Data, if given, checks the result, and with --weight-only also guides the rounding.",
-    ["quantkit quantize-dynamic bert.onnx -o int8.onnx", "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4"],
+    [
+        "quantkit quantize-dynamic bert.onnx -o int8.onnx",
+        "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4",
+    ],
     [
         options.model_argument(),
         options.output("the model", required=False),
         *options.data(),
         *options.quantization(
             options.flag("--weight-only", "Block-wise weights (MatMulNBits) between float activations."),
-            options.option("--block-size", type=int, metavar="N", help="Weights that share a scale: 16 to 256. Default: 32."),
+            options.option(
+                "--block-size", type=int, metavar="N", help="Weights that share a scale: 16 to 256. Default: 32."
+            ),
         ),
         *options.gates(options.eval_data()),
         *options.runtime(),

@@ -15,7 +15,9 @@ def size_rows(report: dict[str, Any]) -> Rows:
     before, after = report["bytes"]["float"], report["bytes"]["quantized"]
     rows = [("Size", f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})")]
     if kernels := report["integer_kernels"]:
-        rows.append(("Kernels", f"{kernels['integer']} of {counted(kernels['weighted'], 'weighted node')} run on integers"))
+        rows.append(
+            ("Kernels", f"{kernels['integer']} of {counted(kernels['weighted'], 'weighted node')} run on integers")
+        )
     return rows
 
 
@@ -27,7 +29,9 @@ def check_rows(check: dict[str, Any]) -> Rows:
         return [("Check", f"smoke test on generated inputs{how}: it loads and runs. For accuracy, pass --eval-data.")]
     rows = [("Check", f"against float on {counted(check['samples'], 'sample')}{how}")]
     if check["sqnr_db"] is not None:
-        rows.append(("SQNR", decibel_text(check["sqnr_db"]) + (" on the worst output" if len(check["outputs"]) > 1 else "")))
+        rows.append(
+            ("SQNR", decibel_text(check["sqnr_db"]) + (" on the worst output" if len(check["outputs"]) > 1 else ""))
+        )
     if check["agreement"]:
         rows.append(("Agreement", agreement_text(check["agreement"])))
     return rows
@@ -43,4 +47,7 @@ def gate_rows(report: dict[str, Any]) -> Rows:
 
 def reason_lines(groups: dict[str, list[str]], verbose: bool) -> list[str]:
     shown = None if verbose else 2
-    return [f"{', '.join(names[:shown])}{f' and {len(names) - 2} more' if names[:shown] != names else ''} ({reason})" for reason, names in groups.items()]
+    return [
+        f"{', '.join(names[:shown])}{f' and {len(names) - 2} more' if names[:shown] != names else ''} ({reason})"
+        for reason, names in groups.items()
+    ]

@@ -19,7 +19,11 @@ _COLOURS = {"error": "red", "gate missed": "red", "warning": "yellow"}
 
 
 def say(kind: str, text: str) -> None:
-    label = f"{kind}:" if os.environ.get("NO_COLOR") or kind not in _COLOURS else click.style(f"{kind}:", _COLOURS[kind], bold=True)
+    label = (
+        f"{kind}:"
+        if os.environ.get("NO_COLOR") or kind not in _COLOURS
+        else click.style(f"{kind}:", _COLOURS[kind], bold=True)
+    )
     click.echo(f"{label} {printable(text)}", file=sys.stderr)
 
 
@@ -59,8 +63,20 @@ class Terminal(Listener):
         from rich.console import Console
 
         self.close()
-        columns = (progress.TextColumn(label), progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn())
-        self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False, refresh_per_second=4)
+        columns = (
+            progress.TextColumn(label),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+        )
+        self._bar = progress.Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=4,
+        )
         self._bar.add_task(label, total=total, completed=done)
         self._bar.start()
 

@@ -117,7 +117,9 @@ def ensure_writable(destination: Path, inputs: Iterable[Path] = ()) -> None:
         if not destination.is_file():
             raise QuantkitError(f"{destination}: is not a regular file. Give the output a file name.")
         if any(source.exists() and destination.samefile(source) for source in inputs):
-            raise UsageError(f"{destination}: is an input of this command and is never overwritten. Choose another name.")
+            raise UsageError(
+                f"{destination}: is an input of this command and is never overwritten. Choose another name."
+            )
     if not destination.parent.is_dir():
         raise QuantkitError(f"{destination}: the folder {destination.parent} does not exist. Create it first.")
     with drafting(destination):

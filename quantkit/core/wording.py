@@ -11,14 +11,18 @@ def counted(number: int, noun: str) -> str:
 def size_text(size: float | None) -> str:
     if size is None:
         return "-"
-    unit, factor = next(((unit, factor) for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= factor), ("B", 1))
+    unit, factor = next(
+        ((unit, factor) for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= factor), ("B", 1)
+    )
     return f"{size / factor:.{int(factor > 1)}f} {unit}"
 
 
 def amount_text(number: int | None) -> str:
     if number is None:
         return "-"
-    unit, factor = next(((unit, factor) for unit, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if number >= factor), ("", 1))
+    unit, factor = next(
+        ((unit, factor) for unit, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if number >= factor), ("", 1)
+    )
     return f"{number / factor:.2f} {unit}" if unit else str(number)
 
 
@@ -43,7 +47,9 @@ def by_reason(nodes: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for node in nodes:
         if node["reason"] and node.get("weighted", True) and node.get("mode") != "quantized":
-            prefix = {"stored": "8-bit weights, float arithmetic: ", "dynamic": "dynamic: "}.get(node.get("mode", ""), "")
+            prefix = {"stored": "8-bit weights, float arithmetic: ", "dynamic": "dynamic: "}.get(
+                node.get("mode", ""), ""
+            )
             groups.setdefault(prefix + node["reason"], []).append(node["name"])
     return groups
 

@@ -58,7 +58,9 @@ class _ArrayFile:
                 if header.dtype.hasobject:
                     raise QuantkitError(f"{path}: holds pickled objects, which are never loaded. Save plain arrays.")
                 if max(sum(sizes.values()), header.nbytes) > LARGEST_UNPACKED:
-                    raise QuantkitError(f"{path}: unpacks to more than the limit of {LARGEST_UNPACKED >> 30} GiB. Split it.")
+                    raise QuantkitError(
+                        f"{path}: unpacks to more than the limit of {LARGEST_UNPACKED >> 30} GiB. Split it."
+                    )
                 if header.start + header.nbytes > size:
                     raise ValueError("it is shorter than its header says")
 
@@ -67,7 +69,9 @@ class _ArrayFile:
         try:
             yield
         except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-            raise QuantkitError(f"{self.path}: is not a readable array file ({one_line(error, 100)}). Save it again with numpy.") from error
+            raise QuantkitError(
+                f"{self.path}: is not a readable array file ({one_line(error, 100)}). Save it again with numpy."
+            ) from error
 
     @contextmanager
     def _open(self, key: str) -> Iterator[IO[bytes]]:
@@ -88,7 +92,9 @@ class _ArrayFile:
             source = self.path if self.path.suffix.lower() == ".npy" else self._unpack(key)
             with self._lock:
                 # The mapping is dropped with each row, so that memory does not grow with the file.
-                mapped = np.memmap(source, header.dtype, "r", header.start, header.shape, "F" if header.fortran else "C")
+                mapped = np.memmap(
+                    source, header.dtype, "r", header.start, header.shape, "F" if header.fortran else "C"
+                )
             return np.array(mapped[index])
 
     def _unpack(self, key: str) -> IO[bytes]:
@@ -114,7 +120,9 @@ def array_items(path: Path, name: str, specs: Sequence[InputSpec], alone: bool) 
     file = _ArrayFile(path)
     if "" in file.headers and len(specs) > 1:
         wanted = ", ".join(spec.name for spec in specs)
-        raise QuantkitError(f"{path}: holds one array, but the model has the inputs {wanted}. Use .npz files with those keys.")
+        raise QuantkitError(
+            f"{path}: holds one array, but the model has the inputs {wanted}. Use .npz files with those keys."
+        )
     keys = match_names(str(path), list(file.headers), specs)
     shapes = {spec: file.headers[keys[spec.name]].shape for spec in specs}
     counts = {shape[:1] for shape in shapes.values()}
@@ -125,17 +133,25 @@ def array_items(path: Path, name: str, specs: Sequence[InputSpec], alone: bool) 
     elif all(_takes(spec, shape) for spec, shape in shapes.items()):
         return [Item(name, partial(_load, file, keys, specs, None))]
     if not stacked:
-        misfit = next((spec for spec, shape in shapes.items() if not _takes(spec, shape) and not _takes(spec, shape[1:])), None)
+        misfit = next(
+            (spec for spec, shape in shapes.items() if not _takes(spec, shape) and not _takes(spec, shape[1:])), None
+        )
         if misfit is not None:
             raise mismatch(str(path), misfit, shapes[misfit])
         lengths = ", ".join(f"{spec.name} {shape[0] if shape else 1}" for spec, shape in shapes.items())
-        raise QuantkitError(f"{path}: its arrays hold different numbers of samples ({lengths}). Stack the same number in each.")
+        raise QuantkitError(
+            f"{path}: its arrays hold different numbers of samples ({lengths}). Stack the same number in each."
+        )
     is_row = not all(spec.fits(shape[1:]) for spec, shape in shapes.items())
     return [Item(f"{name}[{row}]", partial(_load, file, keys, specs, row), is_row) for row in range(counts.pop()[0])]
 
 
 def _takes(spec: InputSpec, shape: tuple[int, ...]) -> bool:
-    return spec.fits(shape) or spec.fits((spec.batch, *shape)) or (shape[:1] == (1,) and spec.fits((spec.batch, *shape[1:])))
+    return (
+        spec.fits(shape)
+        or spec.fits((spec.batch, *shape))
+        or (shape[:1] == (1,) and spec.fits((spec.batch, *shape[1:])))
+    )
 
 
 def with_batch_axes(feed: Feed, specs: Sequence[InputSpec]) -> Feed:
@@ -144,7 +160,9 @@ def with_batch_axes(feed: Feed, specs: Sequence[InputSpec]) -> Feed:
 
 
 def _load(file: _ArrayFile, keys: dict[str, str], specs: Sequence[InputSpec], row: int | None) -> Feed:
-    return with_batch_axes({name: file.whole(key) if row is None else file.row(key, row) for name, key in keys.items()}, specs)
+    return with_batch_axes(
+        {name: file.whole(key) if row is None else file.row(key, row) for name, key in keys.items()}, specs
+    )
 
 
 def onnx_test_item(folder: Path, name: str, specs: Sequence[InputSpec]) -> Item:

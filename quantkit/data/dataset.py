@@ -45,12 +45,18 @@ class Dataset:
     def spread(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
         total = len(self.samples)
-        return self if total <= count else replace(self, samples=[self.samples[index * total // count] for index in range(count)])
+        return (
+            self
+            if total <= count
+            else replace(self, samples=[self.samples[index * total // count] for index in range(count)])
+        )
 
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The samples to fit on, and a seeded choice that is kept from them."""
         chosen = set(random.Random(seed).sample(range(len(self.samples)), held_out))
-        kept, apart = ([sample for index, sample in enumerate(self.samples) if (index in chosen) == side] for side in (False, True))
+        kept, apart = (
+            [sample for index, sample in enumerate(self.samples) if (index in chosen) == side] for side in (False, True)
+        )
         return replace(self, samples=kept), replace(self, samples=apart)
 
 

@@ -14,7 +14,9 @@ _SEQUENCE_LENGTH = 32
 
 def generated_shape(spec: InputSpec) -> tuple[int, ...]:
     if spec.shape is None:
-        raise QuantkitError(f"The input {spec.name!r} has no declared shape. Give one with --input-shape {spec.name}=1x3x224x224.")
+        raise QuantkitError(
+            f"The input {spec.name!r} has no declared shape. Give one with --input-shape {spec.name}=1x3x224x224."
+        )
     image = len(spec.shape) == 4 and bool({spec.shape[1], spec.shape[3]} & {1, 3})
     free = _IMAGE_SIDE if image else _SEQUENCE_LENGTH
     return tuple(size if size is not None else free if axis else 1 for axis, size in enumerate(spec.shape))

@@ -75,13 +75,24 @@ def to_array(image: Image.Image, recipe: Recipe) -> Array:
     if place.width * place.height > 64 * rows * columns:
         # Of a very long image, only the part that survives the crop is resized.
         ratio = image.width / place.width, image.height / place.height
-        box = -place.left * ratio[0], -place.top * ratio[1], (columns - place.left) * ratio[0], (rows - place.top) * ratio[1]
-        canvas = image.resize((columns, rows), method, (box[0], box[1], min(box[2], image.width), min(box[3], image.height)))
+        box = (
+            -place.left * ratio[0],
+            -place.top * ratio[1],
+            (columns - place.left) * ratio[0],
+            (rows - place.top) * ratio[1],
+        )
+        canvas = image.resize(
+            (columns, rows), method, (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
+        )
     else:
         canvas = Image.new(image.mode, (columns, rows), (recipe.pad,) * len(image.mode))
         canvas.paste(image.resize((place.width, place.height), method), (place.left, place.top))
-    planes = np.stack([np.asarray(band) for band in canvas.split()[:: -1 if recipe.color == "bgr" else 1]]).astype(np.float32)
-    scale, mean, std = (np.array(step, np.float32).reshape(-1, 1, 1) for step in (recipe.scale, recipe.mean, recipe.std))
+    planes = np.stack([np.asarray(band) for band in canvas.split()[:: -1 if recipe.color == "bgr" else 1]]).astype(
+        np.float32
+    )
+    scale, mean, std = (
+        np.array(step, np.float32).reshape(-1, 1, 1) for step in (recipe.scale, recipe.mean, recipe.std)
+    )
     planes *= scale
     planes -= mean
     planes /= std
@@ -118,7 +129,11 @@ class ImageReader:
         return {name: array if name in unbatched else array[None] for name, array in feed.items()}
 
     def _skip(self, path: Path, error: Exception) -> None:
-        cause = "it is not an image of a known format" if isinstance(error, Image.UnidentifiedImageError) else one_line(error, 100)
+        cause = (
+            "it is not an image of a known format"
+            if isinstance(error, Image.UnidentifiedImageError)
+            else one_line(error, 100)
+        )
         with self._lock:
             self.skipped.add(path)
             warn(f"{path}: skipped: {cause.rstrip('.')}.")

@@ -40,7 +40,9 @@ def iterable_items(source: Any, specs: Sequence[InputSpec], limit: int | None) -
     if hasattr(source, "get_next"):
         source = iter(source.get_next, None)
     if isinstance(source, Mapping | str | np.ndarray) or not isinstance(source, Iterable):
-        raise QuantkitError(f"The data is a {type(source).__name__}. Pass a list or other iterable of dicts of input name to array.")
+        raise QuantkitError(
+            f"The data is a {type(source).__name__}. Pass a list or other iterable of dicts of input name to array."
+        )
     spool, items = _Spool(), []
     for index, given in enumerate(islice(source, limit)):
         name = f"sample {index}"

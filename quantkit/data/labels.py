@@ -33,7 +33,9 @@ def class_labels(path: Path, names: Sequence[str], classes: Sequence[str]) -> li
         found = next((short[form] for form in _forms(name) if form in short), set())
         if len(found) != 1:
             problem = "different labels" if found else "no label"
-            raise QuantkitError(f"{path}: has {problem} for {name!r}. Give each sample one, under its path within the data folder.")
+            raise QuantkitError(
+                f"{path}: has {problem} for {name!r}. Give each sample one, under its path within the data folder."
+            )
         labels += found
     return labels
 
@@ -47,17 +49,27 @@ def _forms(name: str) -> list[str]:
 
 
 def _from_folders(root: Path, classes: Sequence[str]) -> dict[str, int]:
-    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not entry.name.startswith((".", "__")))
+    folders = sorted(
+        entry.name for entry in root.iterdir() if entry.is_dir() and not entry.name.startswith((".", "__"))
+    )
     if not folders:
-        raise QuantkitError(f"{root}: has no class folders. Pass a folder with one for each class, or a CSV of file and class.")
+        raise QuantkitError(
+            f"{root}: has no class folders. Pass a folder with one for each class, or a CSV of file and class."
+        )
     if all(name in classes for name in folders):
         numbers = [classes.index(name) for name in folders]
     elif all(name.isdecimal() for name in folders):
         numbers = list(map(int, folders))
     else:
         numbers = list(range(len(folders)))
-        note(f"Classes are numbered by their folders' sorted names, {folders[0]!r} as 0 to {folders[-1]!r} as {numbers[-1]}.")
-    return {f"{folder}/{name}": number for folder, number in zip(folders, numbers, strict=True) for name in find_files(root / folder)}
+        note(
+            f"Classes are numbered by their folders' sorted names, {folders[0]!r} as 0 to {folders[-1]!r} as {numbers[-1]}."
+        )
+    return {
+        f"{folder}/{name}": number
+        for folder, number in zip(folders, numbers, strict=True)
+        for name in find_files(root / folder)
+    }
 
 
 def _class_number(cell: str, classes: Sequence[str]) -> int | None:
@@ -79,12 +91,18 @@ def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dic
         except csv.Error:
             continue
         for column in range(min(max(map(len, rows), default=0), 64)):
-            found = {row[column] for row in rows if len(row) > max(column, 1) and row[column] and wanted & set(_forms(row[column]))}
+            found = {
+                row[column]
+                for row in rows
+                if len(row) > max(column, 1) and row[column] and wanted & set(_forms(row[column]))
+            }
             if len(found) > best[0]:
                 best = len(found), rows, column
     count, rows, key = best
     if not count:
-        raise QuantkitError(f"{path}: names none of the samples, such as {names[0]!r}. It needs a column of file names and one of classes.")
+        raise QuantkitError(
+            f"{path}: names none of the samples, such as {names[0]!r}. It needs a column of file names and one of classes."
+        )
     listed = [index for index, row in enumerate(rows) if len(row) > key and row[key] and wanted & set(_forms(row[key]))]
     column = _label_column(path, rows, listed, key, classes)
     labels: dict[str, int] = {}
@@ -93,7 +111,9 @@ def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dic
         cell = row[column] if column < len(row) else ""
         number = _class_number(cell, classes)
         if number is None:
-            raise QuantkitError(f"{path}, line {index + 1}: {cell!r} is not a class number. Write the index of the model's output, from 0.")
+            raise QuantkitError(
+                f"{path}, line {index + 1}: {cell!r} is not a class number. Write the index of the model's output, from 0."
+            )
         if labels.setdefault(row[key], number) != number:
             raise QuantkitError(f"{path}, line {index + 1}: {row[key]!r} has two different labels. Keep one.")
     return labels
@@ -104,7 +124,9 @@ def _label_column(path: Path, rows: list[list[str]], listed: list[int], key: int
     filled = [column for column, cell in enumerate(first) if cell and column != key]
     numeric = [column for column in filled if _class_number(first[column], classes) is not None] or filled
     above = [row for row in rows[: listed[0]] if len(row) >= len(first)]
-    headed = [column for column in numeric if any(word in row[column].lower() for row in above for word in _LABEL_HEADINGS)]
+    headed = [
+        column for column in numeric if any(word in row[column].lower() for row in above for word in _LABEL_HEADINGS)
+    ]
     if len(choice := headed or numeric) != 1:
         raise QuantkitError(f"{path}: it is not clear which column holds the classes. Head that column `label`.")
     return choice[0]
@@ -113,7 +135,9 @@ def _label_column(path: Path, rows: list[list[str]], listed: list[int], key: int
 def box_labels(folder: Path, names: Sequence[str], dataset: Dataset) -> list[Array]:
     """For each image, rows of class, centre x, centre y, width and height in the model's input. No file means no objects."""
     if not folder.is_dir() or dataset.recipe is None:
-        raise QuantkitError(f"{folder}: a detector needs images as --data, and as --labels a folder of YOLO .txt files.")
+        raise QuantkitError(
+            f"{folder}: a detector needs images as --data, and as --labels a folder of YOLO .txt files."
+        )
     paths = [[folder / each.with_suffix(".txt") for each in (Path(name), Path(Path(name).name))] for name in names]
     files = [next((path for path in choices if path.is_file()), None) for choices in paths]
     if not any(files):
@@ -122,13 +146,20 @@ def box_labels(folder: Path, names: Sequence[str], dataset: Dataset) -> list[Arr
     for name, file in zip(names, files, strict=True):
         place = placement(dataset.recipe, *upright_size(dataset.files[name]))
         rows = np.array([_box(file, number, line) for number, line in read_lines(file)] if file else []).reshape(-1, 5)
-        labels.append(rows * [1, place.width, place.height, place.width, place.height] + [0, place.left, place.top, 0, 0])
+        labels.append(
+            rows * [1, place.width, place.height, place.width, place.height] + [0, place.left, place.top, 0, 0]
+        )
     return labels
 
 
 def _box(file: Path, number: int, line: str) -> list[float]:
     try:
-        label, *numbers = map(float, re.split(r"[\s;]+", line.replace(",", ".")) if re.search(r"[\s;]", line) and "." not in line else re.split(r"[\s,;]+", line))
+        label, *numbers = map(
+            float,
+            re.split(r"[\s;]+", line.replace(",", "."))
+            if re.search(r"[\s;]", line) and "." not in line
+            else re.split(r"[\s,;]+", line),
+        )
     except ValueError:
         label, numbers = -1, []
     if len(numbers) >= 6 and len(numbers) % 2 == 0:  # an outline, as in segmentation labels

@@ -36,7 +36,9 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
-        fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+        fields: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+        }
         return cls(**fields)
 
     def describe(self) -> str:
@@ -112,7 +114,9 @@ def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
         if key not in steps and color != base.color and len(values) == 3:
             values = (float(np.mean(values)),) if color == "gray" else values[::-1]
         if len(values) not in (1, count) or not np.isfinite(values).all() or (key != "mean" and 0 in values):
-            raise UsageError(f"--{key} takes one finite number{'' if key == 'mean' else ' other than zero'}, or one for each of the {count} channels.")
+            raise UsageError(
+                f"--{key} takes one finite number{'' if key == 'mean' else ' other than zero'}, or one for each of the {count} channels."
+            )
         numbers[key] = values
     return replace(base, **{**steps, **numbers, "size": size, "layout": layout, "color": color})
 
@@ -125,7 +129,7 @@ def _pair(size: Any) -> tuple[int, int]:
 def _inherited(metadata: Mapping[str, str], folder: Path | None, recorded: Recipe | None) -> tuple[Recipe, str] | None:
     if recorded:
         return recorded, "the calibration file"
-    if "stride" in metadata and "names" in metadata or metadata.get("author") == "Ultralytics":
+    if ("stride" in metadata and "names" in metadata) or metadata.get("author") == "Ultralytics":
         return _from_ultralytics(metadata), "the model's Ultralytics metadata"
     # Hub repositories keep their exports in onnx/, one level below the configuration.
     for place in (folder, folder.parent if folder.name == "onnx" else folder) if folder else ():
@@ -133,7 +137,9 @@ def _inherited(metadata: Mapping[str, str], folder: Path | None, recorded: Recip
             try:
                 return _from_hugging_face(read_json(path)), path.name
             except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
-                raise QuantkitError(f"{path}: its image settings cannot be read ({error!r}). Pass --preset, or single steps.") from error
+                raise QuantkitError(
+                    f"{path}: its image settings cannot be read ({error!r}). Pass --preset, or single steps."
+                ) from error
     return None
 
 
@@ -163,5 +169,7 @@ def _from_hugging_face(config: dict[str, Any]) -> Recipe:
     scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
     recipe = replace(recipe, scale=(float(scale),), color="bgr" if config.get("do_flip_channel_order") else "rgb")
     if config.get("do_normalize", "image_mean" in config):
-        recipe = replace(recipe, mean=tuple(np.atleast_1d(config["image_mean"])), std=tuple(np.atleast_1d(config["image_std"])))
+        recipe = replace(
+            recipe, mean=tuple(np.atleast_1d(config["image_mean"])), std=tuple(np.atleast_1d(config["image_std"]))
+        )
     return recipe

@@ -59,7 +59,9 @@ def _load_batch(items: Sequence[Item], size: int, specs: Sequence[InputSpec]) ->
     for spec in specs:
         parts = [row[spec.name] for row in rows[: spec.batch if size > 1 else 1]]
         if len({part.shape for part in parts}) > 1:
-            raise QuantkitError(f"{items[0].name}: its batch of {size} holds different shapes for {spec.name!r}. Pad them to one.")
+            raise QuantkitError(
+                f"{items[0].name}: its batch of {size} holds different shapes for {spec.name!r}. Pad them to one."
+            )
         array = np.concatenate(parts) if len(parts) > 1 else parts[0]
         if not spec.fits(array.shape):
             raise mismatch(items[0].name, spec, array.shape)

@@ -46,7 +46,9 @@ def text_items(path: Path, tokenizer_path: Path, specs: Sequence[InputSpec]) -> 
 def _field(spec: InputSpec, inputs: int) -> str:
     field = next((field for word, field in _FIELDS if word in spec.name.lower()), "ids" if inputs == 1 else None)
     if field is None:
-        raise QuantkitError(f"A tokenizer gives ids, masks and token types, but not the input {spec.name!r}. Use --reader.")
+        raise QuantkitError(
+            f"A tokenizer gives ids, masks and token types, but not the input {spec.name!r}. Use --reader."
+        )
     return field
 
 
@@ -65,4 +67,6 @@ def _tokenizer(path: Path, settings: Any, length: int | None) -> Any:
         tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(longest)
         return tokenizer.compile()
     except Exception as error:  # the library raises plain Exception
-        raise QuantkitError(f"{path}: is not a tokenizer.json ({one_line(error, 100)}). Pass the model's own.") from error
+        raise QuantkitError(
+            f"{path}: is not a tokenizer.json ({one_line(error, 100)}). Pass the model's own."
+        ) from error

@@ -20,25 +20,49 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
         _write_lstm(wiring, layer)
         return
     source = layer.source
-    codes, scale, zero_point = wiring.shared_node(node, "DynamicQuantizeLinear", [source], f"{source.name}_quantized", 3).outputs
+    codes, scale, zero_point = wiring.shared_node(
+        node, "DynamicQuantizeLinear", [source], f"{source.name}_quantized", 3
+    ).outputs
     weights, weight_scale, weight_zero = wiring.weight_constants(layer.weight, node)
     if op(node) == "Attention":
-        inputs = [codes, weights, input_of(node, 2), scale, weight_scale, optional_input(node, 3), zero_point, weight_zero, optional_input(node, 4)]
+        inputs = [
+            codes,
+            weights,
+            input_of(node, 2),
+            scale,
+            weight_scale,
+            optional_input(node, 3),
+            zero_point,
+            weight_zero,
+            optional_input(node, 4),
+        ]
         settings = {key: found for key, found in node.attributes.items() if key != "qkv_hidden_sizes"}
         wiring.take_over(node, editor.node("QAttention", inputs, name, settings, MICROSOFT, len(node.outputs)))
         return
     bias = optional_input(node, 2)
     if op(node) == "Conv":
-        product = editor.node("ConvInteger", [codes, weights, zero_point, wiring.zero_points(layer.weight, ())], f"{name}_sums", dict(node.attributes))
+        product = editor.node(
+            "ConvInteger",
+            [codes, weights, zero_point, wiring.zero_points(layer.weight, ())],
+            f"{name}_sums",
+            dict(node.attributes),
+        )
         per_channel = editor.constant(np.array([-1, *[1] * len(layer.kernel)]), f"{name}_channels")
-        weight_scale, bias = (value and editor.before(node, "Reshape", [value, per_channel], f"{name}_shaped") for value in (weight_scale, bias))  # type: ignore[assignment]
+        weight_scale, bias = (
+            value and editor.before(node, "Reshape", [value, per_channel], f"{name}_shaped")
+            for value in (weight_scale, bias)
+        )  # type: ignore[assignment]
     else:
         if attribute(node, "transB"):
-            weights = wiring.shared_node(node, "Transpose", [weights], f"{weights.name}_transposed", perm=[1, 0]).outputs[0]
+            weights = wiring.shared_node(
+                node, "Transpose", [weights], f"{weights.name}_transposed", perm=[1, 0]
+            ).outputs[0]
         product = editor.node("MatMulInteger", [codes, weights, zero_point, weight_zero], f"{name}_sums")
     # The runtime fuses exactly this pattern into one kernel.
     sums = editor.before(node, "Cast", [insert(node, product)], f"{name}_float", to=ir.DataType.FLOAT)
-    result = editor.before(node, "Mul", [sums, editor.before(node, "Mul", [scale, weight_scale], f"{name}_scales")], f"{name}_scaled")
+    result = editor.before(
+        node, "Mul", [sums, editor.before(node, "Mul", [scale, weight_scale], f"{name}_scales")], f"{name}_scaled"
+    )
     wiring.supersede(node.outputs[0], editor.before(node, "Add", [result, bias], f"{name}_biased") if bias else result)
     product.name, node.name = name, None
 
@@ -50,19 +74,39 @@ def _write_lstm(wiring: Wiring, layer: Layer) -> None:
         codes = np.ascontiguousarray(weight.tensor(wiring.quantized(weight).codes).swapaxes(1, 2))
         scales = wiring.weight_scales(weight)
         scales = scales.reshape(len(codes), -1) if scales.ndim else np.full(len(codes), scales)
-        inputs[weight.slot] = wiring.constant((weight.value, "lstm"), wiring.typed(codes), f"{weight.value.name}_quantized")
-        inputs += [wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"), wiring.zero_points(weight, scales.shape)]
+        inputs[weight.slot] = wiring.constant(
+            (weight.value, "lstm"), wiring.typed(codes), f"{weight.value.name}_quantized"
+        )
+        inputs += [
+            wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"),
+            wiring.zero_points(weight, scales.shape),
+        ]
     settings = {key: found for key, found in node.attributes.items() if key != "layout"}
-    wiring.take_over(node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs)))
+    wiring.take_over(
+        node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs))
+    )
 
 
 def write_blocks(wiring: Wiring, layer: Layer) -> None:
     node, weight = layer.node, layer.weight
     blocks = wiring.parameters.weights[weight.value]
     assert isinstance(blocks, BlockWeight)
-    parts = {"quantized": _packed(blocks.codes, blocks.bits), "scale": blocks.scales, "zero_point": _packed(blocks.zero_points, blocks.bits)}
-    inputs = [layer.source, *(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items())]
-    settings = {"K": weight.columns, "N": weight.rows, "bits": blocks.bits, "block_size": blocks.codes.shape[-1], "accuracy_level": _INT8_COMPUTE}
+    parts = {
+        "quantized": _packed(blocks.codes, blocks.bits),
+        "scale": blocks.scales,
+        "zero_point": _packed(blocks.zero_points, blocks.bits),
+    }
+    inputs = [
+        layer.source,
+        *(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()),
+    ]
+    settings = {
+        "K": weight.columns,
+        "N": weight.rows,
+        "bits": blocks.bits,
+        "block_size": blocks.codes.shape[-1],
+        "accuracy_level": _INT8_COMPUTE,
+    }
     product = wiring.editor.node("MatMulNBits", inputs, name_of(node), settings, MICROSOFT)
     wiring.take_over(node, product)
     if (bias := optional_input(node, 2)) is not None:

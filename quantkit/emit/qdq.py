@@ -14,7 +14,9 @@ def write_qdq(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]) -> N
             codes, scales = bias
             inputs = [codes, editor.constant(np.asarray(scales), f"{codes.name}_scale")]
             axis = {"axis": 0} if scales.ndim else {}
-            node.replace_input_with(2, editor.before(node, "DequantizeLinear", inputs, f"{node.name}_bias_dequantized", **axis))
+            node.replace_input_with(
+                2, editor.before(node, "DequantizeLinear", inputs, f"{node.name}_bias_dequantized", **axis)
+            )
         node.replace_input_with(1, wiring.dequantized_weight(layer.weight, node))
     for slot in plan.grid_inputs[node]:
         node.replace_input_with(slot, wiring.dequantized(input_of(node, slot), node))

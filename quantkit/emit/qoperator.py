@@ -16,7 +16,9 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     sources = [input_of(node, slot) for slot in wiring.plan.grid_inputs[node]]
     operands = [part for value in sources for part in (wiring.codes(value, node), *wiring.grid_constants(value))]
     result = wiring.grid_constants(outputs[0]) if outputs else []
-    attributes = {name: found for name, found in node.attributes.items() if (kind, name) != ("AveragePool", "dilations")}
+    attributes = {
+        name: found for name, found in node.attributes.items() if (kind, name) != ("AveragePool", "dilations")
+    }
     inputs: list[ir.Value | None]
     if (layer := wiring.plan.layers.get(node)) is not None:
         weights = wiring.weight_constants(layer.weight, node)
@@ -37,7 +39,9 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     else:
         op_type, domain = f"QLinear{kind}", MICROSOFT
         inputs = [*result, *operands] if kind == "Concat" else [*operands, *result]
-    fused = wiring.editor.node(op_type, inputs, f"{(outputs or node.outputs)[0].name}_quantized", attributes, domain, len(node.outputs))
+    fused = wiring.editor.node(
+        op_type, inputs, f"{(outputs or node.outputs)[0].name}_quantized", attributes, domain, len(node.outputs)
+    )
     insert(node, fused)
     fused.name, node.name = name_of(node), None
     for output, codes in zip(outputs, fused.outputs, strict=False):

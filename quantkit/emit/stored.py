@@ -45,5 +45,8 @@ def _write_gather(wiring: Wiring, layer: Layer) -> None:
     rows = editor.before(node, "Gather", [wiring.weight_codes(layer.weight, node), indices], f"{node.name}_codes")
     if wiring.weight_scales(layer.weight).ndim:
         scales = editor.before(node, "Gather", [scales, indices], f"{node.name}_scales")
-    wiring.supersede(node.outputs[0], editor.before(node, "Mul", [_as_floats(wiring, rows, node), scales], f"{node.name}_dequantized"))
+    wiring.supersede(
+        node.outputs[0],
+        editor.before(node, "Mul", [_as_floats(wiring, rows, node), scales], f"{node.name}_dequantized"),
+    )
     rows.producer().name, node.name = node.name, None  # type: ignore[union-attr]

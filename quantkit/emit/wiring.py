@@ -54,7 +54,9 @@ class Wiring:
             return self.written[value]
         if is_constant(value):
             return self.constant((value, "grid"), self.grid(value).quantize(array_of(value)), f"{value.name}_quantized")
-        return self.shared_node(anchor, "QuantizeLinear", [value, *self.grid_constants(value)], f"{value.name}_quantized").outputs[0]
+        return self.shared_node(
+            anchor, "QuantizeLinear", [value, *self.grid_constants(value)], f"{value.name}_quantized"
+        ).outputs[0]
 
     def dequantized(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
         inputs = [self.codes(value, anchor), *self.grid_constants(value)]
@@ -68,7 +70,9 @@ class Wiring:
         codes.type, codes.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(self.grid(value).dtype))), value.shape
         if value.is_graph_output():
             assert isinstance(value.graph, ir.Graph)
-            result = self.editor.before(value.graph, "DequantizeLinear", [codes, *self.grid_constants(value)], f"{value.name}_dequantized")
+            result = self.editor.before(
+                value.graph, "DequantizeLinear", [codes, *self.grid_constants(value)], f"{value.name}_dequantized"
+            )
             uses, name = list(value.uses()), name_of(value)
             hand_on(value, result)
             value.name = self.editor.value_names.fresh(f"{name}_unrounded")
@@ -96,9 +100,15 @@ class Wiring:
         """The codes in the shape that the node reads. Tied weights are stored once, and transposed at load."""
         key, name = (weight.value, "codes"), f"{weight.value.name}_quantized"
         if key not in self._constants:
-            self.constant(key, self.typed(self.plan.formats[weight.value].weight.tensor(self.quantized(weight).codes)), name)
+            self.constant(
+                key, self.typed(self.plan.formats[weight.value].weight.tensor(self.quantized(weight).codes)), name
+            )
         codes = self._constants[key]
-        return self.shared_node(anchor, "Transpose", [codes], f"{name}_transposed", perm=[1, 0]).outputs[0] if weight.transposed else codes
+        return (
+            self.shared_node(anchor, "Transpose", [codes], f"{name}_transposed", perm=[1, 0]).outputs[0]
+            if weight.transposed
+            else codes
+        )
 
     def typed(self, codes: Array) -> Array:
         return codes.view(np.uint8) ^ np.uint8(_UNSIGNED_OFFSET) if self.plan.scheme.weight_type == "uint8" else codes
@@ -110,7 +120,9 @@ class Wiring:
 
     def zero_points(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         """Each weight has its own: `session.x64quantprecision` cannot load a model that shares them."""
-        return self.constant((weight.value, "zeros", shape), self.typed(np.zeros(shape, np.int8)), f"{weight.value.name}_zero_point")
+        return self.constant(
+            (weight.value, "zeros", shape), self.typed(np.zeros(shape, np.int8)), f"{weight.value.name}_zero_point"
+        )
 
     def weight_constants(self, weight: Weight, anchor: ir.Node) -> list[ir.Value]:
         scales = self.weight_scales(weight)
@@ -120,7 +132,9 @@ class Wiring:
     def dequantized_weight(self, weight: Weight, anchor: ir.Node) -> ir.Value:
         axis = {"axis": weight.order[0] ^ weight.transposed} if self.plan.formats[weight.value].per_channel else {}
         inputs = self.weight_constants(weight, anchor)
-        return self.shared_node(anchor, "DequantizeLinear", inputs, f"{weight.value.name}_dequantized", 1, **axis).outputs[0]
+        return self.shared_node(
+            anchor, "DequantizeLinear", inputs, f"{weight.value.name}_dequantized", 1, **axis
+        ).outputs[0]
 
     def integer_bias(self, layer: Layer) -> tuple[ir.Value, Array] | None:
         """A constant bias as int32 on the scale of the accumulator, and that scale."""
@@ -129,7 +143,9 @@ class Wiring:
             return None
         values = array_of(bias).astype(np.float64)
         scales = np.float32(self.grid(input_of(layer.node)).scale) * self.weight_scales(layer.weight)
-        scales = np.resize(scales, values.shape) if scales.ndim else scales  # a grouped ConvTranspose repeats its scales
+        scales = (
+            np.resize(scales, values.shape) if scales.ndim else scales
+        )  # a grouped ConvTranspose repeats its scales
         limits = np.iinfo(np.int32)
         codes = np.clip(np.rint(values / scales), limits.min, limits.max).astype(np.int32)
         return self.editor.constant(codes, f"{bias.name}_quantized"), scales

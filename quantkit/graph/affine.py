@@ -58,7 +58,12 @@ def as_affine(node: ir.Node | None, rank: int, channels: int) -> Affine | None:
     number = np.broadcast_to(array_of(constant).astype(np.float64).reshape(-1), channels)
     one, zero = np.ones(channels), np.zeros(channels)
     with np.errstate(all="ignore"):
-        forms = {"Add": (one, number), "Sub": (-one, number) if first else (one, -number), "Mul": (number, zero), "Div": (1 / number, zero)}
+        forms = {
+            "Add": (one, number),
+            "Sub": (-one, number) if first else (one, -number),
+            "Mul": (number, zero),
+            "Div": (1 / number, zero),
+        }
     return _if_finite(Affine(source, *forms[op(node)]))
 
 
@@ -121,9 +126,17 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
     shape, groups = dims(input_of(conv, 1)), attribute(conv, "group", 1)
     while step := as_affine(leader := input_of(conv).producer(), len(shape), shape[1] * groups):
         # Padding is added after the shift, so a padded convolution cannot take one over.
-        if sole_reader(input_of(conv)) is not conv or len(input_of(conv).uses()) > 1 or (step.shift.any() and is_padded(conv)):
+        if (
+            sole_reader(input_of(conv)) is not conv
+            or len(input_of(conv).uses()) > 1
+            or (step.shift.any() and is_padded(conv))
+        ):
             return
-        if step.source.shape is None or len(step.source.shape) != len(shape) or step.source.shape[1] != shape[1] * groups:
+        if (
+            step.source.shape is None
+            or len(step.source.shape) != len(shape)
+            or step.source.shape[1] != shape[1] * groups
+        ):
             return  # the constant may be what broadcasts the source to this shape
         assert leader is not None
         weight = array_of(input_of(conv, 1))
@@ -138,8 +151,15 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
 def channel_scaling(node: ir.Node, axes: dict[ir.Value, int], ranks: tuple[int, ...]) -> Affine | None:
     """The affine part of a node on a feature map that a depthwise convolution could compute. A HardSigmoid then clips."""
     source = next((value for value in node.inputs[:2] if value is not None and not is_constant(value)), None)
-    if source is None or axes.get(source) != 1 or rank_of(source) not in ranks or not (channels := size_along(source, 1)):
+    if (
+        source is None
+        or axes.get(source) != 1
+        or rank_of(source) not in ranks
+        or not (channels := size_along(source, 1))
+    ):
         return None
     if op(node) == "HardSigmoid":
-        return Affine(source, np.full(channels, attribute(node, "alpha", 0.2)), np.full(channels, attribute(node, "beta", 0.5)))
+        return Affine(
+            source, np.full(channels, attribute(node, "alpha", 0.2)), np.full(channels, attribute(node, "beta", 0.5))
+        )
     return as_affine(node, rank_of(source) or 0, channels)

@@ -4,7 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.editor import Editor, insert, replace
-from quantkit.graph.nodes import array_of, attribute, dims, inherit_names, inherit_type, input_of, is_constant, name_of, op, optional_input, rank_of
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    dims,
+    inherit_names,
+    inherit_type,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    optional_input,
+    rank_of,
+)
 
 _ACTIVATION_PARAMETERS = {"Relu": (), "Sigmoid": (), "Tanh": (), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip": ()}  # fmt: skip
 
@@ -43,7 +55,9 @@ def _unfuse_activation(editor: Editor, node: ir.Node) -> None:
     for name in [name for name in node.attributes if name.startswith("activation")]:
         del node.attributes[name]
     bounds = [editor.constant(np.float32(bound), f"{node.name}_bound") for bound in parameters if kind == "Clip"]
-    editor.after(node.outputs[0], kind, bounds, kind, **dict(zip(_ACTIVATION_PARAMETERS[kind], parameters, strict=False)))
+    editor.after(
+        node.outputs[0], kind, bounds, kind, **dict(zip(_ACTIVATION_PARAMETERS[kind], parameters, strict=False))
+    )
     if (residual := optional_input(node, 3)) is not None:
         editor.after(node.outputs[0], "Add", [residual], "sum")
         node.resize_inputs(3)
@@ -53,7 +67,11 @@ def _unfuse_activation(editor: Editor, node: ir.Node) -> None:
 
 def _unfuse_matmul(editor: Editor, node: ir.Node) -> None:
     weight = input_of(node, 1)
-    if not is_constant(weight) or len(dims(weight)) != 2 or any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB")):
+    if (
+        not is_constant(weight)
+        or len(dims(weight)) != 2
+        or any(attribute(node, name) for name in ("transA", "transBatchA", "transBatchB"))
+    ):
         return
     array = array_of(weight) * np.float32(attribute(node, "alpha", 1.0))
     editor.set_input(node, 1, array.T if attribute(node, "transB") else array, name_of(weight))
@@ -81,6 +99,8 @@ def _plain_gemm(editor: Editor, node: ir.Node) -> None:
             editor.set_input(node, 2, row, name_of(bias))
         return
     if beta != 1:
-        bias = editor.before(node, "Mul", [bias, editor.constant(np.float32(beta), f"{node.name}_beta")], f"{node.name}_addend")
+        bias = editor.before(
+            node, "Mul", [bias, editor.constant(np.float32(beta), f"{node.name}_beta")], f"{node.name}_addend"
+        )
     editor.after(node.outputs[0], "Add", [bias], "sum")
     node.resize_inputs(2)

@@ -69,7 +69,9 @@ class Editor:
         """Add a node before another, or at the end of a graph."""
         return insert(anchor, self.node(op_type, inputs, name, attributes))
 
-    def after(self, value: ir.Value, op_type: str, inputs: Sequence[ir.Value | None], role: str, **attributes: Any) -> ir.Node:
+    def after(
+        self, value: ir.Value, op_type: str, inputs: Sequence[ir.Value | None], role: str, **attributes: Any
+    ) -> ir.Node:
         """Put a node behind a value's producer. The value, with its name and its readers, is now that node's output."""
         producer = value.producer()
         assert producer is not None

@@ -54,9 +54,15 @@ def _stays(node: ir.Node) -> bool:
     if not is_constant(source):
         return False
     if op(node) == "Transpose":
-        tied = len(dims(source)) == 2 and len(source.consumers()) > 1 and list(attribute(node, "perm", (1, 0))) == [1, 0]
+        tied = (
+            len(dims(source)) == 2 and len(source.consumers()) > 1 and list(attribute(node, "perm", (1, 0))) == [1, 0]
+        )
         return tied and all(op(reader) in ("MatMul", "Gemm") for reader in node.outputs[0].consumers())
-    return op(node) in ("Cast", "Gather") and source.dtype in (ir.DataType.INT8, ir.DataType.UINT8) and len(dims(source)) > 1
+    return (
+        op(node) in ("Cast", "Gather")
+        and source.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
+        and len(dims(source)) > 1
+    )
 
 
 def _fold_weight_wrappers(editor: Editor) -> None:
@@ -64,7 +70,12 @@ def _fold_weight_wrappers(editor: Editor) -> None:
     casts: dict[tuple[ir.Value, int], ir.Value] = {}
     for kinds in (("Identity", "Cast"), ("Transpose", "Identity", "Cast")):
         for node in list(editor.model.graph.all_nodes()):
-            if op(node) not in kinds or not is_constant(node.inputs[0]) or node.outputs[0].is_graph_output() or _stays(node):
+            if (
+                op(node) not in kinds
+                or not is_constant(node.inputs[0])
+                or node.outputs[0].is_graph_output()
+                or _stays(node)
+            ):
                 continue
             source, output = input_of(node), node.outputs[0]
             tensor = source.const_value
@@ -75,7 +86,10 @@ def _fold_weight_wrappers(editor: Editor) -> None:
                 order = list(attribute(node, "perm", range(len(dims(source)))[::-1]))
                 make_constant(editor, output, _lazy_transpose(tensor, order))
                 remove(node)
-            elif tensor.dtype.is_floating_point() and (to := attribute(node, "to")) in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            elif tensor.dtype.is_floating_point() and (to := attribute(node, "to")) in (
+                ir.DataType.FLOAT,
+                ir.DataType.FLOAT16,
+            ):
                 if (source, to) not in casts:
                     casts[source, to] = editor.constant(lazy_cast(tensor, ir.DataType(to)), f"{source.name}_cast")
                 output.replace_all_uses_with(casts[source, to])
@@ -100,7 +114,9 @@ def _evaluate(editor: Editor) -> bool:
         inputs = [value for value in node.inputs if value is not None]
         if not all(is_constant(value) or value in largest_source for value in inputs) or _stays(node):
             continue
-        largest = max(value.const_value.nbytes if value.const_value is not None else largest_source[value] for value in inputs)
+        largest = max(
+            value.const_value.nbytes if value.const_value is not None else largest_source[value] for value in inputs
+        )
         if not any(value.is_graph_output() or _grows(_known_bytes(value), largest) for value in node.outputs):
             largest_source |= dict.fromkeys(node.outputs, largest)
             nodes.append(node)

@@ -104,7 +104,12 @@ class Layer:
             return False
         bias = optional_input(self.node, 2)
         plain_bias = bias is None or (is_constant(bias) and dims(bias) == (self.weight.rows,))
-        return op(self.node) in ("Conv", "Gemm") and self.weight.slot == 1 and plain_bias and attribute(self.node, "beta", 1.0) == 1
+        return (
+            op(self.node) in ("Conv", "Gemm")
+            and self.weight.slot == 1
+            and plain_bias
+            and attribute(self.node, "beta", 1.0) == 1
+        )
 
     @property
     def owns_weight(self) -> bool:
@@ -118,7 +123,9 @@ class Layer:
         if add is None or op(add) != "Add":
             return None
         bias = other_input(add, self.node.outputs[0])
-        fits = is_constant(bias) and math.prod(dims(bias)) == self.weight.rows and dims(bias)[-1:] == (self.weight.rows,)
+        fits = (
+            is_constant(bias) and math.prod(dims(bias)) == self.weight.rows and dims(bias)[-1:] == (self.weight.rows,)
+        )
         return (add, add.inputs.index(bias)) if fits else None
 
     @property

@@ -27,10 +27,10 @@ _PYTORCH = (
 )
 _TENSORRT = "is a TensorRT engine, which cannot be turned back into ONNX. Pass the ONNX model that it was built from."
 _TENSORFLOW = "is a TensorFlow model, not an ONNX one. Convert it first with tf2onnx."
-_SAFETENSORS = (
-    "holds safetensors weights but no graph. Export the model first, for example `optimum-cli export onnx -m FOLDER OUT`."
+_SAFETENSORS = "holds safetensors weights but no graph. Export the model first, for example `optimum-cli export onnx -m FOLDER OUT`."
+_TFLITE = (
+    "is a TensorFlow Lite model. Convert it first: `python -m tf2onnx.convert --tflite {name} --output model.onnx`."
 )
-_TFLITE = "is a TensorFlow Lite model. Convert it first: `python -m tf2onnx.convert --tflite {name} --output model.onnx`."
 _ORT = "is in ONNX Runtime's own format. Pass the .onnx model that it was converted from."
 _BY_SUFFIX = {
     ".pt": _PYTORCH, ".pth": _PYTORCH, ".ckpt": _PYTORCH, ".engine": _TENSORRT, ".plan": _TENSORRT, ".trt": _TENSORRT,
@@ -152,7 +152,9 @@ def _check_limits(model: ir.Model, label: str) -> None:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if 0 < opset_of(model) < OLDEST_OPSET:
-        raise QuantkitError(f"{label}: has opset {opset_of(model)}; the oldest supported is {OLDEST_OPSET}. Export it again with opset 17.")
+        raise QuantkitError(
+            f"{label}: has opset {opset_of(model)}; the oldest supported is {OLDEST_OPSET}. Export it again with opset 17."
+        )
     if opset_of(model) > onnx.defs.onnx_opset_version():
         raise QuantkitError(
             f"{label}: its opset, {opset_of(model)}, is too new for onnx {onnx.__version__}. "
@@ -172,7 +174,9 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
             if location not in side_files:
                 side_files[location] = _side_file(path, location)
             if (tensor.offset or 0) + tensor.nbytes > side_files[location].stat().st_size:
-                raise QuantkitError(f"{side_files[location]}: is truncated: {path.name} needs more of it. Copy or download it again.")
+                raise QuantkitError(
+                    f"{side_files[location]}: is truncated: {path.name} needs more of it. Copy or download it again."
+                )
             tensor.base_dir = path.parent.absolute()
             if tensor.nbytes > 16384:
                 return tensor
@@ -181,7 +185,10 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
         array = tensor.numpy().copy() if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
         return ir.Tensor(array, dtype=tensor.dtype, name=tensor.name)
 
-    graphs = [*model.graphs(), *(body for function in model.functions.values() for body in (function.graph, *function.subgraphs()))]
+    graphs = [
+        *model.graphs(),
+        *(body for function in model.functions.values() for body in (function.graph, *function.subgraphs())),
+    ]
     for graph in graphs:
         for value in graph.initializers.values():
             assert value.const_value is not None
@@ -201,7 +208,9 @@ def _side_file(model: Path, location: str) -> Path:
             "Copy the weights, as a real file, beside the model."
         )
     if not file.is_file():
-        raise QuantkitError(f"{model}: its external data file {location!r} is missing. Copy it into the model's folder.")
+        raise QuantkitError(
+            f"{model}: its external data file {location!r} is missing. Copy it into the model's folder."
+        )
     if read_bytes(file, 64).startswith(_LFS_POINTER):
         raise QuantkitError(f"{file}: is a Git LFS pointer, not the weights themselves. Run `git lfs pull`.")
     return file

@@ -77,7 +77,9 @@ def dims(value: ir.Value) -> tuple[int, ...]:
 def tensor_array(tensor: ir.TensorProtocol) -> Array:
     if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
         # Read, not mapped: a mapping would count as memory until the end of the run.
-        return np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0).reshape(tensor.shape.numpy())
+        return np.fromfile(tensor.path, tensor.dtype.numpy(), tensor.size, offset=tensor.offset or 0).reshape(
+            tensor.shape.numpy()
+        )
     array: Array = tensor.numpy()
     return array
 

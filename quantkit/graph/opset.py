@@ -24,7 +24,9 @@ def raise_opset(model: ir.Model, version: int) -> None:
     for new, given in zip((*graph.inputs, *graph.outputs), (*model.graph.inputs, *model.graph.outputs), strict=True):
         new.shape, new.doc_string = given.shape, given.doc_string
     model.graph = graph
-    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)]))
+    model.ir_version = max(
+        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    )
     tidy(model)
     if old < 11:
         _keep_old_resize(model)

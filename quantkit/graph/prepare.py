@@ -17,7 +17,9 @@ from quantkit.graph.widen import widen_float16
 LEAST_OPSET = 13
 
 
-def normalised(given: ir.Model, opset: int = LEAST_OPSET, shapes: Mapping[str, Sequence[int]] | None = None) -> ir.Model:
+def normalised(
+    given: ir.Model, opset: int = LEAST_OPSET, shapes: Mapping[str, Sequence[int]] | None = None
+) -> ir.Model:
     """A copy with the opset raised, if that is possible, and constants folded."""
     model = given.clone()
     if shapes:

@@ -84,7 +84,11 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
         padding = bytes(-file.tell() % _ALIGNMENT)
         offsets[value] = file.tell() + len(padding)
         whole_bytes = value.const_value.dtype.bitwidth >= 8
-        content = np.ascontiguousarray(array_of(value)).reshape(-1).view(np.uint8).data if whole_bytes else value.const_value.tobytes()
+        content = (
+            np.ascontiguousarray(array_of(value)).reshape(-1).view(np.uint8).data
+            if whole_bytes
+            else value.const_value.tobytes()
+        )
         for part in (padding, content):
             file.write(part)
             digest.update(part)
@@ -94,5 +98,8 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
 def _remove_side_files(path: Path, keep: Iterable[Path]) -> None:
     kept = {file.resolve() for file in keep}
     for file in path.parent.glob(f"{glob.escape(path.name)}.*.data"):
-        if re.fullmatch(rf"\.[0-9a-f]{{{_HASH_DIGITS}}}\.data", file.name[len(path.name) :]) and file.resolve() not in kept:
+        if (
+            re.fullmatch(rf"\.[0-9a-f]{{{_HASH_DIGITS}}}\.data", file.name[len(path.name) :])
+            and file.resolve() not in kept
+        ):
             file.unlink(missing_ok=True)

@@ -25,7 +25,9 @@ def segment(
     outside = [value for value in dict.fromkeys(value for node in nodes for value in reads(node)) if value not in made]
     inputs = [value for value in outside if not is_constant(value)]
     constants = [value for value in outside if is_constant(value)]
-    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=constants, opset_imports=dict(model.opset_imports), name="segment")
+    view = ir.GraphView(
+        inputs, outputs, nodes=nodes, initializers=constants, opset_imports=dict(model.opset_imports), name="segment"
+    )
     graph = view.clone()
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         value.shape = None

@@ -98,7 +98,10 @@ def _reconciled(declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shap
     if len(declared) != len(inferred):
         return inferred
     # A fixed size is wrong where inference finds another, or one of the inputs' dynamic dimensions.
-    wrong = [isinstance(a, int) and a != b and (isinstance(b, int) or _is_named(b)) for a, b in zip(declared, inferred, strict=True)]
+    wrong = [
+        isinstance(a, int) and a != b and (isinstance(b, int) or _is_named(b))
+        for a, b in zip(declared, inferred, strict=True)
+    ]
     return ir.Shape([b if stale else a for a, b, stale in zip(declared, inferred, wrong, strict=True)])
 
 

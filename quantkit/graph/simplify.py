@@ -87,7 +87,11 @@ def matmul_to_gemm(editor: Editor, node: ir.Node) -> None:
     if add is None or op(add) != "Add" or (matrix := constant_behind(weight)[0]) is None or len(dims(matrix)) != 2:
         return
     bias = other_input(add, node.outputs[0])
-    if is_constant(bias) and dims(bias) in ((columns := size_along(weight, 1),), (1, columns)) and matrix.dtype == ir.DataType.FLOAT:
+    if (
+        is_constant(bias)
+        and dims(bias) in ((columns := size_along(weight, 1),), (1, columns))
+        and matrix.dtype == ir.DataType.FLOAT
+    ):
         absorb(node, add)
         inherit_type(node, node)
         node.op_type = "Gemm"

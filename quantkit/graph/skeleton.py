@@ -14,7 +14,9 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     proto = serialised(model, {value: reference(value, "") for value in large})
     declared = [tensor for tensor in proto.graph.initializer if tensor.data_location == onnx.TensorProto.EXTERNAL]
     small = [tensor for tensor in proto.graph.initializer if tensor.data_location != onnx.TensorProto.EXTERNAL]
-    proto.graph.input.extend(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in declared)
+    proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in declared
+    )
     del proto.graph.initializer[:]
     proto.graph.initializer.extend(small)
     return proto

@@ -52,7 +52,9 @@ class Taps:
     def run(self, feed: Feed) -> dict[str, list[Array]]:
         results = self._session.run(feed, self._wanted) | feed
         found = {name: [results[name]] for name in (*self._fed, *self._direct) if isinstance(results[name], np.ndarray)}
-        return found | {name: _unflattened(results[data], results[shapes]) for name, (data, shapes) in self._nested.items()}
+        return found | {
+            name: _unflattened(results[data], results[shapes]) for name, (data, shapes) in self._nested.items()
+        }
 
 
 def _adder(editor: Editor, anchor: ir.Node | ir.Graph) -> Callable[..., ir.Value]:
@@ -97,7 +99,9 @@ def _carry_out(editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node]
         node.outputs[-1].name = editor.value_names.fresh("tap")
         if op(node) == "If":
             for branch in subgraphs_of(node):
-                branch.outputs.append(vector if branch is body else _vector(_adder(editor, branch)("Identity", empty), dtype))
+                branch.outputs.append(
+                    vector if branch is body else _vector(_adder(editor, branch)("Identity", empty), dtype)
+                )
             vector = node.outputs[-1]
         elif op(node) == "Loop":
             vector = add("ConcatFromSequence", _carried_sequence(editor, node, vector, empty), axis=0)

@@ -33,6 +33,10 @@ class Comparison:
             agreement = {"kind": self.task.kind, "percent": self.task.agreement(self.expected, self.actual)}
             if self.task.layout:
                 counts = [sum(len(boxes.confident().scores) for boxes in side) for side in (self.expected, self.actual)]
-                agreement |= {"layout": self.task.layout, "float_detections": counts[0], "quantized_detections": counts[1]}
+                agreement |= {
+                    "layout": self.task.layout,
+                    "float_detections": counts[0],
+                    "quantized_detections": counts[1],
+                }
         worst = min((output["sqnr_db"] for output in outputs if output["sqnr_db"] is not None), default=None)
         return {"samples": len(self.names), "sqnr_db": worst, "agreement": agreement, "outputs": outputs}

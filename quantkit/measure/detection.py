@@ -65,7 +65,10 @@ def detect(output: Array, layout: DetectorLayout, class_count: int | None) -> Bo
 
 def overlaps(a: Array, b: Array) -> Array:
     """Intersection over union, for each pair."""
-    width, height = (np.maximum(np.minimum.outer(a[:, side + 2], b[:, side + 2]) - np.maximum.outer(a[:, side], b[:, side]), 0) for side in (0, 1))
+    width, height = (
+        np.maximum(np.minimum.outer(a[:, side + 2], b[:, side + 2]) - np.maximum.outer(a[:, side], b[:, side]), 0)
+        for side in (0, 1)
+    )
     area_a, area_b = ((each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b))
     ratio: Array = width * height / (np.add.outer(area_a, area_b) - width * height + 1e-9)
     return ratio
@@ -93,7 +96,9 @@ class AveragePrecision:
         self.images = len(found)
         hits = np.concatenate([_hits(*pair) for pair in zip(found, truth, strict=True)])
         scores, classes = (np.concatenate([getattr(each, part) for each in found]) for part in ("scores", "classes"))
-        image_of, true_image_of = (np.repeat(np.arange(self.images), [len(each.classes) for each in side]) for side in (found, truth))
+        image_of, true_image_of = (
+            np.repeat(np.arange(self.images), [len(each.classes) for each in side]) for side in (found, truth)
+        )
         true_classes, order = np.concatenate([each.classes for each in truth]), np.argsort(-scores, kind="stable")
         self._classes = []
         for label in np.unique(true_classes):
@@ -108,7 +113,12 @@ class AveragePrecision:
             if not (wanted := weights[true_images].sum()):
                 continue
             right = np.cumsum(hits * weights[images, None], axis=0)
-            precision = np.vstack([right / np.maximum(np.cumsum(weights[images]), 1)[:, None], np.zeros(len(_THRESHOLDS))])
+            precision = np.vstack(
+                [right / np.maximum(np.cumsum(weights[images]), 1)[:, None], np.zeros(len(_THRESHOLDS))]
+            )
             best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-            precisions += [best_from_here[np.searchsorted(recall, _RECALLS), level].mean() for level, recall in enumerate(right.T / wanted)]
+            precisions += [
+                best_from_here[np.searchsorted(recall, _RECALLS), level].mean()
+                for level, recall in enumerate(right.T / wanted)
+            ]
         return 100 * float(np.mean(precisions)) if precisions else None

@@ -82,13 +82,21 @@ class OutputFidelity:
             self._slices[axis] = known
 
     def report(self) -> Report:
-        report: Report = {"name": self._name, "sqnr_db": None, "cosine": None, "worst_slice": None, "match_percent": None}
+        report: Report = {
+            "name": self._name,
+            "sqnr_db": None,
+            "cosine": None,
+            "worst_slice": None,
+            "match_percent": None,
+        }
         if not self._comparable:
             report["match_percent"] = 100 * self._matching / self._total if self._total else 100.0
         else:
             energy = self._signal * (self._signal + 2 * self._product + self._noise)
             report["sqnr_db"] = decibels(self._signal, self._noise)
-            report["cosine"] = (self._signal + self._product) / math.sqrt(energy) if energy > 0 else float(self._noise == 0)
+            report["cosine"] = (
+                (self._signal + self._product) / math.sqrt(energy) if energy > 0 else float(self._noise == 0)
+            )
             report["worst_slice"] = self._worst_slice()
         return report | {"new_non_finite": self._new_non_finite}
 

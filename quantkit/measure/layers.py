@@ -14,7 +14,19 @@ from quantkit.core.events import track
 from quantkit.core.types import Array, Feed, Range, Report
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer, find_layers
-from quantkit.graph.nodes import all_values, array_of, clip_bounds, input_of, is_constant, name_of, op, optional_input, readers, scalar_of, sole_reader
+from quantkit.graph.nodes import (
+    all_values,
+    array_of,
+    clip_bounds,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    optional_input,
+    readers,
+    scalar_of,
+    sole_reader,
+)
 from quantkit.graph.roles import response_to
 from quantkit.graph.segments import segment
 from quantkit.graph.taps import Taps
@@ -84,13 +96,26 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
     results = {probe.result.original for probe in probes}
     settings = Settings("none", SIMULATED, arena=False)
     exact = Taps(original, [name_of(match.original) for match in matches], runtime, "the float model", settings)
-    rounded = Taps(quantized, [name for match in matches for name in (match.raw, match.rounded)], runtime, "the quantized model", settings)
+    rounded = Taps(
+        quantized,
+        [name for match in matches for name in (match.raw, match.rounded)],
+        runtime,
+        "the quantized model",
+        settings,
+    )
     for feed in feeds if any(match.needs_fit for match in matches) else ():
         expected, actual = exact.run(feed), rounded.run(feed)
         for match in matches:
-            if match.needs_fit and (pair := (expected[name_of(match.original)][0], actual[match.rounded][0]))[0].shape == pair[1].shape and pair[0].size:
+            if (
+                match.needs_fit
+                and (pair := (expected[name_of(match.original)][0], actual[match.rounded][0]))[0].shape == pair[1].shape
+                and pair[0].size
+            ):
                 match.learn(*pair)
-    sessions = [open_session(segment(original, probe.nodes, [probe.result.original]), runtime, "a layer", settings) for probe in probes]
+    sessions = [
+        open_session(segment(original, probe.nodes, [probe.result.original]), runtime, "a layer", settings)
+        for probe in probes
+    ]
     histograms: dict[int, Report | None] = {}
     for feed in track(feeds, "Comparing layers", len(feeds)):
         expected, actual = exact.run(feed), rounded.run(feed)
@@ -106,7 +131,9 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
                 fed = source.restored(actual[source.rounded if source.original in results else source.raw][0])
                 references.append(session.run({name_of(source.original): fed})[name])
             for slot, reference in enumerate(map(response, references)):
-                probe.sums[2 * slot : 2 * slot + 2] += [np.square(each, dtype=np.float64).sum() for each in (reference, got - reference)]
+                probe.sums[2 * slot : 2 * slot + 2] += [
+                    np.square(each, dtype=np.float64).sum() for each in (reference, got - reference)
+                ]
             histograms[index] = _histogram(probe, expected, actual, histograms.get(index))
     return [
         {
@@ -123,7 +150,11 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
 
 def _probes(original: ir.Model, quantized: ir.Model) -> list[_Probe]:
     editor = Editor(quantized)
-    values = {name_of(value): value for value in all_values(quantized) if value.graph is quantized.graph and not is_constant(value)}
+    values = {
+        name_of(value): value
+        for value in all_values(quantized)
+        if value.graph is quantized.graph and not is_constant(value)
+    }
     probes = []
     for node, layer in find_layers(original).items():
         if node.graph is not original.graph or not layer.is_linear or is_constant(layer.source):
@@ -150,13 +181,20 @@ def _match(editor: Editor, original: ir.Value, axis: int, values: dict[str, ir.V
         inputs = [node.outputs[0], *node.inputs[1:]]
         match.rounded = name_of(editor.before(editor.model.graph, "DequantizeLinear", inputs, "rounded"))
     quantize = next((node for node in onward if op(node) == "QuantizeLinear"), None)
-    if quantize and (scale := scalar_of(input_of(quantize, 1))) and (zero := optional_input(quantize, 2)) and is_constant(zero):
+    if (
+        quantize
+        and (scale := scalar_of(input_of(quantize, 1)))
+        and (zero := optional_input(quantize, 2))
+        and is_constant(zero)
+    ):
         limits, zero_point = np.iinfo(array_of(zero).dtype), int(array_of(zero).item())
         match.grid = (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
     return match
 
 
-def _histogram(probe: _Probe, expected: dict[str, list[Array]], actual: dict[str, list[Array]], so_far: Report | None) -> Report | None:
+def _histogram(
+    probe: _Probe, expected: dict[str, list[Array]], actual: dict[str, list[Array]], so_far: Report | None
+) -> Report | None:
     """The values that meet the layer's output grid, or else its input grid, and the range that the grid covers."""
     for match in (probe.result, probe.source):
         if match is None:
@@ -164,12 +202,17 @@ def _histogram(probe: _Probe, expected: dict[str, list[Array]], actual: dict[str
         values, grid = actual[match.raw][0], match.grid
         if values.dtype.kind != "f":
             limits = np.iinfo(values.dtype)
-            grid = float(match.restored(np.full_like(values, limits.min)).min()), float(match.restored(np.full_like(values, limits.max)).max())
+            grid = (
+                float(match.restored(np.full_like(values, limits.min)).min()),
+                float(match.restored(np.full_like(values, limits.max)).max()),
+            )
             values = expected[name_of(match.original)][0]
         if grid is None:
             continue
         margin = 0.3 * (grid[1] - grid[0])
         span = grid[0] - margin, grid[1] + margin
-        counts = np.histogram(np.clip(values[np.isfinite(values)], *span), _HISTOGRAM_BINS, span)[0] + (so_far["counts"] if so_far else 0)
+        counts = np.histogram(np.clip(values[np.isfinite(values)], *span), _HISTOGRAM_BINS, span)[0] + (
+            so_far["counts"] if so_far else 0
+        )
         return {"tensor": match.raw, "span": list(span), "range": list(grid), "counts": counts.tolist()}
     return None

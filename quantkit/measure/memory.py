@@ -20,11 +20,17 @@ def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
     if sys.platform == "win32":
         return None
     with scratch_folder() as folder:
-        np.savez(folder / "feed.npz", *(array.astype(str) if array.dtype.hasobject else array for array in feed.values()))
+        np.savez(
+            folder / "feed.npz", *(array.astype(str) if array.dtype.hasobject else array for array in feed.values())
+        )
         task = {"model": str(path), "runtime": asdict(runtime), "feed": str(folder / "feed.npz"), "inputs": list(feed)}
-        done = subprocess.run([sys.executable, "-P", "-m", __name__], input=json.dumps(task), capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__], input=json.dumps(task), capture_output=True, text=True
+        )
     if done.returncode:
-        warn(f"{path}: its peak memory could not be measured: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
+        warn(
+            f"{path}: its peak memory could not be measured: {(done.stderr.strip().splitlines() or ['no message'])[-1]}"
+        )
         return None
     return int(done.stdout.split()[-1])
 

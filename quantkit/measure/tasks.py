@@ -39,13 +39,18 @@ class Task:
     def disturbance(self, expected: Array, actual: Array) -> float:
         """A smooth stand-in for disagreement, which tells small errors apart where agreement cannot."""
         if self.layout is None:
-            return float(np.square(actual - expected, dtype=np.float64).mean() / (expected.var(dtype=np.float64) + 1e-30))
+            return float(
+                np.square(actual - expected, dtype=np.float64).mean() / (expected.var(dtype=np.float64) + 1e-30)
+            )
         total = 0.0
         for before, after in zip(expected, actual, strict=True):
             a, b = (candidates(each, self.layout, self.class_count) for each in (before, after))
             seen = np.flatnonzero(a.scores > 0.1)
             sides = np.tile(a.corners[seen, 2:] - a.corners[seen, :2], 2) + 1e-6
-            total += float(np.square((b.corners[seen] - a.corners[seen]) / sides).sum() + np.square(b.scores[seen] - a.scores[seen]).sum())
+            total += float(
+                np.square((b.corners[seen] - a.corners[seen]) / sides).sum()
+                + np.square(b.scores[seen] - a.scores[seen]).sum()
+            )
         return total
 
 
@@ -89,14 +94,23 @@ def recognise_task(outputs: Mapping[str, Any], metadata: Mapping[str, str]) -> T
 def accuracy(task: Task, answers: Sequence[Any], labels: Sequence[int | Boxes]) -> dict[str, dict[str, Any]]:
     """Each metric in percent, with its 95% confidence interval."""
     if task.layout is None:
-        hits = {name: [label in best[:top] for best, label in zip(answers, labels, strict=True)] for name, top in (("top1", 1), ("top5", 5))}
-        return {name: {"percent": 100 * float(np.mean(each)), "interval": _wilson(sum(each), len(each))} for name, each in hits.items()}
+        hits = {
+            name: [label in best[:top] for best, label in zip(answers, labels, strict=True)]
+            for name, top in (("top1", 1), ("top5", 5))
+        }
+        return {
+            name: {"percent": 100 * float(np.mean(each)), "interval": _wilson(sum(each), len(each))}
+            for name, each in hits.items()
+        }
     precision = AveragePrecision(answers, [label for label in labels if isinstance(label, Boxes)])
     figure = precision.percent()
     if figure is None:
         return {}
     generator, images = np.random.default_rng(0), precision.images
-    rounds = [precision.percent(np.bincount(generator.integers(images, size=images), minlength=images)) for _ in range(_BOOTSTRAP_ROUNDS)]
+    rounds = [
+        precision.percent(np.bincount(generator.integers(images, size=images), minlength=images))
+        for _ in range(_BOOTSTRAP_ROUNDS)
+    ]
     # Resampling drops rare classes, which shifts mAP; its spread is what carries over.
     margin = 1.96 * float(np.std([each for each in rounds if each is not None]))
     return {"map": {"percent": figure, "interval": [max(figure - margin, 0.0), min(figure + margin, 100.0)]}}

@@ -57,7 +57,12 @@ class Balance:
 
 class _NoiseModel:
     def __init__(
-        self, activations: Sequence[Activation], readers: Sequence[Reader], exits: Sequence[Exit], count: int, levels: int
+        self,
+        activations: Sequence[Activation],
+        readers: Sequence[Reader],
+        exits: Sequence[Exit],
+        count: int,
+        levels: int,
     ) -> None:
         self._activations, self._levels = activations, levels
         self._readers = [(reader, float(reader.energy @ reader.variance) + 1e-100) for reader in readers]

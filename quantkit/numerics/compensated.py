@@ -64,9 +64,13 @@ def regress(feedback: Feedback, halves: Array) -> Array:
     x, discord = x[..., :rows] + x[..., rows:], x[..., :rows] - x[..., rows:]
     for block, inverse in zip(blocks, inverses, strict=True):
         residual = feedback.residual[:, block, None]
-        total, noise = ((np.square(each[:, block], dtype=np.float64) / residual).sum((1, 2), keepdims=True) for each in (x, discord))
+        total, noise = (
+            (np.square(each[:, block], dtype=np.float64) / residual).sum((1, 2), keepdims=True) for each in (x, discord)
+        )
         trust = np.clip(1 - _CAUTION * noise / (total + 1e-200), 0, 1).astype(np.float32)
-        x[:, block] = inverse @ (_STR * trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start])
+        x[:, block] = inverse @ (
+            _STR * trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start]
+        )
     solution: Array = x[:, np.argsort(feedback.order)]
     return solution
 

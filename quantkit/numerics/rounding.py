@@ -58,7 +58,9 @@ def search_scales(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int,
     codes = round_across_kernel(tiled, trials, limit, kernel) if kernel else round_nearest(tiled, trials, limit)
     error = (codes - tiled / trials[:, None]).reshape(len(tiled), int(np.prod(kernel)), -1)
     cost = np.einsum("rtc,rtc->r", np.einsum("st,rtc->rsc", _tap_correlation(kernel), error), error)
-    best: Array = trials.reshape(len(factors), -1)[np.argmin(cost.reshape(len(factors), -1) * factors[:, None] ** 2, 0), np.arange(len(matrix))]
+    best: Array = trials.reshape(len(factors), -1)[
+        np.argmin(cost.reshape(len(factors), -1) * factors[:, None] ** 2, 0), np.arange(len(matrix))
+    ]
     return best
 
 

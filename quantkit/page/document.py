@@ -41,7 +41,10 @@ def render_page(report: Report) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) for tag, row in (("th", header), *(("td", row) for row in rows))]
+    lines = [
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        for tag, row in (("th", header), *(("td", row) for row in rows))
+    ]
     return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
@@ -58,8 +61,16 @@ def _verdict(report: Report) -> str:
     else:
         mood, title = "good", "Gates met" if report["gates"] else "Checked against float"
     names = " against ".join(PurePath(report[key]).name for key in ("quantized_model", "model") if key in report)
-    basis = f"compared on {counted(check['samples'], 'sample')}" if check["kind"] == "real" else "no real samples were given"
-    met = [f"--{gate['gate']} {gate['least']:g} is met, with {gate['value']:.2f}" for gate in report["gates"] if gate["passed"]]
+    basis = (
+        f"compared on {counted(check['samples'], 'sample')}"
+        if check["kind"] == "real"
+        else "no real samples were given"
+    )
+    met = [
+        f"--{gate['gate']} {gate['least']:g} is met, with {gate['value']:.2f}"
+        for gate in report["gates"]
+        if gate["passed"]
+    ]
     items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *report["warnings"]))
     return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {basis}.</p>{items and f"<ul>{items}</ul>"}</header>'
 
@@ -69,7 +80,13 @@ def _cards(report: Report) -> str:
     cards = [("Size", size_text(after), f"{after / before:.0%} of {size_text(before)}")]
     if speed := report["speed"]:
         times = " to ".join(milliseconds_text(each["median_ms"]) for each in speed)
-        cards.append(("Speed", f"{speed[1]['speedup']:.2f}x", f"{times} ms here{', not on the target' if check['simulated'] else ''}"))
+        cards.append(
+            (
+                "Speed",
+                f"{speed[1]['speedup']:.2f}x",
+                f"{times} ms here{', not on the target' if check['simulated'] else ''}",
+            )
+        )
     if check["sqnr_db"] is not None:
         cards.append(("SQNR", decibel_text(check["sqnr_db"]), "of the worst output"))
     if (agreement := check["agreement"]) and agreement["percent"] is not None:
@@ -77,17 +94,26 @@ def _cards(report: Report) -> str:
         cards.append(("Agreement", figure, meaning))
     if kernels := report["integer_kernels"]:
         cards.append(("Integer kernels", f"{kernels['integer']} of {kernels['weighted']}", "weighted nodes"))
-    return '<div class="cards">' + "".join(f'<div>{name}<b>{figure}</b><span class="soft">{note}</span></div>' for name, figure, note in cards) + "</div>"
+    return (
+        '<div class="cards">'
+        + "".join(f'<div>{name}<b>{figure}</b><span class="soft">{note}</span></div>' for name, figure, note in cards)
+        + "</div>"
+    )
 
 
 def _accuracy(report: Report) -> str:
     outputs = report["check"]["outputs"]
     tables = [_table(("Output", "SQNR", "Cosine", "Worst slice"), map(output_cells, outputs))] if outputs else []
     if accuracy := report.get("accuracy"):
-        rows = ((METRIC_NAMES[name], *(interval_text(side[name]) for side in accuracy.values())) for name in accuracy["float"])
+        rows = (
+            (METRIC_NAMES[name], *(interval_text(side[name]) for side in accuracy.values()))
+            for name in accuracy["float"]
+        )
         tables.append(_table(("Accuracy", "Float (95% interval)", "Quantized"), rows))
     if metrics := report.get("metrics"):
-        rows = ((name, *(f"{side.get(name, float('nan')):.6g}" for side in metrics.values())) for name in metrics["float"])
+        rows = (
+            (name, *(f"{side.get(name, float('nan')):.6g}" for side in metrics.values())) for name in metrics["float"]
+        )
         tables.append(_table(("Metric", "Float", "Quantized"), rows))
     return "".join(tables)
 
@@ -111,8 +137,14 @@ def _histograms(report: Report) -> str:
 
 def _floats(report: Report) -> str:
     groups = by_reason(report.get("nodes") or report.get("float_kernels") or ())
-    rows = [(reason, ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(more)} more" if (more := names[_NAMES_SHOWN:]) else "")) for reason, names in groups.items()]
-    rows += [(reason, f"{counted(count, 'node')} without weights") for reason, count in report.get("other_float_nodes", {}).items()]
+    rows = [
+        (reason, ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(more)} more" if (more := names[_NAMES_SHOWN:]) else ""))
+        for reason, names in groups.items()
+    ]
+    rows += [
+        (reason, f"{counted(count, 'node')} without weights")
+        for reason, count in report.get("other_float_nodes", {}).items()
+    ]
     lead = "These weighted nodes do not run on integers." if groups else "No weighted node stayed float."
     return _section("What stayed float", lead, _table(("Why", "Nodes"), rows) if rows else "")
 
@@ -123,4 +155,6 @@ def _pictures(report: Report) -> str:
         for name, content in report["pictures"]
     )
     lead = f"Prepared by {report['preprocessing']}. Shown with the normalisation undone: check the crop and the padding, and the numbers against your training code."
-    return _section("Images as the model saw them", lead, f'<div class="figures small">{figures}</div>') if figures else ""
+    return (
+        _section("Images as the model saw them", lead, f'<div class="figures small">{figures}</div>') if figures else ""
+    )

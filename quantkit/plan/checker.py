@@ -7,7 +7,18 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array, shape_text
-from quantkit.graph.nodes import array_of, attribute, dims, input_of, input_specs, is_constant, name_of, op, optional_input, rank_of
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    dims,
+    input_of,
+    input_specs,
+    is_constant,
+    name_of,
+    op,
+    optional_input,
+    rank_of,
+)
 from quantkit.graph.weighted import Product, constant_behind, find_products
 from quantkit.plan.targets import Target
 
@@ -54,7 +65,11 @@ def _grid_rules(node: ir.Node, target: Target) -> Iterator[str]:
     scales = array_of(scale).astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         yield "scales must be positive and finite"
-    if target.symmetric and zero_point is not None and (not is_constant(zero_point) or array_of(zero_point).astype(np.float32).any()):
+    if (
+        target.symmetric
+        and zero_point is not None
+        and (not is_constant(zero_point) or array_of(zero_point).astype(np.float32).any())
+    ):
         yield "zero points must be zero"
     if scales.size > 1 and target.explicit_axis and "axis" not in node.attributes:
         yield "a per-channel scale needs an explicit axis"
@@ -79,7 +94,11 @@ def _kernel_rules(product: Product, target: Target) -> Iterator[str]:
     rank = len(dims(product.weight))
     if product.family in ("Conv", "ConvTranspose") and rank not in target.conv_ranks:
         yield f"there is no integer {rank - 2}-D convolution"
-    if product.family == "MatMul" and target.largest_matmul_rank and (rank_of(input_of(node)) or 0) > target.largest_matmul_rank:
+    if (
+        product.family == "MatMul"
+        and target.largest_matmul_rank
+        and (rank_of(input_of(node)) or 0) > target.largest_matmul_rank
+    ):
         yield f"there is no integer MatMul above rank {target.largest_matmul_rank}"
     wide = source is not None and on_grid and (_code_type(source) or "").endswith("16")
     if target.weight_limit != "full" and product.weight.dtype == ir.DataType.INT8 and not wide:
@@ -96,7 +115,11 @@ def _pairs_can_saturate(product: Product, codes: Array) -> bool:
     if product.family == "ConvTranspose":
         return False
     if product.family == "Conv":
-        if codes.shape[1] == 1 and attribute(product.node, "group", 1) == len(codes) and op(product.node) != "ConvInteger":
+        if (
+            codes.shape[1] == 1
+            and attribute(product.node, "group", 1) == len(codes)
+            and op(product.node) != "ConvInteger"
+        ):
             return False
         rows = (codes if op(product.node) == "ConvInteger" else np.moveaxis(codes, 1, -1)).reshape(len(codes), -1)
     elif codes.ndim == 1 or bool(attribute(product.node, "transB")) != ("Transpose" in product.wrappers):

@@ -31,7 +31,11 @@ _LARGEST_CONSTANT = 1e4
 
 
 def make_plan(
-    model: ir.Model, scheme: Scheme, selection: Selection, obstacle: Obstacle = lambda value: None, lowering: bool = False
+    model: ir.Model,
+    scheme: Scheme,
+    selection: Selection,
+    obstacle: Obstacle = lambda value: None,
+    lowering: bool = False,
 ) -> Plan:
     """With `lowering`, nodes count as integer if they would be once written as a depthwise convolution."""
 
@@ -49,7 +53,9 @@ def make_plan(
         if product.is_quantized:
             decisions[product.node] = Decision("quantized", "it is already quantized")
         elif product.node not in decisions:
-            decisions[product.node] = Decision("float", "its weights are not float32 constants" if product.weight else "it has no weights")
+            decisions[product.node] = Decision(
+                "float", "its weights are not float32 constants" if product.weight else "it has no weights"
+            )
     plan = Plan(scheme, decisions, layers, choose_formats(layers, decisions, scheme))
     if scheme.is_static:
         _Placer(model, plan, selection, blocked, lowering).place(anchorless=not found)
@@ -151,7 +157,12 @@ class _Placer:
 
     def _is_at_hand(self, value: ir.Value) -> bool:
         """Whether reading the value from a grid adds no rounding, or hardly any."""
-        return value in self._produced or value in self._sources or is_gate(value) or (is_constant(value) and self._can_quantize(value))
+        return (
+            value in self._produced
+            or value in self._sources
+            or is_gate(value)
+            or (is_constant(value) and self._can_quantize(value))
+        )
 
     def _release_dead_ends(self) -> None:
         plan = self._plan
@@ -169,7 +180,9 @@ class _Placer:
                 continue
             branches = [input_of(node, slot) for slot in (0, 1)]
             direct = [value.producer() in self._anchors and op(value.producer()) == "Conv" for value in branches]
-            skip = int(direct[0]) if any(direct) else next((slot for slot in (0, 1) if branches[slot] in convolved), None)
+            skip = (
+                int(direct[0]) if any(direct) else next((slot for slot in (0, 1) if branches[slot] in convolved), None)
+            )
             if skip is not None and self._can_quantize(branches[skip]):
                 self._plan.grid_inputs[node] = (skip,)
                 self._plan.decisions[node] = Decision("integer", "its skip branch is quantized, so that it fuses")
@@ -204,7 +217,9 @@ class _Placer:
 
 def _explain_the_rest(model: ir.Model, plan: Plan, selection: Selection) -> None:
     feeds_a_layer: set[ir.Node] = set()
-    weighted = {node for node, decision in plan.decisions.items() if node in plan.layers or decision.mode == "quantized"}
+    weighted = {
+        node for node, decision in plan.decisions.items() if node in plan.layers or decision.mode == "quantized"
+    }
     for node in reversed(list(model.graph.all_nodes())):
         if any(reader in weighted or reader in feeds_a_layer for value in node.outputs for reader in value.consumers()):
             feeds_a_layer.add(node)

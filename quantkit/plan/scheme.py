@@ -55,11 +55,20 @@ def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = No
     if kind == "qoperator" and not target.qoperator:
         raise UsageError(f"The {target.name} target cannot run QOperator models. Use --quant-format qdq.")
     if (kind == "dynamic" and not target.dynamic_ops) or (kind == "weight-only" and not target.weight_only):
-        raise UsageError(f"The {target.name} target cannot run {kind} quantization. Use quantize-static --target {target.name}.")
+        raise UsageError(
+            f"The {target.name} target cannot run {kind} quantization. Use quantize-static --target {target.name}."
+        )
     if scheme.weight_type == "int4" and kind != "weight-only":
         raise UsageError("int4 weights need `quantize-dynamic --weight-only`. Here, use --weight-type int8.")
-    runner = f"The {target.name} target" if static or kind == "dynamic" and scheme.weight_type not in weight_types else f"{kind.capitalize()} quantization"
-    for part, given, allowed in (("activation", scheme.activation_type, activation_types), ("weight", scheme.weight_type, weight_types)):
+    runner = (
+        f"The {target.name} target"
+        if static or (kind == "dynamic" and scheme.weight_type not in weight_types)
+        else f"{kind.capitalize()} quantization"
+    )
+    for part, given, allowed in (
+        ("activation", scheme.activation_type, activation_types),
+        ("weight", scheme.weight_type, weight_types),
+    ):
         if given not in allowed:
             raise UsageError(f"{runner} cannot run {given} {part}s. Use --{part}-type {' or '.join(allowed)}.")
     if kind == "qoperator" and scheme.levels > 255:
@@ -71,5 +80,7 @@ def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = No
     if scheme.block_size not in _BLOCK_SIZES:
         raise UsageError(f"--block-size must be one of {', '.join(map(str, _BLOCK_SIZES))}.")
     if kind == "weight-only" and (scheme.reduce_range or not scheme.per_channel or "activation_type" in options):
-        raise UsageError("--weight-only has float activations and a scale a block. Drop --activation-type, --reduce-range and --per-tensor.")
+        raise UsageError(
+            "--weight-only has float activations and a scale a block. Drop --activation-type, --reduce-range and --per-tensor."
+        )
     return scheme

@@ -19,7 +19,9 @@ class Selection:
 
     @classmethod
     def of(cls, options: QuantOptions) -> "Selection":
-        return cls(tuple(options.get("op_types", ())), tuple(options.get("include", ())), tuple(options.get("exclude", ())))
+        return cls(
+            tuple(options.get("op_types", ())), tuple(options.get("include", ())), tuple(options.get("exclude", ()))
+        )
 
     def excludes(self, node: ir.Node) -> bool:
         return _any_match(names_of(node), self.exclude)
@@ -40,7 +42,9 @@ class Selection:
         for flag, patterns in (("--include", self.include), ("--exclude", self.exclude)):
             for pattern in patterns:
                 if not _any_match(names, (pattern,)):
-                    raise QuantkitError(f"{flag} {pattern!r} matches no node. {suggestion(pattern, names)} --dry-run lists them all.")
+                    raise QuantkitError(
+                        f"{flag} {pattern!r} matches no node. {suggestion(pattern, names)} --dry-run lists them all."
+                    )
         present = {kind for node in nodes for kind in (op(node), *origins_of(node))}
         for kind in self.op_types:
             if kind not in present and kind not in known_types:

@@ -6,12 +6,21 @@ from typing import Literal
 from quantkit.core.options import ActivationType, TargetName, WeightType
 
 _MATRIX = frozenset({"Conv", "Gemm", "MatMul"})
-_BETWEEN = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Relu", "Clip"})
+_BETWEEN = frozenset(
+    {"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Relu", "Clip"}
+)
 _MOVERS = frozenset({
     "DepthToSpace", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze",
     "Transpose", "Unsqueeze",
 })  # fmt: skip
-_RUNTIME_ONLY = ("QLinear", "QGemm", "QAttention", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+_RUNTIME_ONLY = (
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+)
 _DYNAMIC = ("ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "MatMulNBits")
 
 

@@ -24,7 +24,11 @@ _ATTENTION_SETTINGS = {"num_heads", "unidirectional", "mask_filter_value", "scal
 
 
 def decide_layers(
-    model: ir.Model, layers: dict[ir.Node, Layer], scheme: Scheme, selection: Selection, obstacle: Callable[[Layer], str | None]
+    model: ir.Model,
+    layers: dict[ir.Node, Layer],
+    scheme: Scheme,
+    selection: Selection,
+    obstacle: Callable[[Layer], str | None],
 ) -> dict[ir.Node, Decision]:
     decoded = _decoded_values(model, layers)
     total = sum(math.prod(layer.weight.shape) for layer in layers.values() if op(layer.node) == "MatMul")
@@ -39,7 +43,9 @@ def decide_layers(
         elif op(node) in _TABLES:
             decisions[node] = Decision("stored", "an embedding table")
         elif scheme.is_static and scheme.target.spares_patch_embedding and _embeds_patches(layer, total):
-            decisions[node] = Decision("stored", "a patch embedding, which is cheap and would lose most to an output grid")
+            decisions[node] = Decision(
+                "stored", "a patch embedding, which is cheap and would lose most to an output grid"
+            )
         elif scheme.kind == "weight-only":
             decisions[node] = _blocks(layer, layers)
         elif scheme.kind == "dynamic":
@@ -74,7 +80,9 @@ def _no_kernel(layer: Layer, scheme: Scheme, kernels: frozenset[str]) -> str | N
         return "its weights are its first operand"
     if op(node) in ("Conv", "ConvTranspose") and len(layer.weight.shape) not in target.conv_ranks:
         return f"{target.name} has no integer {len(layer.weight.shape) - 2}-D convolution"
-    if op(node) == "MatMul" and max(rank_of(layer.source) or 0, len(layer.weight.shape)) > (target.largest_matmul_rank or math.inf):
+    if op(node) == "MatMul" and max(rank_of(layer.source) or 0, len(layer.weight.shape)) > (
+        target.largest_matmul_rank or math.inf
+    ):
         return f"{target.name} has no integer MatMul above rank {target.largest_matmul_rank}"
     if op(node) in ("Conv", "Gemm") and not layer.is_linear:
         return "its bias is computed"
@@ -99,7 +107,9 @@ def _static(layer: Layer, scheme: Scheme, selection: Selection, obstacle: str | 
     if reason is None:
         return Decision("integer")
     only_dynamic = op(layer.node) in ("LSTM", "Attention")
-    if (only_dynamic or reason == UNSEEN) and _dynamic(layer, scheme, replace(selection, op_types=())).mode == "dynamic":
+    if (only_dynamic or reason == UNSEEN) and _dynamic(
+        layer, scheme, replace(selection, op_types=())
+    ).mode == "dynamic":
         return Decision("dynamic", "its only integer kernel is dynamic" if only_dynamic else reason)
     return Decision("stored", reason)
 
@@ -122,7 +132,9 @@ def _is_formula(weight: Weight) -> bool:
     return bool(np.array_equal(doubled, np.rint(doubled)))
 
 
-def choose_formats(layers: dict[ir.Node, Layer], decisions: dict[ir.Node, Decision], scheme: Scheme) -> dict[ir.Value, WeightFormat]:
+def choose_formats(
+    layers: dict[ir.Node, Layer], decisions: dict[ir.Node, Decision], scheme: Scheme
+) -> dict[ir.Value, WeightFormat]:
     """One format for each stored weight, which has to suit every node that reads it."""
     formats: dict[ir.Value, WeightFormat] = {}
     for node, layer in layers.items():
@@ -134,7 +146,11 @@ def choose_formats(layers: dict[ir.Node, Layer], decisions: dict[ir.Node, Decisi
 
 def _format(layer: Layer, weight: Weight, decision: Decision, scheme: Scheme) -> WeightFormat:
     kind, limit = op(layer.node), scheme.target.weight_limit
-    if decision.mode in ("stored", "blocks") or scheme.weight_type == "uint8" or (scheme.levels > 255 and decision.mode == "integer"):
+    if (
+        decision.mode in ("stored", "blocks")
+        or scheme.weight_type == "uint8"
+        or (scheme.levels > 255 and decision.mode == "integer")
+    ):
         limit = "full"
     elif limit == "pairs" and decision.mode == "integer" and layer.is_depthwise:
         limit = "full"  # depthwise kernels add in 32 bits

@@ -57,7 +57,9 @@ def _installed_builds() -> list[str]:
     return builds
 
 
-def choose_runtime(provider: str = "cpu", options: Mapping[str, str] | None = None, threads: int | None = None) -> Runtime:
+def choose_runtime(
+    provider: str = "cpu", options: Mapping[str, str] | None = None, threads: int | None = None
+) -> Runtime:
     """The provider that was asked for, or an error: never a quiet run on the CPU."""
     builds = _installed_builds()
     clash = ""
@@ -70,8 +72,12 @@ def choose_runtime(provider: str = "cpu", options: Mapping[str, str] | None = No
     wanted = short_name(provider)
     if wanted not in present:
         package = _PACKAGES.get(wanted, "a build that has it")
-        fix = clash or f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."
-        raise QuantkitError(f"The provider {provider!r} is not in this onnxruntime, which has: {', '.join(present)}. {fix}")
+        fix = (
+            clash or f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."
+        )
+        raise QuantkitError(
+            f"The provider {provider!r} is not in this onnxruntime, which has: {', '.join(present)}. {fix}"
+        )
     if clash:
         warn(clash)
     return Runtime(present[wanted], {key: str(value) for key, value in (options or {}).items()}, threads)

@@ -41,7 +41,9 @@ class Settings:
 
 
 class Session:
-    def __init__(self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None) -> None:
+    def __init__(
+        self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None
+    ) -> None:
         self.label, self._runtime = label, runtime
         options = _options(runtime, settings or Settings())
         source: str | bytes

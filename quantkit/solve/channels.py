@@ -24,13 +24,20 @@ def input_channels(layer: Layer) -> int:
 
 def can_rescale(layer: Layer, plan: Plan) -> bool:
     integer = plan.decisions[layer.node].mode == "integer"
-    return integer and layer.is_linear and layer.owns_weight and layer.weight.rows * layer.weight.columns <= _LARGEST_WEIGHT
+    return (
+        integer
+        and layer.is_linear
+        and layer.owns_weight
+        and layer.weight.rows * layer.weight.columns <= _LARGEST_WEIGHT
+    )
 
 
 def input_stats(layer: Layer, statistics: Statistics) -> TensorStats | None:
     """The statistics of a linear layer's input, if they are by the channels that it reads."""
     stats = statistics.get(name_of(layer.source))
-    return stats if stats and layer.is_linear and stats.has_channels(layer.channel_axis, input_channels(layer)) else None
+    return (
+        stats if stats and layer.is_linear and stats.has_channels(layer.channel_axis, input_channels(layer)) else None
+    )
 
 
 def with_needed_ranges(stats: TensorStats, method: RangeMethod) -> TensorStats:
@@ -71,7 +78,9 @@ def _by_channel(layer: Layer) -> Array:
 def divide_inputs(layer: Layer, gains: Array) -> None:
     """Make the layer compute the same from inputs that are multiplied by the gains."""
     scaled = _by_channel(layer) * (1 / gains).astype(np.float32).reshape(layer.groups, 1, -1, 1)
-    layer.weight.write(scaled.reshape(layer.weight.shape) if layer.kernel else scaled[0, :, :, 0].transpose(layer.weight.order))
+    layer.weight.write(
+        scaled.reshape(layer.weight.shape) if layer.kernel else scaled[0, :, :, 0].transpose(layer.weight.order)
+    )
 
 
 def multiply_outputs(editor: Editor, layer: Layer, gains: Array) -> None:

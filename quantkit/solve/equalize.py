@@ -1,5 +1,6 @@
 """Channel equalisation: the layers that write a tensor lift its quiet channels, and those that read it undo that."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -14,11 +15,18 @@ from quantkit.graph.roles import is_gate
 from quantkit.numerics.balance import Balance, balance
 from quantkit.numerics.responses import Response
 from quantkit.plan.plan import Plan
-from quantkit.solve.channels import along_axis, as_activation, as_reader, divide_inputs, multiply_outputs, rename, with_needed_ranges
+from quantkit.solve.channels import (
+    along_axis,
+    as_activation,
+    as_reader,
+    divide_inputs,
+    multiply_outputs,
+    rename,
+    with_needed_ranges,
+)
 from quantkit.solve.groups import Group, find_groups
 from quantkit.solve.lowering import scaling_conv
 
-import os
 # The estimate leaves out range search, so a small gain is no gain.
 _WORTHWHILE = float(os.environ.get("QW", 0.9))
 # Undoing a gain with a node of its own takes time. It has to remove this much noise, as a share of the signal's power.
@@ -61,11 +69,15 @@ def _ceilings(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> 
 
 def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Array | None:
     ceiling = _ceilings(group, plan, needed)
-    activations = [as_activation(stats, group.tensors[value]) for value, stats in needed.items() if plan.owners.get(value) is value]
+    activations = [
+        as_activation(stats, group.tensors[value]) for value, stats in needed.items() if plan.owners.get(value) is value
+    ]
     if not activations or (ceiling <= 1).all():
         return None
     readers = [
-        as_reader(layer, needed[layer.source], group.tensors[layer.source], plan.formats[layer.weight.value].per_channel)
+        as_reader(
+            layer, needed[layer.source], group.tensors[layer.source], plan.formats[layer.weight.value].per_channel
+        )
         for layer in group.readers
     ]
     exits = [(group.tensors[value], needed[value].variance) for value in group.exits if value in needed]
@@ -74,8 +86,18 @@ def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Ar
         return balance(activations, readers, exits, ceiling, plan.scheme.levels)
 
     result = best()
-    unpaid = [value for value in group.exits if result.saved[group.tensors[value]].sum() < (_PRICE_OF_A_NODE if any(n in plan.grid_inputs for n in group.exits[value]) else _PRICE_F)]
-    if os.environ.get("QV"): print([ (v.name, f"{result.saved[group.tensors[v]].sum():.1e}") for v in group.exits], group.writers[0].node.name, f"{result.noise_before:.1e} {result.noise_after:.1e}")
+    unpaid = [
+        value
+        for value in group.exits
+        if result.saved[group.tensors[value]].sum()
+        < (_PRICE_OF_A_NODE if any(n in plan.grid_inputs for n in group.exits[value]) else _PRICE_F)
+    ]
+    if os.environ.get("QV"):
+        print(
+            [(v.name, f"{result.saved[group.tensors[v]].sum():.1e}") for v in group.exits],
+            group.writers[0].node.name,
+            f"{result.noise_before:.1e} {result.noise_after:.1e}",
+        )
     if unpaid:
         for value in unpaid:
             ceiling[group.tensors[value]] = 1
@@ -85,7 +107,9 @@ def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Ar
     return result.gains if result.noise_after < _WORTHWHILE * result.noise_before else None
 
 
-def _apply(editor: Editor, group: Group, plan: Plan, statistics: Statistics, needed: dict[ir.Value, TensorStats], gains: Array) -> None:
+def _apply(
+    editor: Editor, group: Group, plan: Plan, statistics: Statistics, needed: dict[ir.Value, TensorStats], gains: Array
+) -> None:
     for layer in group.readers:
         divide_inputs(layer, gains[group.tensors[layer.source]])
     for layer in group.writers:
@@ -101,7 +125,9 @@ def _apply(editor: Editor, group: Group, plan: Plan, statistics: Statistics, nee
             _restore(editor, value, name, 1 / gains[indices], group, plan, statistics)
 
 
-def _restore(editor: Editor, value: ir.Value, name: str, factors: Array, group: Group, plan: Plan, statistics: Statistics) -> None:
+def _restore(
+    editor: Editor, value: ir.Value, name: str, factors: Array, group: Group, plan: Plan, statistics: Statistics
+) -> None:
     """Give the nodes that need the true tensor a copy of it, under its old name."""
     nodes, axis = group.exits[value], group.axes[value]
     producer = value.producer()

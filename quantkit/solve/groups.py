@@ -75,7 +75,9 @@ class _Tracer:
 
     def _size(self, value: ir.Value, axis: int) -> int | None:
         stats = self._statistics.get(name_of(value))
-        return size_along(value, axis) or (stats.shape[axis] if stats and stats.has_channels(axis, len(stats.low)) and len(stats.shape) > 1 else None)
+        return size_along(value, axis) or (
+            stats.shape[axis] if stats and stats.has_channels(axis, len(stats.low)) and len(stats.shape) > 1 else None
+        )
 
     def _has_axis(self, value: ir.Value, axis: int) -> bool:
         own, rank = self._all.axes[value], self._rank(value)
@@ -90,18 +92,29 @@ class _Tracer:
         if kind in ("Concat", "Split"):
             return self._has_axis(first, attribute(node, "axis", 0)) and self._regroups(node, axis)
         if kind == "Add":
-            alike = all(value in tensors and len(tensors[value]) == len(gains) and axes[value] == axis for value in inputs)
+            alike = all(
+                value in tensors and len(tensors[value]) == len(gains) and axes[value] == axis for value in inputs
+            )
             if passes := alike and (axis == -1 or self._rank(inputs[0]) == self._rank(inputs[1])):
                 self._same_gain.append((tensors[inputs[0]], tensors[inputs[1]]))
         elif kind == "Mul":
             gated = [value for value in inputs if not is_gate(value)]
-            if passes := len(gated) == 1 and gated[0] in tensors and self._size(output, axes[gated[0]]) == len(tensors[gated[0]]):
+            if (
+                passes := len(gated) == 1
+                and gated[0] in tensors
+                and self._size(output, axes[gated[0]]) == len(tensors[gated[0]])
+            ):
                 self._all.fixed += [tensors[value] for value in inputs if is_gate(value) and value in tensors]
                 gains, axis = tensors[gated[0]], axes[gated[0]]
         elif first is not inputs[0]:
             passes = False
         elif kind in ("Flatten", "Reshape", "Squeeze", "ReduceMean"):
-            pooled = is_spatial_mean(node) if kind == "ReduceMean" else op(first.producer()) in ("GlobalAveragePool", "GlobalMaxPool") or (size_along(first, 2), size_along(first, 3), rank_of(first)) == (1, 1, 4)
+            pooled = (
+                is_spatial_mean(node)
+                if kind == "ReduceMean"
+                else op(first.producer()) in ("GlobalAveragePool", "GlobalMaxPool")
+                or (size_along(first, 2), size_along(first, 3), rank_of(first)) == (1, 1, 4)
+            )
             passes = axis == 1 and pooled and self._rank(output) == 2 and self._size(output, 1) == len(gains)
         elif kind in _SPATIAL or (kind == "Pad" and only_moves_values(node)):
             passes = axis == 1 and len(node.outputs) == 1 and self._size(output, 1) == len(gains)
@@ -120,7 +133,10 @@ class _Tracer:
         if op(node) == "Split":
             results = np.split(tensors[input_of(node)], np.cumsum(sizes)[:-1])
         else:
-            pieces = [tensors[value] if value in tensors else self._fresh(size) for value, size in zip(parts, sizes, strict=True)]
+            pieces = [
+                tensors[value] if value in tensors else self._fresh(size)
+                for value, size in zip(parts, sizes, strict=True)
+            ]
             self._all.fixed += [piece for value, piece in zip(parts, pieces, strict=True) if value not in tensors]
             results = [np.concatenate(pieces)]
         for value, gains in zip(node.outputs, results, strict=True):

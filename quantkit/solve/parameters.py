@@ -72,15 +72,24 @@ def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], r
     least = np.zeros(rows)
     for layer in layers:
         bias = optional_input(layer.node, 2)
-        if plan.decisions[layer.node].mode == "integer" and plan.scheme.target.integer_bias and bias is not None and is_constant(bias):
-            needed = np.abs(array_of(bias).astype(np.float64)) / (grids[plan.owners[layer.source]].scale * _LARGEST_BIAS_CODE)
+        if (
+            plan.decisions[layer.node].mode == "integer"
+            and plan.scheme.target.integer_bias
+            and bias is not None
+            and is_constant(bias)
+        ):
+            needed = np.abs(array_of(bias).astype(np.float64)) / (
+                grids[plan.owners[layer.source]].scale * _LARGEST_BIAS_CODE
+            )
             least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
     return least.astype(np.float32)
 
 
 def takes_new_bias(layer: Layer, plan: Plan) -> bool:
     """A MatMul needs a float Add behind it for that."""
-    has_room = op(layer.node) != "MatMul" or ((site := layer.bias_site()) is not None and site[0] not in plan.grid_inputs)
+    has_room = op(layer.node) != "MatMul" or (
+        (site := layer.bias_site()) is not None and site[0] not in plan.grid_inputs
+    )
     return layer.is_linear and has_room and "bias-correction" not in plan.scheme.skip
 
 
@@ -92,7 +101,9 @@ def _solve_weight(
     chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
     if form.blocks:
         parts = [quantize_blocks(matrix[rows], int(scheme.weight_type[-1]), scheme.block_size) for rows in chunks]
-        fields = (np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points"))
+        fields = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points")
+        )
         return BlockWeight(*fields, bits=parts[0].bits), {}  # type: ignore[misc,arg-type]
     scales = np.concatenate([fit_scales(matrix[rows], form.limit) for rows in chunks])
     scales = np.maximum(scales, least_scales(layers, plan, grids, len(matrix)))
@@ -104,10 +115,18 @@ def _solve_weight(
     for rows in chunks:
         if careful and form.per_channel and matrix.shape[1] <= _SHORT_ROW and layers[0].is_linear:
             scales[rows] = search_scales(matrix[rows], scales[rows], form.limit, kernel, _SHORT_ROW_FACTORS)
-        codes[rows] = round_across_kernel(matrix[rows], scales[rows], form.limit, kernel) if kernel else round_nearest(matrix[rows], scales[rows], form.limit)
+        codes[rows] = (
+            round_across_kernel(matrix[rows], scales[rows], form.limit, kernel)
+            if kernel
+            else round_nearest(matrix[rows], scales[rows], form.limit)
+        )
     weight = QuantizedWeight(codes, scales)
     same_rows = [layer for layer in layers if layer.weight.order == form.weight.order and takes_new_bias(layer, plan)]
-    shifts = {layer: _mean_error(layer, matrix, weight, statistics) for layer in same_rows if plan.decisions[layer.node].mode == "integer"}
+    shifts = {
+        layer: _mean_error(layer, matrix, weight, statistics)
+        for layer in same_rows
+        if plan.decisions[layer.node].mode == "integer"
+    }
     return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
 
 
@@ -118,6 +137,9 @@ def _mean_error(layer: Layer, matrix: Array, weight: QuantizedWeight, statistics
         return None
     coverage = tap_coverage(layer, stats.shape[2:]) if layer.kernel else np.ones(1)
     mean = (stats.mean.reshape(layer.groups, 1, -1) * coverage[:, None]).reshape(layer.groups, -1).astype(np.float32)
-    before, after = (np.einsum("grk,gk->gr", each.reshape(layer.groups, -1, mean.shape[1]), mean).reshape(-1) for each in (matrix, weight.codes))
+    before, after = (
+        np.einsum("grk,gk->gr", each.reshape(layer.groups, -1, mean.shape[1]), mean).reshape(-1)
+        for each in (matrix, weight.codes)
+    )
     shift: Array = after.astype(np.float64) * weight.scales - before
     return shift

@@ -25,7 +25,7 @@ from quantkit.solve.parameters import least_scales, takes_new_bias
 from quantkit.solve.simulation import Simulation
 from quantkit.solve.walker import Walker
 from quantkit.solve.windows import channel_rows, patches
-import os
+
 # For the tensors that both networks hold between layers. With more samples than fit, an even spread is used.
 _HELD_BYTES = 2 << 30
 _WIDEST_LAYER = 8192
@@ -58,7 +58,12 @@ def refit(model: ir.Model, plan: Plan, start: Parameters, samples: Sequence[Samp
     exact, rounded = Walker(model, feeds, runtime), Walker(simulation.model, feeds, runtime)
     del feeds
     for layer in track(layers, "Fitting layers", len(layers)):
-        moments = _moments(layer, rounded.fetch(simulation.input_of(layer.node)), exact.fetch(layer.node.outputs[0]), layer.node in parameters.biases)
+        moments = _moments(
+            layer,
+            rounded.fetch(simulation.input_of(layer.node)),
+            exact.fetch(layer.node.outputs[0]),
+            layer.node in parameters.biases,
+        )
         if moments is None:
             continue
         weight, bias = _fit(layer, moments, plan, parameters)
@@ -72,7 +77,12 @@ def refit(model: ir.Model, plan: Plan, start: Parameters, samples: Sequence[Samp
 
 def _can_refit(layer: Layer, model: ir.Model, plan: Plan) -> bool:
     fitted = plan.decisions[layer.node].mode in ("integer", "blocks") and layer.is_linear and layer.owns_weight
-    return fitted and layer.node.graph is model.graph and not is_constant(layer.source) and layer.weight.columns <= _WIDEST_LAYER
+    return (
+        fitted
+        and layer.node.graph is model.graph
+        and not is_constant(layer.source)
+        and layer.weight.columns <= _WIDEST_LAYER
+    )
 
 
 def _affordable_feeds(model: ir.Model, layers: list[Layer], samples: Sequence[Sample], runtime: Runtime) -> list[Feed]:
@@ -96,10 +106,21 @@ def _batches(layer: Layer, sources: list[Array], outputs: list[Array]) -> Iterat
     for index, (source, output) in enumerate(zip(sources, outputs, strict=True)):
         positions = output.size // rows
         # Where the input's size depends on the data, the two networks may disagree on it.
-        if positions and (layer.kernel or source.shape[:-1] == output.shape[:-1]) and len(source) == len(output) or source.ndim == 1:
-            chosen = np.arange(positions) if share >= 1 else np.sort(generator.choice(positions, max(1, round(positions * share)), replace=False))
+        if (
+            (positions
+            and (layer.kernel or source.shape[:-1] == output.shape[:-1])
+            and len(source) == len(output))
+            or source.ndim == 1
+        ):
+            chosen = (
+                np.arange(positions)
+                if share >= 1
+                else np.sort(generator.choice(positions, max(1, round(positions * share)), replace=False))
+            )
             target = channel_rows(output, chosen) if layer.kernel else output.reshape(-1, rows)[chosen]
-            batch.append((patches(layer, source, chosen), target.reshape(len(chosen), layer.groups, -1).transpose(1, 0, 2)))
+            batch.append(
+                (patches(layer, source, chosen), target.reshape(len(chosen), layer.groups, -1).transpose(1, 0, 2))
+            )
         if batch and (index == len(sources) - 1 or sum(part.size for part, _ in batch) >= _BATCH_ELEMENTS):
             yield np.concatenate([part for part, _ in batch], 1), np.concatenate([part for _, part in batch], 1)
             batch = []
@@ -111,12 +132,17 @@ def _moments(layer: Layer, sources: list[Array], outputs: list[Array], centred: 
     own_bias = layer.bias().astype(np.float32).reshape(groups, 1, -1) if layer.result is layer.node.outputs[0] else 0
     counts, origin = np.zeros(2), None
     sums, error_sums = np.zeros((2, groups, size)), np.zeros((2, groups, weights.shape[1]))
-    squares, cross = np.zeros((groups, size, size), np.float32), np.zeros((2, groups, size, weights.shape[1]), np.float32)
+    squares, cross = (
+        np.zeros((groups, size, size), np.float32),
+        np.zeros((2, groups, size, weights.shape[1]), np.float32),
+    )
     for half in (0, 1):
         for x, y in _batches(layer, sources[half::2], outputs[half::2]):
             error = y - x @ weights.swapaxes(1, 2) - own_bias
             # Sums about a point near the mean keep their precision in float32.
-            origin = x.mean(1, keepdims=True, dtype=np.float64).astype(np.float32) * centred if origin is None else origin
+            origin = (
+                x.mean(1, keepdims=True, dtype=np.float64).astype(np.float32) * centred if origin is None else origin
+            )
             x -= origin
             squares += x[0].T @ x[0] if groups == 1 else x.swapaxes(1, 2) @ x
             cross[half] += x.swapaxes(1, 2) @ error
@@ -130,11 +156,15 @@ def _moments(layer: Layer, sources: list[Array], outputs: list[Array], centred: 
     squares /= count
     if centred:
         squares -= mean[:, :, None] * mean[:, None, :]
-        cross -= (sums / np.maximum(counts, 1)[:, None, None])[..., None].astype(np.float32) * error_sums[:, :, None, :].astype(np.float32)
+        cross -= (sums / np.maximum(counts, 1)[:, None, None])[..., None].astype(np.float32) * error_sums[
+            :, :, None, :
+        ].astype(np.float32)
     return _Moments(count, mean + origin[:, 0], squares, error_sums.sum(0) / count, cross / np.float32(count))
 
 
-def _fit(layer: Layer, moments: _Moments, plan: Plan, parameters: Parameters) -> tuple[QuantizedWeight | BlockWeight, Array]:
+def _fit(
+    layer: Layer, moments: _Moments, plan: Plan, parameters: Parameters
+) -> tuple[QuantizedWeight | BlockWeight, Array]:
     form, scheme = plan.formats[layer.weight.value], plan.scheme
     original = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
     feedback = factor(moments.covariance, moments.count)
@@ -149,7 +179,15 @@ def _fit(layer: Layer, moments: _Moments, plan: Plan, parameters: Parameters) ->
 def _round(wanted: Array, layer: Layer, plan: Plan, parameters: Parameters, feedback: Feedback) -> QuantizedWeight:
     """Try a few scales for each row, some of which clip, and keep the one whose error is least."""
     form, (groups, rows, size) = plan.formats[layer.weight.value], wanted.shape
-    factors = (1.0,) if not form.per_channel else np.linspace(0.85, 1.1, 11) if size <= 256 else (1.0, 0.92, 0.84) if size <= 1280 else (0.92,)
+    factors = (
+        (1.0,)
+        if not form.per_channel
+        else np.linspace(0.85, 1.1, 11)
+        if size <= 256
+        else (1.0, 0.92, 0.84)
+        if size <= 1280
+        else (0.92,)
+    )
     least = least_scales([layer], plan, parameters.grids, groups * rows).reshape(groups, rows)
     scales = np.hstack([np.maximum(fit_scales(wanted, form.limit) * np.float32(each), least) for each in factors])
     if not form.per_channel:

@@ -41,7 +41,9 @@ def obstacles(statistics: Statistics) -> Callable[[ir.Value], str | None]:
     return obstacle
 
 
-def rewrite(base: ir.Model, scheme: Scheme, selection: Selection, measured: Statistics, method: RangeMethod) -> Rewritten:
+def rewrite(
+    base: ir.Model, scheme: Scheme, selection: Selection, measured: Statistics, method: RangeMethod
+) -> Rewritten:
     """A copy of the model that computes the same, and quantizes better."""
     model, statistics, steps = base.clone(), dict(measured), {}
 
@@ -71,7 +73,12 @@ def _settle_matmul_biases(model: ir.Model, plan: Plan, statistics: Statistics) -
             continue
         correctable = input_stats(layer, statistics) and "bias-correction" not in plan.scheme.skip
         if correctable and not layer.bias_site() and node not in plan.grid_outputs:
-            editor.after(node.outputs[0], "Add", [editor.constant(np.zeros(layer.weight.rows, np.float32), f"{node.name}_bias")], "bias")
+            editor.after(
+                node.outputs[0],
+                "Add",
+                [editor.constant(np.zeros(layer.weight.rows, np.float32), f"{node.name}_bias")],
+                "bias",
+            )
         rank, site = rank_of(layer.source) or (stats and len(stats.shape)), layer.bias_site()
         if site and rank == 2:
             matmul_to_gemm(editor, node)

@@ -33,8 +33,12 @@ class Simulation:
                         grid = parameters.grids[plan.owners[value]]
                         scale = self._editor.constant(np.float32(grid.scale), "scale")
                         zero_point = self._editor.constant(np.array(grid.zero_point, grid.dtype), "zero_point")
-                        codes = self._editor.before(twin, "QuantizeLinear", [input_of(twin, slot), scale, zero_point], "codes")
-                        rounded[value, node.graph] = self._editor.before(twin, "DequantizeLinear", [codes, scale, zero_point], "rounded")
+                        codes = self._editor.before(
+                            twin, "QuantizeLinear", [input_of(twin, slot), scale, zero_point], "codes"
+                        )
+                        rounded[value, node.graph] = self._editor.before(
+                            twin, "DequantizeLinear", [codes, scale, zero_point], "rounded"
+                        )
                     twin.replace_input_with(slot, rounded[value, node.graph])
 
     def input_of(self, node: ir.Node) -> ir.Value:

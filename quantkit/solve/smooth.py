@@ -3,6 +3,7 @@
 The gains go into the norm that makes the tensor where that is possible, and into a Mul of their own where it pays.
 """
 
+import os
 from collections import defaultdict
 
 import numpy as np
@@ -13,7 +14,18 @@ from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import array_of, dims, input_of, is_constant, name_of, op, optional_input, other_input, readers, sole_reader
+from quantkit.graph.nodes import (
+    array_of,
+    dims,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    optional_input,
+    other_input,
+    readers,
+    sole_reader,
+)
 from quantkit.numerics.balance import balance
 from quantkit.plan.plan import Plan
 from quantkit.solve.channels import (
@@ -26,7 +38,7 @@ from quantkit.solve.channels import (
     rename,
     with_needed_ranges,
 )
-import os
+
 _WORTHWHILE = 0.9
 # The noise that a Mul of its own has to remove, as a share of the signal's power.
 _PRICE_OF_A_NODE = float(os.environ.get("QS", 3e-5))
@@ -50,7 +62,9 @@ def smooth(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeMet
     return changed
 
 
-def _smooth_tensor(editor: Editor, source: ir.Value, layers: list[Layer], plan: Plan, statistics: Statistics, method: RangeMethod) -> bool:
+def _smooth_tensor(
+    editor: Editor, source: ir.Value, layers: list[Layer], plan: Plan, statistics: Statistics, method: RangeMethod
+) -> bool:
     stats = with_needed_ranges(statistics[name_of(source)], method)
     channels = np.arange(len(stats.low))
     only_layers = len(readers(source)) == len(layers) and not source.is_graph_output()
@@ -58,20 +72,30 @@ def _smooth_tensor(editor: Editor, source: ir.Value, layers: list[Layer], plan: 
     weights = [as_reader(layer, stats, channels, plan.formats[layer.weight.value].per_channel) for layer in layers]
     shifts = [np.zeros(len(channels))]
     # Centring each channel is free where biases on both sides can take it.
-    if norm and all(layer.bias_site() and (op(layer.node) == "Gemm" or layer.node not in plan.grid_outputs) for layer in layers):
+    if norm and all(
+        layer.bias_site() and (op(layer.node) == "Gemm" or layer.node not in plan.grid_outputs) for layer in layers
+    ):
         shifts.append(-(stats.low + stats.high) / 2)
     ceiling = np.full(len(channels), np.inf)
-    trials = [balance([as_activation(stats.transformed(np.ones(1), shift), channels)], weights, [], ceiling, plan.scheme.levels) for shift in shifts]
+    trials = [
+        balance(
+            [as_activation(stats.transformed(np.ones(1), shift), channels)], weights, [], ceiling, plan.scheme.levels
+        )
+        for shift in shifts
+    ]
     best, shift = min(zip(trials, shifts, strict=True), key=lambda trial: trial[0].noise_after)
     before = trials[0].noise_before
-    if os.environ.get("QV"): print(source.name, bool(norm), f"{before:.1e}", [f"{t.noise_after:.1e}" for t in trials])
+    if os.environ.get("QV"):
+        print(source.name, bool(norm), f"{before:.1e}", [f"{t.noise_after:.1e}" for t in trials])
     if best.noise_after > _WORTHWHILE * before or (not norm and before - best.noise_after < _PRICE_OF_A_NODE):
         return False
     for layer in layers:
         if shift.any():
             layer.write_bias(editor, layer.bias() - layer.weight.matrix() @ shift.astype(np.float32))
         divide_inputs(layer, best.gains)
-    smoothed = _fold(editor, source, norm, best.gains, shift) if norm else _multiply(editor, source, layers, best.gains, stats)
+    smoothed = (
+        _fold(editor, source, norm, best.gains, shift) if norm else _multiply(editor, source, layers, best.gains, stats)
+    )
     statistics[name_of(smoothed)] = stats.transformed(best.gains, shift * best.gains)
     return True
 
@@ -81,7 +105,12 @@ def _norm_sites(source: ir.Value, channels: int) -> tuple[Site, Site] | None:
 
     def holds_a_row(node: ir.Node, slot: int) -> bool:
         value = optional_input(node, slot)
-        return value is not None and is_constant(value) and dims(value)[-1:] == (channels,) and np.prod(dims(value)) == channels
+        return (
+            value is not None
+            and is_constant(value)
+            and dims(value)[-1:] == (channels,)
+            and np.prod(dims(value)) == channels
+        )
 
     last = source.producer()
     if last is None or source is not last.outputs[0]:

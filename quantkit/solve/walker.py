@@ -37,15 +37,27 @@ class Walker:
                 pending.extend(reads(producer))
         if nodes:
             # Shapes are taken at once, so that no large tensor is held for their sake alone.
-            nodes |= {reader for node in nodes for output in node.outputs for reader in output.consumers() if reader.op_type == "Shape" and reader in self._position}
+            nodes |= {
+                reader
+                for node in nodes
+                for output in node.outputs
+                for reader in output.consumers()
+                if reader.op_type == "Shape" and reader in self._position
+            }
             self._run(sorted(nodes, key=self._position.__getitem__), value)
         return [held[name_of(value)] for held in self._held]
 
     def _run(self, nodes: list[ir.Node], wanted: ir.Value) -> None:
         self._done.update(nodes)
         self._waiting.subtract(name_of(value) for node in nodes for value in set(reads(node)))
-        outputs = [value for node in nodes for value in node.outputs if value is wanted or self._waiting[name_of(value)] > 0]
-        types = {name: ir.TensorType(ir.DataType.from_numpy(array.dtype)) for name, array in self._held[0].items() if hasattr(array, "dtype")}
+        outputs = [
+            value for node in nodes for value in node.outputs if value is wanted or self._waiting[name_of(value)] > 0
+        ]
+        types = {
+            name: ir.TensorType(ir.DataType.from_numpy(array.dtype))
+            for name, array in self._held[0].items()
+            if hasattr(array, "dtype")
+        }
         piece = segment(self._model, nodes, outputs, types)
         inputs = [name_of(value) for value in piece.graph.inputs if not is_constant(value)]
         cores = self._runtime.threads or usable_cores()

@@ -27,7 +27,9 @@ _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 def write_table(table: Table, name: TableFormat) -> bytes:
     broken = next((key for key in table.ranges if "\n" in key or "\r" in key), None)
     if broken and name in ("trt", "ort-text"):
-        raise QuantkitError(f"The tensor name {broken!r} has a line break, which {name} cannot hold. Use --format flatbuffers or json.")
+        raise QuantkitError(
+            f"The tensor name {broken!r} has a line break, which {name} cannot hold. Use --format flatbuffers or json."
+        )
     return _FORMATS[name][1](table)
 
 
@@ -36,7 +38,9 @@ def read_table(path: Path) -> Table:
     if path.suffix.lower() == ".onnx" or (read_bytes(path, 1) == b"\x08" and read_bytes(path, 4)[2:] != b"\0\0"):
         table = qdq_model.read(load(path).model)
         if not table.ranges:
-            raise QuantkitError(f"{path}: has no QuantizeLinear nodes to take ranges from. Run `quantkit calibrate` on it first.")
+            raise QuantkitError(
+                f"{path}: has no QuantizeLinear nodes to take ranges from. Run `quantkit calibrate` on it first."
+            )
         return table
     content = read_bytes(path)
     try:
@@ -46,9 +50,15 @@ def read_table(path: Path) -> Table:
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise QuantkitError(f"{path}: is a damaged table ({one_line(error, 100)}). Export it again.") from error
     if found is None or not found.ranges:
-        raise QuantkitError(f"{path}: is not a calibration file, a table or a Q/DQ model, or is damaged. Make one with `quantkit calibrate`.")
+        raise QuantkitError(
+            f"{path}: is not a calibration file, a table or a Q/DQ model, or is damaged. Make one with `quantkit calibrate`."
+        )
     for name, (low, high) in found.ranges.items():
         if math.isnan(low) or math.isnan(high) or low > high:
-            raise QuantkitError(f"{path}: the range of {name!r}, [{low}, {high}], is not a range. Mend or remove that entry.")
-    ranges = {name: (max(low, -_LARGEST_FLOAT32), min(high, _LARGEST_FLOAT32)) for name, (low, high) in found.ranges.items()}
+            raise QuantkitError(
+                f"{path}: the range of {name!r}, [{low}, {high}], is not a range. Mend or remove that entry."
+            )
+    ranges = {
+        name: (max(low, -_LARGEST_FLOAT32), min(high, _LARGEST_FLOAT32)) for name, (low, high) in found.ranges.items()
+    }
     return Table(ranges, found.method, found.trt_version)

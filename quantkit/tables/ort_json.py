@@ -15,7 +15,10 @@ def write(table: Table) -> bytes:
     def array(number: float) -> dict[str, Any]:
         return {"data": [float(decimal(number))], "dtype": "float32", "CLS": "numpy.array"}
 
-    data = {name: {"lowest": array(low), "highest": array(high), "CLS": "TensorData"} for name, (low, high) in table.ranges.items()}
+    data = {
+        name: {"lowest": array(low), "highest": array(high), "CLS": "TensorData"}
+        for name, (low, high) in table.ranges.items()
+    }
     method = {"CLS": "CalibrationMethod", "value": f"CalibrationMethod.{_METHODS.get(table.method or '', 'MinMax')}"}
     return json.dumps({"CLS": "TensorsData", "data": data, "calibration_method": method}).encode() + b"\n"
 
@@ -29,4 +32,9 @@ def read(content: bytes) -> Table | None:
         return np.asarray(entry["data"] if isinstance(entry, dict) else entry, np.float64)
 
     entries = stored["data"].items()
-    return Table({name: (float(numbers(entry["lowest"]).min()), float(numbers(entry["highest"]).max())) for name, entry in entries})
+    return Table(
+        {
+            name: (float(numbers(entry["lowest"]).min()), float(numbers(entry["highest"]).max()))
+            for name, entry in entries
+        }
+    )

@@ -27,5 +27,7 @@ def read(model: ir.Model) -> Table:
 
 def _float_name(quantize: ir.Node) -> str:
     """A graph output keeps its name on the far side of the pair."""
-    outputs = (value for reader in quantize.outputs[0].consumers() for value in reader.outputs if value.is_graph_output())
+    outputs = (
+        value for reader in quantize.outputs[0].consumers() for value in reader.outputs if value.is_graph_output()
+    )
     return name_of(next(outputs, input_of(quantize)))

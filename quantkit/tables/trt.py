@@ -3,9 +3,9 @@
 import re
 import struct
 
-from quantkit.core.wording import counted
 from quantkit.core.events import warn
 from quantkit.core.text import decode
+from quantkit.core.wording import counted
 from quantkit.tables.table import DEFAULT_TRT_VERSION, Table, symmetric
 
 
