@@ -1,6 +1,5 @@
 """Channel equalisation: the layers that write a tensor lift its quiet channels, and those that read it undo that."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -28,10 +27,10 @@ from quantkit.solve.groups import Group, find_groups
 from quantkit.solve.lowering import scaling_conv
 
 # The estimate leaves out range search, so a small gain is no gain.
-_WORTHWHILE = float(os.environ.get("QW", 0.9))
+_WORTHWHILE = 0.9
 # Undoing a gain with a node of its own takes time. It has to remove this much noise, as a share of the signal's power.
-_PRICE_OF_A_NODE = float(os.environ.get("QP", 3e-4))
-_PRICE_F = float(os.environ.get("QF", 3e-4))
+_PRICE_OF_A_NODE = 3e-4
+_PRICE_F = 3e-4
 
 
 def equalize(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeMethod) -> int:
@@ -92,12 +91,6 @@ def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Ar
         if result.saved[group.tensors[value]].sum()
         < (_PRICE_OF_A_NODE if any(n in plan.grid_inputs for n in group.exits[value]) else _PRICE_F)
     ]
-    if os.environ.get("QV"):
-        print(
-            [(v.name, f"{result.saved[group.tensors[v]].sum():.1e}") for v in group.exits],
-            group.writers[0].node.name,
-            f"{result.noise_before:.1e} {result.noise_after:.1e}",
-        )
     if unpaid:
         for value in unpaid:
             ceiling[group.tensors[value]] = 1

@@ -3,7 +3,6 @@
 The gains go into the norm that makes the tensor where that is possible, and into a Mul of their own where it pays.
 """
 
-import os
 from collections import defaultdict
 
 import numpy as np
@@ -41,7 +40,7 @@ from quantkit.solve.channels import (
 
 _WORTHWHILE = 0.9
 # The noise that a Mul of its own has to remove, as a share of the signal's power.
-_PRICE_OF_A_NODE = float(os.environ.get("QS", 3e-5))
+_PRICE_OF_A_NODE = 3e-5
 
 Site = tuple[ir.Node, int]
 
@@ -85,8 +84,6 @@ def _smooth_tensor(
     ]
     best, shift = min(zip(trials, shifts, strict=True), key=lambda trial: trial[0].noise_after)
     before = trials[0].noise_before
-    if os.environ.get("QV"):
-        print(source.name, bool(norm), f"{before:.1e}", [f"{t.noise_after:.1e}" for t in trials])
     if best.noise_after > _WORTHWHILE * before or (not norm and before - best.noise_after < _PRICE_OF_A_NODE):
         return False
     for layer in layers:
