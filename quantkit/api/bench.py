@@ -29,7 +29,7 @@ from quantkit.graph.save import save
 from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.measure.latency import machine, summarise, time_by_operator, time_in_turns
 from quantkit.measure.memory import peak_memory
-from quantkit.runtime.providers import CPU, Runtime, choose_runtime
+from quantkit.runtime.providers import CPU, Runtime, choose_runtime, short_name
 from quantkit.runtime.session import Session
 from quantkit.tables.formats import write_table
 
@@ -41,21 +41,14 @@ DEFAULT_RUNS, DEFAULT_WARMUP = 50, 5
 def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOptions]) -> Result:
     """Time models in turns. Speed-ups are over the first."""
     given = [models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models)
-    if len(given) < (2 if "min_speedup" in options else 1):
-        raise UsageError(
-            "--min-speedup compares with the first model. Pass the float model, then the quantized one."
-            if given
-            else "Pass a model."
-        )
-    if (
-        "calibration" in options
-        and options.get("provider", "cpu").lower().removesuffix("executionprovider") != "tensorrt"
-    ):
+    if not given:
+        raise UsageError("Pass a model.")
+    if "min_speedup" in options and len(given) < 2:
+        raise UsageError("--min-speedup compares with the first model. Pass the float model, then the quantized one.")
+    if "calibration" in options and short_name(options.get("provider", "cpu")) != "tensorrt":
         raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
     runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
-    thread_counts, batch_sizes = (
-        np.atleast_1d(options.get(key) or [None]).tolist() for key in ("threads", "batch_size")
-    )  # type: ignore[arg-type]
+    thread_counts, batch_sizes = _sweep(options.get("threads")), _sweep(options.get("batch_size"))
     runs, warmup, rows = options.get("runs", DEFAULT_RUNS), options.get("warmup", DEFAULT_WARMUP), []
     with scratch_folder() as folder:
         if "calibration" in options:
@@ -90,6 +83,10 @@ def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOp
     return Result(report)
 
 
+def _sweep(given: int | Sequence[int] | None) -> list[int | None]:
+    return [None] if given is None else [int(each) for each in np.atleast_1d(given)]
+
+
 def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) -> Runtime:
     """Always as flatbuffers, whose reader takes any tensor name."""
     found = open_calibration(calibration)
@@ -122,17 +119,12 @@ class _Entry:
         self._free = {
             spec.name for spec in input_specs(source.model) if spec.shape is None or spec.shape[:1] == (None,)
         }
-        self.batch = next(
-            (
-                len(array)
-                for name, array in self._feeds[0].items()
-                if array.ndim and (name in self._free or not self._free)
-            ),
-            1,
-        )
+        batched = (array for name, array in self._feeds[0].items() if name in self._free or not self._free)
+        self.batch = next((len(array) for array in batched if array.ndim), 1)
         if not self._free and (other := next((size for size in batch_sizes if size not in (None, self.batch)), None)):
             raise QuantkitError(
-                f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. Export it with a dynamic batch."
+                f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. "
+                "Export it with a dynamic batch."
             )
         self.kernels = integer_share(kernel_census(source.model, self.label)) if runtime.provider == CPU else None
 
@@ -151,7 +143,8 @@ class _Entry:
 def _measure(
     entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
 ) -> list[Report]:
-    rows, calls = [], []
+    rows: list[Report] = []
+    calls = []
     for entry in entries:
         own = entry.feeds(batch)
         start = time.perf_counter()

@@ -56,7 +56,8 @@ def build_with_high_effort(job: Job, statistics: Statistics, method: RangeMethod
     better = before is None or after is None or after >= before
     if not better:
         note(
-            f"Fitting reached {after:.1f} dB on held-out samples, and the default {before:.1f} dB, so the default is kept."
+            f"Fitting reached {after:.1f} dB on held-out samples, and the default {before:.1f} dB, "
+            "so the default is kept."
         )
     contest = {
         "held_out_samples": len(held_out.samples),

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Unpack
 
 from quantkit.api.command import Result, command
@@ -49,7 +49,7 @@ def calibrate(model: ModelSource, output: StrPath | None = None, **options: Unpa
         statistics,
         fingerprint(source.model),
         method,
-        sum(len(sample.names) for sample in samples) - len(dataset.skipped),
+        replace(dataset, samples=samples).count,
         hashlib.sha256(json.dumps([names, options.get("seed", 0)]).encode()).hexdigest()[:16],
         dataset.real,
         asdict(dataset.recipe) if dataset.recipe else None,

@@ -107,7 +107,8 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
         expected, actual = (sorted(map(name_of, getattr(each.model.graph, side))) for each in (original, quantized))
         if expected != actual:
             raise QuantkitError(
-                f"{quantized.label} has the {side} {actual}, but {original.label} has {expected}. Compare a model with its own quantized form."
+                f"{quantized.label} has the {side} {actual}, but {original.label} has {expected}. "
+                "Compare a model with its own quantized form."
             )
 
 

@@ -36,7 +36,7 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
     fitted = 0
     if fits and data is not None:
         parameters = refit(quantized, plan, parameters, data.samples, job.runtime)
-        fitted = sum(len(sample.names) for sample in data.samples)
+        fitted = data.count
     emit(quantized, plan, parameters)
     stamp(quantized, scheme, job.selection, data.recipe if fits and data else None, {"samples": fitted})
     report |= {"samples": fitted} | sizes(job, quantized) | examine(job, quantized, plan, reference)

@@ -60,7 +60,8 @@ def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> 
     own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
     if masks := [name for name, stats in own.items() if not stats.usable]:
         warn(
-            f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, such as {masks[0]!r}."
+            f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, "
+            f"such as {masks[0]!r}."
         )
     ranges = {
         name: choose_range(stats, method, 254 if symmetric else 255, symmetric)

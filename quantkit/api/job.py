@@ -35,6 +35,7 @@ from quantkit.graph.prepare import prepared
 from quantkit.graph.save import save, saved_size
 from quantkit.graph.simplify import simplify
 from quantkit.graph.weighted import find_products
+from quantkit.measure.comparison import Comparison
 from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.plan.checker import check_target
 from quantkit.plan.placement import make_plan
@@ -74,21 +75,19 @@ def open_job(model: ModelSource, output: StrPath | None, scheme: Scheme, options
     base = prepared(source.model, scheme.opset, options["input_shape"] if scheme.target.static_shapes else None)
     if opset_of(base) < scheme.opset:
         raise QuantkitError(
-            f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. Export it with that opset or newer."
+            f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. "
+            "Export it with that opset or newer."
         )
     simplify(base)
     selection = Selection.of(options)
     selection.verify(base, source.node_names, _KNOWN_TYPES)
-    if blocked := next(
-        (node for node in base.graph.all_nodes() if node.op_type.startswith(scheme.target.forbidden_ops)), None
-    ):
+    nodes = list(base.graph.all_nodes())
+    if blocked := next((node for node in nodes if node.op_type.startswith(scheme.target.forbidden_ops)), None):
         raise QuantkitError(
-            f"{source.label}: has a {blocked.op_type} node ({blocked.name!r}), which the {scheme.target.name} target cannot run. "
-            "Export the model without it, or use --target cpu."
+            f"{source.label}: has a {blocked.op_type} node ({blocked.name!r}), which the {scheme.target.name} target "
+            "cannot run. Export the model without it, or use --target cpu."
         )
-    already = any(product.is_quantized for product in find_products(base)) or any(
-        "Quantize" in op(node) for node in base.graph.all_nodes()
-    )
+    already = any(each.is_quantized for each in find_products(base)) or any("Quantize" in op(node) for node in nodes)
     if already and not make_plan(base, scheme, Selection()).layers:
         raise QuantkitError(f"{source.label}: is already quantized, and has no float layer left. Pass the float model.")
     return Job(source, base, scheme, selection, runtime, destination, options)
@@ -99,7 +98,8 @@ def _static_shapes(source: Source, options: QuantizeOptions, scheme: Scheme) -> 
     for spec in data_specs(source, options.get("input_shape", {})):
         if spec.shape is None or None in spec.shape[1:]:
             raise UsageError(
-                f"The {scheme.target.name} target needs static shapes. Fix the input's with --input-shape {spec.name}=1x..."
+                f"The {scheme.target.name} target needs static shapes. "
+                f"Fix the input's with --input-shape {spec.name}=1x..."
             )
         if None in spec.shape:
             note(f"The dynamic batch of {spec.name!r} is fixed at 1, because {scheme.target.name} needs static shapes.")
@@ -167,7 +167,8 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
     for violation in check_target(model, target):
         if violation.where not in inherited:
             raise QuantkitError(
-                f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.rule}. Exclude that node, and please report this."
+                f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.rule}. "
+                "Exclude that node, and please report this."
             )
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.rule}.")
     kernels = None
@@ -177,7 +178,8 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
         planned = {name_of(node) for node, decision in plan.decisions.items() if decision.mode == "integer"}
         if missed := [entry for entry in census if entry["name"] in planned and not entry["integer"]]:
             warn(
-                f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0]['name']!r}: {missed[0]['reason']}."
+                f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0]['name']!r}: "
+                f"{missed[0]['reason']}."
             )
     check = _compare(job, model, reference)
     ruin = signs_of_ruin(check) if reference.dataset.real else []
@@ -201,16 +203,10 @@ def _compare(job: Job, model: ir.Model, reference: Reference) -> Report:
         if real or (isinstance(error, RuntimeFailure) and "fails to run" not in str(error)):
             raise
         warn(
-            f"The result loads, but was not run: the float model does not take generated inputs. Pass --eval-data or --input-shape. ({error})"
+            "The result loads, but was not run: the float model does not take generated inputs. "
+            f"Pass --eval-data or --input-shape. ({error})"
         )
-        return {
-            "kind": "load",
-            "simulated": kind["simulated"],
-            "samples": 0,
-            "sqnr_db": None,
-            "agreement": None,
-            "outputs": [],
-        }
+        return kind | {"kind": "load"} | Comparison(None).report()
     report = reference.compare(session).report()
     reference.release()
     if target.name == "cpu" and job.scheme.weight_type == "int8" and job.scheme.kind != "weight-only":

@@ -53,13 +53,9 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
         return Result(plan_report(job, plan if statistics is None else _final_plan(job, statistics), every_node=True))
 
     data = dataset_of(job.source, job.options)
-    recipe = (
-        Recipe.from_json(recorded.preprocessing)
-        if recorded and recorded.preprocessing
-        else data.recipe
-        if data
-        else None
-    )
+    recipe = data.recipe if data else None
+    if recorded and recorded.preprocessing:
+        recipe = Recipe.from_json(recorded.preprocessing)
     evaluation = evaluation_set(job.source, job.options, recipe if recorded else None)
     data, reference = split_samples(
         job, data, evaluation, fits=True, shapes=recorded.input_shapes if recorded else None
@@ -69,17 +65,12 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
     if statistics is None:
         assert data is not None
         statistics = collect(job.base, plan.measured(), data.samples, job.runtime, job.source.label)
-    samples = (
-        sum(len(sample.names) for sample in data.samples) - len(data.skipped) if data else recorded and recorded.samples
-    )
-
+    samples = data.count if data else recorded and recorded.samples
     effort, budget = options.get("effort", "default"), None
     quick = partial(build, statistics=statistics, method=method)
-    thorough = (
-        partial(build_with_high_effort, statistics=statistics, method=method, data=data)
-        if effort == "high" and data
-        else None
-    )
+    thorough = None
+    if effort == "high" and data:
+        thorough = partial(build_with_high_effort, statistics=statistics, method=method, data=data)
     if "max_float" in options:
         ranking = Reference(
             job.source, (data if data and data.real else reference.dataset).spread(UNGATED_SAMPLES), job.runtime
@@ -89,13 +80,8 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
         built = (thorough or quick)(job)
 
     settings = {"method": None if isinstance(stored, Table) else method.name, "effort": effort, "samples": samples}
-    stamp(
-        built.model,
-        scheme,
-        job.selection,
-        recipe,
-        settings | ({"percentile": method.percentile} if method.name == "percentile" else {}),
-    )
+    percentile = {"percentile": method.percentile} if method.name == "percentile" else {}
+    stamp(built.model, scheme, job.selection, recipe, settings | percentile)
     plan = _final_plan(job, statistics)
     report = plan_report(job, plan, every_node=False) | settings
     report |= {
@@ -135,7 +121,8 @@ def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table, option
     if isinstance(stored, Calibration):
         if stored.fingerprint != fingerprint(job.source.model):
             raise QuantkitError(
-                f"The calibration was made for another model than {job.source.label}. Run `quantkit calibrate` on this very file."
+                f"The calibration was made for another model than {job.source.label}. "
+                "Run `quantkit calibrate` on this very file."
             )
         return with_responses(stored.statistics, job.base)
     if options.keys() & {"method", "percentile"}:
@@ -146,13 +133,16 @@ def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table, option
     missing = [name for name in needed if name not in stored.ranges]
     if needed and missing == needed:
         raise QuantkitError(
-            f"None of the table's {len(stored.ranges)} names matches a tensor that {job.source.label} needs, such as {needed[0]!r}. Use a table made for this model."
+            f"None of the table's {len(stored.ranges)} names matches a tensor that {job.source.label} needs, "
+            f"such as {needed[0]!r}. Use a table made for this model."
         )
     note(
-        f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. It holds ranges only, so bias correction, equalisation and smoothing are skipped."
+        f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. "
+        "It holds ranges only, so bias correction, equalisation and smoothing are skipped."
     )
     if missing:
         warn(
-            f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; the nodes around them get no static grid."
+            f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; "
+            "the nodes around them get no static grid."
         )
     return {name: TensorStats.of_range(*bounds) for name, bounds in stored.ranges.items()}

@@ -64,11 +64,9 @@ class Reference:
 
     @cached_property
     def task(self) -> Task | None:
-        return (
-            recognise_task(self.outputs(*self.first()), self._source.model.metadata_props)
-            if self.dataset.real
-            else None
-        )
+        if not self.dataset.real:
+            return None
+        return recognise_task(self.outputs(*self.first()), self._source.model.metadata_props)
 
     def beside(self, session: Session) -> Iterator[tuple[Sample, dict[str, Any], dict[str, Any]]]:
         samples = self.dataset.samples
@@ -102,7 +100,8 @@ def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Run
         exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)
     except RuntimeFailure:
         note(
-            "The runtime cannot load shared weights with its exact kernels, so saturation is ruled out by the weights' values alone."
+            "The runtime cannot load shared weights with its exact kernels, "
+            "so saturation is ruled out by the weights' values alone."
         )
         return
     for name, output in session.run(feed).items():
@@ -111,7 +110,8 @@ def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Run
             fast, slow = output[finite].astype(np.float64), exact[name][finite]
             if np.square(fast - slow).sum() > 1e-6 * np.square(fast).sum():
                 warn(
-                    f"The output {name!r} differs on kernels that cannot saturate, so some weights do saturate on this CPU. Try --reduce-range."
+                    f"The output {name!r} differs on kernels that cannot saturate, "
+                    "so some weights do saturate on this CPU. Try --reduce-range."
                 )
 
 
@@ -122,7 +122,8 @@ def is_gated(options: GateOptions) -> bool:
 def require_task(reference: Reference, options: GateOptions) -> None:
     if "min_agreement" in options and reference.task is None:
         raise UsageError(
-            "--min-agreement needs a classifier or a YOLO-style detector, and this model's output is neither. Use --min-sqnr."
+            "--min-agreement needs a classifier or a YOLO-style detector, and this model's output is neither. "
+            "Use --min-sqnr."
         )
 
 
@@ -163,7 +164,8 @@ def signs_of_ruin(check: Report) -> list[str]:
         elif part and part["sqnr_db"] < COLLAPSED_DB:
             warn(
                 f"COLLAPSED SLICE: index {part['index']} along axis {part['axis']} of the output {name!r} has "
-                f"{part['sqnr_db']:.1f} dB, though the whole has {output['sqnr_db']:.1f}. If it matters, `quantkit compare --layers` shows what to exclude."
+                f"{part['sqnr_db']:.1f} dB, though the whole has {output['sqnr_db']:.1f}. "
+                "If it matters, `quantkit compare --layers` shows what to exclude."
             )
     found = check["agreement"] or {}
     if (
@@ -171,6 +173,7 @@ def signs_of_ruin(check: Report) -> list[str]:
         and found["quantized_detections"] < _LEAST_DETECTION_SHARE * found["float_detections"]
     ):
         signs.append(
-            f"the detector finds {found['quantized_detections']} objects where the float model finds {found['float_detections']}"
+            f"the detector finds {found['quantized_detections']} objects where the float model finds "
+            f"{found['float_detections']}"
         )
     return signs

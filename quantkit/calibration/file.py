@@ -200,12 +200,14 @@ def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
         differing = [word for word, key in facts.items() if getattr(shard, key) != getattr(first, key)]
         if differing or shard.shard[1] != first.shard[1]:
             raise QuantkitError(
-                f"{path} and {first_path} are not shards of one run: they differ in {(differing or ['shard count'])[0]}. "
+                f"{path} and {first_path} are not shards of one run: "
+                f"they differ in {(differing or ['shard count'])[0]}. "
                 "Calibrate every shard with the same command."
             )
         if shard.shard[0] in seen:
             raise QuantkitError(
-                f"{path} and {seen[shard.shard[0]]} are both shard {shard.shard[0]}/{shard.shard[1]}: it is repeated. Pass each once."
+                f"{path} and {seen[shard.shard[0]]} are both shard {shard.shard[0]}/{shard.shard[1]}: it is repeated. "
+                "Pass each once."
             )
         seen[shard.shard[0]] = path
     total = first.shard[1]

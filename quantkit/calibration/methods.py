@@ -14,9 +14,8 @@ from quantkit.numerics.ranges import entropy_range, least_error_range, percentil
 _CLIP_PENALTY = 8.0
 # A peak is rarely alone: about this many neighbours are clipped with it.
 _PEAK_CLUSTER = 4
-_TELLING_RUNS = 16
-_CUT = 1
-_PEERS = 90
+# A channel that has fired in fewer runs than this is taken to be as large as this percentile of its peers.
+_TELLING_RUNS, _PEERS = 16, 90
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def channel_ranges(stats: TensorStats) -> tuple[Array, Array]:
         cluster = min(_PEAK_CLUSTER, stats.count / stats.runs)
         reach = typical + decay * np.log(np.maximum(12 * 255 * cluster * stats.runs / stats.count * decay / step, 1))
         # However thin the tail looks, the furthest peak did happen.
-        reach = np.maximum(reach, furthest - _CUT * step * math.sqrt(stats.count / (12 * cluster * _CLIP_PENALTY)))
+        reach = np.maximum(reach, furthest - step * math.sqrt(stats.count / (12 * cluster * _CLIP_PENALTY)))
         # A channel that fires in few runs, as one for a single class does, has not shown its size yet.
         firing = np.clip(np.maximum(typical, 0) ** 2 / (power + 1e-60), 1e-9, 1)
         doubt = (1 - firing) ** 2 * np.minimum(1, _TELLING_RUNS / (firing * stats.runs)) * (furthest > 0)

@@ -16,13 +16,11 @@ _OPERATORS_SHOWN = 12
 def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     machine = report["machine"]
     features = "unknown" if machine["int8_features"] is None else ", ".join(machine["int8_features"]) or "none"
+    runs = counted(report["runs"], "run")
     facts = [
         ("Machine", f"{machine['cpu']}, {counted(machine['cores'], 'core')}; int8 features: {features}"),
         ("Runtime", f"onnxruntime {machine['onnxruntime']} on {report['provider']}"),
-        (
-            "Timing",
-            f"{counted(report['runs'], 'run')} in turns on {report['inputs']} inputs, after {report['warmup']} to warm up",
-        ),
+        ("Timing", f"{runs} in turns on {report['inputs']} inputs, after {report['warmup']} to warm up"),
     ]
     blocks: list[Block] = [Facts(facts + gate_rows(report))]
     for (threads, batch), group in groupby(report["results"], key=lambda row: (row["threads"], row["batch_size"])):
@@ -30,20 +28,10 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
         title = f"Batch {batch}" + (f", {counted(threads, 'thread')}" if threads else "")
         if rows[0]["profile_ms"] is not None:
             blocks.append(_profile(rows, verbose))
-        blocks.append(
-            Table(
-                ("Size", "Load ms", "Peak memory", "Integer" if report["provider"] == "cpu" else "On CPU", title),
-                list(map(_footprint, rows)),
-                "rrrrl",
-            )
-        )
-        blocks.append(
-            Table(
-                ("Median ms", "p90", "p99", "Samples/s", "Speed-up (95%)", title),
-                [_timing(row, row is rows[0]) for row in rows],
-                "rrrrrl",
-            )
-        )
+        share = "Integer" if report["provider"] == "cpu" else "On CPU"
+        footprints, timings = list(map(_footprint, rows)), [_timing(row, row is rows[0]) for row in rows]
+        blocks.append(Table(("Size", "Load ms", "Peak memory", share, title), footprints, "rrrrl"))
+        blocks.append(Table(("Median ms", "p90", "p99", "Samples/s", "Speed-up (95%)", title), timings, "rrrrrl"))
     return blocks
 
 
@@ -59,13 +47,9 @@ def _timing(row: dict[str, Any], first: bool) -> list[str]:
 
 def _footprint(row: dict[str, Any]) -> list[str]:
     kernels, fallen = row["integer_kernels"], row["fallback_nodes"]
-    share = (
-        f"{kernels['integer']} of {kernels['weighted']}"
-        if kernels
-        else "-"
-        if fallen is None
-        else counted(fallen, "node")
-    )
+    share = "-" if fallen is None else counted(fallen, "node")
+    if kernels:
+        share = f"{kernels['integer']} of {kernels['weighted']}"
     return [
         size_text(row["bytes"]),
         milliseconds_text(row["load_ms"]),

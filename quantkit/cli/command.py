@@ -95,13 +95,8 @@ class Command(click.Command):
             ctx.exit(self._fail(error, as_json, verbose))
         except Exception as error:
             traceback.print_exc()
-            ctx.exit(
-                self._fail(
-                    QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above."),
-                    as_json,
-                    False,
-                )
-            )
+            bug = QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above.")
+            ctx.exit(self._fail(bug, as_json, verbose=False))
         if as_json:
             click.echo(json.dumps(report, indent=2, allow_nan=False))
         elif not (quiet and report.get("output")):
@@ -117,7 +112,8 @@ class Command(click.Command):
         if isinstance(error, MemoryError):
             message = "Out of memory. Try a smaller --input-shape or --size, or a machine with more."
         elif isinstance(error, OSError):
-            message = f"{error.filename or 'A file'}: {error.strerror or error}. Check the path, and the free space there and in TMPDIR."
+            cause = f"{error.filename or 'A file'}: {error.strerror or error}"
+            message = f"{cause}. Check the path, and the free space there and in TMPDIR."
         say("error", message)
         if as_json:
             click.echo(

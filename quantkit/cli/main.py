@@ -35,7 +35,8 @@ program = _Program(
         preprocess.command,
     ],
     help="Quantize ONNX models to int8: accurate, fast, and checked before they are written.",
-    epilog="\b\nExample:\n  quantkit quantize-static model.onnx -o int8.onnx \\\n    --data photos/ --preset imagenet\n\n"
+    epilog="\b\nExample:\n  quantkit quantize-static model.onnx -o int8.onnx \\\n"
+    "    --data photos/ --preset imagenet\n\n"
     "\b\nExit codes: 0 done, 1 bad input, 2 wrong usage, 3 a gate was missed,\n130 interrupted.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
 )
@@ -59,10 +60,8 @@ def main() -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.UsageError as error:
-        say(
-            "error",
-            f"{' '.join(error.format_message().split())} See `{error.ctx.command_path if error.ctx else 'quantkit'} --help`.",
-        )
+        command = error.ctx.command_path if error.ctx else "quantkit"
+        say("error", f"{' '.join(error.format_message().split())} See `{command} --help`.")
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         say("error", "Interrupted.")

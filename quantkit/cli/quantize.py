@@ -16,8 +16,8 @@ _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 
 
 def _scheme(report: dict[str, Any]) -> str:
-    activations = f"{report['activation_type'] or 'float'} activations"
-    return f"{_FORMATS.get(report['format'], report['format'])} for {report['target']}, {report['weight_type']} weights, {activations}"
+    form, activations = _FORMATS.get(report["format"], report["format"]), report["activation_type"] or "float"
+    return f"{form} for {report['target']}, {report['weight_type']} weights, {activations} activations"
 
 
 def _plan(report: dict[str, Any]) -> list[Block]:
@@ -41,28 +41,15 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     rows = [("Wrote", report["output"])] if report["output"] else []
     rows += [("Scheme", _scheme(report)), *size_rows(report)]
     if report["samples"]:
-        skipped = (
-            f" ({counted(report['skipped_images'], 'unreadable image')} skipped)"
-            if report.get("skipped_images")
-            else ""
-        )
-        rows.append(("Fitted", f"on {counted(report['samples'], 'sample')}{skipped}"))
+        skipped = report.get("skipped_images")
+        remark = f" ({counted(skipped, 'unreadable image')} skipped)" if skipped else ""
+        rows.append(("Fitted", f"on {counted(report['samples'], 'sample')}{remark}"))
     if contest := report.get("high_effort"):
-        rows.append(
-            (
-                "Effort",
-                f"high {decibel_text(contest['high_db'])}, default {decibel_text(contest['default_db'])}, on {contest['held_out_samples']} held out",
-            )
-        )
+        high, default = decibel_text(contest["high_db"]), decibel_text(contest["default_db"])
+        rows.append(("Effort", f"high {high}, default {default}, on {contest['held_out_samples']} held out"))
     rows += check_rows(report["check"])
-    rows += listed(
-        "Matches",
-        [
-            f"{each['match_percent']:.1f}% of {each['name']}"
-            for each in report["check"]["outputs"]
-            if each["match_percent"] is not None
-        ],
-    )
+    matched = [each for each in report["check"]["outputs"] if each["match_percent"] is not None]
+    rows += listed("Matches", [f"{each['match_percent']:.1f}% of {each['name']}" for each in matched])
     others = [
         f"{counted(count, 'other node')} ({reason})"
         for reason, count in report["other_float_nodes"].items()
@@ -72,12 +59,8 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
     rows += gate_rows(report)
     if not (budget := report.get("budget")):
         return [Facts(rows)]
-    rows.append(
-        (
-            "Budget",
-            f"{counted(len(budget['exclude']), 'layer')} back in float: {budget['float_percent']:.1f}% of MACs, of {budget['allowed_percent']:g}% allowed",
-        )
-    )
+    spent = f"{budget['float_percent']:.1f}% of MACs, of {budget['allowed_percent']:g}% allowed"
+    rows.append(("Budget", f"{counted(len(budget['exclude']), 'layer')} back in float: {spent}"))
     flags = " ".join(f"--exclude {shlex.quote(name)}" for name in budget["exclude"])
     return [Facts(rows), "These flags, in place of --max-float, repeat it:", Code(flags)] if flags else [Facts(rows)]
 
@@ -88,7 +71,7 @@ static = Command(
     "The fastest and most accurate choice. The result is loaded, run and compared with float before it is written.",
     [
         "quantkit quantize-static model.onnx -o int8.onnx \\\n  --data photos/ --preset imagenet",
-        "quantkit quantize-static yolo.onnx -o int8.onnx --data photos/ --preset yolo \\\n  --effort high --min-agreement 85",
+        "quantkit quantize-static yolo.onnx -o int8.onnx --data photos/ \\\n  --preset yolo --min-agreement 85",
     ],
     [
         options.model_argument(),

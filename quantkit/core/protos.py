@@ -10,7 +10,7 @@ def reference(value: ir.Value, location: str, offset: int = 0) -> ir.TensorProto
     """A stand-in for a constant whose bytes lie elsewhere."""
     tensor = value.const_value
     assert tensor is not None
-    shape = ir.Shape(tensor.shape.dims)
+    shape = ir.Shape(tensor.shape.numpy())
     return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or "")
 
 

@@ -8,22 +8,23 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _scaled(number: float) -> tuple[float, str]:
+    steps = (("G", 1e9), ("M", 1e6), ("k", 1e3))
+    return next(((number / factor, prefix) for prefix, factor in steps if number >= factor), (number, ""))
+
+
 def size_text(size: float | None) -> str:
     if size is None:
         return "-"
-    unit, factor = next(
-        ((unit, factor) for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= factor), ("B", 1)
-    )
-    return f"{size / factor:.{int(factor > 1)}f} {unit}"
+    figure, prefix = _scaled(size)
+    return f"{figure:.1f} {prefix}B" if prefix else f"{size:.0f} B"
 
 
 def amount_text(number: int | None) -> str:
     if number is None:
         return "-"
-    unit, factor = next(
-        ((unit, factor) for unit, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if number >= factor), ("", 1)
-    )
-    return f"{number / factor:.2f} {unit}" if unit else str(number)
+    figure, prefix = _scaled(number)
+    return f"{figure:.2f} {prefix}" if prefix else str(number)
 
 
 def decibel_text(figure: float | None) -> str:
@@ -39,18 +40,17 @@ def agreement_text(agreement: Mapping[str, Any]) -> str:
         return "unknown: the float model detects nothing in these samples"
     if agreement["kind"] == "top-1":
         return f"{agreement['percent']:.1f}% of top-1 classes"
-    return f"{agreement['percent']:.1f} mAP against float's {agreement['float_detections']} detections ({agreement['quantized_detections']} found)"
+    expected, found = agreement["float_detections"], agreement["quantized_detections"]
+    return f"{agreement['percent']:.1f} mAP against float's {expected} detections ({found} found)"
 
 
 def by_reason(nodes: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """The names of the weighted nodes that do not run on calibrated or dynamic integers, under the reason for each."""
+    """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
+    prefixes = {"stored": "8-bit weights, float arithmetic: ", "dynamic": "dynamic: "}
     groups: dict[str, list[str]] = {}
     for node in nodes:
         if node["reason"] and node.get("weighted", True) and node.get("mode") != "quantized":
-            prefix = {"stored": "8-bit weights, float arithmetic: ", "dynamic": "dynamic: "}.get(
-                node.get("mode", ""), ""
-            )
-            groups.setdefault(prefix + node["reason"], []).append(node["name"])
+            groups.setdefault(prefixes.get(node.get("mode", ""), "") + node["reason"], []).append(node["name"])
     return groups
 
 

@@ -166,7 +166,7 @@ def _load(file: _ArrayFile, keys: dict[str, str], specs: Sequence[InputSpec], ro
 
 
 def onnx_test_item(folder: Path, name: str, specs: Sequence[InputSpec]) -> Item:
-    """A folder of input_0.pb, input_1.pb and so on, matched by name where they have the inputs' names, else by order."""
+    """A folder of input_0.pb, input_1.pb and so on, matched by name where they have the names, else by order."""
 
     def load() -> Feed:
         import onnx

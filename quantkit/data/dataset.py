@@ -42,14 +42,16 @@ class Dataset:
     # Grows as unreadable images are met.
     skipped: set[Path] = field(default_factory=set)
 
+    @property
+    def count(self) -> int:
+        """How many samples there are, less the images that turned out to be unreadable."""
+        return sum(self.files.get(name) not in self.skipped for sample in self.samples for name in sample.names)
+
     def spread(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
         total = len(self.samples)
-        return (
-            self
-            if total <= count
-            else replace(self, samples=[self.samples[index * total // count] for index in range(count)])
-        )
+        kept = min(count, total)
+        return replace(self, samples=[self.samples[index * total // kept] for index in range(kept)])
 
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The samples to fit on, and a seeded choice that is kept from them."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
@@ -74,28 +74,16 @@ def to_array(image: Image.Image, recipe: Recipe) -> Array:
     place, method = placement(recipe, *image.size), Image.Resampling[recipe.interpolation.upper()]
     if place.width * place.height > 64 * rows * columns:
         # Of a very long image, only the part that survives the crop is resized.
-        ratio = image.width / place.width, image.height / place.height
-        box = (
-            -place.left * ratio[0],
-            -place.top * ratio[1],
-            (columns - place.left) * ratio[0],
-            (rows - place.top) * ratio[1],
-        )
-        canvas = image.resize(
-            (columns, rows), method, (box[0], box[1], min(box[2], image.width), min(box[3], image.height))
-        )
+        across, down = image.width / place.width, image.height / place.height
+        right, bottom = min((columns - place.left) * across, image.width), min((rows - place.top) * down, image.height)
+        canvas = image.resize((columns, rows), method, (-place.left * across, -place.top * down, right, bottom))
     else:
         canvas = Image.new(image.mode, (columns, rows), (recipe.pad,) * len(image.mode))
         canvas.paste(image.resize((place.width, place.height), method), (place.left, place.top))
-    planes = np.stack([np.asarray(band) for band in canvas.split()[:: -1 if recipe.color == "bgr" else 1]]).astype(
-        np.float32
-    )
-    scale, mean, std = (
-        np.array(step, np.float32).reshape(-1, 1, 1) for step in (recipe.scale, recipe.mean, recipe.std)
-    )
-    planes *= scale
-    planes -= mean
-    planes /= std
+    bands = canvas.split()[:: -1 if recipe.color == "bgr" else 1]
+    planes = np.stack([np.asarray(band) for band in bands]).astype(np.float32)
+    for apply, numbers in ((np.multiply, recipe.scale), (np.subtract, recipe.mean), (np.divide, recipe.std)):
+        apply(planes, np.array(numbers, np.float32).reshape(-1, 1, 1), out=planes)
     return planes if recipe.layout == "nchw" else planes.transpose(1, 2, 0)
 
 
@@ -129,15 +117,13 @@ class ImageReader:
         return {name: array if name in unbatched else array[None] for name, array in feed.items()}
 
     def _skip(self, path: Path, error: Exception) -> None:
-        cause = (
-            "it is not an image of a known format"
-            if isinstance(error, Image.UnidentifiedImageError)
-            else one_line(error, 100)
-        )
+        unknown = isinstance(error, UnidentifiedImageError)
+        cause = "it is not an image of a known format" if unknown else one_line(error, 100)
         with self._lock:
             self.skipped.add(path)
             warn(f"{path}: skipped: {cause.rstrip('.')}.")
             if len(self.skipped) * 10 > self.total:
                 raise QuantkitError(
-                    f"More than a tenth of the {self.total} images cannot be read, among them {path}. Mend or remove them."
+                    f"More than a tenth of the {self.total} images cannot be read, among them {path}. "
+                    "Mend or remove them."
                 )

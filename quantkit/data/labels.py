@@ -28,7 +28,7 @@ def class_labels(path: Path, names: Sequence[str], classes: Sequence[str]) -> li
     for key, label in known.items():
         for form in _forms(key):
             short.setdefault(form, set()).add(label)
-    labels = []
+    labels: list[int] = []
     for name in names:
         found = next((short[form] for form in _forms(name) if form in short), set())
         if len(found) != 1:
@@ -63,7 +63,8 @@ def _from_folders(root: Path, classes: Sequence[str]) -> dict[str, int]:
     else:
         numbers = list(range(len(folders)))
         note(
-            f"Classes are numbered by their folders' sorted names, {folders[0]!r} as 0 to {folders[-1]!r} as {numbers[-1]}."
+            "Classes are numbered by their folders' sorted names, "
+            f"{folders[0]!r} as 0 to {folders[-1]!r} as {numbers[-1]}."
         )
     return {
         f"{folder}/{name}": number
@@ -101,7 +102,8 @@ def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dic
     count, rows, key = best
     if not count:
         raise QuantkitError(
-            f"{path}: names none of the samples, such as {names[0]!r}. It needs a column of file names and one of classes."
+            f"{path}: names none of the samples, such as {names[0]!r}. "
+            "It needs a column of file names and one of classes."
         )
     listed = [index for index, row in enumerate(rows) if len(row) > key and row[key] and wanted & set(_forms(row[key]))]
     column = _label_column(path, rows, listed, key, classes)
@@ -112,7 +114,8 @@ def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dic
         number = _class_number(cell, classes)
         if number is None:
             raise QuantkitError(
-                f"{path}, line {index + 1}: {cell!r} is not a class number. Write the index of the model's output, from 0."
+                f"{path}, line {index + 1}: {cell!r} is not a class number. "
+                "Write the index of the model's output, from 0."
             )
         if labels.setdefault(row[key], number) != number:
             raise QuantkitError(f"{path}, line {index + 1}: {row[key]!r} has two different labels. Keep one.")
@@ -133,7 +136,7 @@ def _label_column(path: Path, rows: list[list[str]], listed: list[int], key: int
 
 
 def box_labels(folder: Path, names: Sequence[str], dataset: Dataset) -> list[Array]:
-    """For each image, rows of class, centre x, centre y, width and height in the model's input. No file means no objects."""
+    """For each image, rows of class, centre and size in the model's input. No file means no objects."""
     if not folder.is_dir() or dataset.recipe is None:
         raise QuantkitError(
             f"{folder}: a detector needs images as --data, and as --labels a folder of YOLO .txt files."
@@ -153,13 +156,9 @@ def box_labels(folder: Path, names: Sequence[str], dataset: Dataset) -> list[Arr
 
 
 def _box(file: Path, number: int, line: str) -> list[float]:
+    decimal_commas = re.search(r"[\s;]", line) and "." not in line
     try:
-        label, *numbers = map(
-            float,
-            re.split(r"[\s;]+", line.replace(",", "."))
-            if re.search(r"[\s;]", line) and "." not in line
-            else re.split(r"[\s,;]+", line),
-        )
+        label, *numbers = map(float, re.split(r"[\s,;]+", line.replace(",", ".") if decimal_commas else line))
     except ValueError:
         label, numbers = -1, []
     if len(numbers) >= 6 and len(numbers) % 2 == 0:  # an outline, as in segmentation labels

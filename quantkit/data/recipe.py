@@ -58,7 +58,7 @@ PRESETS = {
 
 
 def image_input(specs: Sequence[InputSpec]) -> InputSpec:
-    """The input that takes pixels. Any other must be of two numbers a sample, and gets the original height and width."""
+    """The input that takes pixels. Any other must be of two numbers, and gets the original height and width."""
     others = [spec for spec in specs if not (spec.shape and len(spec.shape) <= 2 and spec.shape[-1] == 2)]
     if len(others) != 1 or (others[0].shape is not None and len(others[0].shape) not in (3, 4)):
         inputs = ", ".join(f"{spec.name} ({shape_text(spec.shape)})" for spec in specs)
@@ -106,7 +106,8 @@ def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
     if channels not in (None, count) or asked not in (None, size):
         wanted = shape_text((count, *(asked or size)) if layout == "nchw" else (*(asked or size), count))
         raise QuantkitError(
-            f"The input {spec.name!r} takes {shape_text(spec.shape)}, but the images would be {wanted}. Check --size, --color and --layout."
+            f"The input {spec.name!r} takes {shape_text(spec.shape)}, but the images would be {wanted}. "
+            "Check --size, --color and --layout."
         )
     numbers = {}
     for key in ("scale", "mean", "std"):
@@ -115,7 +116,8 @@ def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
             values = (float(np.mean(values)),) if color == "gray" else values[::-1]
         if len(values) not in (1, count) or not np.isfinite(values).all() or (key != "mean" and 0 in values):
             raise UsageError(
-                f"--{key} takes one finite number{'' if key == 'mean' else ' other than zero'}, or one for each of the {count} channels."
+                f"--{key} takes one finite number{'' if key == 'mean' else ' other than zero'}, "
+                f"or one for each of the {count} channels."
             )
         numbers[key] = values
     return replace(base, **{**steps, **numbers, "size": size, "layout": layout, "color": color})

@@ -15,7 +15,10 @@ from quantkit.data.samples import Item
 # Most encoders have this many positions. The tokenizer's own truncation comes first.
 _LONGEST = 512
 # Exports name their inputs after the tokenizer's fields; nothing else tells them apart.
-_FIELDS = (("mask", "attention_mask"), ("type", "type_ids"), ("segment", "type_ids"), ("position", "positions"), ("ids", "ids"))  # fmt: skip
+_FIELDS = (
+    ("mask", "attention_mask"), ("type", "type_ids"), ("segment", "type_ids"), ("position", "positions"),
+    ("ids", "ids"),
+)  # fmt: skip
 
 
 def text_items(path: Path, tokenizer_path: Path, specs: Sequence[InputSpec]) -> list[Item]:

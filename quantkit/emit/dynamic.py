@@ -48,10 +48,8 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
             dict(node.attributes),
         )
         per_channel = editor.constant(np.array([-1, *[1] * len(layer.kernel)]), f"{name}_channels")
-        weight_scale, bias = (
-            value and editor.before(node, "Reshape", [value, per_channel], f"{name}_shaped")
-            for value in (weight_scale, bias)
-        )  # type: ignore[assignment]
+        weight_scale = editor.before(node, "Reshape", [weight_scale, per_channel], f"{name}_scale")
+        bias = bias and editor.before(node, "Reshape", [bias, per_channel], f"{name}_bias")
     else:
         if attribute(node, "transB"):
             weights = wiring.shared_node(

@@ -22,7 +22,7 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     inputs: list[ir.Value | None]
     if (layer := wiring.plan.layers.get(node)) is not None:
         weights = wiring.weight_constants(layer.weight, node)
-        bias = [found[0]] if (found := wiring.integer_bias(layer)) else []
+        bias: list[ir.Value | None] = [codes[0]] if (codes := wiring.integer_bias(layer)) else []
         if kind == "Conv":
             op_type, domain, inputs = "QLinearConv", "", [*operands, *weights, *result, *bias]
         elif kind == "Gemm":
@@ -44,7 +44,7 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     )
     insert(node, fused)
     fused.name, node.name = name_of(node), None
-    for output, codes in zip(outputs, fused.outputs, strict=False):
-        wiring.record(output, codes)
+    for output, written in zip(outputs, fused.outputs, strict=False):
+        wiring.record(output, written)
     if not outputs:
         wiring.supersede(node.outputs[0], fused.outputs[0])

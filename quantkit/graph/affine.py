@@ -149,7 +149,7 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
 
 
 def channel_scaling(node: ir.Node, axes: dict[ir.Value, int], ranks: tuple[int, ...]) -> Affine | None:
-    """The affine part of a node on a feature map that a depthwise convolution could compute. A HardSigmoid then clips."""
+    """What a depthwise convolution could compute of a node on a feature map. A HardSigmoid then clips."""
     source = next((value for value in node.inputs[:2] if value is not None and not is_constant(value)), None)
     if (
         source is None

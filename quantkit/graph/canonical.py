@@ -18,7 +18,9 @@ from quantkit.graph.nodes import (
     rank_of,
 )
 
-_ACTIVATION_PARAMETERS = {"Relu": (), "Sigmoid": (), "Tanh": (), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip": ()}  # fmt: skip
+_ACTIVATION_PARAMETERS = {
+    "Relu": (), "Sigmoid": (), "Tanh": (), "Clip": (), "LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"),
+}  # fmt: skip
 
 
 def canonicalise(model: ir.Model) -> bool:

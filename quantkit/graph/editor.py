@@ -95,7 +95,7 @@ def insert(anchor: ir.Node | ir.Graph, node: ir.Node) -> ir.Value:
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     value.const_value = tensor
-    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
 
 
 def hand_on(old: ir.Value, new: ir.Value) -> None:

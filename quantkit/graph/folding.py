@@ -15,7 +15,10 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Settings
 
-_NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional", "SplitToSequence")  # fmt: skip
+_NEVER = (
+    "Random", "Bernoulli", "Multinomial", "Dropout", "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional",
+    "SplitToSequence",
+)  # fmt: skip
 # A result may be this large, or twice its largest source. The runtime builds larger ones when it loads.
 _SMALL_BYTES = 16384
 _ROUNDS = 16
@@ -37,14 +40,14 @@ def lazy_cast(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtoco
     def cast() -> ir.Tensor[np.ndarray]:
         return ir.Tensor(tensor_array(tensor).astype(dtype.numpy()))
 
-    return ir.LazyTensor(cast, dtype, ir.Shape(tensor.shape.dims))
+    return ir.LazyTensor(cast, dtype, ir.Shape(tensor.shape.numpy()))
 
 
 def _lazy_transpose(tensor: ir.TensorProtocol, order: list[int]) -> ir.TensorProtocol:
     def transpose() -> ir.Tensor[np.ndarray]:
         return ir.Tensor(tensor_array(tensor).transpose(order))
 
-    return ir.LazyTensor(transpose, tensor.dtype, ir.Shape([tensor.shape[axis] for axis in order]))
+    return ir.LazyTensor(transpose, tensor.dtype, ir.Shape([tensor.shape.numpy()[axis] for axis in order]))
 
 
 def _stays(node: ir.Node) -> bool:

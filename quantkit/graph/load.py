@@ -27,7 +27,9 @@ _PYTORCH = (
 )
 _TENSORRT = "is a TensorRT engine, which cannot be turned back into ONNX. Pass the ONNX model that it was built from."
 _TENSORFLOW = "is a TensorFlow model, not an ONNX one. Convert it first with tf2onnx."
-_SAFETENSORS = "holds safetensors weights but no graph. Export the model first, for example `optimum-cli export onnx -m FOLDER OUT`."
+_SAFETENSORS = (
+    "holds safetensors weights but no graph. Export the model first, as with `optimum-cli export onnx -m FOLDER OUT`."
+)
 _TFLITE = (
     "is a TensorFlow Lite model. Convert it first: `python -m tf2onnx.convert --tflite {name} --output model.onnx`."
 )
@@ -37,6 +39,8 @@ _BY_SUFFIX = {
     ".safetensors": _SAFETENSORS, ".tflite": _TFLITE, ".h5": _TENSORFLOW, ".keras": _TENSORFLOW, ".ort": _ORT,
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
+_TOO_DEEP = f"nests subgraphs more than {DEEPEST_SUBGRAPH} deep, which is the limit. Flatten its control flow."
+_PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
@@ -100,9 +104,6 @@ def fingerprint(model: ir.Model) -> str:
     return digest.hexdigest()
 
 
-_PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
-
-
 def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
         raise QuantkitError(f"{path}: is a folder. Name the .onnx file itself.")
@@ -140,9 +141,6 @@ def _diagnose(path: Path, failure: str) -> str:
     return "is not an ONNX model, or is truncated. Download or export it again, and compare its size with the source's."
 
 
-_TOO_DEEP = f"nests subgraphs more than {DEEPEST_SUBGRAPH} deep, which is the limit. Flatten its control flow."
-
-
 def _check_limits(model: ir.Model, label: str) -> None:
     level = [model.graph]
     for _ in range(DEEPEST_SUBGRAPH + 1):
@@ -153,7 +151,8 @@ def _check_limits(model: ir.Model, label: str) -> None:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if 0 < opset_of(model) < OLDEST_OPSET:
         raise QuantkitError(
-            f"{label}: has opset {opset_of(model)}; the oldest supported is {OLDEST_OPSET}. Export it again with opset 17."
+            f"{label}: has opset {opset_of(model)}; the oldest supported is {OLDEST_OPSET}. "
+            "Export it again with opset 17."
         )
     if opset_of(model) > onnx.defs.onnx_opset_version():
         raise QuantkitError(

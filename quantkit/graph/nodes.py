@@ -71,7 +71,7 @@ def is_constant(value: ir.Value | None) -> bool:
 def dims(value: ir.Value) -> tuple[int, ...]:
     """A constant's shape, without reading it."""
     assert value.const_value is not None
-    return value.const_value.shape.numpy()  # type: ignore[no-any-return,attr-defined]
+    return tuple(value.const_value.shape.numpy())
 
 
 def tensor_array(tensor: ir.TensorProtocol) -> Array:

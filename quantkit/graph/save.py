@@ -30,15 +30,15 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     """The model with all of its weights inside it."""
     stored: dict[ir.Value, ir.TensorProtocol] = {}
     for value in model.graph.initializers.values():
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            stored[value] = ir.Tensor(array_of(value), dtype=tensor.dtype)
+        if isinstance(value.const_value, ir.ExternalTensor):
+            stored[value] = ir.Tensor(array_of(value), dtype=value.dtype)
     return serialised(model, stored)
 
 
 def saved_size(model: ir.Model) -> int:
     """About what `save` would write."""
     stored = {value: reference(value, "") for value in _side_values(model)}
-    return serialised(model, stored).ByteSize() + sum(tensor.nbytes for tensor in stored.values())
+    return int(serialised(model, stored).ByteSize()) + sum(tensor.nbytes for tensor in stored.values())
 
 
 def save(model: ir.Model, path: Path, side_file: bool = False, protected: Iterable[Path] = ()) -> int:

@@ -21,7 +21,7 @@ def tidy(model: ir.Model) -> None:
     if model.functions:
         domains = {domain for domain, _, _ in model.functions}
         InlinePass()(model)
-        RemoveUnusedFunctionsPass()(model)
+        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         for domain in domains - {node.domain for node in model.graph.all_nodes()} - {""}:
             model.opset_imports.pop(domain, None)
     model.graph.sort()

@@ -20,12 +20,10 @@ def widen_float16(model: ir.Model) -> None:
     for value in values:
         if value.const_value is not None:
             set_constant(value, lazy_cast(value.const_value, _FLOAT))
-        elif value not in inputs and value.type is not None:
-            value.type = (
-                ir.TensorType(_FLOAT)
-                if isinstance(value.type, ir.TensorType)
-                else type(value.type)(ir.TensorType(_FLOAT))
-            )  # type: ignore[call-arg]
+        elif isinstance(value.type, ir.SequenceType | ir.OptionalType):
+            value.type = type(value.type)(ir.TensorType(_FLOAT))
+        elif value not in inputs:
+            value.type = ir.TensorType(_FLOAT)
     for node in model.graph.all_nodes():
         for name in ("to", "dtype", "output_dtype"):
             if attribute(node, name) == _HALF:

@@ -13,8 +13,9 @@ from quantkit.numerics.grids import Limit
 from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code
 
 _BLOCK = 64
+# How much of the halves' disagreement counts against a part of a regression.
 _CAUTION = 1.5
-_STR = 1.0
+# Damping for each column that a sample has to account for.
 _RIDGE = 0.5
 
 
@@ -68,9 +69,7 @@ def regress(feedback: Feedback, halves: Array) -> Array:
             (np.square(each[:, block], dtype=np.float64) / residual).sum((1, 2), keepdims=True) for each in (x, discord)
         )
         trust = np.clip(1 - _CAUTION * noise / (total + 1e-200), 0, 1).astype(np.float32)
-        x[:, block] = inverse @ (
-            _STR * trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start]
-        )
+        x[:, block] = inverse @ (trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start])
     solution: Array = x[:, np.argsort(feedback.order)]
     return solution
 
@@ -105,7 +104,8 @@ def round_compensated(weights: Array, scales: Array, limit: Limit, feedback: Fee
             np.maximum(code, -PAIR_SUM - partner, out=code)
         np.minimum(code, most, out=code)
         np.maximum(code, -most, out=code)
-        return codes[column]  # type: ignore[no-any-return]
+        kept: Array = codes[column]
+        return kept
 
     cost = sweep(weights / scales[..., None], feedback, snap)
     return codes[:size].transpose(1, 2, 0), cost * np.square(scales.astype(np.float64))

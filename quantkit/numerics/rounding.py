@@ -73,7 +73,7 @@ def _tap_correlation(kernel: tuple[int, ...]) -> Array:
 def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int, ...]) -> Array:
     """Round a convolution so that the errors within each kernel window cancel.
 
-    Neighbouring positions see nearly the same value, so one tap's error can be made good by the next. No data is needed.
+    Neighbouring positions see nearly the same value, so the next tap can make one's error good. No data is needed.
     """
     feedback = error_feedback(_tap_correlation(kernel))
     exact = np.ascontiguousarray((matrix / scales[:, None]).reshape(len(matrix), len(feedback), -1).transpose(1, 0, 2))

@@ -35,12 +35,10 @@ def depth_chart(layers: Sequence[Report]) -> str:
         )
         for key, kind, radius in (("accumulated_db", "step", 2), ("own_db", "own", 3.5)):
             if layer[key] is not None:
-                parts.append(
-                    f'<circle class="{kind}" cx="{x(index):.1f}" cy="{y(layer[key]):.1f}" r="{radius}"><title>{title}</title></circle>'
-                )
-    parts.append(
-        f'<text x="{left}" y="{height - 6}">first layer</text><text x="{width}" y="{height - 6}" text-anchor="end">last layer</text>'
-    )
+                place = f'cx="{x(index):.1f}" cy="{y(layer[key]):.1f}"'
+                parts.append(f'<circle class="{kind}" {place} r="{radius}"><title>{title}</title></circle>')
+    parts.append(f'<text x="{left}" y="{height - 6}">first layer</text>')
+    parts.append(f'<text x="{width}" y="{height - 6}" text-anchor="end">last layer</text>')
     return _svg(width, height, "SQNR of each layer along the network", parts)
 
 
@@ -55,9 +53,8 @@ def histogram_chart(histogram: Report) -> str:
         bar = (base - 4) * math.log1p(count) / tallest
         kind = "kept" if low - step <= index * step <= high else "clipped"
         if count:
-            parts.append(
-                f'<rect class="{kind}" x="{index * step:.1f}" y="{base - bar:.1f}" width="{step - 0.4:.1f}" height="{bar:.1f}"/>'
-            )
+            box = f'x="{index * step:.1f}" y="{base - bar:.1f}" width="{step - 0.4:.1f}" height="{bar:.1f}"'
+            parts.append(f'<rect class="{kind}" {box}/>')
     for place, bound in zip((low, high), histogram["range"], strict=True):
         parts.append(f'<line class="bound" x1="{place:.1f}" x2="{place:.1f}" y2="{base + 4}"/>')
         parts.append(f'<text x="{place:.1f}" y="{height - 3}" text-anchor="middle">{bound:.3g}</text>')

@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch. Every text from a report passes through `escape`."""
+"""The report as one HTML page, with no script and nothing to fetch. Every text from a report is escaped."""
 
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,8 @@ _HISTOGRAMS, _NAMES_SHOWN = 6, 12
 def render_page(report: Report) -> str:
     style = files(__package__).joinpath("style.css").read_text()
     machine = report["machine"]
-    footer = f"quantkit {VERSION}, onnxruntime {machine['onnxruntime']}, {machine['cpu']}, {counted(machine['cores'], 'core')}"
+    cores = counted(machine["cores"], "core")
+    footer = f"quantkit {VERSION}, onnxruntime {machine['onnxruntime']}, {machine['cpu']}, {cores}"
     sections = (_verdict, _cards, _accuracy, _depth, _histograms, _floats, _pictures)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -72,7 +73,8 @@ def _verdict(report: Report) -> str:
         if gate["passed"]
     ]
     items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *report["warnings"]))
-    return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {basis}.</p>{items and f"<ul>{items}</ul>"}</header>'
+    listing = f"<ul>{items}</ul>" if items else ""
+    return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {basis}.</p>{listing}</header>'
 
 
 def _cards(report: Report) -> str:
@@ -119,7 +121,10 @@ def _accuracy(report: Report) -> str:
 
 
 def _depth(report: Report) -> str:
-    lead = "Higher is better. The blue line is the accumulated SQNR against the float model; orange dots are each layer's own."
+    lead = (
+        "Higher is better. "
+        "The blue line is the accumulated SQNR against the float model; orange dots are each layer's own."
+    )
     return _section("Error along the network", lead, depth_chart(report["layers"])) if report["layers"] else ""
 
 
@@ -131,7 +136,10 @@ def _histograms(report: Report) -> str:
         f"{escape(layer['name'])}<br>{escape(layer['histogram']['tensor'])}</figcaption></figure>"
         for layer in layers[:_HISTOGRAMS]
     )
-    lead = "The layers with the most error of their own. Counts are on a log scale; the dashed lines are the chosen range. Orange values are clipped, which is harmless where an activation is flat."
+    lead = (
+        "The layers with the most error of their own. Counts are on a log scale; the dashed lines are the chosen "
+        "range. Orange values are clipped, which is harmless where an activation is flat."
+    )
     return _section("The worst tensors", lead, f'<div class="figures">{figures}</div>') if figures else ""
 
 
@@ -151,10 +159,14 @@ def _floats(report: Report) -> str:
 
 def _pictures(report: Report) -> str:
     figures = "".join(
-        f'<figure><img alt="" src="data:image/jpeg;base64,{b64encode(content).decode()}"><figcaption>{escape(name)}</figcaption></figure>'
+        f'<figure><img alt="" src="data:image/jpeg;base64,{b64encode(content).decode()}">'
+        f"<figcaption>{escape(name)}</figcaption></figure>"
         for name, content in report["pictures"]
     )
-    lead = f"Prepared by {report['preprocessing']}. Shown with the normalisation undone: check the crop and the padding, and the numbers against your training code."
+    lead = (
+        f"Prepared by {report['preprocessing']}. Shown with the normalisation undone: "
+        "check the crop and the padding, and the numbers against your training code."
+    )
     return (
         _section("Images as the model saw them", lead, f'<div class="figures small">{figures}</div>') if figures else ""
     )

@@ -83,7 +83,8 @@ def _grid_rules(node: ir.Node, target: Target) -> Iterator[str]:
     elif kind is not None and "float" not in kind and not (on_weights and kind.endswith("4")):
         allowed = (*target.weight_types, *target.activation_types) if on_weights else target.activation_types
         if kind not in allowed:
-            yield f"{'weights' if on_weights else 'activations'} must be {' or '.join(dict.fromkeys(allowed))}, not {kind}"
+            part = "weights" if on_weights else "activations"
+            yield f"{part} must be {' or '.join(dict.fromkeys(allowed))}, not {kind}"
 
 
 def _kernel_rules(product: Product, target: Target) -> Iterator[str]:

@@ -62,4 +62,4 @@ class Plan:
 
     def _moves(self, node: ir.Node, output: ir.Value) -> bool:
         first = node.inputs[0]
-        return node.op_type != "Concat" and first in self.owners and self.owners[first] is self.owners[output]  # type: ignore[index]
+        return node.op_type != "Concat" and first in self.owners and self.owners[first] is self.owners[output]

@@ -81,6 +81,7 @@ def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = No
         raise UsageError(f"--block-size must be one of {', '.join(map(str, _BLOCK_SIZES))}.")
     if kind == "weight-only" and (scheme.reduce_range or not scheme.per_channel or "activation_type" in options):
         raise UsageError(
-            "--weight-only has float activations and a scale a block. Drop --activation-type, --reduce-range and --per-tensor."
+            "--weight-only has float activations and a scale a block. "
+            "Drop --activation-type, --reduce-range and --per-tensor."
         )
     return scheme

@@ -48,7 +48,7 @@ class Target:
     dynamic_ops: frozenset[str] = frozenset()
     qoperator: bool = False
     weight_only: bool = False
-    # Whether weights that float kernels read are stored behind Cast and Mul, which is folded at load, or DequantizeLinear.
+    # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
     folds_casts: bool = True
     static_shapes: bool = False
     explicit_axis: bool = False

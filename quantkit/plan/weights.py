@@ -18,6 +18,7 @@ from quantkit.plan.selection import Selection
 Obstacle = Callable[[ir.Value], str | None]
 UNSEEN = "no range is known for its input or output"
 _LARGEST_FORMULA = 256
+# Of the matrix products' weights, and so of their time.
 _CHEAP_SHARE = 0.04
 _TABLES = ("Gather", "EmbedLayerNormalization")
 _ATTENTION_SETTINGS = {"num_heads", "unidirectional", "mask_filter_value", "scale", "qkv_hidden_sizes"}

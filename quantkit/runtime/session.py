@@ -77,7 +77,8 @@ class Session:
             return dict(zip(names, self._session.run(names, feed), strict=True))
         except Exception as error:
             raise RuntimeFailure(
-                f"{self.label}: fails to run: {_cause(error)} Check the inputs' shapes and values (--input-shape, --size)."
+                f"{self.label}: fails to run: "
+                f"{_cause(error)} Check the inputs' shapes and values (--input-shape, --size)."
             ) from error
 
     def bound(self, feed: Feed) -> Callable[[], object]:

@@ -44,8 +44,8 @@ def solve_parameters(plan: Plan, statistics: Statistics, method: RangeMethod) ->
         return _solve_weight(plan.formats[value], users[value], plan, statistics, grids)
 
     largest = max((math.prod(each.weight.shape) for each in plan.formats.values()), default=0)
-    for value, (weight, biases) in zip(users, ordered_map(solve, users, 2 if largest < 1 << 25 else 1), strict=True):
-        parameters.weights[value] = weight
+    for value, (codes, biases) in zip(users, ordered_map(solve, users, 2 if largest < 1 << 25 else 1), strict=True):
+        parameters.weights[value] = codes
         parameters.biases.update(biases)
     return parameters
 
@@ -72,15 +72,10 @@ def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], r
     least = np.zeros(rows)
     for layer in layers:
         bias = optional_input(layer.node, 2)
-        if (
-            plan.decisions[layer.node].mode == "integer"
-            and plan.scheme.target.integer_bias
-            and bias is not None
-            and is_constant(bias)
-        ):
-            needed = np.abs(array_of(bias).astype(np.float64)) / (
-                grids[plan.owners[layer.source]].scale * _LARGEST_BIAS_CODE
-            )
+        in_int32 = plan.decisions[layer.node].mode == "integer" and plan.scheme.target.integer_bias
+        if in_int32 and bias is not None and is_constant(bias):
+            step = grids[plan.owners[layer.source]].scale
+            needed = np.abs(array_of(bias).astype(np.float64)) / (step * _LARGEST_BIAS_CODE)
             least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
     return least.astype(np.float32)
 
@@ -101,10 +96,10 @@ def _solve_weight(
     chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
     if form.blocks:
         parts = [quantize_blocks(matrix[rows], int(scheme.weight_type[-1]), scheme.block_size) for rows in chunks]
-        fields = (
+        codes, scales, zero_points = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points")
         )
-        return BlockWeight(*fields, bits=parts[0].bits), {}  # type: ignore[misc,arg-type]
+        return BlockWeight(codes, scales, zero_points, parts[0].bits), {}
     scales = np.concatenate([fit_scales(matrix[rows], form.limit) for rows in chunks])
     scales = np.maximum(scales, least_scales(layers, plan, grids, len(matrix)))
     if not form.per_channel:

@@ -31,6 +31,8 @@ _HELD_BYTES = 2 << 30
 _WIDEST_LAYER = 8192
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 6
 _BATCH_ELEMENTS = 1 << 22
+# For rows up to each length, the multiples of a row's unclipped scale to try. Long rows cost more and gain less.
+_SCALE_TRIALS = ((256, tuple(np.linspace(0.85, 1.1, 11))), (1280, (1.0, 0.92, 0.84)), (_WIDEST_LAYER, (0.92,)))
 
 
 @dataclass(frozen=True)
@@ -106,21 +108,11 @@ def _batches(layer: Layer, sources: list[Array], outputs: list[Array]) -> Iterat
     for index, (source, output) in enumerate(zip(sources, outputs, strict=True)):
         positions = output.size // rows
         # Where the input's size depends on the data, the two networks may disagree on it.
-        if (
-            (positions
-            and (layer.kernel or source.shape[:-1] == output.shape[:-1])
-            and len(source) == len(output))
-            or source.ndim == 1
-        ):
-            chosen = (
-                np.arange(positions)
-                if share >= 1
-                else np.sort(generator.choice(positions, max(1, round(positions * share)), replace=False))
-            )
+        if positions and (len(source) == len(output) if layer.kernel else source.shape[:-1] == output.shape[:-1]):
+            count = min(max(1, round(positions * share)), positions)
+            chosen = np.sort(generator.choice(positions, count, replace=False))
             target = channel_rows(output, chosen) if layer.kernel else output.reshape(-1, rows)[chosen]
-            batch.append(
-                (patches(layer, source, chosen), target.reshape(len(chosen), layer.groups, -1).transpose(1, 0, 2))
-            )
+            batch.append((patches(layer, source, chosen), target.reshape(count, layer.groups, -1).transpose(1, 0, 2)))
         if batch and (index == len(sources) - 1 or sum(part.size for part, _ in batch) >= _BATCH_ELEMENTS):
             yield np.concatenate([part for part, _ in batch], 1), np.concatenate([part for _, part in batch], 1)
             batch = []
@@ -132,17 +124,14 @@ def _moments(layer: Layer, sources: list[Array], outputs: list[Array], centred: 
     own_bias = layer.bias().astype(np.float32).reshape(groups, 1, -1) if layer.result is layer.node.outputs[0] else 0
     counts, origin = np.zeros(2), None
     sums, error_sums = np.zeros((2, groups, size)), np.zeros((2, groups, weights.shape[1]))
-    squares, cross = (
-        np.zeros((groups, size, size), np.float32),
-        np.zeros((2, groups, size, weights.shape[1]), np.float32),
-    )
+    squares = np.zeros((groups, size, size), np.float32)
+    cross = np.zeros((2, groups, size, weights.shape[1]), np.float32)
     for half in (0, 1):
         for x, y in _batches(layer, sources[half::2], outputs[half::2]):
             error = y - x @ weights.swapaxes(1, 2) - own_bias
             # Sums about a point near the mean keep their precision in float32.
-            origin = (
-                x.mean(1, keepdims=True, dtype=np.float64).astype(np.float32) * centred if origin is None else origin
-            )
+            if origin is None:
+                origin = x.mean(1, keepdims=True, dtype=np.float64).astype(np.float32) * centred
             x -= origin
             squares += x[0].T @ x[0] if groups == 1 else x.swapaxes(1, 2) @ x
             cross[half] += x.swapaxes(1, 2) @ error
@@ -156,9 +145,8 @@ def _moments(layer: Layer, sources: list[Array], outputs: list[Array], centred: 
     squares /= count
     if centred:
         squares -= mean[:, :, None] * mean[:, None, :]
-        cross -= (sums / np.maximum(counts, 1)[:, None, None])[..., None].astype(np.float32) * error_sums[
-            :, :, None, :
-        ].astype(np.float32)
+        half_means = (sums / np.maximum(counts, 1)[:, None, None]).astype(np.float32)
+        cross -= half_means[..., None] * error_sums[:, :, None].astype(np.float32)
     return _Moments(count, mean + origin[:, 0], squares, error_sums.sum(0) / count, cross / np.float32(count))
 
 
@@ -179,15 +167,7 @@ def _fit(
 def _round(wanted: Array, layer: Layer, plan: Plan, parameters: Parameters, feedback: Feedback) -> QuantizedWeight:
     """Try a few scales for each row, some of which clip, and keep the one whose error is least."""
     form, (groups, rows, size) = plan.formats[layer.weight.value], wanted.shape
-    factors = (
-        (1.0,)
-        if not form.per_channel
-        else np.linspace(0.85, 1.1, 11)
-        if size <= 256
-        else (1.0, 0.92, 0.84)
-        if size <= 1280
-        else (0.92,)
-    )
+    factors = next(factors for longest, factors in _SCALE_TRIALS if size <= longest) if form.per_channel else (1.0,)
     least = least_scales([layer], plan, parameters.grids, groups * rows).reshape(groups, rows)
     scales = np.hstack([np.maximum(fit_scales(wanted, form.limit) * np.float32(each), least) for each in factors])
     if not form.per_channel:

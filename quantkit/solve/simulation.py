@@ -7,7 +7,7 @@ from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import all_values, input_of, name_of
-from quantkit.numerics.grids import BlockWeight, QuantizedWeight
+from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
 
@@ -24,22 +24,22 @@ class Simulation:
         for node, bias in parameters.biases.items():
             self.set_bias(node, bias)
         produced = {value for outputs in plan.grid_outputs.values() for value in outputs}
-        rounded: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+        self._rounded: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
         for node in model.graph.all_nodes():
-            twin = self._nodes[name_of(node)]
-            for slot, value in enumerate(node.inputs):
-                if value is not None and (value in produced or slot in plan.grid_inputs.get(node, ())):
-                    if (value, node.graph) not in rounded:
-                        grid = parameters.grids[plan.owners[value]]
-                        scale = self._editor.constant(np.float32(grid.scale), "scale")
-                        zero_point = self._editor.constant(np.array(grid.zero_point, grid.dtype), "zero_point")
-                        codes = self._editor.before(
-                            twin, "QuantizeLinear", [input_of(twin, slot), scale, zero_point], "codes"
-                        )
-                        rounded[value, node.graph] = self._editor.before(
-                            twin, "DequantizeLinear", [codes, scale, zero_point], "rounded"
-                        )
-                    twin.replace_input_with(slot, rounded[value, node.graph])
+            for slot, read in enumerate(node.inputs):
+                if read is not None and (read in produced or slot in plan.grid_inputs.get(node, ())):
+                    self._round_input(self._nodes[name_of(node)], slot, parameters.grids[plan.owners[read]])
+
+    def _round_input(self, node: ir.Node, slot: int, grid: Grid) -> None:
+        editor, value = self._editor, input_of(node, slot)
+        if (key := (value, node.graph)) not in self._rounded:
+            constants = [
+                editor.constant(np.float32(grid.scale), "scale"),
+                editor.constant(np.array(grid.zero_point, grid.dtype), "zero_point"),
+            ]
+            codes = editor.before(node, "QuantizeLinear", [value, *constants], "codes")
+            self._rounded[key] = editor.before(node, "DequantizeLinear", [codes, *constants], "rounded")
+        node.replace_input_with(slot, self._rounded[key])
 
     def input_of(self, node: ir.Node) -> ir.Value:
         """What the twin of one of the plan's nodes reads."""

@@ -44,14 +44,15 @@ def read_table(path: Path) -> Table:
         return table
     content = read_bytes(path)
     try:
-        found = next((table for read, _ in _FORMATS.values() if (table := read(content))), None)
+        found = next(filter(None, (read(content) for read, _ in _FORMATS.values())), None)
     except UnicodeError:
         found = None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise QuantkitError(f"{path}: is a damaged table ({one_line(error, 100)}). Export it again.") from error
     if found is None or not found.ranges:
         raise QuantkitError(
-            f"{path}: is not a calibration file, a table or a Q/DQ model, or is damaged. Make one with `quantkit calibrate`."
+            f"{path}: is not a calibration file, a table or a Q/DQ model, or is damaged. "
+            "Make one with `quantkit calibrate`."
         )
     for name, (low, high) in found.ranges.items():
         if math.isnan(low) or math.isnan(high) or low > high:
