@@ -19,7 +19,9 @@ def write_stored(wiring: Wiring, layer: Layer) -> None:
             floats = _as_floats(wiring, wiring.weight_codes(weight, node), node)
             restored = wiring.shared_node(node, "Mul", [floats, _row_scales(wiring, weight)], name).outputs[0]
         else:
-            restored = wiring.dequantized_weight(weight, node)
+            # Inside a body, ONNX Runtime would try to fuse this with a MatMul, and then fail to find the codes.
+            main = wiring.editor.model.graph
+            restored = wiring.dequantized_weight(weight, node if node.graph is main else main[0])
         node.replace_input_with(weight.slot, restored)
 
 

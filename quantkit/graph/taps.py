@@ -33,18 +33,17 @@ class Taps:
         self._fed: list[str] = []
         self._direct: list[str] = []
         self._nested: dict[str, tuple[str, str]] = {}
-        outputs = set(model.graph.outputs)
         for name in dict.fromkeys(names):
             value = values[name]
             if value.graph is not model.graph:
-                data, shapes = (_carry_out(editor, part, owners) for part in _flattened(editor, value))
+                data, shapes = (_carry_out(editor, part, owners, values) for part in _flattened(editor, value))
                 model.graph.outputs.extend((data, shapes))
                 self._nested[name] = name_of(data), name_of(shapes)
             elif value.is_graph_input():
                 self._fed.append(name)
             else:
                 self._direct.append(name)
-                if value not in outputs:
+                if not value.is_graph_output():
                     model.graph.outputs.append(value)
         self._session = open_session(model, runtime, label, settings)
         self._wanted = [*self._direct, *(name for pair in self._nested.values() for name in pair)]
@@ -87,7 +86,7 @@ def _unflattened(data: Array, shapes: Array) -> list[Array]:
     return arrays
 
 
-def _carry_out(editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node]) -> ir.Value:
+def _carry_out(editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node], values: dict[str, ir.Value]) -> ir.Value:
     while vector.graph in owners:
         body, dtype = vector.graph, vector.dtype
         assert isinstance(body, ir.Graph) and dtype is not None
@@ -105,6 +104,7 @@ def _carry_out(editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node]
             vector = node.outputs[-1]
         elif op(node) == "Loop":
             vector = add("ConcatFromSequence", _carried_sequence(editor, node, vector, empty), axis=0)
+            values |= {name_of(output): output for output in node.outputs}  # their names have moved
         else:
             body.outputs.append(vector)
             for name in {"scan_output_axes", "scan_output_directions"} & set(node.attributes):

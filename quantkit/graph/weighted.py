@@ -89,6 +89,8 @@ def macs(product: Product, source: tuple[int, ...], weight: tuple[int, ...], out
 def parameter_count(product: Product) -> int:
     if product.weight is None:
         return 0
+    if product.family == "Conv" and math.prod(dims(product.weight)) == attribute(product.node, "group", 1):
+        return 0  # a scale for each channel, as a BatchNorm has
     if op(product.node) == "MatMulNBits":
         return int(attribute(product.node, "K") * attribute(product.node, "N"))
     second = optional_input(product.node, 2) if product.family == "recurrent" else None

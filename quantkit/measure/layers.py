@@ -56,25 +56,22 @@ class _Match:
         return np.moveaxis(array, self.axis, 0).reshape(array.shape[self.axis], -1).astype(np.float64)
 
     def learn(self, expected: Array, actual: Array) -> None:
-        x, y = self._channels(expected), self._channels(actual)
-        # Clipped values would bend the line.
-        inside = (y > y.min()) & (y < y.max())
-        self.moments = self.moments + np.array([(inside * part).sum(1) for part in (1, x, y, x * x, x * y)])
+        x = self._channels(np.clip(expected, *Response(*response_to(self.original)).live_range))
+        y = self._channels(actual)
+        # Clipped peaks would bend the line.
+        inside = y < y.max()
+        self.moments = self.moments + np.array([(inside * part).sum(1) for part in (1, x, y, y * y, x * y)])
 
     def restored(self, actual: Array) -> Array:
-        if not self.needs_fit:
-            return actual
-        assert isinstance(self.moments, np.ndarray)
-        count, x, y, xx, xy = self.moments + 1e-30
-        spread, joint = xx - x * x / count, xy - x * y / count
-        known = (spread > 1e-9 * xx) & (joint > 0) & (count > 2)
-        gain = np.where(known, joint, 1) / np.where(known, spread, 1)
-        offset = np.where(known, (y - gain * x) / count, 0)
-        if known.any() and actual.dtype.kind != "f":
-            gain[~known], offset[~known] = np.median(gain[known]), np.median(offset[known])
-        shape = [-1 if axis == self.axis % actual.ndim else 1 for axis in range(actual.ndim)]
-        line: Array = ((actual - offset.reshape(shape)) / gain.reshape(shape)).astype(np.float32)
-        return line
+        """The counterpart on the float tensor's scale. Before its grid, it may lack the Relu that the grid does."""
+        if isinstance(self.moments, np.ndarray):
+            count, x, y, yy, xy = self.moments + 1e-30
+            spread = yy - y * y / count
+            gain = np.where(spread > 1e-9 * yy, (xy - x * y / count) / np.maximum(spread, 1e-30), 0)
+            shape = [-1 if axis == self.axis % actual.ndim else 1 for axis in range(actual.ndim)]
+            actual = (actual * gain.reshape(shape) + ((x - gain * y) / count).reshape(shape)).astype(np.float32)
+        bounds = clip_bounds(self.original.producer())
+        return np.clip(actual, *bounds) if bounds else actual
 
 
 @dataclass
@@ -103,15 +100,13 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
         "the quantized model",
         settings,
     )
-    for feed in feeds if any(match.needs_fit for match in matches) else ():
+    rescaled = [match for match in matches if match.needs_fit]
+    for feed in feeds if rescaled else ():
         expected, actual = exact.run(feed), rounded.run(feed)
-        for match in matches:
-            if (
-                match.needs_fit
-                and (pair := (expected[name_of(match.original)][0], actual[match.rounded][0]))[0].shape == pair[1].shape
-                and pair[0].size
-            ):
-                match.learn(*pair)
+        for match in rescaled:
+            before, after = expected[name_of(match.original)][0], actual[match.rounded][0]
+            if before.shape == after.shape and before.size:
+                match.learn(before, after)
     sessions = [
         open_session(segment(original, probe.nodes, [probe.result.original]), runtime, "a layer", settings)
         for probe in probes

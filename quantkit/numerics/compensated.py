@@ -10,13 +10,15 @@ import numpy as np
 
 from quantkit.core.types import Array
 from quantkit.numerics.grids import Limit
-from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code
+from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code, tap_correlation
 
 _BLOCK = 64
 # How much of the halves' disagreement counts against a part of a regression.
 _CAUTION = 1.5
 # Damping for each column that a sample has to account for.
 _RIDGE = 0.5
+_FLOOR = 1
+_BASE = 0.005
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,23 @@ class Feedback:
     residual: Array
 
 
-def factor(covariance: Array, samples: int) -> Feedback:
-    """Factor a covariance, trusting its off-diagonal entries as far as the number of samples allows."""
-    size = covariance.shape[-1]
-    variance = np.diagonal(covariance, axis1=1, axis2=2).astype(np.float64)
-    order = np.argsort(-variance.sum(0), kind="stable")
+def factor(covariance: Array, samples: int, kernel: tuple[int, ...] = ()) -> Feedback:
+    """Factor a covariance, which is overwritten. Where samples are few it leans on what is assumed without data."""
+    groups, size, _ = covariance.shape
+    taps, diagonal = tap_correlation(kernel), np.arange(size)
+    spread = np.maximum(covariance[:, diagonal, diagonal], 0).reshape(groups, len(taps), -1).mean(1)
+    # A channel that was quiet in the samples may not stay so, and must not become the place where errors are put.
+    typical = np.minimum(spread, np.percentile(spread, 90, axis=1, keepdims=True)).mean(1, keepdims=True)
+    prior = (_BASE + _RIDGE * size / samples) * np.maximum(spread, _FLOOR * typical)
+    channels = np.arange(spread.shape[1])
+    by_tap = covariance.reshape(groups, len(taps), len(channels), len(taps), len(channels))
+    by_tap[:, :, channels, :, channels] += prior.T[:, :, None, None] * taps
+    covariance[:, diagonal, diagonal] += 1e-4 * spread.mean(1, keepdims=True) + 1e-30
+    order = np.argsort(-covariance[:, diagonal, diagonal].sum(0), kind="stable")
     damped = covariance[:, order[:, None], order].astype(np.float64)
-    variance, diagonal = np.maximum(variance[:, order], 0), np.arange(size)
-    typical = variance.mean(1, keepdims=True)
-    ridge = (0.002 + _RIDGE * size / samples) * variance + 0.002 * np.median(variance, axis=1, keepdims=True)
-    damped[:, diagonal, diagonal] += ridge + 1e-5 * typical + 1e-30
     matrix = error_feedback(damped)
     # The covariance is F' D F, so the last row of the factor gives D from the bottom up.
-    residual = np.empty_like(variance)
+    residual = np.empty((groups, size))
     remaining = damped[:, diagonal, diagonal]
     for column in range(size - 1, -1, -1):
         residual[:, column] = remaining[:, column]

@@ -73,7 +73,7 @@ def least_error_range(
         return low, high
     values, mass = np.clip(histogram.centres()[occupied], *extremes), histogram.counts[occupied].astype(np.float64)
     seen = response(values)
-    slope = (response(values + histogram.width) - response(values - histogram.width)) / (2 * histogram.width)
+    slope = response.slope(values, histogram.width)
     sums = [np.concatenate([[0], np.cumsum(mass * seen**power)]) for power in range(3)]
 
     def clipping(bounds: Array, above: bool) -> Array:

@@ -36,6 +36,10 @@ class Response:
     def __call__(self, values: Array) -> Array:
         return _CURVES[self.curve][0](np.clip(values, self.low, self.high))
 
+    def slope(self, values: Array, step: float = 0.01) -> Array:
+        rise: Array = self(values + step) - self(values - step)
+        return rise / (2 * step)
+
     @property
     def live_range(self) -> Range:
         low, high = _CURVES[self.curve][1]

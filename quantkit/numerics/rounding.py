@@ -57,14 +57,14 @@ def search_scales(matrix: Array, scales: Array, limit: Limit, kernel: tuple[int,
     tiled = np.tile(matrix, (len(factors), 1))
     codes = round_across_kernel(tiled, trials, limit, kernel) if kernel else round_nearest(tiled, trials, limit)
     error = (codes - tiled / trials[:, None]).reshape(len(tiled), int(np.prod(kernel)), -1)
-    cost = np.einsum("rtc,rtc->r", np.einsum("st,rtc->rsc", _tap_correlation(kernel), error), error)
+    cost = np.einsum("rtc,rtc->r", np.einsum("st,rtc->rsc", tap_correlation(kernel), error), error)
     best: Array = trials.reshape(len(factors), -1)[
         np.argmin(cost.reshape(len(factors), -1) * factors[:, None] ** 2, 0), np.arange(len(matrix))
     ]
     return best
 
 
-def _tap_correlation(kernel: tuple[int, ...]) -> Array:
+def tap_correlation(kernel: tuple[int, ...]) -> Array:
     positions = np.indices(kernel or (1,)).reshape(max(len(kernel), 1), -1).T
     correlation: Array = _NEIGHBOUR_CORRELATION ** np.linalg.norm(positions[:, None] - positions, axis=-1)
     return correlation.astype(np.float32)
@@ -75,7 +75,7 @@ def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tupl
 
     Neighbouring positions see nearly the same value, so the next tap can make one's error good. No data is needed.
     """
-    feedback = error_feedback(_tap_correlation(kernel))
+    feedback = error_feedback(tap_correlation(kernel))
     exact = np.ascontiguousarray((matrix / scales[:, None]).reshape(len(matrix), len(feedback), -1).transpose(1, 0, 2))
     codes, most = np.empty_like(exact), largest_code(limit)
     for tap in range(len(feedback)):

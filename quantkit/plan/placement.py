@@ -25,6 +25,7 @@ from quantkit.graph.weighted import find_products
 from quantkit.plan.plan import Decision, Plan
 from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
+from quantkit.plan.targets import Target
 from quantkit.plan.weights import Obstacle, choose_formats, decide_layers
 
 _LARGEST_CONSTANT = 1e4
@@ -43,7 +44,7 @@ def make_plan(
         return None if is_constant(value) or is_gate(value) else obstacle(value)
 
     def layer_obstacle(layer: Layer) -> str | None:
-        needs_output = op(layer.node) in scheme.target.output_grids
+        needs_output = _needs_output_grid(layer.node, scheme.target)
         return blocked(layer.source) or (blocked(_landing(layer.node, selection)) if needs_output else None)
 
     found = find_layers(model)
@@ -61,6 +62,12 @@ def make_plan(
         _Placer(model, plan, selection, blocked, lowering).place(anchorless=not found)
     _explain_the_rest(model, plan, selection)
     return plan
+
+
+def _needs_output_grid(node: ir.Node, target: Target) -> bool:
+    # A matrix product may have a float output, but is not fused if a Relu or Clip comes next.
+    clipped = op(sole_reader(node.outputs[0])) in ("Relu", "Clip")
+    return op(node) in target.output_grids or (clipped and bool(target.output_grids))
 
 
 def _fusable(node: ir.Node, selection: Selection) -> ir.Node | None:
@@ -116,7 +123,7 @@ class _Placer:
         self._produced.update(outputs)
 
     def _wants_output_grid(self, node: ir.Node) -> bool:
-        if op(node) in self._target.output_grids:
+        if _needs_output_grid(node, self._target):
             return True
         # Where the output is only ever quantized again, the kernel may as well do it.
         output = _landing(node, self._selection)

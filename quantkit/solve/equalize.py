@@ -29,8 +29,8 @@ from quantkit.solve.lowering import scaling_conv
 # The estimate leaves out range search, so a small gain is no gain.
 _WORTHWHILE = 0.9
 # Undoing a gain with a node of its own takes time. It has to remove this much noise, as a share of the signal's power.
-_PRICE_OF_A_NODE = 3e-4
-_PRICE_F = 3e-4
+# A node between integer ones costs most, since a convolutional network has many such places.
+_PRICE_IN_FLOAT, _PRICE_ON_GRIDS = 3e-4, 1e-2
 
 
 def equalize(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeMethod) -> int:
@@ -85,12 +85,10 @@ def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Ar
         return balance(activations, readers, exits, ceiling, plan.scheme.levels)
 
     result = best()
-    unpaid = [
-        value
-        for value in group.exits
-        if result.saved[group.tensors[value]].sum()
-        < (_PRICE_OF_A_NODE if any(n in plan.grid_inputs for n in group.exits[value]) else _PRICE_F)
-    ]
+    def price(nodes: list[ir.Node]) -> float:
+        return _PRICE_ON_GRIDS if any(node in plan.grid_inputs for node in nodes) else _PRICE_IN_FLOAT
+
+    unpaid = [value for value, nodes in group.exits.items() if result.saved[group.tensors[value]].sum() < price(nodes)]
     if unpaid:
         for value in unpaid:
             ceiling[group.tensors[value]] = 1

@@ -1,0 +1,67 @@
+import json
+import os
+import signal
+import sys
+from dataclasses import dataclass
+
+for switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+    os.environ[switch] = "1"
+
+import nets
+import numpy as np
+import onnx
+import pytest
+from hypothesis import HealthCheck, settings
+from PIL import Image
+
+from quantkit.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command line in this process, in the test's own folder. Words in the first argument are split."""
+    monkeypatch.chdir(tmp_path)
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def run(line, *more, code=0):
+        monkeypatch.setattr(sys, "argv", ["quantkit", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        outcome = Outcome(stop.value.code, *capsys.readouterr())
+        assert outcome.code == code, outcome.err
+        assert "Traceback" not in outcome.err or "--verbose" in line, outcome.err
+        return outcome
+
+    yield run
+    signal.signal(signal.SIGTERM, handler)
+
+
+def save_photos(folder, count=12):
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        coarse = Image.fromarray(rng.integers(0, 256, (5, 5, 3), np.uint8))
+        coarse.resize((40 + index, 48 - index), Image.Resampling.BICUBIC).save(folder / f"{index}.png")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder with a classifier as model.onnx, photos/ and samples.npy."""
+    onnx.save(nets.classifier(), tmp_path / "model.onnx")
+    save_photos(tmp_path / "photos")
+    np.save(tmp_path / "samples.npy", np.random.default_rng(0).standard_normal((20, 3, 16, 16), np.float32))
+    return tmp_path
