@@ -189,7 +189,9 @@ for rank, group in ((1, 1), (1, 8), (2, 2), (2, 8), (3, 1), (3, 4)):
 @kind
 def grouped_transposed_convolution():
     net, x = start()
-    x = net.ConvTranspose(net.Relu(net.conv(x, 8, 8)), net.weights(8, 3, 2, 2), net.weights(12), group=4, strides=[2, 2])
+    x = net.ConvTranspose(
+        net.Relu(net.conv(x, 8, 8)), net.weights(8, 3, 2, 2), net.weights(12), group=4, strides=[2, 2]
+    )
     return net.model(net.conv(net.batch_norm(x, 12), 12, 4))
 
 

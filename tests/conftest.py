@@ -1,11 +1,7 @@
 import json
-import os
 import signal
 import sys
 from dataclasses import dataclass
-
-for switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
-    os.environ[switch] = "1"
 
 import nets
 import numpy as np
@@ -16,7 +12,9 @@ from PIL import Image
 
 from quantkit.cli.main import main
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 

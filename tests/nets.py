@@ -66,7 +66,9 @@ class Net:
         domains = sorted({node.domain for node in self.nodes} - {""})
         imports = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
         model = helper.make_model(self.graph(*outputs), opset_imports=imports, ir_version=9, **settings)
-        for output, inferred in zip(model.graph.output, onnx.shape_inference.infer_shapes(model).graph.output, strict=True):
+        for output, inferred in zip(
+            model.graph.output, onnx.shape_inference.infer_shapes(model).graph.output, strict=True
+        ):
             output.CopyFrom(inferred)
         return model
 
@@ -77,7 +79,9 @@ def feeds_for(model, count=8, seed=0, free=5):
 
     def array(value):
         tensor = value.type.tensor_type
-        shape = [each.dim_value if each.dim_value > 0 else free if axis else 1 for axis, each in enumerate(tensor.shape.dim)]
+        shape = [
+            each.dim_value if each.dim_value > 0 else free if axis else 1 for axis, each in enumerate(tensor.shape.dim)
+        ]
         dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         return np.asarray(rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 2, shape), dtype)
 
@@ -141,7 +145,9 @@ def detector(side=32, classes=3):
     x = net.Sigmoid(net.Transpose(net.Reshape(x, [1, 5 + classes, -1]), perm=[0, 2, 1]))
     centres, sizes, scores = net.Split(x, [2, 2, 1 + classes], axis=2, outputs=3)
     grid = np.indices((cells, cells)).reshape(2, -1).T[None, :, ::-1].astype("f")
-    return net.model(net.Concat(net.Mul(net.Add(centres, grid), 4.0), net.Add(net.Mul(sizes, 4.0), 8.0), scores, axis=2, out="y"))
+    return net.model(
+        net.Concat(net.Mul(net.Add(centres, grid), 4.0), net.Add(net.Mul(sizes, 4.0), 8.0), scores, axis=2, out="y")
+    )
 
 
 def chain(layers, width=8):

@@ -104,7 +104,9 @@ def test_a_partly_quantized_model_keeps_its_own_codes():
     assert any(np.array_equal(codes, array) for array in oracles.matrices(quantized))
 
 
-@pytest.mark.parametrize("quantize", [quantkit.quantize_dynamic, lambda model: quantkit.quantize_static(model, random=2)])
+@pytest.mark.parametrize(
+    "quantize", [quantkit.quantize_dynamic, lambda model: quantkit.quantize_static(model, random=2)]
+)
 def test_a_fully_quantized_model_is_refused(quantize):
     with pytest.raises(quantkit.QuantkitError, match="already quantized"):
         quantize(quantize(nets.classifier()).model)

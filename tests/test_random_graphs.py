@@ -52,7 +52,9 @@ STEPS = {
     "swap": lambda net, x, other: net.Concat(*net.Split(x, [3, C - 3], axis=1, outputs=2)[::-1], axis=1),
     "pad": lambda net, x, other: net.conv(net.Pad(x, [0, 0, 1, 1] * 2), C, C, pads=[0] * 4),
     "average": lambda net, x, other: net.AveragePool(x, kernel_shape=[3, 3], pads=[1] * 4),
-    "resample": lambda net, x, other: net.Resize(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), "", [1.0, 1, 2, 2]),
+    "resample": lambda net, x, other: net.Resize(
+        net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), "", [1.0, 1, 2, 2]
+    ),
     "transpose": lambda net, x, other: net.Transpose(x, perm=[0, 1, 3, 2]),
     "identity": lambda net, x, other: net.Identity(x),
 }

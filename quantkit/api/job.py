@@ -171,7 +171,7 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
                 "Exclude that node, and please report this."
             )
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.rule}.")
-    kernels = None
+    check, kernels = _compare(job, model, reference), None
     if target.name == "cpu":
         census = kernel_census(model, "the quantized model")
         kernels = integer_share(census)
@@ -181,7 +181,6 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
                 f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0]['name']!r}: "
                 f"{missed[0]['reason']}."
             )
-    check = _compare(job, model, reference)
     ruin = signs_of_ruin(check) if reference.dataset.real else []
     if not plan.layers and not plan.grid_inputs:
         ruin.append("nothing was quantized (--dry-run shows why)")
@@ -195,18 +194,19 @@ def examine(job: Job, model: ir.Model, plan: Plan, reference: Reference) -> Repo
 def _compare(job: Job, model: ir.Model, reference: Reference) -> Report:
     target, real = job.scheme.target, reference.dataset.real
     kind = {"kind": "real" if real else "smoke", "simulated": is_simulated(target, job.runtime)}
-    session = open_quantized(model, target, job.runtime)
     try:
         sample, feed = reference.first()
         reference.outputs(sample, feed)
     except QuantkitError as error:
         if real or (isinstance(error, RuntimeFailure) and "fails to run" not in str(error)):
             raise
+        open_quantized(model, target, job.runtime)
         warn(
             "The result loads, but was not run: the float model does not take generated inputs. "
             f"Pass --eval-data or --input-shape. ({error})"
         )
         return kind | {"kind": "load"} | Comparison(None).report()
+    session = open_quantized(model, target, job.runtime)
     report = reference.compare(session).report()
     reference.release()
     if target.name == "cpu" and job.scheme.weight_type == "int8" and job.scheme.kind != "weight-only":

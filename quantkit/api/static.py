@@ -45,7 +45,7 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
     stored = open_calibration(options["calibration"]) if "calibration" in options else None
     recorded = stored if isinstance(stored, Calibration) else None
     method = method_of(options, recorded.method if recorded else None)
-    if "range-search" in scheme.skip and method.name == "auto":
+    if isinstance(stored, Table) or ("range-search" in scheme.skip and method.name == "auto"):
         method = RangeMethod("minmax")
     plan = make_plan(job.base, scheme, job.selection, lowering=True)
     statistics = _stored_statistics(job, plan, stored, options) if stored else None

@@ -82,6 +82,10 @@ class Draft:
             self.file.close()
         self._path.replace(destination)
 
+    @property
+    def is_published(self) -> bool:
+        return not self._path.exists()
+
     def discard(self) -> None:
         with suppress(OSError):
             self.file.close()
@@ -132,4 +136,6 @@ def scratch_folder() -> Iterator[Path]:
     # The age covers the moment between a folder's creation and its lock.
     _sweep(parent, younger_than=5 if sys.platform != "win32" else 86400)
     with tempfile.TemporaryDirectory(prefix=_MARK, dir=parent) as name, locked(Path(name)):
-        yield Path(name)
+        # One level down, so that a draft in it does not wait for the lock that this run holds.
+        (inner := Path(name, "work")).mkdir()
+        yield inner

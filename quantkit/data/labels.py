@@ -126,7 +126,7 @@ def _label_column(path: Path, rows: list[list[str]], listed: list[int], key: int
     first = rows[listed[0]]
     filled = [column for column, cell in enumerate(first) if cell and column != key]
     numeric = [column for column in filled if _class_number(first[column], classes) is not None] or filled
-    above = [row for row in rows[: listed[0]] if len(row) >= len(first)]
+    above = [row for row in rows[: listed[0]] if len(row) >= len(first) and row[key]]
     headed = [
         column for column in numeric if any(word in row[column].lower() for row in above for word in _LABEL_HEADINGS)
     ]

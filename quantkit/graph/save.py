@@ -61,8 +61,13 @@ def save(model: ir.Model, path: Path, side_file: bool = False, protected: Iterab
         graph.flush()
         # The earlier model names another side file, so it stays whole until the last rename.
         with locked(path.parent):
-            weights.publish(side)
-            graph.publish(path)
+            is_new = not side.exists()
+            try:
+                weights.publish(side)
+                graph.publish(path)
+            finally:
+                if is_new and not graph.is_published:
+                    side.unlink(missing_ok=True)
             _remove_side_files(path, (side, *protected))
     return size
 

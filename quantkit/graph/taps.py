@@ -86,7 +86,9 @@ def _unflattened(data: Array, shapes: Array) -> list[Array]:
     return arrays
 
 
-def _carry_out(editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node], values: dict[str, ir.Value]) -> ir.Value:
+def _carry_out(
+    editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node], values: dict[str, ir.Value]
+) -> ir.Value:
     while vector.graph in owners:
         body, dtype = vector.graph, vector.dtype
         assert isinstance(body, ir.Graph) and dtype is not None

@@ -12,8 +12,8 @@ import numpy as np
 from quantkit.core.types import Array
 
 _LARGEST_GAIN = 4096.0
-# A pair-limited row's largest code is about this.
-_WEIGHT_LEVELS = 100.0
+# A pair-limited row's largest code is about 100, and careful rounding makes its error that of a finer grid.
+_WEIGHT_LEVELS = 150.0
 
 
 @dataclass(frozen=True)

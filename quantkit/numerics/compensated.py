@@ -15,10 +15,8 @@ from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code, t
 _BLOCK = 64
 # How much of the halves' disagreement counts against a part of a regression.
 _CAUTION = 1.5
-# Damping for each column that a sample has to account for.
-_RIDGE = 0.5
-_FLOOR = 1
-_BASE = 0.005
+# The weight of what is assumed without data: at the least, and for each column that a sample has to account for.
+_LEAST_PRIOR, _PRIOR_PER_COLUMN = 0.005, 0.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ def factor(covariance: Array, samples: int, kernel: tuple[int, ...] = ()) -> Fee
     spread = np.maximum(covariance[:, diagonal, diagonal], 0).reshape(groups, len(taps), -1).mean(1)
     # A channel that was quiet in the samples may not stay so, and must not become the place where errors are put.
     typical = np.minimum(spread, np.percentile(spread, 90, axis=1, keepdims=True)).mean(1, keepdims=True)
-    prior = (_BASE + _RIDGE * size / samples) * np.maximum(spread, _FLOOR * typical)
+    prior = (_LEAST_PRIOR + _PRIOR_PER_COLUMN * size / samples) * np.maximum(spread, typical)
     channels = np.arange(spread.shape[1])
     by_tap = covariance.reshape(groups, len(taps), len(channels), len(taps), len(channels))
     by_tap[:, :, channels, :, channels] += prior.T[:, :, None, None] * taps

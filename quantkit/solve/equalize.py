@@ -85,6 +85,7 @@ def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Ar
         return balance(activations, readers, exits, ceiling, plan.scheme.levels)
 
     result = best()
+
     def price(nodes: list[ir.Node]) -> float:
         return _PRICE_ON_GRIDS if any(node in plan.grid_inputs for node in nodes) else _PRICE_IN_FLOAT
 

@@ -16,7 +16,7 @@ from quantkit.graph.roles import response_to
 from quantkit.numerics.responses import Response
 from quantkit.solve.windows import channel_rows, patches
 
-_FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
+_FEWEST_ROWS, _ROWS_PER_COLUMN = 12_000, 4
 _BATCH_ELEMENTS = 1 << 22
 # What an error counts for where the activation is flat, so that a channel that never fired still has a fit.
 _FLAT_WORTH = 0.01
@@ -88,7 +88,7 @@ def _response(layer: Layer) -> Response:
 def _batches(layer: Layer, sources: list[Array], outputs: list[Array]) -> Iterator[tuple[Array, Array]]:
     """Patches and the float outputs that belong to them, at seeded positions, in batches that suit BLAS."""
     rows, generator = layer.weight.rows, np.random.default_rng(0)
-    wanted = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.weight.columns) // (4 if layer.is_depthwise else 1)
+    wanted = max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.weight.columns) // (8 if layer.is_depthwise else 1)
     share = wanted * rows / max(sum(output.size for output in outputs), 1)
     batch: list[tuple[Array, Array]] = []
     for index, (source, output) in enumerate(zip(sources, outputs, strict=True)):

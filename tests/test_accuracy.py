@@ -1,0 +1,244 @@
+"""Each accuracy step, on a model that needs it, and the placement rules."""
+
+import nets
+import numpy as np
+import oracles
+import pytest
+
+import quantkit
+
+
+def gain_of(step, model, fit, unseen):
+    with_step, without = (quantkit.quantize_static(model, data=fit, skip=skip).model for skip in ([], [step]))
+    return oracles.sqnr(model, with_step, unseen) - oracles.sqnr(model, without, unseen)
+
+
+def uneven_depthwise():
+    net, gains = nets.Net(), np.geomspace(0.01, 1, 16).reshape(-1, 1, 1, 1)
+    x = net.Relu(net.Conv(net.input("x", [1, 8, 12, 12]), net.weights(16, 8, 1, 1) * gains, name="expand"))
+    x = net.Relu(net.Conv(x, net.weights(16, 1, 3, 3) / gains, group=16, name="depthwise"))
+    return net.model(net.conv(x, 16, 8, 1, name="project"))
+
+
+def test_equalising_rescues_uneven_channels():
+    model = uneven_depthwise()
+    assert gain_of("equalize", model, nets.feeds_for(model, 32), nets.feeds_for(model, seed=1)) > 10
+
+
+def test_smoothing_rescues_an_outlier_channel():
+    assert gain_of("smooth", nets.encoder(outlier=60), nets.token_feeds(32), nets.token_feeds(seed=1)) > 10
+
+
+def test_even_channels_are_left_alone():
+    net = nets.Net()
+    model = net.model(net.linear(net.input("x", [1, 64, 32]), 32, 32))
+    assert quantkit.quantize_static(model, data=nets.feeds_for(model, 32)).report["steps"]["smooth"] == 0
+
+
+def test_bias_correction_removes_the_mean_error():
+    net = nets.Net()
+    model = net.model(net.Gemm(net.input("x", [64, 256]), net.weights(256, 16)))
+    fit, unseen = ([{"x": 5 + feed["x"] / 5} for feed in nets.feeds_for(model, seed=seed)] for seed in (0, 1))
+    assert gain_of("bias-correction", model, fit, unseen) > 5
+
+
+def test_range_search_ignores_the_flat_side_of_a_silu():
+    net = nets.Net()
+    x = net.Conv(net.input("x", [1, 8, 16, 16]), net.weights(8, 8, 1, 1), np.array([-60.0] + [0.0] * 7))
+    model = net.model(net.conv(net.Mul(x, net.Sigmoid(x)), 8, 8))
+    assert gain_of("range-search", model, nets.feeds_for(model), nets.feeds_for(model, seed=1)) > 5
+
+
+def smooth_feeds(model, count, seed):
+    return [{"x": feed["x"].cumsum(-1).cumsum(-2) / 8} for feed in nets.feeds_for(model, count, seed)]
+
+
+def wide_kernel():
+    net = nets.Net()
+    weights = net.weights(8, 16, 3, 3)
+    weights[:, 0, 0, 0] = 10  # one large weight a row makes the others coarse
+    return net.model(
+        net.Conv(net.Mul(net.input("x", [1, 16, 16, 16]), np.r_[0, np.ones(15)].reshape(16, 1, 1)), weights)
+    )
+
+
+def test_rounding_across_the_kernel_helps_on_smooth_inputs():
+    model = wide_kernel()
+    assert gain_of("rounding", model, smooth_feeds(model, 16, 0), smooth_feeds(model, 8, 1)) > 3
+
+
+def test_high_effort_beats_the_default_on_unseen_samples():
+    net = nets.Net()
+    model = net.model(net.linear(net.Relu(net.linear(net.input("x", [1, 32, 128]), 128, 128)), 128, 16))
+    fit, unseen = ([{"x": feed["x"].cumsum(-1) / 8} for feed in nets.feeds_for(model, 64, seed)] for seed in (0, 1))
+    default, high = (
+        quantkit.quantize_static(model, data=fit, effort=each, reduce_range=True) for each in ("default", "high")
+    )
+    assert high.report["high_effort"]["kept"] == "high"
+    assert oracles.sqnr(model, high.model, unseen) > oracles.sqnr(model, default.model, unseen) + 2
+
+
+def test_high_effort_keeps_the_default_where_fitting_is_worse(monkeypatch):
+    def spoil(model, plan, parameters, *_):
+        parameters.biases.update({node: bias + 1 for node, bias in parameters.biases.items()})
+        return parameters
+
+    monkeypatch.setattr("quantkit.api.build.refit", spoil)
+    model = nets.classifier()
+    default, high = (
+        quantkit.quantize_static(model, data=nets.feeds_for(model), effort=each) for each in ("default", "high")
+    )
+    assert high.report["high_effort"]["kept"] == "default" and high.model.graph == default.model.graph
+
+
+def same_sign(kind):
+    """Weights near their largest, all of one sign in each output channel."""
+    net = nets.Net()
+    shape, group = {
+        "matmul": ((8, 65), 1),
+        "plain": ((8, 16, 3, 3), 1),
+        "odd": ((8, 3, 3, 3), 1),
+        "grouped": ((8, 5, 3, 1), 2),
+        "depthwise": ((8, 1, 3, 3), 8),
+    }[kind]
+    weights = (net.rng.uniform(0.5, 1, shape).T * np.resize([1, -1], 8)).T
+    if kind == "matmul":
+        return net.model(net.MatMul(net.input("x", [4, 65]), weights.T))
+    return net.model(net.Conv(net.input("x", [1, shape[1] * group, 8, 8]), weights, group=group))
+
+
+@pytest.mark.parametrize("kind", ["matmul", "plain", "odd", "grouped", "depthwise"])
+@pytest.mark.parametrize(
+    "options", [{}, {"effort": "high"}, {"quant_format": "qoperator"}, {"reduce_range": True}, None], ids=str
+)
+def test_worst_case_inputs_cannot_saturate_the_real_kernels(kind, options):
+    model = same_sign(kind)
+    shape = nets.feeds_for(model)[0]["x"].shape
+    feeds = [{"x": np.ones(shape, "f")}, *({"x": (feed["x"] > -1).astype("f")} for feed in nets.feeds_for(model))]
+    if options is None:
+        result = quantkit.quantize_dynamic(model, op_types=["Conv", "MatMul"], data=feeds)
+    else:
+        result = quantkit.quantize_static(model, data=feeds, method="minmax", **options)
+    assert not result.report["warnings"]
+    assert np.array_equal(oracles.run(result.model, feeds), oracles.run(result.model, feeds, x64quantprecision="1"))
+    assert oracles.sqnr(model, result.model, feeds) > 35
+
+
+@pytest.mark.parametrize(
+    ("options", "plain", "depthwise"),
+    [
+        ({}, range(65, 128), 127),
+        ({"reduce_range": True}, [63], 63),
+        ({"skip": ["pair-limit"]}, [63], 127),
+        ({"target": "arm"}, [127], 127),
+        ({"target": "openvino"}, [63], 63),
+    ],
+)
+def test_how_much_of_the_range_weights_use(options, plain, depthwise):
+    def peak(kind):
+        options["skip"] = [*options.get("skip", []), "rounding"]
+        return abs(oracles.matrices(quantkit.quantize_static(same_sign(kind), random=2, **options).model)[0]).max()
+
+    assert peak("plain") in plain and peak("depthwise") == depthwise
+
+
+def test_a_classifier_runs_wholly_on_integers():
+    model = nets.classifier()
+    fused = oracles.kernels(quantkit.quantize_static(model, data=nets.feeds_for(model)).model)
+    assert (fused["QLinearConv"], fused["QLinearAdd"], fused["QGemm"], fused["QuantizeLinear"]) == (4, 1, 1, 1)
+    assert not fused["DequantizeLinear"] and not fused["Relu"]
+
+
+def test_a_detectors_head_stays_float_and_its_scores_survive():
+    model = nets.detector()
+    result = quantkit.quantize_static(model, data=nets.feeds_for(model, 32))
+    before, after = (
+        oracles.run(each, nets.feeds_for(model, seed=1)).reshape(-1, 8)[:, 4:] for each in (model, result.model)
+    )
+    assert oracles.decibels(before, after) > 25
+    assert oracles.kernels(result.model)["QLinearMul"] == 2 and not oracles.kernels(result.model)["QLinearConcat"]
+    assert result.report["check"]["agreement"]["layout"] == "yolov5"
+
+
+def test_a_transformer_keeps_its_mask_and_norms_in_float_and_its_table_in_8_bits():
+    model = nets.encoder()
+    quantized = quantkit.quantize_static(model, data=nets.token_feeds(32)).model
+    fused = oracles.kernels(quantized)
+    assert fused["MatMulIntegerToFloat"] == 6 and fused["Softmax"] == 1 and not fused["QLinearAdd"]
+    assert oracles.narrow_share(quantized) == 1 and oracles.sqnr(model, quantized, nets.token_feeds(seed=1)) > 30
+
+
+def test_one_add_becomes_qlinearadd():
+    net = nets.Net()
+    model = net.model(net.Add(net.input("a", [1, 256]), net.input("b", [1, 256])))
+    quantized = quantkit.quantize_static(model, random=32, quant_format="qoperator").model
+    assert oracles.operators(quantized) == {"QuantizeLinear": 2, "QLinearAdd": 1, "DequantizeLinear": 1}
+    assert oracles.sqnr(model, quantized, nets.feeds_for(model, seed=5)) > 30
+
+
+@pytest.mark.parametrize("build", [nets.classifier, nets.detector])
+def test_qoperator_is_as_accurate_as_qdq(build):
+    model = build()
+    qdq, fused = (
+        quantkit.quantize_static(model, data=nets.feeds_for(model), quant_format=each).model
+        for each in ("qdq", "qoperator")
+    )
+    assert "Conv" not in oracles.operators(fused) and oracles.sqnr(qdq, fused, nets.feeds_for(model, seed=1)) > 50
+
+
+def test_dynamic_convolutions_avoid_convinteger_unless_asked():
+    model = nets.classifier()
+    plain, asked = (oracles.kernels(quantkit.quantize_dynamic(model, op_types=each).model) for each in (None, ["Conv"]))
+    assert not plain["ConvInteger"] and not plain["Cast"] and asked["ConvInteger"] == 4
+
+
+@pytest.mark.parametrize("block_size", [16, 32, 128])
+def test_four_bit_weights_beat_the_runtimes_own_quantizer_and_gain_from_data(block_size):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    net = nets.Net()
+    model = net.model(net.MatMul(net.input("x", [1, 32, 200]), net.weights(200, 48)), opset=21)
+    fit, unseen = ([{"x": feed["x"].cumsum(-1)} for feed in nets.feeds_for(model, 32, seed)] for seed in (0, 1))
+    blind, informed = (
+        quantkit.quantize_dynamic(model, weight_only=True, weight_type="int4", block_size=block_size, data=data).model
+        for data in (None, fit)
+    )
+    peer = MatMulNBitsQuantizer(type(model).FromString(model.SerializeToString()), block_size=block_size)
+    peer.process()
+    plain = nets.feeds_for(model, seed=2)
+    assert oracles.operators(blind) == {"MatMulNBits": 1}
+    assert oracles.sqnr(model, blind, plain) > oracles.sqnr(model, peer.model.model, plain)
+    assert oracles.sqnr(model, informed, unseen) > oracles.sqnr(model, peer.model.model, unseen) + 5
+
+
+def fragile():
+    """Only its small first layer reads values that no 8-bit grid can hold."""
+    net = nets.Net()
+    x = net.Sub(net.input("x", [16, 16]), 300.0)
+    weights = net.weights(16, 64)
+    x = (
+        net.Tanh(net.Gemm(net.Tanh(net.input("z", [16, 16])), net.weights(16, 64), name="healthy")),
+        net.Gemm(x, 2 * (weights - weights.mean(0)), name="fragile[0]"),
+    )
+    return net.model(
+        net.Gemm(net.Tanh(net.Gemm(net.Add(*x), net.weights(64, 64), name="middle")), net.weights(64, 64), name="last")
+    )
+
+
+def test_the_budget_returns_the_cheapest_set_and_its_exclude_list_repeats_it():
+    model = fragile()
+    given = {"data": nets.feeds_for(model, 20), "min_sqnr": 25}
+    result = quantkit.quantize_static(model, max_float=60, **given)
+    assert result.report["budget"]["exclude"] == ["fragile[[]0]"]
+    assert result.report["budget"]["float_percent"] == pytest.approx(10)
+    assert (
+        quantkit.quantize_static(model, exclude=result.report["budget"]["exclude"], **given).model.graph
+        == result.model.graph
+    )
+
+
+def test_too_small_a_budget_misses_the_gate_with_the_best_figure():
+    model = fragile()
+    with pytest.raises(quantkit.GateError, match="SQNR is") as missed:
+        quantkit.quantize_static(model, data=nets.feeds_for(model, 20), min_sqnr=25, max_float=5)
+    assert missed.value.report["budget"]["float_percent"] <= 5 and missed.value.report["gates"][0]["value"] < 25
