@@ -49,22 +49,16 @@ def test_range_search_ignores_the_flat_side_of_a_silu():
     assert gain_of("range-search", model, nets.feeds_for(model), nets.feeds_for(model, seed=1)) > 5
 
 
-def smooth_feeds(model, count, seed):
-    return [{"x": feed["x"].cumsum(-1).cumsum(-2) / 8} for feed in nets.feeds_for(model, count, seed)]
-
-
-def wide_kernel():
+def test_rounding_across_the_kernel_helps_on_smooth_inputs():
     net = nets.Net()
     weights = net.weights(8, 16, 3, 3)
-    weights[:, 0, 0, 0] = 10  # one large weight a row makes the others coarse
-    return net.model(
-        net.Conv(net.Mul(net.input("x", [1, 16, 16, 16]), np.r_[0, np.ones(15)].reshape(16, 1, 1)), weights)
+    weights[:, 0, 0, 0] = 3  # one large weight a row makes the others coarse
+    model = net.model(net.Conv(net.input("x", [1, 16, 16, 16]), weights))
+    live = (np.arange(16) > 0).reshape(16, 1, 1)
+    fit, unseen = (
+        [{"x": live * feed["x"].cumsum(-1).cumsum(-2)} for feed in nets.feeds_for(model, 32, seed)] for seed in (0, 1)
     )
-
-
-def test_rounding_across_the_kernel_helps_on_smooth_inputs():
-    model = wide_kernel()
-    assert gain_of("rounding", model, smooth_feeds(model, 16, 0), smooth_feeds(model, 8, 1)) > 3
+    assert gain_of("rounding", model, fit, unseen) > 3
 
 
 def test_high_effort_beats_the_default_on_unseen_samples():
@@ -166,6 +160,17 @@ def test_a_transformer_keeps_its_mask_and_norms_in_float_and_its_table_in_8_bits
     fused = oracles.kernels(quantized)
     assert fused["MatMulIntegerToFloat"] == 6 and fused["Softmax"] == 1 and not fused["QLinearAdd"]
     assert oracles.narrow_share(quantized) == 1 and oracles.sqnr(model, quantized, nets.token_feeds(seed=1)) > 30
+
+
+@pytest.mark.parametrize("kind", ["Conv", "Gemm"])
+def test_the_runtime_leaves_an_excluded_layer_in_float(kind):
+    net, spatial = nets.Net(), (1, 1) if kind == "Conv" else ()
+    x = net.input("x", [1, 8, *spatial])
+    for index in range(3):
+        x = net.Relu(net.op(kind, x, net.weights(8, 8, *spatial), net.weights(8), name=f"layer{index}"))
+    assert (
+        oracles.kernels(quantkit.quantize_static(net.model(x), random=2, exclude=["layer1"]).model)[f"Fused{kind}"] == 1
+    )
 
 
 def test_one_add_becomes_qlinearadd():

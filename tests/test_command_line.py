@@ -126,6 +126,7 @@ def test_agreement_is_refused_for_other_outputs():
     [
         ("--exclude block.*", {"stem", "depthwise", "head"}),
         ("--include block.* --exclude block.1", {"block.0"}),
+        ("--exclude block.0", {"stem", "block.1", "depthwise", "head"}),
         ("--op-types Gemm", {"head"}),
         ("--exclude batchnormalization1", {"block.0", "block.1", "depthwise", "head"}),
     ],

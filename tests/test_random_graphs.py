@@ -88,7 +88,7 @@ SCHEMES = [
 def test_static_results_load_and_are_close(model, options):
     quantized = quantkit.quantize_static(model, data=nets.feeds_for(model, 32), **options).model
     oracles.assert_sound(model, quantized)
-    exact = {"simulated": True, "x64quantprecision": "1"} if "target" in options else {}
+    exact = {"simulated": "target" in options}
     for output in range(len(model.graph.output)):
         assert oracles.sqnr(model, quantized, nets.feeds_for(model, seed=1), output, **exact) > 18
 

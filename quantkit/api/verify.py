@@ -14,6 +14,7 @@ from quantkit.core.options import GateOptions
 from quantkit.core.types import Feed, Report, Sample
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.graph.load import Source
+from quantkit.graph.nodes import input_of
 from quantkit.graph.weighted import find_products
 from quantkit.measure.comparison import Comparison
 from quantkit.measure.fidelity import COLLAPSED_DB
@@ -88,13 +89,18 @@ def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str
     """Another target's model is run with its Q/DQ in float, and with no kernel that could saturate here."""
     if not is_simulated(target, runtime):
         return open_session(model, runtime, label)
-    integer_operators = any(product.integer for product in find_products(model))
-    return open_session(model, runtime, label, Settings(config=SIMULATED | (UNSATURATED if integer_operators else {})))
+    can_saturate = any(product.integer for product in find_products(model)) and not _has_signed_kernels(model)
+    return open_session(model, runtime, label, Settings(config=SIMULATED | (UNSATURATED if can_saturate else {})))
+
+
+def _has_signed_kernels(model: ir.Model) -> bool:
+    """Kernels on int8 activations do not saturate, and the runtime's exact mode cannot load them."""
+    return any(each.integer and input_of(each.node).dtype == ir.DataType.INT8 for each in find_products(model))
 
 
 def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Runtime) -> None:
     """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
-    if runtime.provider != CPU or platform.machine().lower() not in ("x86_64", "amd64"):
+    if runtime.provider != CPU or platform.machine().lower() not in ("x86_64", "amd64") or _has_signed_kernels(model):
         return
     try:
         exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)

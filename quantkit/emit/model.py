@@ -27,8 +27,7 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
         for slot, value in enumerate(node.inputs):
             if value in wiring.written and slot not in on_grids:
                 assert value is not None
-                only_shape = op(node) in ("Shape", "Size") and plan.scheme.target.qoperator
-                node.replace_input_with(slot, wiring.written[value] if only_shape else wiring.dequantized(value, node))
+                node.replace_input_with(slot, _for_float_reader(wiring, value, node))
         if node in parameters.biases:
             plan.layers[node].write_bias(wiring.editor, parameters.biases[node])
         if on_grids:
@@ -36,3 +35,13 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
         elif node in plan.layers:
             _WEIGHT_WRITERS[plan.decisions[node].mode](wiring, plan.layers[node])
     prune(model)
+
+
+def _for_float_reader(wiring: Wiring, value: ir.Value, node: ir.Node) -> ir.Value:
+    if op(node) in ("Shape", "Size") and wiring.plan.scheme.target.qoperator:
+        return wiring.written[value]
+    restored = wiring.dequantized(value, node)
+    if op(node) not in ("Conv", "ConvTranspose", "Gemm") or wiring.plan.decisions[node].mode not in ("float", "stored"):
+        return restored
+    # Between DQ and Q, ONNX Runtime would quantize these weights itself, badly. A Sum of one keeps it away.
+    return wiring.shared_node(node, "Sum", [restored], f"{value.name}_in_float").outputs[0]

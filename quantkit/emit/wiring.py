@@ -54,9 +54,13 @@ class Wiring:
             return self.written[value]
         if is_constant(value):
             return self.constant((value, "grid"), self.grid(value).quantize(array_of(value)), f"{value.name}_quantized")
-        return self.shared_node(
-            anchor, "QuantizeLinear", [value, *self.grid_constants(value)], f"{value.name}_quantized"
-        ).outputs[0]
+        inputs = [value, *self.grid_constants(value)]
+        codes = self.shared_node(anchor, "QuantizeLinear", inputs, f"{value.name}_quantized").outputs[0]
+        self._annotate(codes, value)
+        return codes
+
+    def _annotate(self, codes: ir.Value, value: ir.Value) -> None:
+        codes.type, codes.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(self.grid(value).dtype))), value.shape
 
     def dequantized(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
         inputs = [self.codes(value, anchor), *self.grid_constants(value)]
@@ -67,7 +71,7 @@ class Wiring:
     def record(self, value: ir.Value, codes: ir.Value) -> None:
         """From here on, the tensor exists only as these codes."""
         self.written[value] = codes
-        codes.type, codes.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(self.grid(value).dtype))), value.shape
+        self._annotate(codes, value)
         if value.is_graph_output():
             assert isinstance(value.graph, ir.Graph)
             result = self.editor.before(

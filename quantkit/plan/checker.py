@@ -90,7 +90,7 @@ def _grid_rules(node: ir.Node, target: Target) -> Iterator[str]:
 def _kernel_rules(product: Product, target: Target) -> Iterator[str]:
     node, source = product.node, input_of(product.node).producer()
     on_grid = source is not None and op(source) == "DequantizeLinear"
-    if product.weight is None or not (product.integer or (on_grid and product.is_quantized)):
+    if product.weight is None or not (product.integer or (on_grid and "DequantizeLinear" in product.wrappers)):
         return
     rank = len(dims(product.weight))
     if product.family in ("Conv", "ConvTranspose") and rank not in target.conv_ranks:
