@@ -1,0 +1,44 @@
+# Each target sets up what it needs in a virtual environment of its own.
+PYTHON ?= python3
+PYTEST_FLAGS ?= -n auto
+
+.PHONY: demo test lint docs test-oldest test-consumers benchmark
+
+demo: .venv-demo/ready
+	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
+
+test: .venv/ready
+	.venv/bin/pytest $(PYTEST_FLAGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+docs: .venv/ready
+	.venv/bin/python tests/reference.py > docs/commands.md
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest $(PYTEST_FLAGS)
+
+test-consumers: .venv-consumers/ready .venv-provider/ready
+	.venv-consumers/bin/pytest -m consumers tests/test_consumers.py
+	.venv-provider/bin/pytest -m consumers tests/test_provider.py
+
+benchmark: .venv-peers/ready
+	.venv-peers/bin/python tests/benchmarks/peers.py $(SUITE) $(BENCHMARK_FLAGS)
+
+.venv/ready: PACKAGES = -e '.[dev]'
+.venv-demo/ready: PACKAGES = -e '.[demo]'
+.venv-oldest/ready: PACKAGES = -e '.[dev]' onnxruntime==1.24.1 'tokenizers<1'
+.venv-consumers/ready: PACKAGES = -e '.[dev]' openvino apache-tvm
+.venv-peers/ready: PACKAGES = -e . nncf
+.venv-provider/ready: PACKAGES = -e '.[dev]'
+.venv-provider/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q onnxruntime-openvino
+
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --disable-pip-version-check $(PACKAGES)
+	$(THEN)
+	touch $@

@@ -1,0 +1,137 @@
+"""quantkit beside ONNX Runtime's own quantizer and NNCF, on your models and data. Prints Markdown.
+
+The suite is a TOML file with a table for each model; its paths are relative to it:
+
+    [resnet18]
+    model = "resnet18.onnx"
+    data = "photos/calibration"
+    eval_data = "photos/evaluation"
+    preset = "imagenet"   # for images
+    limit = 128           # optional, and so is eval_limit
+    transformer = false   # whether the peers get their settings for transformers
+"""
+
+import argparse
+import os
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import get_args
+
+from processes import cost, header, row
+
+import quantkit
+from quantkit.core.options import Step
+
+os.environ |= dict.fromkeys(("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI"), "1")
+
+
+def read_suite(path):
+    suite = tomllib.loads(path.read_text())
+    return {
+        name: entry | {key: path.parent / entry[key] for key in ("model", "data", "eval_data")}
+        for name, entry in suite.items()
+    }
+
+
+def data_of(entry):
+    return {key: entry[key] for key in ("data", "preset", "limit") if key in entry}
+
+
+def peer_inputs(entry):
+    """The model at opset 13 or more, which per-channel scales need, and the very samples that quantkit gets."""
+    import onnx
+
+    from quantkit.api.inputs import dataset_of
+    from quantkit.graph.load import load
+
+    samples, model = dataset_of(load(entry["model"]), data_of(entry)).samples, onnx.load(entry["model"])
+    return onnx.version_converter.convert_version(model, 13) if model.opset_import[0].version < 13 else model, samples
+
+
+def with_onnxruntime(entry, output):
+    """Its documented settings for x86 without VNNI."""
+    from onnxruntime import quantization
+
+    model, samples = peer_inputs(entry)
+    feeds = (sample.load() for sample in samples)
+    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(feeds, None)})()
+    quantization.quant_pre_process(model, prepared := output.with_suffix(".prepared"), auto_merge=True)
+    settings = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True, "reduce_range": True}
+    if entry.get("transformer"):
+        settings["op_types_to_quantize"] = ["MatMul"]
+        settings["extra_options"] = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
+    quantization.quantize_static(prepared, output, reader, **settings)
+
+
+def with_nncf(entry, output):
+    import nncf
+    import onnx
+
+    model, samples = peer_inputs(entry)
+    settings = {
+        "preset": nncf.QuantizationPreset.MIXED,
+        "model_type": nncf.ModelType.TRANSFORMER if entry.get("transformer") else None,
+        "advanced_parameters": nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
+    }
+    dataset = nncf.Dataset(samples, lambda sample: sample.load())
+    onnx.save(nncf.quantize(model, dataset, subset_size=len(samples), **settings), output)
+
+
+TOOLS = {
+    "ONNX Runtime": with_onnxruntime,
+    "NNCF": with_nncf,
+    "quantkit": lambda entry, output: quantkit.quantize_static(entry["model"], output, **data_of(entry)),
+    "quantkit, high": lambda entry, output: quantkit.quantize_static(
+        entry["model"], output, **data_of(entry), effort="high"
+    ),
+}
+
+
+def checked(entry, quantized):
+    options = {"data": entry["eval_data"], "preset": entry.get("preset"), "limit": entry.get("eval_limit")}
+    return quantkit.compare(entry["model"], quantized, **options).report["check"]
+
+
+def compare_tools(path, suite, folder):
+    header("Model", "Tool", "SQNR, dB", "Agreement, %", "Speed over float", "MB", "Made in, s", "Peak MB")
+    for name, entry in suite.items():
+        outputs = [folder / f"{index}.onnx" for index in range(len(TOOLS))]
+        costs = [
+            cost(__file__, path, "--make", tool, name, output) for tool, output in zip(TOOLS, outputs, strict=True)
+        ]
+        timed = quantkit.bench([entry["model"], *outputs], **data_of(entry), runs=20, warmup=2).report["results"][1:]
+        for tool, output, (seconds, peak), timing in zip(TOOLS, outputs, costs, timed, strict=True):
+            check = checked(entry, output)
+            agreement = f"{check['agreement']['percent']:.1f}" if check["agreement"] else "-"
+            figures = f"{timing['speedup']:.2f}", f"{timing['bytes'] / 1e6:.1f}", f"{seconds:.0f}", f"{peak:.0f}"
+            row(name, tool, f"{check['sqnr_db']:.1f}", agreement, *figures)
+
+
+def compare_steps(suite):
+    header("Model", "Default, dB", *(f"`{step}`" for step in get_args(Step)))
+    for name, entry in suite.items():
+        calibration = quantkit.calibrate(entry["model"], **data_of(entry)).content
+        default, *without = (
+            checked(entry, quantkit.quantize_static(entry["model"], calibration=calibration, skip=step).model)[
+                "sqnr_db"
+            ]
+            for step in (None, *get_args(Step))
+        )
+        row(name, f"{default:.1f}", *(f"{default - each:+.1f}" for each in without))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", type=Path)
+    parser.add_argument("--steps", action="store_true", help="measure what each accuracy step adds, in place of peers")
+    parser.add_argument("--make", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    models = read_suite(arguments.suite)
+    if arguments.make:
+        TOOLS[arguments.make[0]](models[arguments.make[1]], Path(arguments.make[2]))
+    elif arguments.steps:
+        compare_steps(models)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare_tools(arguments.suite, models, Path(scratch))
