@@ -25,6 +25,22 @@ def test_equalising_rescues_uneven_channels():
     assert gain_of("equalize", model, nets.feeds_for(model, 32), nets.feeds_for(model, seed=1)) > 10
 
 
+@pytest.mark.parametrize("method", ["auto", "minmax"])
+def test_equalising_leaves_room_for_a_channel_that_fires_only_on_unseen_data(method):
+    net, rng = nets.Net(), np.random.default_rng(0)
+    model = net.model(
+        net.conv(net.Relu(net.Conv(net.input("x", [1, 64, 1, 1]), np.eye(64)[..., None, None])), 64, 8, 1)
+    )
+    # As with classes: each sample lights up one channel, and only half of them occur in calibration.
+    feeds = [
+        {"x": (0.3 * rng.standard_normal(64) - 0.3 + 10 * (np.arange(64) == lit)).astype("f").reshape(1, 64, 1, 1)}
+        for lit in range(64)
+    ]
+    fit = [*feeds[:4], *({"x": np.minimum(feed["x"], 4)} for feed in feeds[4:32])]
+    quantized = quantkit.quantize_static(model, data=fit, method=method, skip=["smooth"]).model
+    assert oracles.sqnr(model, quantized, feeds[32:]) > 20
+
+
 def test_smoothing_rescues_an_outlier_channel():
     assert gain_of("smooth", nets.encoder(outlier=60), nets.token_feeds(32), nets.token_feeds(seed=1)) > 10
 

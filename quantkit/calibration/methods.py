@@ -16,6 +16,10 @@ _CLIP_PENALTY = 8.0
 _PEAK_CLUSTER = 4
 # A channel that has fired in fewer runs than this is taken to be as large as this percentile of its peers.
 _TELLING_RUNS, _PEERS = 16, 90
+# Between these shares of runs in which its median channel fires, a tensor goes from erratic to steady.
+_ERRATIC_FIRING = (0.2, 0.5)
+# How many times that percentile a channel of an erratic tensor may reach.
+_SURPRISE = 2.5
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,11 @@ def channel_ranges(stats: TensorStats) -> tuple[Array, Array]:
         # A channel that fires in few runs, as one for a single class does, has not shown its size yet.
         firing = np.clip(np.maximum(typical, 0) ** 2 / (power + 1e-60), 1e-9, 1)
         doubt = (1 - firing) ** 2 * np.minimum(1, _TELLING_RUNS / (firing * stats.runs)) * (furthest > 0)
-        reach += doubt * np.maximum(np.percentile(furthest, _PEERS) - reach, 0)
+        peer = np.percentile(furthest, _PEERS)
+        reach += doubt * np.maximum(peer - reach, 0)
+        # Where most channels are like that, any of them can turn out larger than nearly all have been.
+        erratic = np.interp(np.median(firing[furthest > 0]) if peer > 0 else 1, _ERRATIC_FIRING, (1, 0))
+        reach += erratic * np.maximum(_SURPRISE * peer - reach, 0) * (furthest > 0)
         # What no channel ever passed is a bound of the tensor's own, as a Relu6's is.
         sides.append(sign * np.minimum(reach, furthest.max()))
     live_low, live_high = stats.response.live_range

@@ -44,11 +44,10 @@ def with_needed_ranges(stats: TensorStats, method: RangeMethod) -> TensorStats:
     """The statistics, with each channel's extremes replaced by the range that the method wants kept."""
     if stats.histogram is None:
         return stats
-    if method.name == "auto":
-        low, high = channel_ranges(stats)
-    else:
+    low, high = channel_ranges(stats)
+    if method.name != "auto":
         kept = choose_range(stats, method)
-        low, high = np.clip(stats.low, *kept), np.clip(stats.high, *kept)
+        low, high = np.clip(np.minimum(low, stats.low), *kept), np.clip(np.maximum(high, stats.high), *kept)
     return replace(stats, low=low, high=high, histogram=None)
 
 
