@@ -32,12 +32,9 @@ def test_equalising_leaves_room_for_a_channel_that_fires_only_on_unseen_data(met
         net.conv(net.Relu(net.Conv(net.input("x", [1, 64, 1, 1]), np.eye(64)[..., None, None])), 64, 8, 1)
     )
     # As with classes: each sample lights up one channel, and only half of them occur in calibration.
-    feeds = [
-        {"x": (0.3 * rng.standard_normal(64) - 0.3 + 10 * (np.arange(64) == lit)).astype("f").reshape(1, 64, 1, 1)}
-        for lit in range(64)
-    ]
-    fit = [*feeds[:4], *({"x": np.minimum(feed["x"], 4)} for feed in feeds[4:32])]
-    quantized = quantkit.quantize_static(model, data=fit, method=method, skip=["smooth"]).model
+    levels = 0.3 * rng.standard_normal((64, 64)) - 0.6 + np.diag(np.where(np.arange(64) % 32 < 4, 10, 4))
+    feeds = [{"x": row.astype("f").reshape(1, 64, 1, 1)} for row in levels]
+    quantized = quantkit.quantize_static(model, data=feeds[:32], method=method, skip=["smooth"]).model
     assert oracles.sqnr(model, quantized, feeds[32:]) > 20
 
 

@@ -113,7 +113,7 @@ def observe(values: Array, axis: int | None, seed: int, with_histogram: bool = T
         axis, blocks = None, values.reshape(1, 1, -1)
     else:
         blocks = values.reshape(math.prod(shape[:axis]), shape[axis], -1)
-    low, high = blocks.min((0, 2)), blocks.max((0, 2))
+    low, high = (_by_channel(extreme, blocks) for extreme in (np.minimum, np.maximum))
     smallest, largest = float(low.min()), float(high.max())
     if not (math.isfinite(smallest) and math.isfinite(largest)):
         finite = values[np.isfinite(values)]
@@ -122,11 +122,23 @@ def observe(values: Array, axis: int | None, seed: int, with_histogram: bool = T
         return replace(rest, shape=shape, finite=False)
     sums = np.zeros((6, len(low)))
     if max(-smallest, largest) < LARGEST_SIGNAL:
-        sums[VALUES], sums[SQUARES] = np.einsum("bcv->c", blocks), np.einsum("bcv,bcv->c", blocks, blocks)
+        sums[VALUES] = np.einsum("bcv->c", blocks)
+        # Each is the faster by far on its side.
+        long_rows = blocks.shape[2] > 128
+        sums[SQUARES] = np.vecdot(blocks, blocks).sum(0) if long_rows else np.einsum("bcv,bcv->c", blocks, blocks)
         sums[PEAKS], sums[TROUGHS] = high, low
         sums[PEAK_SQUARES], sums[TROUGH_SQUARES] = sums[PEAKS] ** 2, sums[TROUGHS] ** 2
     histogram = histogram_of(values, smallest, largest, seed) if with_histogram else None
     return TensorStats(low, high, sums, histogram, values.size // len(low), 1, shape, axis)
+
+
+def _by_channel(extreme: np.ufunc, blocks: Array) -> Array:
+    if blocks.shape[2] > 1:
+        blocks = extreme.reduceat(blocks.reshape(-1), np.arange(0, blocks.size, blocks.shape[2])).reshape(
+            len(blocks), -1
+        )
+    found: Array = extreme.reduce(blocks, 0).reshape(-1)
+    return found
 
 
 Statistics = dict[str, TensorStats]

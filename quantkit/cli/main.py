@@ -1,5 +1,7 @@
 """The `quantkit` program."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -50,6 +52,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 def main() -> NoReturn:
     for switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
         os.environ[switch] = "1"
+    atexit.register(gc.freeze)  # collecting the libraries' objects at exit would take a quarter of a second
     # A termination unwinds as Ctrl-C does, so that temporary files are removed.
     signal.signal(signal.SIGTERM, _interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -13,7 +13,7 @@ from quantkit.core.types import Array
 # The largest magnitude lies in the outer half of its side, so at least 2048 bins are below it.
 BINS = 8192
 _HALF = BINS // 2
-_SUBSAMPLE = 8192
+_SUBSAMPLE = 4096
 _SMALLEST_EXPONENT = -100
 
 
@@ -52,13 +52,13 @@ class Histogram:
 def histogram_of(values: Array, low: float, high: float, seed: int = 0) -> Histogram:
     """Count finite float32 values whose extremes are known.
 
-    In a large tensor the outermost values, about a thousandth on each side, are all counted.
+    In a large tensor the outermost values, about one in 500 on each side, are all counted.
     Of the others every n-th stands for n, where n shares no factor with any dimension.
     """
     flat = values.ravel()
     amax = max(-low, high)
     exponent = max(math.frexp(amax)[1], _SMALLEST_EXPONENT) if amax else _SMALLEST_EXPONENT
-    if flat.size <= 2 * _SUBSAMPLE:
+    if flat.size <= 4 * _SUBSAMPLE:
         counts, zeros = _count(flat, exponent)
         return Histogram(exponent, counts, zeros)
     stride = flat.size // _SUBSAMPLE
@@ -67,12 +67,12 @@ def histogram_of(values: Array, low: float, high: float, seed: int = 0) -> Histo
     body = flat[(seed * 7919) % stride :: stride].copy()
     floor, ceiling = body[::8].min(), body[::8].max()
     counts, zeros = _count(body[(body >= floor) & (body <= ceiling)], exponent)
-    counts, zeros = counts * stride, zeros * stride
-    tails = [flat[flat > ceiling]] if high > ceiling else []
-    tails += [flat[flat < floor]] if low < floor else []
-    if tails:
-        tail_counts, tail_zeros = _count(np.concatenate(tails), exponent)
-        counts, zeros = counts + tail_counts, zeros + tail_zeros
+    counts *= stride
+    zeros *= stride
+    for tail in ([flat[flat > ceiling]] if high > ceiling else []) + ([flat[flat < floor]] if low < floor else []):
+        tail_counts, tail_zeros = _count(tail, exponent)
+        counts += tail_counts
+        zeros += tail_zeros
     return Histogram(exponent, counts, zeros)
 
 
