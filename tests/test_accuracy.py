@@ -164,6 +164,7 @@ def test_a_detectors_head_stays_float_and_its_scores_survive():
     )
     assert oracles.decibels(before, after) > 25
     assert oracles.kernels(result.model)["QLinearMul"] == 2 and not oracles.kernels(result.model)["QLinearConcat"]
+    assert oracles.kernels(result.model)["MatMulIntegerToFloat"] == 1
     assert result.report["check"]["agreement"]["layout"] == "yolov5"
 
 
@@ -181,9 +182,7 @@ def test_the_runtime_leaves_an_excluded_layer_in_float(kind):
     x = net.input("x", [1, 8, *spatial])
     for index in range(3):
         x = net.Relu(net.op(kind, x, net.weights(8, 8, *spatial), net.weights(8), name=f"layer{index}"))
-    assert (
-        oracles.kernels(quantkit.quantize_static(net.model(x), random=2, exclude=["layer1"]).model)[f"Fused{kind}"] == 1
-    )
+    assert oracles.kernels(quantkit.quantize_static(net.model(x), random=2, exclude=["layer1"]).model)[kind] == 1
 
 
 def test_one_add_becomes_qlinearadd():

@@ -41,8 +41,8 @@ class Target:
     other_ops: frozenset[str] = _BETWEEN | _MOVERS
     # Whether the skip branch of a residual Add gets a grid, although the Add's output does not.
     residual_grids: bool = False
-    # Whether a transformer's patch embedding is computed in float, which costs this runtime next to nothing.
-    spares_patch_embedding: bool = False
+    # Whether a patch embedding and a final 1x1 convolution go without an output grid, at next to no cost in speed.
+    spares_output_grids: bool = False
     conv_ranks: tuple[int, ...] = (3, 4, 5)
     largest_matmul_rank: int | None = None
     dynamic_ops: frozenset[str] = frozenset()
@@ -60,7 +60,7 @@ _CPU = Target(
     "cpu",
     ("uint8", "int8", "uint16", "int16"),
     weight_limit="pairs",
-    spares_patch_embedding=True,
+    spares_output_grids=True,
     dynamic_ops=_MATRIX | {"LSTM", "Attention"},
     qoperator=True,
     weight_only=True,

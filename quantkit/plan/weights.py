@@ -43,7 +43,7 @@ def decide_layers(
             decisions[node] = Decision("float", "it decodes the model's predictions")
         elif op(node) in _TABLES:
             decisions[node] = Decision("stored", "an embedding table")
-        elif scheme.is_static and scheme.target.spares_patch_embedding and _embeds_patches(layer, total):
+        elif scheme.is_static and scheme.target.spares_output_grids and _embeds_patches(layer, total):
             decisions[node] = Decision(
                 "stored", "a patch embedding, which is cheap and would lose most to an output grid"
             )

@@ -30,7 +30,7 @@ from quantkit.solve.lowering import scaling_conv
 _WORTHWHILE = 0.9
 # Undoing a gain with a node of its own takes time. It has to remove this much noise, as a share of the signal's power.
 # A node between integer ones costs most, since a convolutional network has many such places.
-_PRICE_IN_FLOAT, _PRICE_ON_GRIDS = 3e-4, 1e-2
+_PRICE_IN_FLOAT, _PRICE_ON_GRIDS = 3e-4, 3e-3
 
 
 def equalize(model: ir.Model, plan: Plan, statistics: Statistics, method: RangeMethod) -> int:

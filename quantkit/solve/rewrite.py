@@ -18,6 +18,7 @@ from quantkit.plan.selection import Selection
 from quantkit.plan.weights import UNSEEN
 from quantkit.solve.channels import input_stats
 from quantkit.solve.equalize import equalize
+from quantkit.solve.heads import lower_heads
 from quantkit.solve.lowering import lower_channel_arithmetic
 from quantkit.solve.smooth import smooth
 
@@ -55,6 +56,8 @@ def rewrite(
     for name, step in (("equalize", equalize), ("smooth", smooth)):
         if name not in scheme.skip:
             steps[name] = step(model, replan(), statistics, method)
+    if scheme.target.spares_output_grids:
+        lower_heads(model, replan(), statistics)
     prune(model)
     return Rewritten(model, replan(), statistics, steps)
 

@@ -1,0 +1,48 @@
+"""A final 1x1 convolution, written as a matrix product.
+
+An integer convolution rounds its output to 8 bits, and a detector's boxes pay for that with no later layer to average
+it away. An integer matrix product can put out floats.
+"""
+
+from dataclasses import replace as changed
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.calibration.statistics import Statistics
+from quantkit.graph.editor import Editor, replace
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import attribute, name_of
+from quantkit.plan.plan import Plan
+
+
+def lower_heads(model: ir.Model, plan: Plan, statistics: Statistics) -> None:
+    editor, layers = Editor(model), {layer.node: layer for layer in plan.integer_layers()}
+    feeds_a_layer: set[ir.Node] = set()
+    for node in reversed(list(model.graph)):
+        if any(each in layers or each in feeds_a_layer for value in node.outputs for each in value.consumers()):
+            feeds_a_layer.add(node)
+    for node, layer in layers.items():
+        if node.graph is model.graph and node not in feeds_a_layer and node not in plan.fused and _is_pointwise(layer):
+            _write_as_matmul(editor, layer, statistics)
+
+
+def _is_pointwise(layer: Layer) -> bool:
+    steps_over_all = set(attribute(layer.node, "strides", (1,))) == {1} and not any(attribute(layer.node, "pads", ()))
+    return layer.kernel == (1, 1) and layer.groups == 1 and layer.owns_weight and steps_over_all
+
+
+def _write_as_matmul(editor: Editor, layer: Layer, statistics: Statistics) -> None:
+    conv, name, bias = layer.node, name_of(layer.node), layer.bias().astype(np.float32)
+    pixels = editor.before(conv, "Transpose", [layer.source], f"{name}_pixels", perm=[0, 2, 3, 1])
+    if stats := statistics.get(name_of(layer.source)):
+        shape = stats.shape and tuple(stats.shape[axis] for axis in (0, 2, 3, 1))
+        statistics[name_of(pixels)] = changed(stats, shape=shape, axis=-1 if stats.axis == 1 else None)
+    layer.weight.write(np.ascontiguousarray(layer.weight.matrix().T))
+    product = editor.node("MatMul", [pixels, layer.weight.value], name)
+    replace(conv, product)
+    maps = product.outputs[0]
+    editor.after(maps, "Transpose", [], "maps", perm=[0, 3, 1, 2])
+    maps.shape = None
+    # At the product's own rank, so that the runtime does not fuse the two into a float Gemm.
+    editor.after(maps, "Add", [editor.constant(bias.reshape(1, 1, 1, -1), f"{name}_bias")], "bias")
