@@ -168,6 +168,20 @@ def test_a_detectors_head_stays_float_and_its_scores_survive():
     assert result.report["check"]["agreement"]["layout"] == "yolov5"
 
 
+@pytest.mark.parametrize("opset", [13, 18])
+def test_a_yolov8_box_decoder_stays_float(opset):
+    net = nets.Net()
+    bins = net.Reshape(net.conv(net.input("x", [1, 8, 6, 6]), 8, 64, 1), [1, 4, 16, 36])
+    bins = net.Softmax(net.Transpose(bins, perm=[0, 2, 1, 3]), axis=1)
+    model = net.model(net.Conv(bins, np.arange(16.0).reshape(1, 16, 1, 1)), opset=opset)
+    result = quantkit.quantize_static(model, data=nets.feeds_for(model, 16))
+    assert [node["reason"] for node in result.report["nodes"]] == [None, "it decodes the model's predictions"]
+    assert (
+        "Softmax" not in oracles.kernels(result.model)
+        and oracles.sqnr(model, result.model, nets.feeds_for(model, seed=1)) > 40
+    )
+
+
 def test_a_transformer_keeps_its_mask_and_norms_in_float_and_its_table_in_8_bits():
     model = nets.encoder()
     quantized = quantkit.quantize_static(model, data=nets.token_feeds(32)).model

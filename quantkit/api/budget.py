@@ -8,9 +8,10 @@ import numpy as np
 
 from quantkit.api.build import Built
 from quantkit.api.job import Job
-from quantkit.api.verify import Reference, gate_results, open_quantized
+from quantkit.api.verify import UNGATED_SAMPLES, Reference, gate_results, open_quantized
 from quantkit.core.events import detail, listening, track
 from quantkit.core.types import Report
+from quantkit.data.dataset import Dataset
 from quantkit.graph.costs import count_macs
 from quantkit.graph.nodes import name_of
 from quantkit.plan.placement import make_plan
@@ -18,6 +19,8 @@ from quantkit.plan.placement import make_plan
 # The search tries sets of about these shares of the allowance.
 _STEPS = (0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 1.0)
 _MOST_PRUNING_TRIALS = 8
+# Fewer held-out samples than this meet a gate too often by luck.
+_TELLING_SAMPLES = 48
 
 Builder = Callable[[Job], Built]
 
@@ -27,14 +30,23 @@ class _Trial:
     names: tuple[str, ...]
     job: Job
     built: Built
-    # The least margin over the gates, which is negative where one is missed.
+    # The least margin over the gates, which is negative where one is missed: on the held-out samples, and on all.
+    held_out_margin: float
     margin: float
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        return self.held_out_margin >= 0, self.margin
 
 
 def spend_budget(
-    job: Job, percent: float, quick: Builder, thorough: Builder | None, ranking: Reference, held_out: Reference
+    job: Job, percent: float, quick: Builder, thorough: Builder | None, fitted_on: Dataset | None, held_out: Reference
 ) -> tuple[Job, Built, Report]:
     """Layers are ranked on samples that were fitted on, and each set is judged on the held-out ones."""
+    ranking = Reference(job.source, (fitted_on or held_out.dataset).spread(UNGATED_SAMPLES), job.runtime)
+    judges = [held_out]
+    if fitted_on and held_out.dataset.count < _TELLING_SAMPLES:
+        judges.append(Reference(job.source, fitted_on.spread(_TELLING_SAMPLES), job.runtime))
     macs = count_macs(job.base, ranking.first()[1], job.source.label)
     total = max(sum(macs.values()), 1)
 
@@ -42,14 +54,9 @@ def spend_budget(
         patterns = tuple(map(glob.escape, names))
         narrowed = replace(job, selection=replace(job.selection, exclude=job.selection.exclude + patterns))
         built = builder(narrowed)
-        with listening():
-            check = held_out.compare(open_quantized(built.model, job.scheme.target, job.runtime)).report()
-        margins = [
-            -np.inf if gate["value"] is None else gate["value"] - gate["least"]
-            for gate in gate_results(check, job.options)
-        ]
+        margins = _margins(job, built, judges)
         detail(f"With {len(names)} layers in float, the margin over the gates is {min(margins):+.2f}.")
-        return _Trial(tuple(names), narrowed, built, min(margins))
+        return _Trial(tuple(names), narrowed, built, margins[0], min(margins))
 
     best = attempt((), thorough or quick)
     if best.margin < 0:
@@ -63,7 +70,7 @@ def spend_budget(
         ]
         sets = list(dict.fromkeys(sets))
         for names in track(sets, "Searching", len(sets)):
-            best = max(best, attempt(names), key=lambda trial: trial.margin)
+            best = max(best, attempt(names), key=lambda trial: trial.merit)
             if best.margin >= 0:
                 break
         for name in sorted(best.names, key=lambda name: -macs[name])[:_MOST_PRUNING_TRIALS] if best.margin >= 0 else ():
@@ -72,13 +79,25 @@ def spend_budget(
         if thorough and sets:
             # Fitting may make up for what the largest set alone could not.
             fitted = attempt(best.names if best.margin >= 0 else sets[-1], thorough)
-            best = fitted if fitted.margin >= min(best.margin, 0) else best
+            best = fitted if fitted.margin >= 0 or fitted.merit > best.merit else best
     report = {
         "allowed_percent": percent,
         "float_percent": 100 * sum(macs[name] for name in best.names) / total,
         "exclude": [glob.escape(name) for name in best.names],
     }
     return best.job, best.built, report
+
+
+def _margins(job: Job, built: Built, judges: Sequence[Reference]) -> list[float]:
+    """On each set of samples in turn, up to the first that misses a gate."""
+    session, margins = open_quantized(built.model, job.scheme.target, job.runtime), []
+    for judge in judges:
+        with listening():
+            gates = gate_results(judge.compare(session).report(), job.options)
+        margins.append(min(-np.inf if gate["value"] is None else gate["value"] - gate["least"] for gate in gates))
+        if margins[-1] < 0:
+            break
+    return margins
 
 
 def _fill(ranked: Sequence[str], macs: dict[str, int], allowance: float) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from quantkit.api.inputs import (
 from quantkit.api.job import Job, examine, finish, open_job, plan_report, require_real_samples, sizes, split_samples
 from quantkit.api.page import page_path, write_page
 from quantkit.api.provenance import stamp
-from quantkit.api.verify import UNGATED_SAMPLES, Reference, is_gated
+from quantkit.api.verify import is_gated
 from quantkit.calibration.collect import collect, with_responses
 from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
@@ -72,10 +72,8 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
     if effort == "high" and data:
         thorough = partial(build_with_high_effort, statistics=statistics, method=method, data=data)
     if "max_float" in options:
-        ranking = Reference(
-            job.source, (data if data and data.real else reference.dataset).spread(UNGATED_SAMPLES), job.runtime
-        )
-        job, built, budget = spend_budget(job, options["max_float"], quick, thorough, ranking, reference)
+        real = data if data and data.real else None
+        job, built, budget = spend_budget(job, options["max_float"], quick, thorough, real, reference)
     else:
         built = (thorough or quick)(job)
 

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from quantkit.emit.dynamic import write_blocks, write_dynamic
 from quantkit.emit.qdq import write_qdq
 from quantkit.emit.qoperator import write_qoperator
+from quantkit.emit.softmax import expand_inner_softmaxes
 from quantkit.emit.stored import write_stored
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import prune
@@ -34,6 +35,8 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
             write_integer(wiring, node, plan.grid_outputs.get(node, ()))
         elif node in plan.layers:
             _WEIGHT_WRITERS[plan.decisions[node].mode](wiring, plan.layers[node])
+    if plan.scheme.is_static and plan.scheme.target.name == "cpu":
+        expand_inner_softmaxes(wiring.editor)
     prune(model)
 
 

@@ -36,7 +36,8 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import SIMULATED, Settings
 
-_SUFFIXES = ("", "_equalized", "_smoothed", "_quantized", "_equalized_quantized")
+# An equalised tensor comes first: its old name may have gone to a copy that only a gate reads.
+_SUFFIXES = ("_equalized", "_equalized_quantized", "", "_smoothed", "_quantized")
 _HISTOGRAM_BINS = 96
 
 

@@ -26,7 +26,7 @@ from quantkit.plan.plan import Decision, Plan
 from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
 from quantkit.plan.targets import Target
-from quantkit.plan.weights import Obstacle, choose_formats, decide_layers
+from quantkit.plan.weights import UNSEEN, Obstacle, choose_formats, decide_layers
 
 _LARGEST_CONSTANT = 1e4
 
@@ -144,7 +144,8 @@ class _Placer:
             return ()
         output = node.outputs[0] if op(node) == "Concat" else _landing(node, self._selection)
         if not moves and (obstacle := self._obstacle(output)):
-            self._plan.decisions[node] = Decision("float", obstacle)
+            if obstacle != UNSEEN:  # a tensor that was left unmeasured has a better reason, which is found later
+                self._plan.decisions[node] = Decision("float", obstacle)
             return ()
         return slots
 
