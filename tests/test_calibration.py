@@ -148,17 +148,17 @@ def test_every_format_converts_back(table, tmp_path, name):
     assert ranges(tmp_path / "converted")["a"] == pytest.approx([-5, 1 if "json" in name else 5])
 
 
-def test_a_tensorrt_cache_round_trips_bit_for_bit(tmp_path):
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_tensorrt_cache_round_trips_bit_for_bit(tmp_path, name):
     bits = np.random.default_rng(0).integers(0x30000000, 0x45000000, 2000)
     content = (
         "TRT-7000-MinMaxCalibration\n"
         + "".join(f"(Layer* {index}) [x]: {each:08x}\n" for index, each in enumerate(bits))
     ).encode()
     (tmp_path / "real.cache").write_bytes(content)
-    assert (
-        quantkit.export_table(tmp_path / "real.cache", format="trt").content.split(b"\n")[1:]
-        == content.split(b"\n")[1:]
-    )
+    quantkit.export_table(tmp_path / "real.cache", tmp_path / "between", format=name)
+    again = quantkit.export_table(tmp_path / "between", format="trt").content
+    assert sorted(again.split(b"\n")[1:]) == sorted(content.split(b"\n")[1:])
 
 
 def test_a_qdq_model_and_a_table_stand_in_for_each_other(cli, project):

@@ -17,10 +17,8 @@ from quantkit.api.verify import gate_failures
 from quantkit.calibration.file import Calibration
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import GateError, QuantkitError, UsageError
-from quantkit.core.events import warn
 from quantkit.core.options import BenchOptions, StrPath
 from quantkit.core.types import Feed, Report
-from quantkit.core.wording import counted
 from quantkit.data.dataset import feeds
 from quantkit.data.generated import generated_feed
 from quantkit.graph.load import ModelSource, Source, load
@@ -151,8 +149,6 @@ def _measure(
         session = Session(entry.path, runtime, entry.label)
         load_ms = 1000 * (time.perf_counter() - start)
         calls.append([session.bound(feed) for feed in own])
-        if fallen := session.nodes_on_cpu():
-            warn(f"{entry.label}: {counted(fallen, 'node')} fell back from {runtime.name} to the CPU.")
         rows.append({
             "model": entry.label,
             "threads": runtime.threads,
@@ -161,7 +157,7 @@ def _measure(
             "load_ms": load_ms,
             "peak_memory_bytes": peak_memory(entry.path, runtime, own[0]),
             "integer_kernels": entry.kernels,
-            "fallback_nodes": fallen,
+            "fallback_nodes": session.nodes_on_cpu(),
             "profile_ms": time_by_operator(entry.path, entry.label, runtime, own[0]) if profile else None,
         })  # fmt: skip
     timings = summarise(time_in_turns(calls, runs, warmup), [row["batch_size"] for row in rows])

@@ -21,6 +21,8 @@ _STEPS = (0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 1.0)
 _MOST_PRUNING_TRIALS = 8
 # Fewer held-out samples than this meet a gate too often by luck.
 _TELLING_SAMPLES = 48
+# Samples that were fitted on are never clipped by surprise, and flatter a model by about this: in points, or in dB.
+_FLATTERY = 1.0
 
 Builder = Callable[[Job], Built]
 
@@ -94,7 +96,8 @@ def _margins(job: Job, built: Built, judges: Sequence[Reference]) -> list[float]
     for judge in judges:
         with listening():
             gates = gate_results(judge.compare(session).report(), job.options)
-        margins.append(min(-np.inf if gate["value"] is None else gate["value"] - gate["least"] for gate in gates))
+        margin = min(-np.inf if gate["value"] is None else gate["value"] - gate["least"] for gate in gates)
+        margins.append(margin - _FLATTERY if margins else margin)
         if margins[-1] < 0:
             break
     return margins

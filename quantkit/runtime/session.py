@@ -1,6 +1,7 @@
 """Inference sessions that never fall back quietly, and whose errors read as one line."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import onnxruntime as ort
 
 from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.events import warn
 from quantkit.core.types import Feed
+from quantkit.core.wording import counted
 from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime
 
 if TYPE_CHECKING:
@@ -45,7 +48,8 @@ class Session:
         self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None
     ) -> None:
         self.label, self._runtime = label, runtime
-        options = _options(runtime, settings or Settings())
+        settings = settings or Settings()
+        options = _options(runtime, settings)
         source: str | bytes
         if isinstance(model, Path):
             source = str(model)
@@ -69,6 +73,8 @@ class Session:
                 f"The provider {runtime.name!r} is installed but did not start. "
                 "Check its drivers and libraries, and the values of --provider-option."
             )
+        if runtime.provider != CPU and settings.optimize == "all":  # the others are pieces of a model
+            self._report_fallback()
         self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
@@ -107,10 +113,25 @@ class Session:
         """How many nodes the provider left to the CPU, if this runtime can tell."""
         if self._runtime.provider == CPU:
             return 0
+        placed = self._placement()
+        return None if placed is None else placed[CPU]
+
+    def _placement(self) -> Counter[str] | None:
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
             return None
         parts = self._session.get_provider_graph_assignment_info()
-        return sum(len(part.get_nodes()) for part in parts if part.ep_name == CPU)
+        return Counter(part.ep_name for part in parts for _ in part.get_nodes())
+
+    def _report_fallback(self) -> None:
+        placed, name = self._placement(), self._runtime.name
+        if placed is None or not placed[CPU]:
+            return
+        if placed[CPU] == placed.total():
+            raise QuantkitError(
+                f"{self.label}: the provider {name!r} took none of its nodes, so all would run on the CPU. "
+                "Check --provider-option, and that the model was made for this target."
+            )
+        warn(f"{self.label}: {counted(placed[CPU], 'node')} fell back from {name} to the CPU.")
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())

@@ -25,5 +25,5 @@ def symmetric(amax: float) -> Range:
 
 
 def decimal(number: float) -> str:
-    """The shortest text that reads back as the same float32."""
-    return str(np.float32(number))
+    """A float32 in its shortest form. Anything else keeps enough digits that a TensorRT scale comes back exactly."""
+    return str(np.float32(number)) if float(np.float32(number)) == number else f"{number:.10g}"
