@@ -129,7 +129,7 @@ def colours(tmp_path):
     [
         None,
         b"file,label\n0/a.png,0\n1/b.png,1\n2/c.png,2\n2/d.png,2\n",
-        b"a.png 0\nb.png 1\nc.png 2\nd.png 2",
+        b"a.png 0\nb.png 1\nc.png 2\nd.png 2.000e+00",
         b"\xef\xbb\xbfsep=;\r\nMy labels;;\r\nRow;Class;Image\r\n"
         b'1;0,0;"0\\a.png"\r\n2;1,0;b.png\r\n;;\r\n3;2,0;c\r\n4;2,0;d.png\r\n',
         "a.png\t0\r\nb.png\t1\r\nc.png\t2\r\nd.png\t2\r\n".encode("utf-16"),
@@ -151,6 +151,7 @@ def test_top_1_with_its_interval(cli, colours, table):
     [
         ("a.png,0\nb.png,1", "no label for '2/c.png'"),
         ("a.png,red", "not a class number"),
+        ("a.png,\nb.png,1", "line 1: has no class"),
         ("a,1\nb,2\nc,3\nd,3", "classes are 0 to 2"),
     ],
 )

@@ -78,7 +78,11 @@ def _class_number(cell: str, classes: Sequence[str]) -> int | None:
         return classes.index(cell)
     # Spreadsheets write 7 as 7.0, 7,00 or '7.
     whole = re.fullmatch(r"['+]?(\d+)(?:[.,](?:0{1,2}|0{4,}))?", cell)
-    return int(whole[1]) if whole else None
+    if whole:
+        return int(whole[1])
+    # And numpy's savetxt as 7.000000000000000000e+00.
+    scientific = re.fullmatch(r"\d(\.\d+)?[eE]\+0?\d", cell)
+    return int(float(cell)) if scientific and float(cell).is_integer() else None
 
 
 def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dict[str, int]:
@@ -125,6 +129,8 @@ def _from_table(path: Path, names: Sequence[str], classes: Sequence[str]) -> dic
 def _label_column(path: Path, rows: list[list[str]], listed: list[int], key: int, classes: Sequence[str]) -> int:
     first = rows[listed[0]]
     filled = [column for column, cell in enumerate(first) if cell and column != key]
+    if not filled:
+        raise QuantkitError(f"{path}, line {listed[0] + 1}: has no class. Give each sample one.")
     numeric = [column for column in filled if _class_number(first[column], classes) is not None] or filled
     above = [row for row in rows[: listed[0]] if len(row) >= len(first) and row[key]]
     headed = [
