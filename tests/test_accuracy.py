@@ -149,6 +149,12 @@ def test_how_much_of_the_range_weights_use(options, plain, depthwise):
     assert peak("plain") in plain and peak("depthwise") == depthwise
 
 
+def test_a_model_that_draws_random_numbers_is_not_taken_to_saturate():
+    net = nets.Net()
+    x = net.linear(net.input("x", [1, 8]), 8, 8)
+    assert quantkit.quantize_dynamic(net.model(net.Add(x, net.RandomNormalLike(x)))).report["warnings"] == []
+
+
 def test_a_classifier_runs_wholly_on_integers():
     model = nets.classifier()
     fused = oracles.kernels(quantkit.quantize_static(model, data=nets.feeds_for(model)).model)

@@ -13,7 +13,7 @@ from quantkit.core.options import PreprocessOptions, StrPath
 from quantkit.core.types import InputSpec, shape_text
 from quantkit.data.generated import generated_feed
 from quantkit.graph.load import ModelSource, Source, load
-from quantkit.graph.nodes import input_specs, opset_of
+from quantkit.graph.nodes import input_specs, is_random, opset_of
 from quantkit.graph.prepare import LEAST_OPSET, normalised
 from quantkit.graph.save import save, saved_size
 from quantkit.graph.shapes import infer_shapes, infer_symbolic_shapes
@@ -82,8 +82,7 @@ def _sameness(source: Source, result: ir.Model, specs: Sequence[InputSpec]) -> f
     comparison = Comparison(None)
     comparison.add(expected, session.run(feed))
     sqnr: float | None = comparison.report()["sqnr_db"]
-    random = any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in result.graph.all_nodes())
-    if sqnr is not None and sqnr < _SAME_DB and not random:
+    if sqnr is not None and sqnr < _SAME_DB and not is_random(result):
         raise QuantkitError(
             f"{source.label}: preprocessing changed its outputs ({sqnr:.0f} dB), so nothing was written. "
             "Export it with opset 13 or newer, and please report this."

@@ -14,7 +14,7 @@ from quantkit.core.options import GateOptions
 from quantkit.core.types import Feed, Report, Sample
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.graph.load import Source
-from quantkit.graph.nodes import input_of
+from quantkit.graph.nodes import input_of, is_random
 from quantkit.graph.weighted import find_products
 from quantkit.measure.comparison import Comparison
 from quantkit.measure.fidelity import COLLAPSED_DB
@@ -100,7 +100,8 @@ def _has_signed_kernels(model: ir.Model) -> bool:
 
 def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Runtime) -> None:
     """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
-    if runtime.provider != CPU or platform.machine().lower() not in ("x86_64", "amd64") or _has_signed_kernels(model):
+    on_x86 = runtime.provider == CPU and platform.machine().lower() in ("x86_64", "amd64")
+    if not on_x86 or _has_signed_kernels(model) or is_random(model):
         return
     try:
         exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)

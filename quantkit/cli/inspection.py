@@ -67,9 +67,7 @@ def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
         report["nodes"] if verbose else sorted(report["nodes"], key=lambda node: -(node["macs"] or 0))[:_NODES_SHOWN]
     )
     title = (
-        "Node"
-        if len(nodes) == len(report["nodes"])
-        else f"Costliest {len(nodes)} of {len(report['nodes'])} nodes (--verbose: all)"
+        "Node" if len(nodes) == len(report["nodes"]) else f"Top {len(nodes)} of {len(report['nodes'])} (--verbose: all)"
     )
     cells = [
         (amount_text(node["macs"]), amount_text(node["parameters"]), node["kernel"] or node["op"], node["name"])

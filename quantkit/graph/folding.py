@@ -7,7 +7,17 @@ import onnx_ir as ir
 
 from quantkit.core.events import warn
 from quantkit.graph.editor import Editor, bypass, prune, remove
-from quantkit.graph.nodes import attribute, dims, input_of, is_constant, name_of, op, subgraphs_of, tensor_array
+from quantkit.graph.nodes import (
+    RANDOM_OPS,
+    attribute,
+    dims,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    subgraphs_of,
+    tensor_array,
+)
 from quantkit.graph.segments import segment
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import make_constant
@@ -15,10 +25,7 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Settings
 
-_NEVER = (
-    "Random", "Bernoulli", "Multinomial", "Dropout", "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional",
-    "SplitToSequence",
-)  # fmt: skip
+_NEVER = (*RANDOM_OPS, "Dropout", "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional", "SplitToSequence")
 # A result may be this large, or twice its largest source. The runtime builds larger ones when it loads.
 _SMALL_BYTES = 16384
 _ROUNDS = 16

@@ -10,6 +10,7 @@ from quantkit.core.types import Array, InputSpec
 
 MICROSOFT = "com.microsoft"
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"
 
 # Operators whose outputs hold only values of their first input, moved about.
@@ -155,6 +156,11 @@ def only_moves_values(node: ir.Node) -> bool:
         case "MaxPool":
             return len(node.outputs) == 1
     return op(node) in _MOVERS
+
+
+def is_random(model: ir.Model) -> bool:
+    """Whether two runs on one input may differ."""
+    return any(op(node).startswith(RANDOM_OPS) for node in model.graph.all_nodes())
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
