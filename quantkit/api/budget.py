@@ -92,7 +92,8 @@ def spend_budget(
 
 def _margins(job: Job, built: Built, judges: Sequence[Reference]) -> list[float]:
     """On each set of samples in turn, up to the first that misses a gate."""
-    session, margins = open_quantized(built.model, job.scheme.target, job.runtime), []
+    session = open_quantized(built.model, job.scheme.target, job.runtime)
+    margins: list[float] = []
     for judge in judges:
         with listening():
             gates = gate_results(judge.compare(session).report(), job.options)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Unpack
 
 from quantkit.api.command import Result, command
-from quantkit.api.inputs import RANDOM_DATA_WARNING, dataset_of, method_of, require_data, runtime_of, writable
+from quantkit.api.inputs import RANDOM_DATA_WARNING, dataset_of, load_for, method_of, require_data, runtime_of
 from quantkit.calibration.collect import collect, float_activations
 from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode
 from quantkit.core.atomic import write_bytes
@@ -16,7 +16,7 @@ from quantkit.core.options import CalibrateOptions, StrPath
 from quantkit.core.types import Report
 from quantkit.core.wording import counted
 from quantkit.data.dataset import feeds
-from quantkit.graph.load import ModelSource, fingerprint, load
+from quantkit.graph.load import ModelSource, fingerprint
 from quantkit.graph.nodes import all_values, name_of
 from quantkit.graph.prepare import prepared
 
@@ -29,9 +29,7 @@ def calibrate(model: ModelSource, output: StrPath | None = None, **options: Unpa
     index, shards = options.get("shard", (1, 1))
     if not 1 <= index <= shards:
         raise UsageError(f"--shard {index}/{shards}: I counts from 1 to N.")
-    destination = writable(output, options, model)
-    source = load(model)
-    writable(output, options, source.files)
+    source, destination = load_for(output, model, options)
     dataset = dataset_of(source, options)
     assert dataset is not None
     if not dataset.real:

@@ -35,14 +35,8 @@ def export_table(
         raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
     destination = writable(output, options, calibration)
     found = open_calibration(calibration)
-    if isinstance(found, Calibration):
-        table = table_of(found, method_of(options, found.method), symmetric=format not in ("json", "ort-json"))
-    elif options.keys() & {"method", "percentile"}:
-        raise UsageError(
-            "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
-        )
-    else:
-        table = found
+    method, symmetric = method_of(options, found), format not in ("json", "ort-json")
+    table = table_of(found, method, symmetric) if isinstance(found, Calibration) else found
     content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)
     if destination:
         write_bytes(destination, content)

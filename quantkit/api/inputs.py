@@ -14,7 +14,7 @@ from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions,
 from quantkit.core.types import InputSpec
 from quantkit.data.dataset import Dataset, ModelFacts, open_dataset
 from quantkit.data.recipe import Recipe
-from quantkit.graph.load import Source
+from quantkit.graph.load import ModelSource, Source, load
 from quantkit.graph.nodes import input_specs
 from quantkit.graph.shapes import check_input_shapes
 from quantkit.runtime.providers import Runtime, choose_runtime
@@ -31,8 +31,14 @@ def runtime_of(options: RuntimeOptions) -> Runtime:
     return choose_runtime(options.get("provider", "cpu"), options.get("provider_option"), options.get("threads"))
 
 
-def method_of(options: MethodOptions, recorded: RangeMethod | None = None) -> RangeMethod:
-    recorded = recorded or RangeMethod()
+def method_of(options: MethodOptions, stored: Calibration | Table | None = None) -> RangeMethod:
+    if isinstance(stored, Table):
+        if options.keys() & {"method", "percentile"}:
+            raise UsageError(
+                "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
+            )
+        return RangeMethod("minmax")
+    recorded = stored.method if stored else RangeMethod()
     name = options.get("method", "percentile" if "percentile" in options else recorded.name)
     if "percentile" in options and name != "percentile":
         raise UsageError(f"--percentile has no effect on --method {name}. Use --method percentile, or drop it.")
@@ -48,6 +54,13 @@ def writable(output: StrPath | None, options: Mapping[str, Any], *inputs: object
     flat = [each for given in named for each in (given if isinstance(given, list | tuple) else [given])]
     ensure_writable(Path(output), [Path(each) for each in flat if isinstance(each, str | PathLike)])
     return Path(output)
+
+
+def load_for(output: StrPath | None, model: ModelSource, options: Mapping[str, Any]) -> tuple[Source, Path | None]:
+    """The model, and its output's path: checked before the slow load, and again once the side files are known."""
+    writable(output, options, model)
+    source = load(model)
+    return source, writable(output, options, source.files)
 
 
 def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:

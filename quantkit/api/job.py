@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from quantkit.api.command import Result
-from quantkit.api.inputs import data_specs, runtime_of, writable
+from quantkit.api.inputs import data_specs, load_for, runtime_of
 from quantkit.api.verify import (
     UNGATED_SAMPLES,
     Reference,
@@ -29,7 +29,7 @@ from quantkit.core.types import Report
 from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
 from quantkit.data.generated import generated_samples
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import name_of, op, opset_of
 from quantkit.graph.prepare import prepared
 from quantkit.graph.save import save, saved_size
@@ -67,9 +67,7 @@ class Job:
 def open_job(model: ModelSource, output: StrPath | None, scheme: Scheme, options: QuantizeOptions) -> Job:
     runtime = runtime_of(options)
     output = None if options.get("dry_run") else output
-    destination = writable(output, options, model)
-    source = load(model)
-    writable(output, options, source.files)
+    source, destination = load_for(output, model, options)
     if scheme.target.static_shapes:
         options = {**options, "input_shape": _static_shapes(source, options, scheme)}
     base = prepared(source.model, scheme.opset, options["input_shape"] if scheme.target.static_shapes else None)

@@ -6,13 +6,13 @@ from typing import Unpack
 import onnx_ir as ir
 
 from quantkit.api.command import Result, command
-from quantkit.api.inputs import data_specs, writable
+from quantkit.api.inputs import data_specs, load_for
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import PreprocessOptions, StrPath
 from quantkit.core.types import InputSpec, shape_text
 from quantkit.data.generated import generated_feed
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import input_specs, is_random, opset_of
 from quantkit.graph.prepare import LEAST_OPSET, normalised
 from quantkit.graph.save import save, saved_size
@@ -30,9 +30,7 @@ _SAME_DB = 35.0
 @command(PreprocessOptions)
 def preprocess(model: ModelSource, output: StrPath | None = None, **options: Unpack[PreprocessOptions]) -> Result:
     """Raise the opset, fold constants and BatchNorm, name the nodes and infer shapes."""
-    destination = writable(output, options, model)
-    source = load(model)
-    writable(output, options, source.files)
+    source, destination = load_for(output, model, options)
     shapes, opset = options.get("input_shape", {}), options.get("opset", LEAST_OPSET)
     if opset < max(LEAST_OPSET, opset_of(source.model) if "opset" in options else 0):
         raise UsageError(f"--opset can only raise the opset: give {max(LEAST_OPSET, opset_of(source.model))} or more.")

@@ -44,11 +44,11 @@ def quantize_static(model: ModelSource, output: StrPath | None = None, **options
     job = open_job(model, output, scheme, options)
     stored = open_calibration(options["calibration"]) if "calibration" in options else None
     recorded = stored if isinstance(stored, Calibration) else None
-    method = method_of(options, recorded.method if recorded else None)
-    if isinstance(stored, Table) or ("range-search" in scheme.skip and method.name == "auto"):
+    method = method_of(options, stored)
+    if "range-search" in scheme.skip and method.name == "auto":
         method = RangeMethod("minmax")
     plan = make_plan(job.base, scheme, job.selection, lowering=True)
-    statistics = _stored_statistics(job, plan, stored, options) if stored else None
+    statistics = _stored_statistics(job, plan, stored) if stored else None
     if options.get("dry_run"):
         return Result(plan_report(job, plan if statistics is None else _final_plan(job, statistics), every_node=True))
 
@@ -115,7 +115,7 @@ def _final_plan(job: Job, statistics: Statistics) -> Plan:
     return make_plan(job.base, job.scheme, job.selection, obstacles(statistics), lowering=True)
 
 
-def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table, options: StaticOptions) -> Statistics:
+def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table) -> Statistics:
     if isinstance(stored, Calibration):
         if stored.fingerprint != fingerprint(job.source.model):
             raise QuantkitError(
@@ -123,10 +123,6 @@ def _stored_statistics(job: Job, plan: Plan, stored: Calibration | Table, option
                 "Run `quantkit calibrate` on this very file."
             )
         return with_responses(stored.statistics, job.base)
-    if options.keys() & {"method", "percentile"}:
-        raise UsageError(
-            "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
-        )
     needed = [name_of(value) for value in plan.measured()]
     missing = [name for name in needed if name not in stored.ranges]
     if needed and missing == needed:

@@ -102,7 +102,7 @@ class TensorStats:
         return replace(self, low=self.low * gain + shift, high=self.high * gain + shift, sums=sums, histogram=None)
 
 
-def observe(values: Array, axis: int | None, seed: int, with_histogram: bool = True) -> TensorStats | None:
+def observe(values: Array, axis: int | None, seed: int) -> TensorStats | None:
     """The statistics of one run. None for an empty tensor."""
     if not values.size:
         return None
@@ -117,7 +117,7 @@ def observe(values: Array, axis: int | None, seed: int, with_histogram: bool = T
     smallest, largest = float(low.min()), float(high.max())
     if not (math.isfinite(smallest) and math.isfinite(largest)):
         finite = values[np.isfinite(values)]
-        rest = observe(finite if finite.size else np.zeros(1, np.float32), None, seed, with_histogram)
+        rest = observe(finite if finite.size else np.zeros(1, np.float32), None, seed)
         assert rest is not None
         return replace(rest, shape=shape, finite=False)
     sums = np.zeros((6, len(low)))
@@ -128,7 +128,7 @@ def observe(values: Array, axis: int | None, seed: int, with_histogram: bool = T
         sums[SQUARES] = np.vecdot(blocks, blocks).sum(0) if long_rows else np.einsum("bcv,bcv->c", blocks, blocks)
         sums[PEAKS], sums[TROUGHS] = high, low
         sums[PEAK_SQUARES], sums[TROUGH_SQUARES] = sums[PEAKS] ** 2, sums[TROUGHS] ** 2
-    histogram = histogram_of(values, smallest, largest, seed) if with_histogram else None
+    histogram = histogram_of(values, smallest, largest, seed)
     return TensorStats(low, high, sums, histogram, values.size // len(low), 1, shape, axis)
 
 

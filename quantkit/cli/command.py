@@ -52,11 +52,8 @@ class Command(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[0]
-        if (
-            isinstance(config := given.get("config"), str)
-            and not ctx.resilient_parsing
-            and given.get("help") is not True
-        ):
+        config, only_asks = given.get("config"), ctx.resilient_parsing or given.get("help") is True
+        if isinstance(config, str) and not only_asks:
             assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group) and self.name
             try:
                 defaults = read_config(Path(config), ctx.parent.command.commands, self.name)
@@ -80,11 +77,7 @@ class Command(click.Command):
         try:
             if as_json and markdown:
                 raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
-            if (
-                any(each.name == "output" for each in self.params)
-                and "output" not in values
-                and not values.get("dry_run")
-            ):
+            if "output" in ctx.params and not values.get("output") and not values.get("dry_run"):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
             # Whatever a user's reader or metric prints must not get into the result.
             with contextlib.closing(terminal), listening(terminal), contextlib.redirect_stdout(sys.stderr):

@@ -126,18 +126,12 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
     shape, groups = dims(input_of(conv, 1)), attribute(conv, "group", 1)
     while step := as_affine(leader := input_of(conv).producer(), len(shape), shape[1] * groups):
         # Padding is added after the shift, so a padded convolution cannot take one over.
-        if (
-            sole_reader(input_of(conv)) is not conv
-            or len(input_of(conv).uses()) > 1
-            or (step.shift.any() and is_padded(conv))
-        ):
+        if step.shift.any() and is_padded(conv):
             return
-        if (
-            step.source.shape is None
-            or len(step.source.shape) != len(shape)
-            or step.source.shape[1] != shape[1] * groups
-        ):
-            return  # the constant may be what broadcasts the source to this shape
+        # The constant may be what broadcasts the source to this shape.
+        same_shape = rank_of(step.source) == len(shape) and size_along(step.source, 1) == shape[1] * groups
+        if not same_shape or sole_reader(input_of(conv)) is not conv or len(input_of(conv).uses()) > 1:
+            return
         assert leader is not None
         weight = array_of(input_of(conv, 1))
         grouped = weight.reshape(groups, shape[0] // groups, shape[1], -1)

@@ -5,7 +5,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -13,7 +12,7 @@ from google.protobuf.message import DecodeError
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.options import StrPath
 from quantkit.core.text import read_bytes
-from quantkit.graph.nodes import array_of, name_of, opset_of, subgraphs_of
+from quantkit.graph.nodes import array_of, bytes_of, name_of, opset_of, subgraphs_of
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
 
@@ -100,7 +99,7 @@ def fingerprint(model: ir.Model) -> str:
         array = array_of(value)
         digest.update(repr((name, array.shape)).encode())
         if array.dtype.kind not in "OSU":
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            digest.update(bytes_of(array))
     return digest.hexdigest()
 
 

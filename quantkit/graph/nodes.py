@@ -90,6 +90,11 @@ def array_of(value: ir.Value) -> Array:
     return tensor_array(value.const_value)
 
 
+def bytes_of(array: Array) -> memoryview:
+    """Without the copy that `tobytes` makes."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def is_finite(value: ir.Value) -> bool:
     """Whether a constant holds no NaN or infinity. Plans ask often, so the answer is kept."""
     if _FINITE not in value.meta:

@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from quantkit.core.atomic import drafting, locked
 from quantkit.core.protos import reference, serialised
-from quantkit.graph.nodes import array_of
+from quantkit.graph.nodes import array_of, bytes_of
 
 # A protobuf holds 2 GB at most, and building one takes three times its size.
 _LARGEST_SINGLE_FILE = 1 << 29
@@ -89,11 +88,7 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
         padding = bytes(-file.tell() % _ALIGNMENT)
         offsets[value] = file.tell() + len(padding)
         whole_bytes = value.const_value.dtype.bitwidth >= 8
-        content = (
-            np.ascontiguousarray(array_of(value)).reshape(-1).view(np.uint8).data
-            if whole_bytes
-            else value.const_value.tobytes()
-        )
+        content = bytes_of(array_of(value)) if whole_bytes else value.const_value.tobytes()
         for part in (padding, content):
             file.write(part)
             digest.update(part)

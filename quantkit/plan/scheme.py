@@ -60,11 +60,8 @@ def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = No
         )
     if scheme.weight_type == "int4" and kind != "weight-only":
         raise UsageError("int4 weights need `quantize-dynamic --weight-only`. Here, use --weight-type int8.")
-    runner = (
-        f"The {target.name} target"
-        if static or (kind == "dynamic" and scheme.weight_type not in weight_types)
-        else f"{kind.capitalize()} quantization"
-    )
+    by_target = static or (kind == "dynamic" and scheme.weight_type not in weight_types)
+    runner = f"The {target.name} target" if by_target else f"{kind.capitalize()} quantization"
     for part, given, allowed in (
         ("activation", scheme.activation_type, activation_types),
         ("weight", scheme.weight_type, weight_types),

@@ -81,9 +81,8 @@ def _no_kernel(layer: Layer, scheme: Scheme, kernels: frozenset[str]) -> str | N
         return "its weights are its first operand"
     if op(node) in ("Conv", "ConvTranspose") and len(layer.weight.shape) not in target.conv_ranks:
         return f"{target.name} has no integer {len(layer.weight.shape) - 2}-D convolution"
-    if op(node) == "MatMul" and max(rank_of(layer.source) or 0, len(layer.weight.shape)) > (
-        target.largest_matmul_rank or math.inf
-    ):
+    rank = max(rank_of(layer.source) or 0, len(layer.weight.shape))
+    if op(node) == "MatMul" and rank > (target.largest_matmul_rank or rank):
         return f"{target.name} has no integer MatMul above rank {target.largest_matmul_rank}"
     if op(node) in ("Conv", "Gemm") and not layer.is_linear:
         return "its bias is computed"
@@ -108,9 +107,8 @@ def _static(layer: Layer, scheme: Scheme, selection: Selection, obstacle: str | 
     if reason is None:
         return Decision("integer")
     only_dynamic = op(layer.node) in ("LSTM", "Attention")
-    if (only_dynamic or reason == UNSEEN) and _dynamic(
-        layer, scheme, replace(selection, op_types=())
-    ).mode == "dynamic":
+    runs_dynamically = _dynamic(layer, scheme, replace(selection, op_types=())).mode == "dynamic"
+    if runs_dynamically and (only_dynamic or reason == UNSEEN):
         return Decision("dynamic", "its only integer kernel is dynamic" if only_dynamic else reason)
     return Decision("stored", reason)
 
@@ -147,11 +145,8 @@ def choose_formats(
 
 def _format(layer: Layer, weight: Weight, decision: Decision, scheme: Scheme) -> WeightFormat:
     kind, limit = op(layer.node), scheme.target.weight_limit
-    if (
-        decision.mode in ("stored", "blocks")
-        or scheme.weight_type == "uint8"
-        or (scheme.levels > 255 and decision.mode == "integer")
-    ):
+    wide = scheme.levels > 255 and decision.mode == "integer"
+    if decision.mode in ("stored", "blocks") or scheme.weight_type == "uint8" or wide:
         limit = "full"
     elif limit == "pairs" and decision.mode == "integer" and layer.is_depthwise:
         limit = "full"  # depthwise kernels add in 32 bits

@@ -19,11 +19,9 @@ def lower_channel_arithmetic(model: ir.Model, plan: Plan) -> None:
     editor, axes, ranks = Editor(model), channel_axes(model), plan.scheme.target.conv_ranks
 
     def scaling(node: ir.Node | None) -> Affine | None:
-        return (
-            channel_scaling(node, axes, ranks)
-            if node is not None and node in plan.grid_outputs and node.graph
-            else None
-        )
+        if node is None or node.graph is None or node not in plan.grid_outputs:
+            return None
+        return channel_scaling(node, axes, ranks)
 
     for node in list(plan.grid_outputs):
         if not plan.layers or (total := scaling(node)) is None:

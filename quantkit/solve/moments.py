@@ -76,7 +76,8 @@ def _steepness(response: Response, values: Array) -> Array:
     """The squared slope, as a share of the curve's slope at its most."""
     if response.curve == "linear":
         return (response.low < values) & (values < response.high)
-    return (response.slope(values) / response.slope(np.linspace(-4, 4, 17)).max(initial=1e-3)) ** 2
+    share: Array = response.slope(values) / response.slope(np.linspace(-4, 4, 17)).max(initial=1e-3)
+    return share**2
 
 
 def _response(layer: Layer) -> Response:
