@@ -18,7 +18,8 @@ def table(records):
 
 
 def reference():
-    groups = {name: command.option_groups(click.Context(command)) for name, command in program.commands.items()}
+    root = click.Context(program, **program.context_settings)
+    groups = {name: command.option_groups(click.Context(command, root)) for name, command in program.commands.items()}
     shared = {
         heading: records
         for heading, records in groups["quantize-dynamic"].items()

@@ -129,6 +129,7 @@ def test_corrupt_images_are_skipped_and_counted_until_a_tenth_are(cli, project):
     assert "More than a tenth" in cli(line, code=1).json["error"]
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_an_image_past_the_pixel_limit_is_refused_without_decoding(cli, project):
     Image.new("1", (13_000, 12_000)).save(project / "huge.png")
     assert "150,000,000 pixels" in cli("calibrate model.onnx --data huge.png --preset imagenet -o c", code=1).err
