@@ -14,6 +14,7 @@ from quantkit.graph.roles import channel_axes, response_to
 from quantkit.graph.taps import Taps
 from quantkit.numerics.responses import Response
 from quantkit.runtime.providers import CPU, Runtime
+from quantkit.runtime.session import Settings
 
 # Each worker holds one sample's tensors.
 _MOST_WORKERS = 2
@@ -38,7 +39,8 @@ def collect(
     workers = min(cores, _MOST_WORKERS) if runtime.provider == CPU else 1
     axes = {name_of(value): axis for value, axis in channel_axes(model).items()}
     # The workers share the session's pool, and each joins in as one more thread.
-    taps = Taps(model, map(name_of, tensors), replace(runtime, threads=cores - workers + 1), label)
+    pooled = replace(runtime, threads=cores - workers + 1)
+    taps = Taps(model, map(name_of, tensors), pooled, label, Settings(plan_memory=False))
 
     def summarise(sample: Sample) -> Statistics:
         part: Statistics = {}

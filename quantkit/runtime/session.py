@@ -39,6 +39,8 @@ class Settings:
     config: Mapping[str, str] = field(default_factory=dict)
     # Off where many sessions live briefly, or outputs outlive their session.
     arena: bool = True
+    # Off where most tensors are outputs: a planned block then saves nothing, and fragments the arena.
+    plan_memory: bool = True
     save_optimized: Path | None = None
     profile_prefix: Path | None = None
 
@@ -143,12 +145,11 @@ def _options(runtime: Runtime, settings: Settings) -> Any:
     options.graph_optimization_level = _LEVELS[settings.optimize]
     options.intra_op_num_threads = runtime.threads or 0
     options.enable_cpu_mem_arena = settings.arena
+    options.enable_mem_pattern = settings.plan_memory and runtime.name != "directml"
     # Threads that spin after a run take the cores from the next session, or from numpy.
     config = {"session.force_spinning_stop": "1", **settings.config}
     if runtime.provider != CPU:
         config["session.record_ep_graph_assignment_info"] = "1"
-    if runtime.name == "directml":
-        options.enable_mem_pattern = False
     if settings.save_optimized:
         options.optimized_model_filepath = str(settings.save_optimized)
         config["session.optimized_model_external_initializers_file_name"] = "weights"
