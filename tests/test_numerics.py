@@ -104,6 +104,17 @@ def test_a_grid_holds_zero_and_covers_its_range(low, width, dtype, symmetric):
     assert (abs(restored - values) <= 0.52 * grid.scale).all()
 
 
+@pytest.mark.parametrize("size", [1, 9, 256, 600])
+def test_the_factors_multiply_back_to_the_covariance(size):
+    data = normal(2, 700, size).cumsum(2) * np.exp(normal(2, 1, size, seed=1))
+    covariance = data.swapaxes(1, 2) @ data / 700
+    feedback = factor(covariance, 700)  # adds its prior to the covariance in place
+    lower, order = feedback.matrix.astype(np.float64), feedback.order
+    assert (np.triu(lower) == np.eye(size)).all()
+    product = lower.swapaxes(1, 2) @ (feedback.residual[:, :, None] * lower)
+    np.testing.assert_allclose(product, covariance[:, order[:, None], order], rtol=1e-4, atol=1e-3)
+
+
 @settings(max_examples=30)
 @given(st.integers(0, 999), st.integers(1, 9), st.sampled_from([0.0, 3.0, -3.0]))
 def test_every_rounding_keeps_the_pair_limit(seed, channels, offset):

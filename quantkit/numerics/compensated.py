@@ -12,7 +12,7 @@ from quantkit.core.types import Array
 from quantkit.numerics.grids import Limit
 from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code, tap_correlation
 
-_BLOCK = 64
+_BLOCK, _BAND = 64, 256
 # How much of the halves' disagreement counts against a part of a regression.
 _CAUTION = 1.5
 # The weight of what is assumed without data: at the least, and for each column that a sample has to account for.
@@ -42,15 +42,27 @@ def factor(covariance: Array, samples: int, kernel: tuple[int, ...] = ()) -> Fee
     by_tap[:, :, channels, :, channels] += prior.T[:, :, None, None] * taps
     covariance[:, diagonal, diagonal] += 1e-4 * spread.mean(1, keepdims=True) + 1e-30
     order = np.argsort(-covariance[:, diagonal, diagonal].sum(0), kind="stable")
-    damped = covariance[:, order[:, None], order].astype(np.float64)
-    matrix = error_feedback(damped)
-    # The covariance is F' D F, so the last row of the factor gives D from the bottom up.
-    residual = np.empty((groups, size))
-    remaining = damped[:, diagonal, diagonal]
-    for column in range(size - 1, -1, -1):
-        residual[:, column] = remaining[:, column]
-        remaining[:, :column] -= residual[:, column, None] * matrix[:, column, :column] ** 2
+    matrix = covariance.take(order, 1).take(order, 2).astype(np.float64)
+    residual = _decompose(matrix)
     return Feedback(order, matrix.astype(np.float32), residual.astype(np.float32))
+
+
+def _decompose(matrix: Array) -> Array:
+    """Overwrite a covariance F' D F with its `error_feedback` F, and return D.
+
+    A band of rows at a time, from the bottom up, so that nearly all the work is in matrix products.
+    """
+    residual = np.empty(matrix.shape[:2])
+    for stop in range(matrix.shape[1], 0, -_BAND):
+        band = slice(max(stop - _BAND, 0), stop)
+        later = matrix[:, stop:, band] * residual[:, stop:, None]
+        rest = matrix[:, band, :stop] - later.swapaxes(1, 2) @ matrix[:, stop:, :stop]
+        corner = error_feedback(rest[:, :, band])
+        rest = np.linalg.inv(corner).swapaxes(1, 2) @ rest
+        residual[:, band] = np.diagonal(rest[:, :, band], axis1=1, axis2=2)
+        matrix[:, band, :stop] = rest / residual[:, band, None]
+        matrix[:, band, band], matrix[:, band, stop:] = corner, 0
+    return residual
 
 
 def regress(feedback: Feedback, halves: Array) -> Array:

@@ -17,7 +17,7 @@ from quantkit.numerics.responses import Response
 from quantkit.solve.windows import channel_rows, patches
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 12_000, 4
-_BATCH_ELEMENTS = 1 << 22
+_BATCH_ELEMENTS = 1 << 24
 # What an error counts for where the activation is flat, so that a channel that never fired still has a fit.
 _FLAT_WORTH = 0.01
 
