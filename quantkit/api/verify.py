@@ -29,6 +29,8 @@ _REMEMBERED_BYTES = 256 << 20
 # A detector is ruined if it keeps less than this share of at least this many detections.
 _FEWEST_DETECTIONS, _LEAST_DETECTION_SHARE = 3, 0.2
 _LABEL = "the quantized model"
+# Kernels on int8 activations do not saturate, and the runtime's exact mode cannot load them.
+_SIGNED = ir.DataType.INT8
 
 
 class Reference:
@@ -89,19 +91,19 @@ def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str
     """Another target's model is run with its Q/DQ in float, and with no kernel that could saturate here."""
     if not is_simulated(target, runtime):
         return open_session(model, runtime, label)
-    can_saturate = any(product.integer for product in find_products(model)) and not _has_signed_kernels(model)
+    types = _kernel_input_types(model)
+    can_saturate = bool(types) and _SIGNED not in types
     return open_session(model, runtime, label, Settings(config=SIMULATED | (UNSATURATED if can_saturate else {})))
 
 
-def _has_signed_kernels(model: ir.Model) -> bool:
-    """Kernels on int8 activations do not saturate, and the runtime's exact mode cannot load them."""
-    return any(each.integer and input_of(each.node).dtype == ir.DataType.INT8 for each in find_products(model))
+def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
+    return {input_of(each.node).dtype for each in find_products(model) if each.integer}
 
 
 def check_saturation(model: ir.Model, session: Session, feed: Feed, runtime: Runtime) -> None:
     """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
     on_x86 = runtime.provider == CPU and platform.machine().lower() in ("x86_64", "amd64")
-    if not on_x86 or _has_signed_kernels(model) or is_random(model):
+    if not on_x86 or _SIGNED in _kernel_input_types(model) or is_random(model):
         return
     try:
         exact = open_session(model, runtime, _LABEL, Settings(config=UNSATURATED)).run(feed)

@@ -35,7 +35,7 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
             write_integer(wiring, node, plan.grid_outputs.get(node, ()))
         elif node in plan.layers:
             _WEIGHT_WRITERS[plan.decisions[node].mode](wiring, plan.layers[node])
-    if plan.scheme.is_static and plan.scheme.target.name == "cpu":
+    if plan.scheme.is_static and plan.scheme.target.expands_inner_softmax:
         expand_inner_softmaxes(wiring.editor)
     prune(model)
 

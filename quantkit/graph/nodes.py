@@ -1,6 +1,6 @@
 """Reading nodes and values."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -161,6 +161,15 @@ def only_moves_values(node: ir.Node) -> bool:
         case "MaxPool":
             return len(node.outputs) == 1
     return op(node) in _MOVERS
+
+
+def leading_to(ends: Container[ir.Node], nodes: Iterable[ir.Node]) -> set[ir.Node]:
+    """Those of the nodes, given in running order, from which a path through them reaches one of the ends."""
+    found: set[ir.Node] = set()
+    for node in reversed(list(nodes)):
+        if any(reader in ends or reader in found for value in node.outputs for reader in value.consumers()):
+            found.add(node)
+    return found
 
 
 def is_random(model: ir.Model) -> bool:

@@ -15,6 +15,7 @@ from quantkit.graph.nodes import (
     clip_bounds,
     input_of,
     is_constant,
+    leading_to,
     only_moves_values,
     op,
     readers,
@@ -224,13 +225,11 @@ class _Placer:
 
 
 def _explain_the_rest(model: ir.Model, plan: Plan, selection: Selection) -> None:
-    feeds_a_layer: set[ir.Node] = set()
     weighted = {
         node for node, decision in plan.decisions.items() if node in plan.layers or decision.mode == "quantized"
     }
+    feeds_a_layer = leading_to(weighted, model.graph.all_nodes())
     for node in reversed(list(model.graph.all_nodes())):
-        if any(reader in weighted or reader in feeds_a_layer for value in node.outputs for reader in value.consumers()):
-            feeds_a_layer.add(node)
         if node in plan.decisions:
             continue
         if not plan.scheme.is_static:

@@ -43,6 +43,8 @@ class Target:
     residual_grids: bool = False
     # Whether a patch embedding and a final 1x1 convolution go without an output grid, at next to no cost in speed.
     spares_output_grids: bool = False
+    # Whether a Softmax along an inner axis is written out as arithmetic, which the runtime runs faster.
+    expands_inner_softmax: bool = False
     conv_ranks: tuple[int, ...] = (3, 4, 5)
     largest_matmul_rank: int | None = None
     dynamic_ops: frozenset[str] = frozenset()
@@ -69,7 +71,7 @@ _CPU = Target(
 TARGETS: dict[TargetName, Target] = {
     target.name: target
     for target in (
-        _CPU,
+        replace(_CPU, expands_inner_softmax=True),
         replace(_CPU, name="arm", activation_types=("int8", "uint8", "uint16", "int16"), weight_limit="full"),
         Target(
             "tensorrt",

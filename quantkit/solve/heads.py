@@ -10,26 +10,25 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.calibration.statistics import Statistics
+from quantkit.graph.affine import is_padded
 from quantkit.graph.editor import Editor, replace
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import attribute, name_of
+from quantkit.graph.nodes import attribute, leading_to, name_of
 from quantkit.plan.plan import Plan
 
 
 def lower_heads(model: ir.Model, plan: Plan, statistics: Statistics) -> None:
     editor, layers = Editor(model), {layer.node: layer for layer in plan.integer_layers()}
-    feeds_a_layer: set[ir.Node] = set()
-    for node in reversed(list(model.graph)):
-        if any(each in layers or each in feeds_a_layer for value in node.outputs for each in value.consumers()):
-            feeds_a_layer.add(node)
+    feeds_a_layer = leading_to(layers, model.graph)
     for node, layer in layers.items():
         if node.graph is model.graph and node not in feeds_a_layer and node not in plan.fused and _is_pointwise(layer):
             _write_as_matmul(editor, layer, statistics)
 
 
 def _is_pointwise(layer: Layer) -> bool:
-    steps_over_all = set(attribute(layer.node, "strides", (1,))) == {1} and not any(attribute(layer.node, "pads", ()))
-    return layer.kernel == (1, 1) and layer.groups == 1 and layer.owns_weight and steps_over_all
+    if layer.kernel != (1, 1) or layer.groups != 1 or not layer.owns_weight:
+        return False
+    return set(attribute(layer.node, "strides", (1,))) == {1} and not is_padded(layer.node)
 
 
 def _write_as_matmul(editor: Editor, layer: Layer, statistics: Statistics) -> None:
