@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from hypothesis import HealthCheck, settings
+from onnxruntime.quantization import CalibrationDataReader
 from PIL import Image
 
 from quantkit.cli.main import main
@@ -63,3 +64,42 @@ def project(tmp_path):
     save_photos(tmp_path / "photos")
     np.save(tmp_path / "samples.npy", np.random.default_rng(0).standard_normal((20, 3, 16, 16), np.float32))
     return tmp_path
+
+
+def save_tokenizer(path):
+    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "a", "cat", "sat", "größer"])}
+    padding = {
+        "strategy": {"Fixed": 128},
+        "direction": "Right",
+        "pad_to_multiple_of": None,
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "[PAD]",
+    }
+    model = {
+        "type": "WordPiece",
+        "vocab": vocabulary,
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    }
+    path.write_text(
+        json.dumps(
+            {
+                "version": "1.0",
+                "added_tokens": [],
+                "padding": padding,
+                "pre_tokenizer": {"type": "Whitespace"},
+                "model": model,
+            }
+        )
+    )
+    return path
+
+
+class Reader(CalibrationDataReader):
+    def __init__(self, feeds):
+        self.feeds = iter(feeds)
+
+    def get_next(self):
+        return next(self.feeds, None)

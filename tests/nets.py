@@ -156,3 +156,26 @@ def chain(layers, width=8):
     for _ in range(layers):
         x = net.Relu(net.Gemm(x, np.eye(width) + 0.01 * net.weights(width, width), np.zeros(width)))
     return net.model(x)
+
+
+def uneven_depthwise():
+    net, gains = Net(), np.geomspace(0.01, 1, 16).reshape(-1, 1, 1, 1)
+    x = net.Relu(net.Conv(net.input("x", [1, 8, 12, 12]), net.weights(16, 8, 1, 1) * gains, name="expand"))
+    x = net.Relu(net.Conv(x, net.weights(16, 1, 3, 3) / gains, group=16, name="depthwise"))
+    return net.model(net.conv(x, 16, 8, 1, name="project"))
+
+
+def same_sign(kind):
+    """Weights near their largest, all of one sign in each output channel."""
+    net = Net()
+    shape, group = {
+        "matmul": ((8, 65), 1),
+        "plain": ((8, 16, 3, 3), 1),
+        "odd": ((8, 3, 3, 3), 1),
+        "grouped": ((8, 5, 3, 1), 2),
+        "depthwise": ((8, 1, 3, 3), 8),
+    }[kind]
+    weights = (net.rng.uniform(0.5, 1, shape).T * np.resize([1, -1], 8)).T
+    if kind == "matmul":
+        return net.model(net.MatMul(net.input("x", [4, 65]), weights.T))
+    return net.model(net.Conv(net.input("x", [1, shape[1] * group, 8, 8]), weights, group=group))

@@ -13,15 +13,8 @@ def gain_of(step, model, fit, unseen):
     return oracles.sqnr(model, with_step, unseen) - oracles.sqnr(model, without, unseen)
 
 
-def uneven_depthwise():
-    net, gains = nets.Net(), np.geomspace(0.01, 1, 16).reshape(-1, 1, 1, 1)
-    x = net.Relu(net.Conv(net.input("x", [1, 8, 12, 12]), net.weights(16, 8, 1, 1) * gains, name="expand"))
-    x = net.Relu(net.Conv(x, net.weights(16, 1, 3, 3) / gains, group=16, name="depthwise"))
-    return net.model(net.conv(x, 16, 8, 1, name="project"))
-
-
 def test_equalising_rescues_uneven_channels():
-    model = uneven_depthwise()
+    model = nets.uneven_depthwise()
     assert gain_of("equalize", model, nets.feeds_for(model, 32), nets.feeds_for(model, seed=1)) > 10
 
 
@@ -98,28 +91,12 @@ def test_high_effort_keeps_the_default_where_fitting_is_worse(monkeypatch):
     assert high.report["high_effort"]["kept"] == "default" and high.model.graph == default.model.graph
 
 
-def same_sign(kind):
-    """Weights near their largest, all of one sign in each output channel."""
-    net = nets.Net()
-    shape, group = {
-        "matmul": ((8, 65), 1),
-        "plain": ((8, 16, 3, 3), 1),
-        "odd": ((8, 3, 3, 3), 1),
-        "grouped": ((8, 5, 3, 1), 2),
-        "depthwise": ((8, 1, 3, 3), 8),
-    }[kind]
-    weights = (net.rng.uniform(0.5, 1, shape).T * np.resize([1, -1], 8)).T
-    if kind == "matmul":
-        return net.model(net.MatMul(net.input("x", [4, 65]), weights.T))
-    return net.model(net.Conv(net.input("x", [1, shape[1] * group, 8, 8]), weights, group=group))
-
-
 @pytest.mark.parametrize("kind", ["matmul", "plain", "odd", "grouped", "depthwise"])
 @pytest.mark.parametrize(
     "options", [{}, {"effort": "high"}, {"quant_format": "qoperator"}, {"reduce_range": True}, None], ids=str
 )
 def test_worst_case_inputs_cannot_saturate_the_real_kernels(kind, options):
-    model = same_sign(kind)
+    model = nets.same_sign(kind)
     shape = nets.feeds_for(model)[0]["x"].shape
     feeds = [{"x": np.ones(shape, "f")}, *({"x": (feed["x"] > -1).astype("f")} for feed in nets.feeds_for(model))]
     if options is None:
@@ -144,7 +121,7 @@ def test_worst_case_inputs_cannot_saturate_the_real_kernels(kind, options):
 def test_how_much_of_the_range_weights_use(options, plain, depthwise):
     def peak(kind):
         options["skip"] = [*options.get("skip", []), "rounding"]
-        return abs(oracles.matrices(quantkit.quantize_static(same_sign(kind), random=2, **options).model)[0]).max()
+        return abs(oracles.matrices(quantkit.quantize_static(nets.same_sign(kind), random=2, **options).model)[0]).max()
 
     assert peak("plain") in plain and peak("depthwise") == depthwise
 

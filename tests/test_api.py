@@ -8,18 +8,10 @@ import nets
 import numpy as np
 import oracles
 import pytest
-from onnxruntime.quantization import CalibrationDataReader
+from conftest import Reader
 
 import quantkit
 from quantkit.cli.main import program
-
-
-class Reader(CalibrationDataReader):
-    def __init__(self, feeds):
-        self.feeds = iter(feeds)
-
-    def get_next(self):
-        return next(self.feeds, None)
 
 
 def test_there_is_a_typed_function_for_each_command():

@@ -5,7 +5,6 @@ import numpy as np
 import onnx
 import oracles
 import pytest
-from test_accuracy import same_sign
 
 import quantkit
 
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.consumers
 
 
 @pytest.mark.parametrize(
-    "build", [nets.classifier, nets.detector, lambda: nets.encoder(length=8), lambda: same_sign("plain")]
+    "build", [nets.classifier, nets.detector, lambda: nets.encoder(length=8), lambda: nets.same_sign("plain")]
 )
 def test_openvino_runs_its_targets_models_as_accurately(build, tmp_path):
     import openvino

@@ -8,7 +8,7 @@ import nets
 import numpy as np
 import onnx
 import pytest
-from conftest import save_photos
+from conftest import save_photos, save_tokenizer
 from PIL import Image
 
 import quantkit
@@ -198,37 +198,6 @@ def test_several_inputs_by_name_with_safe_casts(tmp_path):
     np.savez(tmp_path / "1.npz", ids=np.arange(3), masks=np.ones(3))
     with pytest.raises(quantkit.QuantkitError, match=r"1.npz: has no array for the input 'mask'. Nearest: 'masks'"):
         load(tmp_path, *specs)
-
-
-def save_tokenizer(path):
-    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "a", "cat", "sat", "größer"])}
-    padding = {
-        "strategy": {"Fixed": 128},
-        "direction": "Right",
-        "pad_to_multiple_of": None,
-        "pad_id": 0,
-        "pad_type_id": 0,
-        "pad_token": "[PAD]",
-    }
-    model = {
-        "type": "WordPiece",
-        "vocab": vocabulary,
-        "unk_token": "[UNK]",
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-    }
-    path.write_text(
-        json.dumps(
-            {
-                "version": "1.0",
-                "added_tokens": [],
-                "padding": padding,
-                "pre_tokenizer": {"type": "Whitespace"},
-                "model": model,
-            }
-        )
-    )
-    return path
 
 
 @pytest.mark.parametrize(("encoding", "newline"), SAVED_AS)

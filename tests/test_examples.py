@@ -10,7 +10,7 @@ from pathlib import Path
 import nets
 import onnx
 import pytest
-from test_data import save_tokenizer
+from conftest import save_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs sh and make")
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import oracles
 import pytest
+from conftest import Reader
 from PIL import Image
 
 import quantkit
@@ -25,7 +26,6 @@ def passing_on(shape, change=lambda net, x: net.Identity(x), **metadata):
 
 def stock_quantized(project, **options):
     from onnxruntime import quantization
-    from test_api import Reader
 
     feeds = [{"x": row[None]} for row in np.load(project / "samples.npy")]
     quantkit.preprocess(project / "model.onnx", project / "folded.onnx")
@@ -55,9 +55,7 @@ def test_figures_for_another_tools_model_match_a_naive_computation(cli, project)
 
 @pytest.mark.parametrize("quant_format", ["qdq", "qoperator"])
 def test_layers_points_at_the_layer_that_does_the_harm(quant_format):
-    from test_accuracy import uneven_depthwise
-
-    model = uneven_depthwise()
+    model = nets.uneven_depthwise()
     feeds = nets.feeds_for(model, 16)
     plain, equalised = (
         quantkit.compare(
