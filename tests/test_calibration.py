@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import oracles
 import pytest
+from awkward import KINDS
 from conftest import save_photos
 
 import quantkit
@@ -197,3 +198,8 @@ def test_yolov3_from_photos_to_a_table_and_a_model(cli, tmp_path):
     assert not cli("export-table v3.calib -o v3.flatbuffers --format flatbuffers").err
     check = cli("quantize-static v3.onnx --calibration v3.calib --eval-data photos -o q.onnx --json").json["check"]
     assert check["sqnr_db"] > 25 and 0 < check["outputs"][2]["match_percent"] <= 100
+
+
+@pytest.mark.parametrize(("kind", "pinned"), json.loads((FIXTURES / "fingerprints.json").read_text()).items())
+def test_fingerprints_are_those_that_version_1_files_hold(kind, pinned):
+    assert quantkit.calibrate(KINDS[kind](), random=1).report["fingerprint"].startswith(pinned)
