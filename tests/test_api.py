@@ -60,3 +60,31 @@ def test_a_generator_or_a_data_reader_gives_what_a_list_does(wrap):
 def test_wrong_keywords_are_usage_errors(options, message):
     with pytest.raises(quantkit.UsageError, match=message):
         quantkit.quantize_static(nets.classifier(), random=1, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"per_channel": "false"},
+        {"random": 2.5},
+        {"random": True},
+        {"exclude": [3]},
+        {"skip": ["rounding", "all"]},
+        {"input_shape": {"x": (1, 3, 0, 16)}},
+        {"input_shape": "x=1x3x16x16"},
+        {"size": (1, 2, 3)},
+        {"mean": "0.5"},
+        {"html": 5},
+        {"data": ""},
+        {"min_agreement": 101},
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused_under_its_flag(options):
+    with pytest.raises(quantkit.UsageError, match=f"--{next(iter(options)).replace('_', '-')} must be"):
+        quantkit.quantize_static(nets.classifier(), **{"random": 1} | options)
+
+
+def test_numpy_values_and_any_iterable_serve_as_options():
+    plain = quantkit.quantize_static(nets.classifier(), random=2, per_channel=False, exclude=["stem"])
+    other = quantkit.quantize_static(nets.classifier(), random=np.int64(2), per_channel=np.False_, exclude={"stem"})
+    assert plain.model == other.model

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, ParamSpec, get_args, get_origin, get_type_hints
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, get_type_hints
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantkit.core.declaration import declared
 from quantkit.core.errors import GateError, QuantkitError, UsageError, suggestion
 from quantkit.core.events import Journal, listening
 from quantkit.core.types import Report
@@ -16,16 +17,6 @@ from quantkit.core.version import SCHEMA
 from quantkit.graph.save import to_proto
 
 P = ParamSpec("P")
-
-_LIMITS: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(
-        ("random", "limit", "threads", "batch_size", "runs", "size", "block_size", "trt_version"), (1, math.inf)
-    ),
-    **dict.fromkeys(("seed", "warmup", "min_speedup"), (0, math.inf)),
-    **dict.fromkeys(("min_agreement", "max_float"), (0, 100)),
-    "percentile": (50, 100),
-    "min_sqnr": (-math.inf, math.inf),
-}
 
 
 class Result:
@@ -49,7 +40,7 @@ class Result:
 
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
-        hints = get_type_hints(option_types)
+        hints = declared(option_types)
         positional = set(get_type_hints(function)) - {"options", "return"}
 
         @functools.wraps(function)
@@ -60,7 +51,7 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
                 if kwargs[key] is None:
                     del kwargs[key]
                 else:
-                    kwargs[key] = _checked(key, kwargs[key], hints[key])
+                    kwargs[key] = hints[key].checked(key, kwargs[key])
             journal = Journal()
 
             def completed(report: Report, status: str) -> Report:
@@ -81,27 +72,6 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
         return run
 
     return decorate
-
-
-def _checked(key: str, value: Any, hint: Any) -> Any:
-    flag = f"--{key.replace('_', '-')}"
-    listed = get_origin(hint) is Sequence
-    if listed and isinstance(value, str):
-        value = [value]
-    choices = get_args(hint)[0] if listed else hint
-    if get_origin(choices) is Literal:
-        for each in value if listed else [value]:
-            if each not in get_args(choices):
-                raise UsageError(f"{flag} cannot be {each!r}. Choose from {', '.join(get_args(choices))}.")
-    if key in _LIMITS:
-        low, high = _LIMITS[key]
-        numbers = np.atleast_1d(value)
-        if numbers.dtype.kind not in "iuf" or not (np.isfinite(numbers) & (low <= numbers) & (numbers <= high)).all():
-            bounds = (
-                f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
-            )
-            raise UsageError(f"{flag} must be a number{bounds}, not {value!r}.")
-    return value
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack, get_args
+from typing import Unpack
 
 from quantkit.api.command import Result, command
 from quantkit.api.inputs import method_of, open_calibration, writable
@@ -11,7 +11,7 @@ from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
+from quantkit.core.options import TABLE_FORMAT, CalibrationSource, StrPath, TableFormat, TableOptions
 from quantkit.core.wording import counted
 from quantkit.tables.formats import write_table
 from quantkit.tables.table import Table
@@ -29,8 +29,7 @@ def export_table(
     **options: Unpack[TableOptions],
 ) -> Result:
     """Write the ranges of calibration files, of another table or of a Q/DQ model as a table."""
-    if format not in get_args(TableFormat):
-        raise UsageError(f"--format cannot be {format!r}. Choose from {', '.join(get_args(TableFormat))}.")
+    TABLE_FORMAT.checked("format", format)
     if "trt_version" in options and format != "trt":
         raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
     destination = writable(output, options, calibration)

@@ -7,7 +7,7 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import gate_rows
-from quantkit.cli.values import PATH
+from quantkit.core.options import BenchOptions
 from quantkit.core.wording import counted, milliseconds_text, size_text
 
 _OPERATORS_SHOWN = 12
@@ -85,32 +85,6 @@ command = Command(
         "quantkit bench model.onnx int8.onnx --min-speedup 1.3",
         "quantkit bench model.onnx int8.onnx --threads 1 --threads 4 --profile",
     ],
-    [
-        options.model_argument("models", nargs=-1, required=True),
-        options.option("--runs", type=int, metavar="N", help="Timed runs of each model. Default: 50."),
-        options.option("--warmup", type=int, metavar="N", help="Runs before timing. Default: 5."),
-        options.option(
-            "--batch-size",
-            type=int,
-            metavar="N",
-            multiple=True,
-            help="For a model with a dynamic batch. Repeat it to sweep.",
-        ),
-        options.flag("--profile", "Also show the time by operator type."),
-        options.option(
-            "--min-speedup",
-            type=float,
-            metavar="X",
-            help="Exit 3 unless every later model is X times as fast as the first.",
-        ),
-        options.option(
-            "--calibration",
-            type=PATH,
-            help="A calibration file or table for --provider tensorrt to build int8 engines from.",
-        ),
-        options.markdown(),
-        *options.data(),
-        *options.runtime(sweep=True),
-    ],
+    [options.model_argument("models", nargs=-1, required=True), *options.flags(BenchOptions), options.markdown()],
     _render,
 )

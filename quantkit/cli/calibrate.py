@@ -5,7 +5,7 @@ from typing import Any
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
-from quantkit.cli.values import SHARD
+from quantkit.core.options import CalibrateOptions
 from quantkit.core.wording import counted, size_text
 
 
@@ -40,17 +40,6 @@ command = Command(
     "One pass over the data, in constant memory. quantize-static and export-table can then work out any method's "
     "ranges from the file alone.",
     ["quantkit calibrate model.onnx --data photos/ --preset imagenet -o model.calib"],
-    [
-        options.model_argument(),
-        options.output("the calibration file"),
-        options.option(
-            "--shard",
-            type=SHARD,
-            help="Take only part I of N of the samples, counted from 1. Later commands merge the parts.",
-        ),
-        *options.data(),
-        *options.method(),
-        *options.runtime(),
-    ],
+    [options.model_argument(), options.output("the calibration file"), *options.flags(CalibrateOptions)],
     _render,
 )

@@ -44,11 +44,13 @@ class Command(click.Command):
             formatter.write("".join(f"  {line}\n" for example in self.examples for line in example.split("\n")))
 
     def option_groups(self, ctx: click.Context) -> dict[str, list[tuple[str, str]]]:
-        groups: dict[str, list[tuple[str, str]]] = {}
+        groups: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Options", "Data")}
         for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                groups.setdefault(getattr(parameter, "heading", "Output"), []).append(record)
-        return groups
+                heading = parameter.option.heading if isinstance(parameter, options.Flag) else "Output"
+                groups.setdefault(heading, []).append(record)
+        groups["Output"] = groups.pop("Output")
+        return {heading: records for heading, records in groups.items() if records}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[0]
@@ -72,7 +74,6 @@ class Command(click.Command):
         as_json, quiet, verbose, markdown = (
             bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown")
         )
-        values |= {key: dict(values[key]) for key in ("input_shape", "provider_option") if key in values}
         terminal, missed = Terminal(quiet, verbose), None
         try:
             if as_json and markdown:

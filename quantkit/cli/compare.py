@@ -7,7 +7,7 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, size_rows
-from quantkit.cli.values import HOOK, PATH
+from quantkit.core.options import CompareOptions
 from quantkit.core.wording import METRIC_NAMES, by_reason, decibel_text, interval_text, output_cells
 
 _LAYERS_SHOWN = 8
@@ -57,18 +57,8 @@ command = Command(
     [
         options.model_argument("float_model", metavar="FLOAT"),
         options.model_argument("quantized_model", metavar="QUANTIZED"),
-        options.option(
-            "--labels", type=PATH, help="Class folders, a CSV of file and class, or a folder of YOLO text labels."
-        ),
-        options.option(
-            "--metric", type=HOOK, help="A function from (sample name, outputs) pairs to a number or a dict of numbers."
-        ),
-        options.flag("--layers", "Rank the layers by error, and suggest flags."),
-        options.html(),
+        *options.flags(CompareOptions),
         options.markdown(),
-        *options.data(),
-        *options.gates(),
-        *options.runtime(),
     ],
     _render,
 )

@@ -1,5 +1,6 @@
 """Options from a TOML or JSON file: shared ones at the top, a command's own under its name."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 import click
 
-from quantkit.cli.values import HOOK, PATH, Parsed
+from quantkit.cli.options import Flag
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
+from quantkit.core.kinds import FLAG, PATH
 from quantkit.core.text import read_json, read_text
 
 # Each gives the samples or ranges, so a later one takes the place of an earlier one.
@@ -75,17 +77,18 @@ def _entry(
 
 
 def _as_given(path: Path, parameter: click.Parameter, value: Any) -> Any:
-    joiner = parameter.type.joiner if isinstance(parameter.type, Parsed) else None
-    key = str(parameter.name).replace("_", "-")
+    kind = parameter.option.kind if isinstance(parameter, Flag) else PATH
+    joiner, key = kind.joiner, str(parameter.name).replace("_", "-")
 
     def text(each: Any) -> str:
         if isinstance(each, list) and joiner:
             return joiner.join(map(text, each))
         if each is None or isinstance(each, list | dict):
             raise UsageError(f"{path}: {key!r} cannot be {each!r}. Give it the value that its flag takes.")
-        return str(path.parent / Path(str(each)).expanduser()) if parameter.type in (PATH, HOOK) else str(each)
+        # Unlike pathlib's, this leaves a user that does not exist as it is.
+        return str(path.parent / os.path.expanduser(str(each))) if kind.is_path else str(each)  # noqa: PTH111
 
-    if getattr(parameter, "is_flag", False):
+    if kind is FLAG:
         if not isinstance(value, bool):
             raise UsageError(f"{path}: {key!r} must be true or false, not {value!r}.")
         return value

@@ -5,7 +5,7 @@ from typing import Any
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
-from quantkit.core.options import TableFormat
+from quantkit.core.options import TABLE_FORMAT, TableOptions
 from quantkit.core.wording import counted
 
 
@@ -25,14 +25,8 @@ command = Command(
     [
         options.model_argument("calibration", nargs=-1, required=True),
         options.output("the table"),
-        options.option("--format", choices=TableFormat, required=True, help="The table's format."),
-        options.option(
-            "--trt-version",
-            type=int,
-            metavar="N",
-            help="The version in a trt header: 8601 is 8.6.1. Default: the source's, or 100300.",
-        ),
-        *options.method(),
+        options.Flag("format", TABLE_FORMAT, required=True),
+        *options.flags(TableOptions),
     ],
     _render,
 )

@@ -7,6 +7,7 @@ from quantkit.cli.calibrate import calibration_facts
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import listed, reason_lines
+from quantkit.core.options import InspectOptions
 from quantkit.core.wording import amount_text, by_reason, counted, size_text
 
 _NODES_SHOWN = 10
@@ -81,10 +82,6 @@ command = Command(
     "Describe a model or a calibration file.",
     "For a model: its interface, operators, weights and MACs, and which nodes the runtime runs as integer kernels.",
     ["quantkit inspect int8.onnx --target tensorrt"],
-    [
-        options.model_argument(metavar="MODEL_OR_CALIBRATION"),
-        options.target("Exit 3 if the model breaks this target's rules."),
-        options.input_shape("The shape at which MACs are counted"),
-    ],
+    [options.model_argument(metavar="MODEL_OR_CALIBRATION"), *options.flags(InspectOptions)],
     _render,
 )

@@ -5,6 +5,7 @@ from typing import Any
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
+from quantkit.core.options import PreprocessOptions
 from quantkit.core.wording import decibel_text, size_text
 
 
@@ -32,11 +33,6 @@ command = Command(
     "Raises the opset, folds constants and BatchNorm, names the nodes and infers shapes. "
     "The quantize commands do this by themselves.",
     ["quantkit preprocess model.onnx -o fixed.onnx --input-shape input=1x3x224x224"],
-    [
-        options.model_argument(),
-        options.output("the model"),
-        options.input_shape("Fix an input's dynamic dimensions in the model"),
-        options.option("--opset", type=int, metavar="N", help="Raise the opset to N. Default: at least 13."),
-    ],
+    [options.model_argument(), options.output("the model"), *options.flags(PreprocessOptions)],
     _render,
 )

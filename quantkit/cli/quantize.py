@@ -8,8 +8,7 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, size_rows
-from quantkit.cli.values import PATH
-from quantkit.core.options import Effort, QuantFormat
+from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import by_reason, counted, decibel_text
 
 _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
@@ -73,33 +72,7 @@ static = Command(
         "quantkit quantize-static model.onnx -o int8.onnx \\\n  --data photos/ --preset imagenet",
         "quantkit quantize-static yolo.onnx -o int8.onnx --data photos/ \\\n  --preset yolo --min-agreement 85",
     ],
-    [
-        options.model_argument(),
-        options.output("the model", required=False),
-        options.option(
-            "--calibration",
-            type=PATH,
-            multiple=True,
-            help="In place of data: a calibration file, a folder of shards or a table. Repeatable.",
-        ),
-        options.html(),
-        *options.data(),
-        *options.method(),
-        *options.quantization(
-            options.option("--effort", choices=Effort, help="high reads the data again and fits each layer."),
-            options.option("--quant-format", choices=QuantFormat, help="Default: qdq."),
-        ),
-        *options.gates(
-            options.eval_data(),
-            options.option(
-                "--max-float",
-                type=float,
-                metavar="PERCENT",
-                help="Let up to this share of MACs go back to float to meet a gate.",
-            ),
-        ),
-        *options.runtime(),
-    ],
+    [options.model_argument(), options.output("the model", required=False), *options.flags(StaticOptions)],
     _render,
 )
 
@@ -112,18 +85,6 @@ dynamic = Command(
         "quantkit quantize-dynamic bert.onnx -o int8.onnx",
         "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4",
     ],
-    [
-        options.model_argument(),
-        options.output("the model", required=False),
-        *options.data(),
-        *options.quantization(
-            options.flag("--weight-only", "Block-wise weights (MatMulNBits) between float activations."),
-            options.option(
-                "--block-size", type=int, metavar="N", help="Weights that share a scale: 16 to 256. Default: 32."
-            ),
-        ),
-        *options.gates(options.eval_data()),
-        *options.runtime(),
-    ],
+    [options.model_argument(), options.output("the model", required=False), *options.flags(DynamicOptions)],
     _render,
 )

@@ -1,11 +1,17 @@
-"""The option groups that commands share. Each key is a flag's name, and a keyword of the Python API.
+"""Every option, declared once. Each key is a flag, a config key and a keyword of the Python API.
 
-This module imports nothing heavy, so that `--help` stays quick.
+An option that is not given is absent, so its default lives where it is used. This module imports nothing heavy,
+so that `--help` stays quick.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Annotated, Any, Literal, Protocol, TypedDict
+
+from quantkit.core import kinds
+from quantkit.core.declaration import Option
+from quantkit.core.kinds import CALIBRATION, COUNT, FILE, FLAG, HOOK, NATURAL, NUMBERS, PATH, choice, number, repeated
 
 StrPath = str | PathLike[str]
 
@@ -37,105 +43,168 @@ DataSource = StrPath | Iterable[Mapping[str, Any]] | DataReader
 CalibrationSource = StrPath | bytes
 
 
-class DataOptions(TypedDict, total=False):
-    data: DataSource
-    random: int
-    reader: str
-    limit: int
-    seed: int
-    input_shape: Mapping[str, Sequence[int]]
-    tokenizer: StrPath
-    preset: Preset
-    size: int | Sequence[int]
-    resize: Resize
-    interpolation: Interpolation
-    scale: float | Sequence[float]
-    mean: float | Sequence[float]
-    std: float | Sequence[float]
-    layout: Layout
-    color: Color
+_data, _images, _ranges, _own = (partial(Option, heading) for heading in ("Data", "Images", "Ranges", "Options"))
+_quantization, _runtime = partial(Option, "Quantization"), partial(Option, "Runtime")
+_gates = partial(Option, "Gates (exit 3 if missed)")
+
+Shapes = Mapping[str, Sequence[int]]
+Numbers = float | Sequence[float]
+_SHAPE_EXAMPLE = "as in images=1x3x640x640. Repeatable."
+_THREADS = "The runtime's threads. Default: a core each."
+_BY_CHANNEL = _images(NUMBERS, "One number, or one for each channel in the model's order.")
+_HTML = _own(FILE, "Also write a self-contained report page, even if a gate is missed.")
+_GLOBS = repeated(kinds.text("GLOB"))
+TABLE_FORMAT = _own(choice(TableFormat), "The table's format.")
+
+
+class ImageOptions(TypedDict, total=False):
+    preset: Annotated[
+        Preset, _images(choice(Preset), "How images are prepared; the flags below override single steps.")
+    ]
+    size: Annotated[int | Sequence[int], _images(kinds.SIZE, "Height and width. Default: the model's.")]
+    resize: Annotated[Resize, _images(choice(Resize), "How an image is fitted to that size.")]
+    interpolation: Annotated[Interpolation, _images(choice(Interpolation), "Default: bilinear.")]
+    scale: Annotated[Numbers, _images(NUMBERS, "In (pixel * scale - mean) / std, on pixels of 0..255. Default: 1/255.")]
+    mean: Annotated[Numbers, _BY_CHANNEL]
+    std: Annotated[Numbers, _BY_CHANNEL]
+    layout: Annotated[Layout, _images(choice(Layout), "Default: the model's.")]
+    color: Annotated[Color, _images(choice(Color), "Default: rgb, or gray for one channel.")]
+
+
+class DataOptions(ImageOptions, total=False):
+    data: Annotated[
+        DataSource,
+        _data(kinds.SAMPLES, "A folder of images or arrays, one .npy or .npz file, a list of paths, or lines of text."),
+    ]
+    random: Annotated[int, _data(COUNT, "Use N random samples. They calibrate poorly.")]
+    reader: Annotated[str, _data(HOOK, "A function that returns an iterable of {input name: array}.")]
+    limit: Annotated[int, _data(COUNT, "Use at most N samples, chosen across folders.")]
+    seed: Annotated[int, _data(NATURAL, "Seed of --limit, --random and held-out samples. Default: 0.")]
+    input_shape: Annotated[Shapes, _data(kinds.SHAPES, f"Sizes for an input's dynamic dimensions, {_SHAPE_EXAMPLE}")]
+    tokenizer: Annotated[StrPath, _data(FILE, "A tokenizer.json; --data is then a file with a text on each line.")]
 
 
 class MethodOptions(TypedDict, total=False):
-    method: Method
-    percentile: float
+    method: Annotated[
+        Method, _ranges(choice(Method), "How a tensor's range is chosen. Default: the calibration file's, or auto.")
+    ]
+    percentile: Annotated[
+        float, _ranges(number("P", 50, 100), f"For --method percentile. Default: {DEFAULT_PERCENTILE}.")
+    ]
 
 
 class QuantOptions(TypedDict, total=False):
-    target: TargetName
-    activation_type: ActivationType
-    weight_type: WeightType
-    per_channel: bool
-    reduce_range: bool
-    op_types: Sequence[str]
-    include: Sequence[str]
-    exclude: Sequence[str]
-    skip: Sequence[Step]
-    dry_run: bool
-    force: bool
+    target: Annotated[
+        TargetName, _quantization(choice(TargetName), "The runtime that will run the model. Default: cpu.")
+    ]
+    activation_type: Annotated[ActivationType, _quantization(choice(ActivationType, "TYPE"), "Default: the target's.")]
+    weight_type: Annotated[
+        WeightType, _quantization(choice(WeightType, "TYPE"), "Default: int8. int4 needs --weight-only.")
+    ]
+    per_channel: Annotated[
+        bool, _quantization(FLAG, "A weight scale for each output channel (the default), or one.", "per_tensor")
+    ]
+    reduce_range: Annotated[bool, _quantization(FLAG, "Plain 7-bit weights, which saturate on no consumer.")]
+    op_types: Annotated[Sequence[str], _quantization(kinds.TYPES, "Quantize only these operator types.")]
+    include: Annotated[Sequence[str], _quantization(_GLOBS, "Quantize only the nodes with these names. Repeatable.")]
+    exclude: Annotated[
+        Sequence[str],
+        _quantization(_GLOBS, "Keep the nodes with these names in float. Repeatable; wins over --include."),
+    ]
+    skip: Annotated[
+        Sequence[Step], _quantization(repeated(choice(Step, "STEP")), "Switch an accuracy step off. Repeatable.")
+    ]
+    dry_run: Annotated[bool, _quantization(FLAG, "Print the plan for each node, and write nothing.")]
+    force: Annotated[bool, _quantization(FLAG, "Write even a ruined result.")]
 
 
 class GateOptions(TypedDict, total=False):
-    min_sqnr: float
-    min_agreement: float
+    min_sqnr: Annotated[float, _gates(number("DB"), "The least SQNR of the worst output.")]
+    min_agreement: Annotated[
+        float, _gates(number("PERCENT", 0, 100), "The least agreement with float, by the task's measure.")
+    ]
 
 
 class ProviderOptions(TypedDict, total=False):
-    provider: str
-    provider_option: Mapping[str, str]
+    provider: Annotated[
+        str,
+        _runtime(kinds.text("NAME"), "The execution provider: cpu (the default), cuda, tensorrt, openvino and others."),
+    ]
+    provider_option: Annotated[Mapping[str, str], _runtime(kinds.SETTINGS, "An option for that provider. Repeatable.")]
 
 
 class RuntimeOptions(ProviderOptions, total=False):
-    threads: int
+    threads: Annotated[int, _runtime(COUNT, _THREADS)]
 
 
 class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
-    shard: tuple[int, int]
+    shard: Annotated[
+        tuple[int, int],
+        _own(kinds.SHARD, "Take only part I of N of the samples, counted from 1. Later commands merge the parts."),
+    ]
 
 
 class QuantizeOptions(DataOptions, QuantOptions, GateOptions, RuntimeOptions, total=False):
-    eval_data: DataSource
+    eval_data: Annotated[
+        DataSource,
+        _gates(kinds.SAMPLES, "Samples to check on. Without it, a gate holds a fifth of --data out of fitting."),
+    ]
 
 
 class StaticOptions(QuantizeOptions, MethodOptions, total=False):
-    calibration: CalibrationSource | Sequence[CalibrationSource]
-    quant_format: QuantFormat
-    effort: Effort
-    max_float: float
-    html: StrPath
+    calibration: Annotated[
+        CalibrationSource | Sequence[CalibrationSource],
+        _own(repeated(CALIBRATION), "In place of data: a calibration file, a folder of shards or a table. Repeatable."),
+    ]
+    effort: Annotated[Effort, _quantization(choice(Effort), "high reads the data again and fits each layer.")]
+    quant_format: Annotated[QuantFormat, _quantization(choice(QuantFormat), "Default: qdq.")]
+    max_float: Annotated[
+        float, _gates(number("PERCENT", 0, 100), "Let up to this share of MACs go back to float to meet a gate.")
+    ]
+    html: Annotated[StrPath, _HTML]
 
 
 class DynamicOptions(QuantizeOptions, total=False):
-    weight_only: bool
-    block_size: int
+    weight_only: Annotated[bool, _quantization(FLAG, "Block-wise weights (MatMulNBits) between float activations.")]
+    block_size: Annotated[int, _quantization(COUNT, "Weights that share a scale: 16 to 256. Default: 32.")]
 
 
 class PreprocessOptions(TypedDict, total=False):
-    input_shape: Mapping[str, Sequence[int]]
-    opset: int
+    input_shape: Annotated[
+        Shapes, _own(kinds.SHAPES, f"Fix an input's dynamic dimensions in the model, {_SHAPE_EXAMPLE}")
+    ]
+    opset: Annotated[int, _own(COUNT, "Raise the opset to N. Default: at least 13.")]
 
 
 class TableOptions(MethodOptions, total=False):
-    trt_version: int
+    trt_version: Annotated[
+        int, _own(COUNT, "The version in a trt header: 8601 is 8.6.1. Default: the source's, or 100300.")
+    ]
 
 
 class BenchOptions(DataOptions, ProviderOptions, total=False):
-    threads: int | Sequence[int]
-    batch_size: int | Sequence[int]
-    runs: int
-    warmup: int
-    profile: bool
-    min_speedup: float
-    calibration: StrPath
+    threads: Annotated[int | Sequence[int], _runtime(repeated(COUNT), f"{_THREADS} Repeat it to sweep.")]
+    runs: Annotated[int, _own(COUNT, "Timed runs of each model. Default: 50.")]
+    warmup: Annotated[int, _own(NATURAL, "Runs before timing. Default: 5.")]
+    batch_size: Annotated[
+        int | Sequence[int], _own(repeated(COUNT), "For a model with a dynamic batch. Repeat it to sweep.")
+    ]
+    profile: Annotated[bool, _own(FLAG, "Also show the time by operator type.")]
+    min_speedup: Annotated[
+        float, _own(number("X", 0), "Exit 3 unless every later model is X times as fast as the first.")
+    ]
+    calibration: Annotated[
+        StrPath, _own(CALIBRATION, "A calibration file or table for --provider tensorrt to build int8 engines from.")
+    ]
 
 
 class CompareOptions(DataOptions, GateOptions, RuntimeOptions, total=False):
-    labels: StrPath
-    metric: str
-    layers: bool
-    html: StrPath
+    labels: Annotated[StrPath, _own(PATH, "Class folders, a CSV of file and class, or a folder of YOLO text labels.")]
+    metric: Annotated[str, _own(HOOK, "A function from (sample name, outputs) pairs to a number or a dict of numbers.")]
+    layers: Annotated[bool, _own(FLAG, "Rank the layers by error, and suggest flags.")]
+    html: Annotated[StrPath, _HTML]
 
 
 class InspectOptions(TypedDict, total=False):
-    target: TargetName
-    input_shape: Mapping[str, Sequence[int]]
+    target: Annotated[TargetName, _own(choice(TargetName), "Exit 3 if the model breaks this target's rules.")]
+    input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]
