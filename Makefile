@@ -23,8 +23,8 @@ test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(PYTEST_FLAGS)
 
 test-consumers: .venv-consumers/ready .venv-provider/ready
-	.venv-consumers/bin/pytest -m consumers tests/test_consumers.py
-	.venv-provider/bin/pytest -m consumers tests/test_provider.py
+	.venv-consumers/bin/pytest -m consumers tests/runtime/test_consumers.py
+	.venv-provider/bin/pytest -m consumers tests/runtime/test_provider.py
 
 benchmark: .venv-peers/ready
 	.venv-peers/bin/python tests/benchmarks/peers.py $(SUITE) $(BENCHMARK_FLAGS)

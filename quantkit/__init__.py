@@ -7,15 +7,17 @@ from quantkit.core.errors import GateError, QuantkitError, UsageError
 from quantkit.core.version import VERSION
 
 if TYPE_CHECKING:
-    from quantkit.api.bench import bench
-    from quantkit.api.calibrate import calibrate
     from quantkit.api.command import Result
-    from quantkit.api.compare import compare
-    from quantkit.api.dynamic import quantize_dynamic
-    from quantkit.api.export_table import export_table
-    from quantkit.api.inspection import inspect
-    from quantkit.api.preprocess import preprocess
-    from quantkit.api.static import quantize_static
+    from quantkit.api.functions import (
+        bench,
+        calibrate,
+        compare,
+        export_table,
+        inspect,
+        preprocess,
+        quantize_dynamic,
+        quantize_static,
+    )
 
 __version__ = VERSION
 __all__ = [
@@ -33,7 +35,6 @@ __all__ = [
     "quantize_static",
 ]
 
-_MODULES = {"Result": "command", "inspect": "inspection", "quantize_dynamic": "dynamic", "quantize_static": "static"}
 
 if not TYPE_CHECKING:
 
@@ -41,7 +42,7 @@ if not TYPE_CHECKING:
         # Importing onnx takes a second, which `--help` must not pay.
         if name not in __all__:
             raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
-        return getattr(import_module(f"quantkit.api.{_MODULES.get(name, name)}"), name)
+        return getattr(import_module("quantkit.api.functions"), name)
 
     def __dir__() -> list[str]:
         return __all__

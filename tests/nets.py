@@ -179,3 +179,11 @@ def same_sign(kind):
     if kind == "matmul":
         return net.model(net.MatMul(net.input("x", [4, 65]), weights.T))
     return net.model(net.Conv(net.input("x", [1, shape[1] * group, 8, 8]), weights, group=group))
+
+
+def passing_on(shape, change=lambda net, x: net.Identity(x), **metadata):
+    """A model whose output is its input, or a change of it, so that a test can say what it puts out."""
+    net = Net()
+    model = net.model(net.Identity(change(net, net.input("x", shape)), out="y"))
+    helper.set_model_props(model, metadata)
+    return model

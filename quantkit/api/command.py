@@ -1,20 +1,20 @@
 """What every public function shares: checked options, collected messages, and the result."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ParamSpec, get_type_hints
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from quantkit.core.declaration import declared
 from quantkit.core.errors import GateError, QuantkitError, UsageError, suggestion
 from quantkit.core.events import Journal, listening
-from quantkit.core.types import Report
+from quantkit.core.ledger import keeping_ledger
 from quantkit.core.version import SCHEMA
 from quantkit.graph.save import to_proto
+from quantkit.pipeline.made import Made
+from quantkit.results.serialise import to_json
 
 P = ParamSpec("P")
 
@@ -22,11 +22,12 @@ P = ParamSpec("P")
 class Result:
     """What a command made. `report` is what its `--json` prints."""
 
-    def __init__(self, report: Report, model: ir.Model | None = None, content: bytes | None = None) -> None:
+    def __init__(self, report: dict[str, Any], model: ir.Model | None = None, content: bytes | None = None) -> None:
         self.report = report
         #: The bytes of the calibration file or table, from `calibrate` and `export_table`.
         self.content = content
         self._model = model
+        self._made: Made | None = None
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -36,6 +37,19 @@ class Result:
                 "This result has no model: only preprocess and the quantize functions make one, and not on a dry run."
             )
         return to_proto(self._model)
+
+
+def result_of(made: Made) -> Result:
+    result = Result(to_json(made.outcome), made.model, made.content)
+    result._made = made
+    return result
+
+
+def outcome_of(ending: Result | GateError) -> object:
+    """The typed result behind a report, which the command line renders."""
+    result = ending._result if isinstance(ending, GateError) else ending
+    assert isinstance(result, Result) and result._made is not None
+    return result._made.outcome
 
 
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
@@ -53,33 +67,25 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
                 else:
                     kwargs[key] = hints[key].checked(key, kwargs[key])
             journal = Journal()
-
-            def completed(report: Report, status: str) -> Report:
-                head = {"schema": SCHEMA, "status": status, "command": function.__name__.replace("_", "-")}
-                messages = {"warnings": journal.messages["warning"], "notes": journal.messages["note"]}
-                plain: Report = _plain(head | report | messages)
-                return plain
-
-            try:
-                with listening(journal):
-                    result = function(*args, **kwargs)
-            except GateError as error:
-                error.report = completed(error.report | {"error": str(error)}, "gate_missed")
-                raise
-            result.report = completed(result.report, "ok")
+            with listening(journal), keeping_ledger():
+                result = function(*args, **kwargs)
+            missed = result._made.missed if result._made else None
+            result.report = (
+                {
+                    "schema": SCHEMA,
+                    "status": "gate_missed" if missed else "ok",
+                    "command": function.__name__.replace("_", "-"),
+                }
+                | result.report
+                | ({"error": missed} if missed else {})
+                | {"warnings": journal.messages["warning"], "notes": journal.messages["note"]}
+            )
+            if missed:
+                error = GateError(missed, result.report)
+                error._result = result
+                raise error
             return result
 
         return run
 
     return decorate
-
-
-def _plain(value: Any) -> Any:
-    """Only what strict JSON holds: no numpy value, and no NaN."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
-from quantkit.calibration.statistics import Statistics, merge_into, observe
+from quantkit.calibration.statistics import LARGEST_SIGNAL, Statistics, TensorStats, merge_into, observe
+from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
 from quantkit.core.parallel import ordered_map, usable_cores
-from quantkit.core.types import Sample
+from quantkit.core.types import Feed, Sample
+from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import FLOAT_TYPES, all_values, is_constant, name_of
 from quantkit.graph.roles import channel_axes, response_to
 from quantkit.graph.taps import Taps
@@ -42,19 +45,33 @@ def collect(
     pooled = replace(runtime, threads=cores - workers + 1)
     taps = Taps(model, map(name_of, tensors), pooled, label, Settings(plan_memory=False))
 
+    sources = {name_of(layer.source) for layer in find_layers(model).values()}
+
     def summarise(sample: Sample) -> Statistics:
-        part: Statistics = {}
+        part: dict[str, TensorStats] = {}
         feed = sample.load()
         for name, arrays in taps.run(feed).items() if feed is not None else ():
             for array in arrays:
                 if array.dtype.kind == "f" and (stats := observe(array, axes.get(name), sample.index)):
                     merge_into(part, {name: stats})
+        if feed is not None and any(not part[name].usable for name in sources & part.keys()):
+            _blame_the_data(sample, feed)
         return part
 
-    total: Statistics = {}
+    total: dict[str, TensorStats] = {}
     for part in track(ordered_map(summarise, samples, workers), "Calibrating", len(samples)):
         merge_into(total, part)
     return with_responses(total, model)
+
+
+def _blame_the_data(sample: Sample, feed: Feed) -> None:
+    """A mask may hold such values too, but those never reach a weighted layer."""
+    for name, array in feed.items():
+        if array.dtype.kind == "f" and float(np.abs(array).max(initial=0)) >= LARGEST_SIGNAL:
+            raise QuantkitError(
+                f"{' or '.join(sample.names)}: the data for {name!r} holds an infinite or enormous value, "
+                "which reaches a weighted layer. Mend or remove this sample."
+            )
 
 
 def with_responses(statistics: Statistics, model: ir.Model) -> Statistics:

@@ -23,7 +23,7 @@ from quantkit.numerics.histogram import BINS, Histogram
 from quantkit.numerics.responses import CURVE_NAMES, Response
 
 FORMAT = "quantkit-calibration"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "calibration.json"
 _LARGEST_UNPACKED = 8 << 30
 
@@ -42,6 +42,9 @@ class Calibration:
     # Tensors that only the normalised model has, which tables leave out.
     internal: frozenset[str]
     shard: tuple[int, int] = (1, 1)
+    # The hash of opsets and types, which version 1 lacks.
+    semantics: str | None = None
+    version: int = FORMAT_VERSION
 
 
 def is_calibration_file(path: Path) -> bool:
@@ -55,6 +58,7 @@ def encode(calibration: Calibration) -> bytes:
         "version": FORMAT_VERSION,
         "written_by": f"quantkit {VERSION}",
         "fingerprint": calibration.fingerprint,
+        "semantics": calibration.semantics,
         "method": calibration.method.name,
         "percentile": calibration.method.percentile,
         "samples": calibration.samples,
@@ -185,6 +189,8 @@ def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, hist
         manifest["input_shapes"],
         frozenset(tensor["name"] for tensor in tensors if tensor["internal"]),
         (index, total),
+        manifest.get("semantics"),
+        manifest["version"],
     )
 
 
@@ -196,7 +202,13 @@ def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
     first, first_path = shards[0]
     seen: dict[int, str] = {}
     for shard, path in shards:
-        facts = {"model": "fingerprint", "data": "data_id", "preprocessing": "preprocessing", "method": "method"}
+        facts = {
+            "model": "fingerprint",
+            "the model's opset": "semantics",
+            "data": "data_id",
+            "preprocessing": "preprocessing",
+            "method": "method",
+        }
         differing = [word for word, key in facts.items() if getattr(shard, key) != getattr(first, key)]
         if differing or shard.shard[1] != first.shard[1]:
             raise QuantkitError(
@@ -215,7 +227,7 @@ def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
         raise QuantkitError(
             f"Missing calibration shard {', '.join(missing[:8])}. Pass all {total} files, or their folder."
         )
-    statistics: Statistics = {}
+    statistics: dict[str, TensorStats] = {}
     for shard, _ in shards:
         merge_into(statistics, shard.statistics)
     internal = frozenset().union(*(shard.internal for shard, _ in shards))

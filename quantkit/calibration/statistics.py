@@ -1,6 +1,7 @@
 """What is kept of a tensor: enough for every range method and rewrite, in a fixed size, and mergeable."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -141,9 +142,9 @@ def _by_channel(extreme: np.ufunc, blocks: Array) -> Array:
     return found
 
 
-Statistics = dict[str, TensorStats]
+Statistics = Mapping[str, TensorStats]
 
 
-def merge_into(total: Statistics, part: Statistics) -> None:
+def merge_into(total: dict[str, TensorStats], part: Statistics) -> None:
     for name, stats in part.items():
         total[name] = total[name].merged(stats) if name in total else stats

@@ -1,26 +1,25 @@
 """quantkit calibrate"""
 
-from typing import Any
-
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import CalibrateOptions
 from quantkit.core.wording import counted, size_text
+from quantkit.results.calibrations import Calibrated, CalibrationFacts
 
 
-def calibration_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
-    samples = f"{report['samples']:,}{'' if report['real_data'] else ', random'}"
-    if skipped := report.get("skipped_images"):
-        samples += f" ({counted(skipped, 'unreadable image')} skipped)"
+def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[str, str]]:
+    samples = f"{report.samples:,}{'' if report.real_data else ', random'}"
+    if skipped:
+        samples += f" ({counted(skipped, 'unreadable file')} skipped)"
     rows = [
         ("Samples", samples),
-        ("Tensors", f"{report['tensors']:,}"),
-        ("Method", f"{report['method']}, unless a later command asks for another"),
+        ("Tensors", f"{report.tensors:,}"),
+        ("Method", f"{report.method}, unless a later command asks for another"),
     ]
-    if report["shard"][1] > 1:
-        rows.append(("Shard", "{} of {}".format(*report["shard"])))
-    if steps := report["preprocessing"]:
+    if report.shard[1] > 1:
+        rows.append(("Shard", "{} of {}".format(*report.shard)))
+    if steps := report.preprocessing:
         numbers = ", ".join(
             f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std")
         )
@@ -30,8 +29,15 @@ def calibration_facts(report: dict[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
-    return [Facts([("Wrote", f"{report['output']} ({size_text(report['bytes'])})"), *calibration_facts(report)])]
+def _render(report: Calibrated, verbose: bool) -> list[Block]:
+    return [
+        Facts(
+            [
+                ("Wrote", f"{report.output} ({size_text(report.bytes)})"),
+                *calibration_facts(report.facts, report.skipped_images),
+            ]
+        )
+    ]
 
 
 command = Command(

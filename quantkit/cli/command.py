@@ -17,10 +17,11 @@ from quantkit.cli.layout import Block, as_markdown, as_text
 from quantkit.cli.terminal import Terminal, say
 from quantkit.core.errors import GateError, QuantkitError, UsageError
 from quantkit.core.events import listening
+from quantkit.core.ledger import keeping_ledger, note_input
 from quantkit.core.version import SCHEMA
 
-# Turns a report into blocks; the flag is --verbose.
-Renderer = Callable[[dict[str, Any], bool], Sequence[Block]]
+# Turns the command's typed result into blocks; the flag is --verbose.
+Renderer = Callable[[Any, bool], Sequence[Block]]
 
 
 class Command(click.Command):
@@ -74,17 +75,24 @@ class Command(click.Command):
         as_json, quiet, verbose, markdown = (
             bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown")
         )
-        terminal, missed = Terminal(quiet, verbose), None
+        terminal = Terminal(quiet, verbose)
         try:
             if as_json and markdown:
                 raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
             if "output" in ctx.params and not values.get("output") and not values.get("dry_run"):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
             # Whatever a user's reader or metric prints must not get into the result.
-            with contextlib.closing(terminal), listening(terminal), contextlib.redirect_stdout(sys.stderr):
-                report = getattr(quantkit, str(self.name).replace("-", "_"))(**values).report
+            with (
+                contextlib.closing(terminal),
+                listening(terminal),
+                contextlib.redirect_stdout(sys.stderr),
+                keeping_ledger(),
+            ):
+                if config := ctx.params.get("config"):
+                    note_input(Path(config))
+                ending = getattr(quantkit, str(self.name).replace("-", "_"))(**values)
         except GateError as error:
-            report, missed = error.report, error
+            ending = error
         except (QuantkitError, OSError, MemoryError) as error:
             ctx.exit(self._fail(error, as_json, verbose))
         except Exception as error:
@@ -92,12 +100,14 @@ class Command(click.Command):
             bug = QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above.")
             ctx.exit(self._fail(bug, as_json, verbose=False))
         if as_json:
-            click.echo(json.dumps(report, indent=2, allow_nan=False))
-        elif not (quiet and report.get("output")):
-            click.echo((as_markdown if markdown else as_text)(self._render(report, verbose)))
-        if missed:
-            say("gate missed", str(missed))
-            ctx.exit(missed.exit_code)
+            click.echo(json.dumps(ending.report, indent=2, allow_nan=False))
+        elif not (quiet and "output" in values and not values.get("dry_run") and not isinstance(ending, GateError)):
+            from quantkit.api.command import outcome_of
+
+            click.echo((as_markdown if markdown else as_text)(self._render(outcome_of(ending), verbose)))
+        if isinstance(ending, GateError):
+            say("gate missed", str(ending))
+            ctx.exit(ending.exit_code)
 
     def _fail(self, error: Exception, as_json: bool, verbose: bool) -> int:
         if verbose:

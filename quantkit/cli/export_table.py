@@ -1,19 +1,16 @@
 """quantkit export-table"""
 
-from typing import Any
-
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import TABLE_FORMAT, TableOptions
 from quantkit.core.wording import counted
+from quantkit.results.calibrations import ExportedTable
 
 
-def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
-    method = f", by {report['method']}" if report["method"] else ""
-    return [
-        Facts([("Wrote", f"{report['output']} ({report['format']}): {counted(report['tensors'], 'range')}{method}")])
-    ]
+def _render(report: ExportedTable, verbose: bool) -> list[Block]:
+    method = f", by {report.method}" if report.method else ""
+    return [Facts([("Wrote", f"{report.output} ({report.format}): {counted(report.tensors, 'range')}{method}")])]
 
 
 command = Command(

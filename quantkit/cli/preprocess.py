@@ -1,30 +1,31 @@
 """quantkit preprocess"""
 
-from typing import Any
-
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import PreprocessOptions
 from quantkit.core.wording import decibel_text, size_text
+from quantkit.results.models import Preprocessed
 
 
-def _render(report: dict[str, Any], verbose: bool) -> list[Block]:
-    rows = [(key.capitalize(), f"{report[key]['before']} -> {report[key]['after']}") for key in ("opset", "nodes")]
+def _render(report: Preprocessed, verbose: bool) -> list[Block]:
+    rows = [
+        (name, f"{each.before} -> {each.after}") for name, each in (("Opset", report.opset), ("Nodes", report.nodes))
+    ]
     rows += [
-        ("Inputs", ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())),
+        ("Inputs", ", ".join(f"{name} {shape}" for name, shape in report.inputs.items())),
         (
             "Shapes",
-            "ONNX Runtime's symbolic inference" if report["shape_inference"] == "symbolic" else "ONNX's inference",
+            "ONNX Runtime's symbolic inference" if report.shape_inference == "symbolic" else "ONNX's inference",
         ),
         (
             "Check",
             "loads"
-            if report["sqnr_db"] is None
-            else f"same outputs on a generated input ({decibel_text(report['sqnr_db'])})",
+            if report.sqnr_db is None
+            else f"same outputs on a generated input ({decibel_text(report.sqnr_db)})",
         ),
     ]
-    return [Facts([("Wrote", f"{report['output']} ({size_text(report['bytes'])})"), *rows])]
+    return [Facts([("Wrote", f"{report.output} ({size_text(report.bytes)})"), *rows])]
 
 
 command = Command(

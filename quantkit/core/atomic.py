@@ -10,12 +10,14 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
 
-from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.errors import QuantkitError
+from quantkit.core.ledger import note_output
 
 _MARK = ".quantkit-tmp-"
 
@@ -78,6 +80,8 @@ class Draft:
 
     def publish(self, destination: Path) -> None:
         self.flush()
+        with suppress(OSError):  # there may be nothing to replace, and some file systems have no modes
+            shutil.copymode(destination, self._path)
         if sys.platform == "win32":
             self.file.close()
         self._path.replace(destination)
@@ -113,21 +117,20 @@ def write_bytes(destination: Path, content: bytes) -> None:
         draft.publish(destination)
 
 
-def ensure_writable(destination: Path, inputs: Iterable[Path] = ()) -> None:
-    """Fail now, before the work, if the result could not be written or would replace an input."""
+def writable(output: str | PathLike[str] | None) -> Path | None:
+    """The output's path. Fails now, before the work, if it could not be written; the ledger guards the inputs."""
+    if output is None:
+        return None
+    destination = Path(output)
     if destination.is_dir():
         raise QuantkitError(f"{destination}: is a folder. Give the output a file name.")
-    if destination.exists():
-        if not destination.is_file():
-            raise QuantkitError(f"{destination}: is not a regular file. Give the output a file name.")
-        if any(source.exists() and destination.samefile(source) for source in inputs):
-            raise UsageError(
-                f"{destination}: is an input of this command and is never overwritten. Choose another name."
-            )
+    if destination.exists() and not destination.is_file():
+        raise QuantkitError(f"{destination}: is not a regular file. Give the output a file name.")
+    note_output(destination)
     if not destination.parent.is_dir():
         raise QuantkitError(f"{destination}: the folder {destination.parent} does not exist. Create it first.")
     with drafting(destination):
-        pass
+        return destination
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class GateError(QuantkitError):
     def __init__(self, message: str, report: dict[str, Any]) -> None:
         super().__init__(message)
         self.report = report
+        self._result: object = None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -28,6 +28,8 @@ Resize = Literal["stretch", "crop", "letterbox"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "gray"]
+PadSide = Literal["center", "bottom-right"]
+TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc"]
 
 DEFAULT_PERCENTILE = 99.999
 
@@ -45,6 +47,7 @@ CalibrationSource = StrPath | bytes
 
 _data, _images, _ranges, _own = (partial(Option, heading) for heading in ("Data", "Images", "Ranges", "Options"))
 _quantization, _runtime = partial(Option, "Quantization"), partial(Option, "Runtime")
+_task = partial(Option, "Task")
 _gates = partial(Option, "Gates (exit 3 if missed)")
 
 Shapes = Mapping[str, Sequence[int]]
@@ -63,6 +66,8 @@ class ImageOptions(TypedDict, total=False):
     ]
     size: Annotated[int | Sequence[int], _images(kinds.SIZE, "Height and width. Default: the model's.")]
     resize: Annotated[Resize, _images(choice(Resize), "How an image is fitted to that size.")]
+    pad_side: Annotated[PadSide, _images(choice(PadSide), "Where a letterbox is padded. Default: center.")]
+    pad_value: Annotated[float, _images(number("PIXEL", 0, 255), "The padding, before normalisation. Default: 114.")]
     interpolation: Annotated[Interpolation, _images(choice(Interpolation), "Default: bilinear.")]
     scale: Annotated[Numbers, _images(NUMBERS, "In (pixel * scale - mean) / std, on pixels of 0..255. Default: 1/255.")]
     mean: Annotated[Numbers, _BY_CHANNEL]
@@ -74,14 +79,21 @@ class ImageOptions(TypedDict, total=False):
 class DataOptions(ImageOptions, total=False):
     data: Annotated[
         DataSource,
-        _data(kinds.SAMPLES, "A folder of images or arrays, one .npy or .npz file, a list of paths, or lines of text."),
+        _data(
+            kinds.SAMPLES,
+            "A folder of images or arrays, an array file, a list of paths, lines of text, or a table of texts.",
+        ),
     ]
     random: Annotated[int, _data(COUNT, "Use N random samples. They calibrate poorly.")]
     reader: Annotated[str, _data(HOOK, "A function that returns an iterable of {input name: array}.")]
     limit: Annotated[int, _data(COUNT, "Use at most N samples, chosen across folders.")]
     seed: Annotated[int, _data(NATURAL, "Seed of --limit, --random and held-out samples. Default: 0.")]
     input_shape: Annotated[Shapes, _data(kinds.SHAPES, f"Sizes for an input's dynamic dimensions, {_SHAPE_EXAMPLE}")]
-    tokenizer: Annotated[StrPath, _data(FILE, "A tokenizer.json; --data is then a file with a text on each line.")]
+    tokenizer: Annotated[StrPath, _data(FILE, "The tokenizer.json for texts. Default: the one beside the model.")]
+    text_column: Annotated[
+        Sequence[str], _data(repeated(kinds.text("NAME")), "A table's column of texts. Twice for pairs.")
+    ]
+    label_column: Annotated[str, _data(kinds.text("NAME"), "A table's column of labels. Default: label.")]
 
 
 class MethodOptions(TypedDict, total=False):
@@ -118,7 +130,22 @@ class QuantOptions(TypedDict, total=False):
     force: Annotated[bool, _quantization(FLAG, "Write even a ruined result.")]
 
 
-class GateOptions(TypedDict, total=False):
+class JudgeOptions(DataOptions, total=False):
+    task: Annotated[
+        TaskName, _task(choice(TaskName), "The model's job. The default, auto, names one only on evidence.")
+    ]
+    postprocess: Annotated[str, _task(HOOK, "A function from one sample's outputs to the task's standard form.")]
+    labels: Annotated[StrPath, _task(PATH, "Class folders, a table of classes or texts, YOLO text labels, or masks.")]
+    vocabulary: Annotated[StrPath, _task(FILE, "For ctc: a symbol a line, or a vocab.json. Default: the model's own.")]
+    metric: Annotated[
+        str, _task(HOOK, "A function from (sample name, outputs) pairs to a number or a dict of numbers.")
+    ]
+    max_drop: Annotated[
+        float, _gates(number("POINTS", 0), "The most that --metric, or else the score on labels, may fall.")
+    ]
+    max_kl: Annotated[
+        float, _gates(number("NATS", 0), "The most mean KL divergence from float, for a class or a token.")
+    ]
     min_sqnr: Annotated[float, _gates(number("DB"), "The least SQNR of the worst output.")]
     min_agreement: Annotated[
         float, _gates(number("PERCENT", 0, 100), "The least agreement with float, by the task's measure.")
@@ -144,7 +171,8 @@ class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
     ]
 
 
-class QuantizeOptions(DataOptions, QuantOptions, GateOptions, RuntimeOptions, total=False):
+class QuantizeOptions(JudgeOptions, QuantOptions, RuntimeOptions, total=False):
+    eval_reader: Annotated[str, _gates(HOOK, "In place of --eval-data: a function, as for --reader.")]
     eval_data: Annotated[
         DataSource,
         _gates(kinds.SAMPLES, "Samples to check on. Without it, a gate holds a fifth of --data out of fitting."),
@@ -198,9 +226,7 @@ class BenchOptions(DataOptions, ProviderOptions, total=False):
     ]
 
 
-class CompareOptions(DataOptions, GateOptions, RuntimeOptions, total=False):
-    labels: Annotated[StrPath, _own(PATH, "Class folders, a CSV of file and class, or a folder of YOLO text labels.")]
-    metric: Annotated[str, _own(HOOK, "A function from (sample name, outputs) pairs to a number or a dict of numbers.")]
+class CompareOptions(JudgeOptions, RuntimeOptions, total=False):
     layers: Annotated[bool, _own(FLAG, "Rank the layers by error, and suggest flags.")]
     html: Annotated[StrPath, _HTML]
 

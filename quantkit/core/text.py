@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.core.errors import QuantkitError
+from quantkit.core.ledger import note_input
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -17,6 +18,7 @@ _MARKS = (
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
+    note_input(path)
     try:
         with path.open("rb") as file:
             return file.read(most)

@@ -1,15 +1,15 @@
 """Plain values that cross stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
-Report = dict[str, Any]
+Outputs = Mapping[str, Any]
 Range = tuple[float, float]
 
 
@@ -40,6 +40,17 @@ class Sample:
     # None where the sample is unreadable and was skipped with a warning.
     load: Callable[[], Feed | None]
     padded: bool = False
+
+
+class Runner(Protocol):
+    """A model that is ready to run."""
+
+    def run(self, feed: Feed) -> dict[str, Any]: ...
+
+
+def rows_of(outputs: Outputs, count: int) -> list[Outputs]:
+    """A batch's outputs, as those of each of its first rows."""
+    return [{name: each[row : row + 1] for name, each in outputs.items()} for row in range(count)]
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:

@@ -1,5 +1,6 @@
 """From the data options to a model's samples."""
 
+import hashlib
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,30 +8,24 @@ from functools import partial
 from os import PathLike
 from pathlib import Path
 
+from quantkit.core.declaration import declared, flag_of
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.hooks import user_function
-from quantkit.core.options import DataOptions
-from quantkit.core.types import Feed, InputSpec, Sample
+from quantkit.core.hooks import user_callable, user_code
+from quantkit.core.ledger import watching_user_code
+from quantkit.core.options import DataOptions, ImageOptions
+from quantkit.core.text import read_bytes
+from quantkit.core.types import Feed, Sample
 from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, onnx_test_item
-from quantkit.data.discovery import find_files
+from quantkit.data.discovery import find_files, holds_text
+from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
 from quantkit.data.iterables import iterable_items
-from quantkit.data.recipe import Recipe, choose_recipe, image_input
+from quantkit.data.recipe import Recipe
+from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.samples import Item, batched, limited
-from quantkit.data.text import text_items
-
-_IMAGE_OPTIONS = ("preset", "size", "resize", "interpolation", "scale", "mean", "std", "layout", "color")
-
-
-@dataclass(frozen=True)
-class ModelFacts:
-    """All that reading data needs to know about a model."""
-
-    specs: Sequence[InputSpec]
-    metadata: Mapping[str, str]
-    folder: Path | None
+from quantkit.data.text import Texts, read_texts, text_items
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,7 @@ class Dataset:
     real: bool = True
     recipe: Recipe | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
+    texts: Texts | None = None
     # Grows as unreadable images are met.
     skipped: set[Path] = field(default_factory=set)
 
@@ -46,6 +42,21 @@ class Dataset:
     def count(self) -> int:
         """How many samples there are, less the images that turned out to be unreadable."""
         return sum(self.files.get(name) not in self.skipped for sample in self.samples for name in sample.names)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for sample in self.samples for name in sample.names]
+
+    def digest(self) -> str:
+        """A hash of what the samples hold."""
+        digest = hashlib.sha256()
+        if self.recipe:  # hashing an image is far quicker than decoding it
+            for name in self.names:
+                digest.update(read_bytes(self.files[name]))
+        else:
+            for array in (array for _, feed in feeds(self.samples) for array in feed.values()):
+                digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+        return digest.hexdigest()
 
     def spread(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
@@ -76,19 +87,33 @@ def open_dataset(options: DataOptions, model: ModelFacts, recorded: Recipe | Non
     specs, limit, seed = model.specs, options.get("limit"), options.get("seed", 0)
     if "random" in options:
         return Dataset(generated_samples(specs, min(options["random"], limit or options["random"]), seed), real=False)
-    source = options.get("data")
+    source, texts = options.get("data"), None
     if "reader" in options:
-        with user_function(options["reader"]) as function:
+        function = user_callable(options["reader"])
+        with user_code(options["reader"]):
             items = iterable_items(function(), specs, limit)
     elif not isinstance(source, str | PathLike):
-        items = iterable_items(source, specs, limit)
-    elif "tokenizer" in options:
-        items = text_items(Path(source), Path(options["tokenizer"]), specs)
+        with watching_user_code():
+            items = iterable_items(source, specs, limit)
+    elif tokenizer := _tokenizer_for(Path(source), options, model):
+        texts = read_texts(Path(source), options)
+        items = text_items(texts, tokenizer, specs)
     else:
         return _from_files(Path(source), options, model, recorded)
     if not items:
         raise QuantkitError("The data holds no samples. Pass at least one.")
-    return Dataset(batched(limited(items, limit, seed), specs))
+    return Dataset(batched(limited(items, limit, seed), specs), texts=texts)
+
+
+def _tokenizer_for(path: Path, options: DataOptions, model: ModelFacts) -> Path | None:
+    """None where the data is not text."""
+    if "tokenizer" in options:
+        return Path(options["tokenizer"])
+    if any(spec.dtype.kind == "f" or len(spec.shape or ()) > 2 for spec in model.specs) or not holds_text(path):
+        return None
+    if (found := model.beside("tokenizer.json")) is None:
+        raise UsageError(f"{path}: holds texts, and no tokenizer.json lies beside the model. Pass it with --tokenizer.")
+    return found
 
 
 def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: Recipe | None) -> Dataset:
@@ -98,14 +123,14 @@ def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: R
     if images and len(images) * 2 >= len(files):
         if len(images) < len(files):
             warn(f"{path}: holds both images and arrays; only its {len(images)} images are used.")
-        recipe = choose_recipe(options, image_input(specs), model.metadata, model.folder, recorded)
+        recipe = choose_recipe(options, model, recorded)
         reader = ImageReader(recipe, specs)
         chosen = limited([Item(name, partial(reader.read, file)) for name, file in images.items()], limit, seed)
         reader.total = len(chosen)
         return Dataset(batched(chosen, specs), recipe=recipe, files=images, skipped=reader.skipped)
     if images:
         warn(f"{path}: holds both images and arrays; only its arrays are used.")
-    if ignored := [f"--{key}" for key in _IMAGE_OPTIONS if key in options and files]:
+    if ignored := [flag_of(key) for key in declared(ImageOptions) if key in options and files]:
         warn(f"{path}: arrays are fed as they are, so {', '.join(ignored)} has no effect on them.")
     items: list[Item] = []
     for name, file in files.items():

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from quantkit.core.errors import QuantkitError
+from quantkit.core.ledger import note_input
 from quantkit.core.text import read_lines
 from quantkit.data.arrays import ARRAY_SUFFIXES
 from quantkit.data.images import IMAGE_SUFFIXES
@@ -21,10 +22,22 @@ def find_files(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise QuantkitError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():
-        return {file.relative_to(path).as_posix(): file for file in _walk(path, set())}
-    if path.suffix.lower() in _SUFFIXES:
-        return {path.name: path}
-    return dict(_listed(path, number, line) for number, line in read_lines(path) if not line.startswith("#"))
+        found = {file.relative_to(path).as_posix(): file for file in _walk(path, set())}
+    elif path.suffix.lower() in _SUFFIXES:
+        found = {path.name: path}
+    else:
+        found = dict(_listed(path, number, line) for number, line in read_lines(path) if not line.startswith("#"))
+    for file in found.values():
+        note_input(file)
+    return found
+
+
+def holds_text(path: Path) -> bool:
+    """Whether this is a file of texts, and no sample or list of samples."""
+    if not path.is_file() or path.suffix.lower() in _SUFFIXES:
+        return False
+    first = next((line for _, line in read_lines(path) if not line.startswith("#")), "")
+    return not first.strip("\"'").lower().endswith(_SUFFIXES)
 
 
 def _walk(folder: Path, above: set[Path]) -> list[Path]:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
 from quantkit.core.types import Array, Feed, InputSpec
-from quantkit.data.recipe import Recipe, image_input
+from quantkit.data.recipe import Recipe, image_input, is_pixel_mask
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 MOST_PIXELS = 150_000_000
@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)
-class Placement:
+class Frame:
     """Where an image lands in the model's input. Left and top are negative where it is cropped."""
 
     width: int
@@ -33,18 +33,29 @@ class Placement:
     top: int
 
 
-def placement(recipe: Recipe, width: int, height: int) -> Placement:
-    assert recipe.size is not None
-    rows, columns = recipe.size
-    if recipe.resize == "stretch":
-        return Placement(columns, rows, 0, 0)
+def canvas_of(recipe: Recipe, width: int, height: int) -> tuple[int, int]:
+    """The height and width of the model's input, for an image of this size."""
+    if recipe.edges is None:
+        assert recipe.size is not None
+        return recipe.size
+    ratio = min(recipe.edges[0] / min(width, height), recipe.edges[1] / max(width, height))
+    return max(1, int(height * ratio + 1e-6)), max(1, int(width * ratio + 1e-6))
+
+
+def frame_of(recipe: Recipe, width: int, height: int) -> Frame:
+    rows, columns = canvas_of(recipe, width, height)
+    if recipe.resize == "stretch" or recipe.edges:
+        width, height = round(columns * recipe.zoom), round(rows * recipe.zoom)
+        return Frame(width, height, -((width - columns) // 2), -((height - rows) // 2))
     if recipe.resize == "crop":
         ratio = max(round(rows / recipe.crop_fraction) / height, round(columns / recipe.crop_fraction) / width)
         width, height = round(width * ratio), round(height * ratio)
-        return Placement(width, height, -((width - columns) // 2), -((height - rows) // 2))
+        return Frame(width, height, -((width - columns) // 2), -((height - rows) // 2))
     ratio = min(rows / height, columns / width)
     width, height = (max(1, int(side * ratio) if recipe.truncate else round(side * ratio)) for side in (width, height))
-    return Placement(width, height, (columns - width) // 2, (rows - height) // 2)
+    if recipe.pad_side == "bottom-right":
+        return Frame(width, height, 0, 0)
+    return Frame(width, height, (columns - width) // 2, (rows - height) // 2)
 
 
 def upright_size(path: Path) -> tuple[int, int]:
@@ -69,21 +80,26 @@ def decode(path: Path, mode: str) -> Image.Image:
 
 
 def to_array(image: Image.Image, recipe: Recipe) -> Array:
-    assert recipe.size is not None
-    rows, columns = recipe.size
-    place, method = placement(recipe, *image.size), Image.Resampling[recipe.interpolation.upper()]
+    rows, columns = canvas_of(recipe, *image.size)
+    place, method = frame_of(recipe, *image.size), Image.Resampling[recipe.interpolation.upper()]
     if place.width * place.height > 64 * rows * columns:
         # Of a very long image, only the part that survives the crop is resized.
         across, down = image.width / place.width, image.height / place.height
         right, bottom = min((columns - place.left) * across, image.width), min((rows - place.top) * down, image.height)
         canvas = image.resize((columns, rows), method, (-place.left * across, -place.top * down, right, bottom))
     else:
-        canvas = Image.new(image.mode, (columns, rows), (recipe.pad,) * len(image.mode))
+        canvas = Image.new(image.mode, (columns, rows))
         canvas.paste(image.resize((place.width, place.height), method), (place.left, place.top))
     bands = canvas.split()[:: -1 if recipe.color == "bgr" else 1]
     planes = np.stack([np.asarray(band) for band in bands]).astype(np.float32)
+    padding = np.ones((rows, columns), bool)
+    padding[max(place.top, 0) : place.top + place.height, max(place.left, 0) : place.left + place.width] = False
+    if recipe.pad and padding.any():
+        np.copyto(planes, recipe.pad, where=padding)
     for apply, numbers in ((np.multiply, recipe.scale), (np.subtract, recipe.mean), (np.divide, recipe.std)):
         apply(planes, np.array(numbers, np.float32).reshape(-1, 1, 1), out=planes)
+    if recipe.pad is None:
+        np.copyto(planes, 0, where=padding)
     return planes if recipe.layout == "nchw" else planes.transpose(1, 2, 0)
 
 
@@ -112,6 +128,9 @@ class ImageReader:
             return None
         pixels = to_array(image, self._recipe)
         feed = {spec.name: np.array([image.height, image.width]) for spec in self._specs}
+        for spec in filter(is_pixel_mask, self._specs):
+            sides = zip((spec.shape or ())[1:], canvas_of(self._recipe, *image.size), strict=True)
+            feed[spec.name] = np.ones([fixed or own for fixed, own in sides], spec.dtype)
         feed[self._image.name] = np.rint(pixels) if self._image.dtype.kind in "iu" else pixels
         unbatched = {spec.name for spec in self._specs if spec.shape and len(spec.shape) == feed[spec.name].ndim}
         return {name: array if name in unbatched else array[None] for name, array in feed.items()}

@@ -1,75 +1,85 @@
-"""Samples from a file of lines, through a Hugging Face tokenizer."""
+"""Samples from lines or a table of texts."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.text import read_json, read_lines, read_text
+from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.events import warn
+from quantkit.core.options import DataOptions
+from quantkit.core.text import read_lines
 from quantkit.core.types import Feed, InputSpec
+from quantkit.core.wording import counted
 from quantkit.data.samples import Item
+from quantkit.data.table import TABLE_SUFFIXES, cell, column_named, headed, read_rows
+from quantkit.data.tokenizer import Tokenizer
 
-# Most encoders have this many positions. The tokenizer's own truncation comes first.
-_LONGEST = 512
 # Exports name their inputs after the tokenizer's fields; nothing else tells them apart.
-_FIELDS = (
-    ("mask", "attention_mask"), ("type", "type_ids"), ("segment", "type_ids"), ("position", "positions"),
-    ("ids", "ids"),
-)  # fmt: skip
+_FIELDS = (("mask", "mask"), ("type", "types"), ("segment", "types"), ("position", "positions"), ("ids", "ids"))
 
 
-def text_items(path: Path, tokenizer_path: Path, specs: Sequence[InputSpec]) -> list[Item]:
+@dataclass(frozen=True)
+class Texts:
+    """By the sample's name: one text or a pair, and the label that the table has for it."""
+
+    texts: dict[str, tuple[str, ...]]
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+def read_texts(path: Path, options: DataOptions) -> Texts:
     if not path.is_file():
-        raise QuantkitError(f"{path}: with --tokenizer, --data must be a text file with a sample a line.")
+        raise QuantkitError(f"{path}: is no file. Texts come as one file with a sample a line, or as a table.")
+    if path.suffix.lower() not in TABLE_SUFFIXES and not options.keys() & {"text_column", "label_column"}:
+        return Texts({f"line {number}": (line,) for number, line in read_lines(path)})
+    header, rows = headed(read_rows(path))
+    label = None
+    if "label_column" in options or "label" in map(str.casefold, header):
+        label = column_named(path, header, options.get("label_column", "label"), "--label-column")
+    columns = [column_named(path, header, name, "--text-column") for name in options.get("text_column", ())]
+    if len(columns) > 2:
+        raise UsageError("--text-column names one text, or the two of a pair. Pass it at most twice.")
+    if not columns:
+        others = (column for column in range(len(header)) if column != label)
+        columns = [column for column in others if any(re.search(r"[^\W\d]", cell(row, column)) for _, row in rows)]
+        if len(columns) != 1 or (label is None and len(header) > 1 and re.fullmatch(r"[\d.]+", header[-1])):
+            raise QuantkitError(
+                f"{path}: it is not clear which of the columns {', '.join(map(repr, header))[:200]} holds the texts. "
+                "Name it with --text-column, twice for pairs. The first row must be a header."
+            )
+    if long := next((line for line, row in rows if any(row[len(header) :])), None):
+        raise QuantkitError(f"{path}, line {long}: has more cells than the header. Put its text in quotation marks.")
+    named = {f"line {line}": row for line, row in rows if any(cell(row, column) for column in columns)}
+    if len(named) < len(rows):
+        warn(f"{path}: passed over {counted(len(rows) - len(named), 'row')} with no text.")
+    return Texts(
+        {name: tuple(cell(row, column) for column in columns) for name, row in named.items()},
+        {} if label is None else {name: cell(row, label) for name, row in named.items()},
+    )
+
+
+def text_items(texts: Texts, tokenizer_path: Path, specs: Sequence[InputSpec]) -> list[Item]:
     fields = {spec: _field(spec, len(specs)) for spec in specs}
     length = next((spec.shape[-1] for spec in specs if spec.shape and spec.shape[-1]), None)
-    settings = read_json(tokenizer_path)
-    tokenizer = _tokenizer(tokenizer_path, settings, length)
-    pad_id = (settings.get("padding") or {}).get("pad_id", 0)
-    lines = read_lines(path)
+    tokenizer = Tokenizer(tokenizer_path, length)
     if length is None and any(spec.batch > 1 for spec in specs):
-        length = max((len(tokenizer.encode(line).ids) for _, line in lines), default=None)
+        length = max((len(tokenizer.encode(each)["ids"]) for each in texts.texts.values()), default=None)
 
-    def encode(line: str) -> Feed:
-        encoding = tokenizer.encode(line)
-        count = len(encoding.ids)
-        feed = {}
-        for spec, field in fields.items():
-            values = np.arange(count) if field == "positions" else np.array(getattr(encoding, field))
-            padded = np.pad(values, (0, (length or count) - count), constant_values=pad_id if field == "ids" else 0)
-            feed[spec.name] = padded if spec.shape and len(spec.shape) == 1 else padded[None]
-        return feed
+    def encode(text: tuple[str, ...]) -> Feed:
+        parts = tokenizer.encode(text, length)
+        return {
+            spec.name: parts[key] if spec.shape and len(spec.shape) == 1 else parts[key][None]
+            for spec, key in fields.items()
+        }
 
-    return [Item(f"line {number}", partial(encode, line)) for number, line in lines]
+    return [Item(name, partial(encode, text)) for name, text in texts.texts.items()]
 
 
 def _field(spec: InputSpec, inputs: int) -> str:
-    field = next((field for word, field in _FIELDS if word in spec.name.lower()), "ids" if inputs == 1 else None)
-    if field is None:
+    found = next((key for word, key in _FIELDS if word in spec.name.lower()), "ids" if inputs == 1 else None)
+    if found is None:
         raise QuantkitError(
             f"A tokenizer gives ids, masks and token types, but not the input {spec.name!r}. Use --reader."
         )
-    return field
-
-
-def _tokenizer(path: Path, settings: Any, length: int | None) -> Any:
-    try:
-        import tokenizers
-    except ImportError as error:
-        raise QuantkitError("--tokenizer needs the `text` extra. Run `pip install tokenizers`.") from error
-    try:
-        longest = length or (settings.get("truncation") or {}).get("max_length") or _LONGEST
-        tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
-        if not hasattr(tokenizer, "compile"):  # before 1.0
-            tokenizer.no_padding()
-            tokenizer.enable_truncation(longest)
-            return tokenizer
-        tokenizer.padding, tokenizer.truncation = None, tokenizers.Truncation(longest)
-        return tokenizer.compile()
-    except Exception as error:  # the library raises plain Exception
-        raise QuantkitError(
-            f"{path}: is not a tokenizer.json ({one_line(error, 100)}). Pass the model's own."
-        ) from error
+    return found

@@ -7,7 +7,8 @@ from quantkit.core.types import Array
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import insert
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import MICROSOFT, attribute, input_of, name_of, op, optional_input
+from quantkit.graph.nodes import attribute, input_of, is_convolution, name_of, optional_input
+from quantkit.graph.operators import MICROSOFT, Family
 from quantkit.numerics.grids import BlockWeight
 
 # MatMulNBits may round its activations to int8, block by block, which is several times faster.
@@ -16,7 +17,7 @@ _INT8_COMPUTE = 4
 
 def write_dynamic(wiring: Wiring, layer: Layer) -> None:
     node, editor, name = layer.node, wiring.editor, name_of(layer.node)
-    if op(node) == "LSTM":
+    if layer.family is Family.RECURRENT:
         _write_lstm(wiring, layer)
         return
     source = layer.source
@@ -24,7 +25,7 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
         node, "DynamicQuantizeLinear", [source], f"{source.name}_quantized", 3
     ).outputs
     weights, weight_scale, weight_zero = wiring.weight_constants(layer.weight, node)
-    if op(node) == "Attention":
+    if layer.family is Family.ATTENTION:
         inputs = [
             codes,
             weights,
@@ -40,7 +41,7 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
         wiring.take_over(node, editor.node("QAttention", inputs, name, settings, MICROSOFT, len(node.outputs)))
         return
     bias = optional_input(node, 2)
-    if op(node) == "Conv":
+    if is_convolution(node):
         product = editor.node(
             "ConvInteger",
             [codes, weights, zero_point, wiring.zero_points(layer.weight, ())],
@@ -73,7 +74,7 @@ def _write_lstm(wiring: Wiring, layer: Layer) -> None:
         scales = wiring.weight_scales(weight)
         scales = scales.reshape(len(codes), -1) if scales.ndim else np.full(len(codes), scales)
         inputs[weight.slot] = wiring.constant(
-            (weight.value, "lstm"), wiring.typed(codes), f"{weight.value.name}_quantized"
+            (weight.value, "lstm"), wiring.typed(weight, codes), f"{weight.value.name}_quantized"
         )
         inputs += [
             wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"),

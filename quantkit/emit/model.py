@@ -2,23 +2,23 @@
 
 import onnx_ir as ir
 
+from quantkit.core.modes import Mode
 from quantkit.emit.dynamic import write_blocks, write_dynamic
 from quantkit.emit.qdq import write_qdq
 from quantkit.emit.qoperator import write_qoperator
-from quantkit.emit.softmax import expand_inner_softmaxes
 from quantkit.emit.stored import write_stored
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import prune
-from quantkit.graph.nodes import op
+from quantkit.graph.nodes import op, operator_of
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
 
-_WEIGHT_WRITERS = {"stored": write_stored, "dynamic": write_dynamic, "blocks": write_blocks}
+_WEIGHT_WRITERS = {Mode.STORED: write_stored, Mode.DYNAMIC: write_dynamic, Mode.BLOCKS: write_blocks}
 
 
-def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
+def emit(plan: Plan, parameters: Parameters) -> ir.Model:
     """Turn the float model that the plan is about into the quantized one, in place."""
-    wiring = Wiring(model, plan, parameters)
+    model, wiring = plan.model, Wiring(plan, parameters)
     write_integer = write_qoperator if plan.scheme.kind == "qoperator" else write_qdq
     dropped = set(plan.fused.values())
     for node in list(model.graph.all_nodes()):
@@ -34,17 +34,16 @@ def emit(model: ir.Model, plan: Plan, parameters: Parameters) -> None:
         if on_grids:
             write_integer(wiring, node, plan.grid_outputs.get(node, ()))
         elif node in plan.layers:
-            _WEIGHT_WRITERS[plan.decisions[node].mode](wiring, plan.layers[node])
-    if plan.scheme.is_static and plan.scheme.target.expands_inner_softmax:
-        expand_inner_softmaxes(wiring.editor)
+            _WEIGHT_WRITERS[plan.mode(node)](wiring, plan.layers[node])
     prune(model)
+    return model
 
 
 def _for_float_reader(wiring: Wiring, value: ir.Value, node: ir.Node) -> ir.Value:
-    if op(node) in ("Shape", "Size") and wiring.plan.scheme.target.qoperator:
+    if operator_of(node).reads_shape_only and wiring.plan.scheme.target.shapes_from_codes:
         return wiring.written[value]
-    restored = wiring.dequantized(value, node)
-    if op(node) not in ("Conv", "ConvTranspose", "Gemm") or wiring.plan.decisions[node].mode not in ("float", "stored"):
+    restored = wiring.restored(value, node)
+    if op(node) not in ("Conv", "ConvTranspose", "Gemm") or wiring.plan.mode(node) not in (Mode.FLOAT, Mode.STORED):
         return restored
     # Between DQ and Q, ONNX Runtime would quantize these weights itself, badly. A Sum of one keeps it away.
     return wiring.shared_node(node, "Sum", [restored], f"{value.name}_in_float").outputs[0]

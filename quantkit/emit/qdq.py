@@ -21,7 +21,9 @@ def write_qdq(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]) -> N
     for slot in plan.grid_inputs[node]:
         node.replace_input_with(slot, wiring.dequantized(input_of(node, slot), node))
     for raw, output in zip(node.outputs, outputs, strict=False):
-        quantize = editor.node("QuantizeLinear", [raw, *wiring.grid_constants(output)], f"{output.name}_quantized")
+        quantize = editor.node(
+            "QuantizeLinear", [raw, *wiring.grid_constants(output, node)], f"{output.name}_quantized"
+        )
         node.append(quantize)
         wiring.record(output, quantize.outputs[0])
         if raw is not output:

@@ -5,17 +5,18 @@ import onnx_ir as ir
 from quantkit.emit.qdq import write_qdq
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import insert
-from quantkit.graph.nodes import MICROSOFT, input_of, name_of, only_moves_values, op
+from quantkit.graph.nodes import input_of, is_convolution, name_of, only_moves_values, op, operator_of
+from quantkit.graph.operators import MICROSOFT
 
 
 def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]) -> None:
-    kind = op(node)
-    if kind in ("Relu", "Clip"):  # these have no fused form
+    kind, row = op(node), operator_of(node)
+    if not (row.integer_form or row.moves_values or row.is_layer):
         write_qdq(wiring, node, outputs)
         return
     sources = [input_of(node, slot) for slot in wiring.plan.grid_inputs[node]]
-    operands = [part for value in sources for part in (wiring.codes(value, node), *wiring.grid_constants(value))]
-    result = wiring.grid_constants(outputs[0]) if outputs else []
+    operands = [part for value in sources for part in (wiring.codes(value, node), *wiring.grid_constants(value, node))]
+    result = wiring.grid_constants(outputs[0], node) if outputs else []
     attributes = {
         name: found for name, found in node.attributes.items() if (kind, name) != ("AveragePool", "dilations")
     }
@@ -23,7 +24,7 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
     if (layer := wiring.plan.layers.get(node)) is not None:
         weights = wiring.weight_constants(layer.weight, node)
         bias: list[ir.Value | None] = [codes[0]] if (codes := wiring.integer_bias(layer)) else []
-        if kind == "Conv":
+        if is_convolution(node):
             op_type, domain, inputs = "QLinearConv", "", [*operands, *weights, *result, *bias]
         elif kind == "Gemm":
             op_type, domain, inputs = "QGemm", MICROSOFT, [*operands, *weights, *(bias or [None]), *result]
@@ -37,13 +38,13 @@ def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]
         if kind == "Pad":
             inputs[2:3] = [operands[2]]
     else:
-        op_type, domain = f"QLinear{kind}", MICROSOFT
+        op_type, domain = str(row.integer_form), MICROSOFT
         inputs = [*result, *operands] if kind == "Concat" else [*operands, *result]
     fused = wiring.editor.node(
         op_type, inputs, f"{(outputs or node.outputs)[0].name}_quantized", attributes, domain, len(node.outputs)
     )
     insert(node, fused)
-    fused.name, node.name = name_of(node), None
+    fused.name, fused.doc_string, node.name = name_of(node), node.doc_string, None
     for output, written in zip(outputs, fused.outputs, strict=False):
         wiring.record(output, written)
     if not outputs:

@@ -16,7 +16,7 @@ def write_stored(wiring: Wiring, layer: Layer) -> None:
     for weight in layer.weights:
         if folds_casts:
             name = f"{weight.value.name}_dequantized"
-            floats = _as_floats(wiring, wiring.weight_codes(weight, node), node)
+            floats = _as_floats(wiring, weight, wiring.weight_codes(weight, node), node)
             restored = wiring.shared_node(node, "Mul", [floats, _row_scales(wiring, weight)], name).outputs[0]
         else:
             # Inside a body, ONNX Runtime would try to fuse this with a MatMul, and then fail to find the codes.
@@ -25,9 +25,9 @@ def write_stored(wiring: Wiring, layer: Layer) -> None:
         node.replace_input_with(weight.slot, restored)
 
 
-def _as_floats(wiring: Wiring, codes: ir.Value, anchor: ir.Node) -> ir.Value:
+def _as_floats(wiring: Wiring, weight: Weight, codes: ir.Value, anchor: ir.Node) -> ir.Value:
     floats = wiring.shared_node(anchor, "Cast", [codes], f"{codes.name}_float", to=ir.DataType.FLOAT).outputs[0]
-    if offset := wiring.typed(np.zeros(1, np.int8)).item():
+    if offset := wiring.typed(weight, np.zeros(1, np.int8)).item():
         zero_point = wiring.constant(("offset",), np.float32(offset), "weight_offset")
         return wiring.shared_node(anchor, "Sub", [floats, zero_point], f"{codes.name}_centred").outputs[0]
     return floats
@@ -49,6 +49,6 @@ def _write_gather(wiring: Wiring, layer: Layer) -> None:
         scales = editor.before(node, "Gather", [scales, indices], f"{node.name}_scales")
     wiring.supersede(
         node.outputs[0],
-        editor.before(node, "Mul", [_as_floats(wiring, rows, node), scales], f"{node.name}_dequantized"),
+        editor.before(node, "Mul", [_as_floats(wiring, layer.weight, rows, node), scales], f"{node.name}_dequantized"),
     )
     rows.producer().name, node.name = node.name, None  # type: ignore[union-attr]

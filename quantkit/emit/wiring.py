@@ -6,18 +6,18 @@ import onnx_ir as ir
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert
 from quantkit.graph.layers import Layer, Weight
-from quantkit.graph.nodes import array_of, input_of, is_constant, name_of, optional_input
+from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
 from quantkit.numerics.grids import Grid, QuantizedWeight
 from quantkit.plan.parameters import Parameters
-from quantkit.plan.plan import Plan
+from quantkit.plan.plan import GridId, Plan
 
 # uint8 weights are the int8 codes plus this. Kernels want one zero point for all channels.
 _UNSIGNED_OFFSET = 128
 
 
 class Wiring:
-    def __init__(self, model: ir.Model, plan: Plan, parameters: Parameters) -> None:
-        self.editor, self.plan, self.parameters = Editor(model), plan, parameters
+    def __init__(self, plan: Plan, parameters: Parameters) -> None:
+        self.editor, self.plan, self.parameters = Editor(plan.model), plan, parameters
         self.written: dict[ir.Value, ir.Value] = {}
         self._owners = dict(plan.owners)
         self._constants: dict[tuple[object, ...], ir.Value] = {}
@@ -39,44 +39,54 @@ class Wiring:
             insert(anchor, self._nodes[key])
         return self._nodes[key]
 
-    def grid(self, value: ir.Value) -> Grid:
-        return self.parameters.grids[self._owners[value]]
+    def _grid_id(self, value: ir.Value, node: ir.Node) -> GridId:
+        return self._owners[value], self.plan.activations(node)
 
-    def grid_constants(self, value: ir.Value) -> list[ir.Value]:
-        owner, grid = self._owners[value], self.grid(value)
+    def grid(self, value: ir.Value, node: ir.Node) -> Grid:
+        """The grid on which this node reads or writes the tensor."""
+        return self.parameters.grids[self._grid_id(value, node)]
+
+    def grid_constants(self, value: ir.Value, node: ir.Node) -> list[ir.Value]:
+        key, grid, name = self._grid_id(value, node), self.grid(value, node), self._owners[value].name
         return [
-            self.constant((owner, "scale"), np.float32(grid.scale), f"{owner.name}_scale"),
-            self.constant((owner, "zero"), np.array(grid.zero_point, grid.dtype), f"{owner.name}_zero_point"),
+            self.constant((*key, "scale"), np.float32(grid.scale), f"{name}_scale"),
+            self.constant((*key, "zero"), np.array(grid.zero_point, grid.dtype), f"{name}_zero_point"),
         ]
 
-    def codes(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
-        if value in self.written:
-            return self.written[value]
+    def codes(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """The tensor on the reader's grid. One that was written in another format is converted."""
+        grid, source = self.grid(value, reader), value
         if is_constant(value):
-            return self.constant((value, "grid"), self.grid(value).quantize(array_of(value)), f"{value.name}_quantized")
-        inputs = [value, *self.grid_constants(value)]
-        codes = self.shared_node(anchor, "QuantizeLinear", inputs, f"{value.name}_quantized").outputs[0]
-        self._annotate(codes, value)
-        return codes
+            return self.constant((value, grid), grid.quantize(array_of(value)), f"{value.name}_quantized")
+        if value in self.written:
+            if self.plan.activations(self.plan.writers[value]) == self.plan.activations(reader):
+                return self.written[value]
+            source = self.restored(value, reader)
+        inputs = [source, *self.grid_constants(value, reader)]
+        return _annotated(
+            self.shared_node(reader, "QuantizeLinear", inputs, f"{value.name}_quantized").outputs[0], value, grid.dtype
+        )
 
-    def _annotate(self, codes: ir.Value, value: ir.Value) -> None:
-        codes.type, codes.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(self.grid(value).dtype))), value.shape
+    def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """The tensor as a node on grids reads it."""
+        return self._floats(value, [self.codes(value, reader), *self.grid_constants(value, reader)], reader)
 
-    def dequantized(self, value: ir.Value, anchor: ir.Node) -> ir.Value:
-        inputs = [self.codes(value, anchor), *self.grid_constants(value)]
-        result = self.shared_node(anchor, "DequantizeLinear", inputs, f"{value.name}_dequantized").outputs[0]
-        result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), value.shape
-        return result
+    def restored(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """A tensor that was written onto a grid, in float again."""
+        return self._floats(value, [self.written[value], *self.grid_constants(value, self.plan.writers[value])], reader)
+
+    def _floats(self, value: ir.Value, inputs: list[ir.Value], anchor: ir.Node) -> ir.Value:
+        node = self.shared_node(anchor, "DequantizeLinear", inputs, f"{value.name}_dequantized")
+        return _annotated(node.outputs[0], value, "float32")
 
     def record(self, value: ir.Value, codes: ir.Value) -> None:
         """From here on, the tensor exists only as these codes."""
-        self.written[value] = codes
-        self._annotate(codes, value)
+        writer = self.plan.writers[value]
+        self.written[value] = _annotated(codes, value, self.grid(value, writer).dtype)
         if value.is_graph_output():
             assert isinstance(value.graph, ir.Graph)
-            result = self.editor.before(
-                value.graph, "DequantizeLinear", [codes, *self.grid_constants(value)], f"{value.name}_dequantized"
-            )
+            inputs = [codes, *self.grid_constants(value, writer)]
+            result = self.editor.before(value.graph, "DequantizeLinear", inputs, f"{value.name}_dequantized")
             uses, name = list(value.uses()), name_of(value)
             hand_on(value, result)
             value.name = self.editor.value_names.fresh(f"{name}_unrounded")
@@ -105,7 +115,9 @@ class Wiring:
         key, name = (weight.value, "codes"), f"{weight.value.name}_quantized"
         if key not in self._constants:
             self.constant(
-                key, self.typed(self.plan.formats[weight.value].weight.tensor(self.quantized(weight).codes)), name
+                key,
+                self.typed(weight, self.plan.formats[weight.value].weight.tensor(self.quantized(weight).codes)),
+                name,
             )
         codes = self._constants[key]
         return (
@@ -114,8 +126,9 @@ class Wiring:
             else codes
         )
 
-    def typed(self, codes: Array) -> Array:
-        return codes.view(np.uint8) ^ np.uint8(_UNSIGNED_OFFSET) if self.plan.scheme.weight_type == "uint8" else codes
+    def typed(self, weight: Weight, codes: Array) -> Array:
+        signed = self.plan.formats[weight.value].format.type.signed
+        return codes if signed else codes.view(np.uint8) ^ np.uint8(_UNSIGNED_OFFSET)
 
     def weight_scales(self, weight: Weight) -> Array:
         """One a row, or a scalar."""
@@ -125,7 +138,9 @@ class Wiring:
     def zero_points(self, weight: Weight, shape: tuple[int, ...]) -> ir.Value:
         """Each weight has its own: `session.x64quantprecision` cannot load a model that shares them."""
         return self.constant(
-            (weight.value, "zeros", shape), self.typed(np.zeros(shape, np.int8)), f"{weight.value.name}_zero_point"
+            (weight.value, "zeros", shape),
+            self.typed(weight, np.zeros(shape, np.int8)),
+            f"{weight.value.name}_zero_point",
         )
 
     def weight_constants(self, weight: Weight, anchor: ir.Node) -> list[ir.Value]:
@@ -146,10 +161,15 @@ class Wiring:
         if bias is None or not is_constant(bias):
             return None
         values = array_of(bias).astype(np.float64)
-        scales = np.float32(self.grid(input_of(layer.node)).scale) * self.weight_scales(layer.weight)
+        scales = np.float32(self.grid(layer.source, layer.node).scale) * self.weight_scales(layer.weight)
         scales = (
             np.resize(scales, values.shape) if scales.ndim else scales
         )  # a grouped ConvTranspose repeats its scales
         limits = np.iinfo(np.int32)
         codes = np.clip(np.rint(values / scales), limits.min, limits.max).astype(np.int32)
         return self.editor.constant(codes, f"{bias.name}_quantized"), scales
+
+
+def _annotated(new: ir.Value, like: ir.Value, dtype: str) -> ir.Value:
+    new.type, new.shape = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype))), like.shape
+    return new

@@ -14,16 +14,18 @@ from quantkit.graph.nodes import (
     dims,
     input_of,
     is_constant,
+    is_convolution,
     op,
+    operator_of,
     optional_input,
     other_input,
     sole_reader,
 )
+from quantkit.graph.operators import Family
 
 # A smaller table is more likely a list of anchors or positions, whose exact values matter.
 _SMALLEST_TABLE = 1024
 _NARROWEST_TABLE = 8
-RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,15 @@ class Layer:
         return self.weights[0]
 
     @property
+    def family(self) -> Family | None:
+        return operator_of(self.node).family
+
+    @property
+    def has_bias_input(self) -> bool:
+        """A MatMul has none: its bias is an Add behind it."""
+        return op(self.node) != "MatMul"
+
+    @property
     def source(self) -> ir.Value:
         return input_of(self.node)
 
@@ -85,27 +96,27 @@ class Layer:
 
     @property
     def kernel(self) -> tuple[int, ...]:
-        return self.weight.shape[2:] if op(self.node) == "Conv" else ()
+        return self.weight.shape[2:] if is_convolution(self.node) else ()
 
     @property
     def channel_axis(self) -> int:
-        return 1 if op(self.node) == "Conv" else -1
+        return 1 if is_convolution(self.node) else -1
 
     @property
     def is_depthwise(self) -> bool:
-        return op(self.node) == "Conv" and self.groups == self.weight.rows > 1 and self.weight.shape[1] == 1
+        return is_convolution(self.node) and self.groups == self.weight.rows > 1 and self.weight.shape[1] == 1
 
     @property
     def is_linear(self) -> bool:
         """Whether each output is a row of the matrix times a patch of the input, plus a bias."""
-        if op(self.node) == "MatMul":
+        if not self.has_bias_input:
             return self.weight.slot == 1 and len(self.weight.shape) == 2
         if op(self.node) == "Gemm" and (attribute(self.node, "transA") or attribute(self.node, "alpha", 1.0) != 1):
             return False
         bias = optional_input(self.node, 2)
         plain_bias = bias is None or (is_constant(bias) and dims(bias) == (self.weight.rows,))
         return (
-            op(self.node) in ("Conv", "Gemm")
+            self.family in (Family.CONVOLUTION, Family.MATRIX)
             and self.weight.slot == 1
             and plain_bias
             and attribute(self.node, "beta", 1.0) == 1
@@ -117,7 +128,7 @@ class Layer:
 
     def bias_site(self) -> tuple[ir.Node, int] | None:
         """The node and input that hold a linear layer's bias. A MatMul's is in the Add behind it."""
-        if op(self.node) != "MatMul":
+        if self.has_bias_input:
             return (self.node, 2) if optional_input(self.node, 2) else None
         add = sole_reader(self.node.outputs[0])
         if add is None or op(add) != "Add":
@@ -143,7 +154,7 @@ class Layer:
         if site:
             editor.set_input(*site, bias.reshape(dims(input_of(*site))), name)
         else:
-            assert op(self.node) != "MatMul"
+            assert self.has_bias_input
             editor.set_input(self.node, 2, bias, name)
 
 
@@ -160,23 +171,28 @@ def _float_rank(value: ir.Value | None) -> int:
 
 
 def _weights(node: ir.Node) -> tuple[Weight, ...]:
-    kind = op(node)
+    row = operator_of(node)
+    if not row.is_layer:
+        return ()
     ranks = [_float_rank(value) for value in (*node.inputs, None, None, None, None, None)]
-    if kind in ("Conv", "ConvTranspose") and ranks[1] > 2:
-        rows, channels = (0, 1) if kind == "Conv" else (1, 0)
-        return (Weight(input_of(node, 1), 1, (rows, *range(2, ranks[1]), channels)),)
-    if kind in ("MatMul", "Gemm", "Attention") and (kind != "Attention" or node.domain):
-        return _matrix_weight(node, ranks)
-    if kind in RECURRENT and ranks[1] == ranks[2] == 3:
-        return tuple(Weight(input_of(node, slot), slot, (0, 1, 2), row_axes=2) for slot in (1, 2))
-    if kind == "Gather" and ranks[0] == 2 and attribute(node, "axis", 0) == 0 and not is_constant(node.inputs[1]):
-        shape = dims(input_of(node))
-        tied = any(op(reader) != "Gather" for reader in input_of(node).consumers())
-        if (math.prod(shape) >= _SMALLEST_TABLE or tied) and shape[1] >= _NARROWEST_TABLE:
-            return (Weight(input_of(node), 0, (0, 1)),)
-    if kind == "EmbedLayerNormalization":
-        return tuple(Weight(input_of(node, slot), slot, (0, 1)) for slot in (2, 3, 4) if ranks[slot] == 2)
+    match row.family:
+        case Family.CONVOLUTION | Family.TRANSPOSED_CONVOLUTION if ranks[1] > 2:
+            rows, channels = (0, 1) if row.family is Family.CONVOLUTION else (1, 0)
+            return (Weight(input_of(node, 1), 1, (rows, *range(2, ranks[1]), channels)),)
+        case Family.MATRIX | Family.ATTENTION:
+            return _matrix_weight(node, ranks)
+        case Family.RECURRENT if ranks[1] == ranks[2] == 3:
+            return tuple(Weight(input_of(node, slot), slot, (0, 1, 2), row_axes=2) for slot in row.weights)
+        case Family.TABLE if op(node) != "Gather" or (ranks[0] == 2 and _looks_rows_up(node)):
+            return tuple(Weight(input_of(node, slot), slot, (0, 1)) for slot in row.weights if ranks[slot] == 2)
     return ()
+
+
+def _looks_rows_up(gather: ir.Node) -> bool:
+    table = input_of(gather)
+    tied = any(op(reader) != "Gather" for reader in table.consumers())
+    large = (math.prod(dims(table)) >= _SMALLEST_TABLE or tied) and dims(table)[1] >= _NARROWEST_TABLE
+    return large and attribute(gather, "axis", 0) == 0 and not is_constant(gather.inputs[1])
 
 
 def _matrix_weight(node: ir.Node, ranks: list[int]) -> tuple[Weight, ...]:

@@ -1,10 +1,11 @@
 """Loading a model, and saying plainly why a file is not one."""
 
-import hashlib
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.options import StrPath
 from quantkit.core.text import read_bytes
-from quantkit.graph.nodes import array_of, bytes_of, name_of, opset_of, subgraphs_of
+from quantkit.graph.nodes import name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
 
@@ -39,7 +40,6 @@ _BY_SUFFIX = {
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
 _TOO_DEEP = f"nests subgraphs more than {DEEPEST_SUBGRAPH} deep, which is the limit. Flatten its control flow."
-_PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
 
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
@@ -55,10 +55,6 @@ class Source:
     size: int
     node_names: frozenset[str]
     node_count: int
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.path, *self.side_files) if self.path else ()
 
 
 def load(source: ModelSource) -> Source:
@@ -81,26 +77,6 @@ def load(source: ModelSource) -> Source:
     infer_shapes(model)
     size = sum(file.stat().st_size for file in (path, *side_files)) if path else proto.ByteSize()
     return Source(model, label, path, side_files, size, frozenset(node_names), len(node_names))
-
-
-def fingerprint(model: ir.Model) -> str:
-    """A hash of what a loaded model computes, whichever way its weights are stored.
-
-    Calibration files hold this, so what goes into it must never change.
-    """
-    digest = hashlib.sha256()
-    digest.update(repr([name_of(value) for value in model.graph.inputs]).encode())
-    for node in model.graph.all_nodes():
-        wiring = [[value.name if value else "" for value in side] for side in (node.inputs, node.outputs)]
-        settings = [(name, found.value) for name, found in sorted(node.attributes.items()) if found.type in _PLAIN]
-        settings = [(name, list(value) if isinstance(value, tuple) else value) for name, value in settings]
-        digest.update(repr((node.op_type, wiring, settings)).encode())
-    for name, value in sorted(model.graph.initializers.items()):
-        array = array_of(value)
-        digest.update(repr((name, array.shape)).encode())
-        if array.dtype.kind not in "OSU":
-            digest.update(bytes_of(array))
-    return digest.hexdigest()
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -175,13 +151,10 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
                 raise QuantkitError(
                     f"{side_files[location]}: is truncated: {path.name} needs more of it. Copy or download it again."
                 )
-            tensor.base_dir = path.parent.absolute()
-            if tensor.nbytes > 16384:
-                return tensor
+            return _stored(tensor, path, side_files[location])
         if tensor.dtype == ir.DataType.STRING:
             return tensor
-        array = tensor.numpy().copy() if isinstance(tensor, ir.ExternalTensor) else tensor.numpy()
-        return ir.Tensor(array, dtype=tensor.dtype, name=tensor.name)
+        return ir.Tensor(tensor.numpy(), dtype=tensor.dtype, name=tensor.name)
 
     graphs = [
         *model.graphs(),
@@ -198,9 +171,29 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
     return tuple(side_files.values())
 
 
+def _home(model: Path, file: Path) -> Path | None:
+    """The folder that really holds a side file. In the hub's cache, the model and it both link into one other."""
+    homes = (model.parent.resolve(), model.resolve().parent)
+    return next((home for home in homes if file.resolve().is_relative_to(home)), None)
+
+
+def _stored(tensor: ir.ExternalTensor, model: Path, file: Path) -> ir.TensorProtocol:
+    """A large tensor stays on disk, under a path with no link in it."""
+    home = _home(model, file)
+    assert home is not None
+    if tensor.dtype.bitwidth < 8:
+        packed = np.fromfile(file, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
+        return ir.PackedTensor(packed, tensor.dtype, shape=tensor.shape, name=tensor.name)
+    place = file.resolve().relative_to(home).as_posix()
+    direct = ir.ExternalTensor(
+        place, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=home
+    )
+    return direct if tensor.nbytes > 16384 else ir.Tensor(tensor_array(direct), dtype=tensor.dtype, name=tensor.name)
+
+
 def _side_file(model: Path, location: str) -> Path:
     file = model.parent / location
-    if Path(location).is_absolute() or not file.resolve().is_relative_to(model.parent.resolve()):
+    if Path(location).is_absolute() or os.path.normpath(location).startswith("..") or _home(model, file) is None:
         raise QuantkitError(
             f"{model}: its weights path {location!r} leaves the model's folder, which is refused. "
             "Copy the weights, as a real file, beside the model."

@@ -7,24 +7,33 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array, InputSpec
+from quantkit.graph.operators import OPERATORS, UNKNOWN, Family, Operator
 
-MICROSOFT = "com.microsoft"
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 _ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"
 
-# Operators whose outputs hold only values of their first input, moved about.
-_MOVERS = frozenset({
-    "DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "SpaceToDepth",
-    "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
-})  # fmt: skip
+# The note on a weighted node that quantkit added, which is none of the user's layers.
+HELPER = "quantkit: scales each channel"
 
 
 def op(node: ir.Node | None) -> str:
-    """The operator's type. One from a domain that we do not know gets a prefix, so that no rule matches it."""
-    if node is None:
-        return ""
-    return node.op_type if node.domain in ("", MICROSOFT) else f"{node.domain}::{node.op_type}"
+    """The operator's type, after its domain unless that is the standard one."""
+    if node is None or not node.domain:
+        return node.op_type if node else ""
+    name = f"{node.domain}::{node.op_type}"
+    return OPERATORS.get(name, UNKNOWN).same_as or name
+
+
+def operator_of(node: ir.Node | None) -> Operator:
+    return OPERATORS.get(op(node), UNKNOWN)
+
+
+def is_convolution(node: ir.Node | None) -> bool:
+    return operator_of(node).family is Family.CONVOLUTION
+
+
+def data_slots(node: ir.Node) -> tuple[int, ...]:
+    return tuple(range(len(node.inputs))) if operator_of(node).has_many_data_inputs else (0,)
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -46,7 +55,7 @@ def origins_of(node: ir.Node) -> tuple[str, ...]:
 
 
 def inherit_type(heir: ir.Node, node: ir.Node) -> None:
-    heir.meta[_ORIGINS] = (*origins_of(heir), op(node), *origins_of(node))
+    heir.meta[_ORIGINS] = (*origins_of(heir), node.op_type, *origins_of(node))
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -122,7 +131,7 @@ def rank_of(value: ir.Value) -> int | None:
 
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that use the value's contents, in this graph or in one nested in it."""
-    return [node for node in value.consumers() if op(node) not in ("Shape", "Size")]
+    return [node for node in value.consumers() if not operator_of(node).reads_shape_only]
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
@@ -160,7 +169,7 @@ def only_moves_values(node: ir.Node) -> bool:
             return (fill := optional_input(node, 2)) is None or scalar_of(fill) == 0
         case "MaxPool":
             return len(node.outputs) == 1
-    return op(node) in _MOVERS
+    return operator_of(node).moves_values
 
 
 def leading_to(ends: Container[ir.Node], nodes: Iterable[ir.Node]) -> set[ir.Node]:
@@ -174,7 +183,7 @@ def leading_to(ends: Container[ir.Node], nodes: Iterable[ir.Node]) -> set[ir.Nod
 
 def is_random(model: ir.Model) -> bool:
     """Whether two runs on one input may differ."""
-    return any(op(node).startswith(RANDOM_OPS) for node in model.graph.all_nodes())
+    return any(operator_of(node).is_random for node in model.graph.all_nodes())
 
 
 def subgraphs_of(node: ir.Node) -> list[ir.Graph]:

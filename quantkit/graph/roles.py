@@ -12,6 +12,7 @@ from quantkit.graph.nodes import (
     is_constant,
     only_moves_values,
     op,
+    operator_of,
     optional_input,
     other_input,
     rank_of,
@@ -19,13 +20,7 @@ from quantkit.graph.nodes import (
     scalar_of,
     sole_reader,
 )
-
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization", "GlobalAveragePool", "AveragePool", "MaxPool")
-_CHANNELS_LAST = ("MatMul", "Gemm", "LayerNormalization")
-_KEEPS_AXES = frozenset({
-    "Add", "Sub", "Mul", "Div", "Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "Tanh", "Concat",
-    "Split", "Slice", "Pad", "Resize", "Identity", "Dropout", "Cast", "ReduceMean",
-})  # fmt: skip
+from quantkit.graph.operators import Channels, Family
 
 # The curve's name and the bounds that its input is clipped to first: the fields of numerics' Response.
 ResponseSpec = tuple[str, float, float]
@@ -37,12 +32,13 @@ def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
     axes: dict[ir.Value, int] = {}
     for node in model.graph.all_nodes():
         known = next((axes[value] for value in node.inputs if value in axes), None)
-        if op(node) in _CHANNELS_FIRST or op(node) in _CHANNELS_LAST:
-            known = 1 if op(node) in _CHANNELS_FIRST else -1
-            if op(node) in ("Conv", "MatMul", "Gemm"):
-                axes[input_of(node)] = known
-        elif op(node) not in _KEEPS_AXES:
+        row = operator_of(node)
+        if row.channels is None:
             continue
+        if row.channels is not Channels.AS_INPUT:
+            known = 1 if row.channels is Channels.FIRST else -1
+            if row.family in (Family.CONVOLUTION, Family.MATRIX):
+                axes[input_of(node)] = known
         if known is not None:
             axes |= dict.fromkeys(node.outputs, known)
     return axes
@@ -89,8 +85,7 @@ def _response_of(node: ir.Node, value: ir.Value) -> ResponseSpec:
     if op(node) == "HardSigmoid" and (alpha := attribute(node, "alpha", 0.2)) > 0:
         beta = attribute(node, "beta", 0.5)
         return "linear", -beta / alpha, (1 - beta) / alpha
-    curves = {"Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hardswish", "Gelu": "gelu", "FastGelu": "gelu"}
-    return curves.get(op(node), "linear"), *LINEAR[1:]
+    return operator_of(node).curve or "linear", *LINEAR[1:]
 
 
 def _self_gated(value: ir.Value, nodes: list[ir.Node]) -> str | None:

@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.core.atomic import drafting, locked
+from quantkit.core.ledger import is_input
 from quantkit.core.protos import reference, serialised
 from quantkit.graph.nodes import array_of, bytes_of
 
@@ -40,7 +40,7 @@ def saved_size(model: ir.Model) -> int:
     return int(serialised(model, stored).ByteSize()) + sum(tensor.nbytes for tensor in stored.values())
 
 
-def save(model: ir.Model, path: Path, side_file: bool = False, protected: Iterable[Path] = ()) -> int:
+def save(model: ir.Model, path: Path, side_file: bool = False) -> int:
     """Write the model, and remove the side file of the one that it replaces. Returns the bytes written."""
     if not (side_file or weight_bytes(model) > _LARGEST_SINGLE_FILE) or not _side_values(model):
         content = to_proto(model).SerializeToString()
@@ -49,7 +49,7 @@ def save(model: ir.Model, path: Path, side_file: bool = False, protected: Iterab
             draft.flush()
             with locked(path.parent):
                 draft.publish(path)
-                _remove_side_files(path, protected)
+                _remove_side_files(path, None)
         return len(content)
     with drafting(path) as weights, drafting(path) as graph:
         offsets, digest = _write_weights(model, weights.file)
@@ -67,7 +67,7 @@ def save(model: ir.Model, path: Path, side_file: bool = False, protected: Iterab
             finally:
                 if is_new and not graph.is_published:
                     side.unlink(missing_ok=True)
-            _remove_side_files(path, (side, *protected))
+            _remove_side_files(path, side)
     return size
 
 
@@ -95,11 +95,11 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
     return offsets, digest.hexdigest()[:_HASH_DIGITS]
 
 
-def _remove_side_files(path: Path, keep: Iterable[Path]) -> None:
-    kept = {file.resolve() for file in keep}
+def _remove_side_files(path: Path, keep: Path | None) -> None:
     for file in path.parent.glob(f"{glob.escape(path.name)}.*.data"):
         if (
             re.fullmatch(rf"\.[0-9a-f]{{{_HASH_DIGITS}}}\.data", file.name[len(path.name) :])
-            and file.resolve() not in kept
+            and file != keep
+            and not is_input(file)
         ):
             file.unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 """One form for the many ways of writing the same graph: sorted, inlined, named, with constants in the main graph."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
+from onnx_ir.passes import common
 
 from quantkit.graph.editor import Editor, Names, remove, set_constant
 from quantkit.graph.nodes import all_values, name_of, op
@@ -14,17 +14,14 @@ def tidy(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, _OLDEST_IR)
     model.opset_imports.setdefault("", 13)
     model.graph.name = model.graph.name or "main"
-    for graph in model.graphs():
-        given = [value for value in graph.inputs if not value.is_initializer()]
-        graph.inputs.clear()
-        graph.inputs.extend(given)
+    common.RemoveInitializersFromInputsPass()(model)
     if model.functions:
         domains = {domain for domain, _, _ in model.functions}
-        InlinePass()(model)
-        RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
+        common.InlinePass()(model)
+        common.RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
         for domain in domains - {node.domain for node in model.graph.all_nodes()} - {""}:
             model.opset_imports.pop(domain, None)
-    model.graph.sort()
+    common.TopologicalSortPass()(model)
     name_everything(model)
     lift_constants(model)
 
@@ -47,6 +44,7 @@ def name_everything(model: ir.Model) -> None:
 
 
 def lift_constants(model: ir.Model) -> None:
+    """onnx-ir's passes for this leave out a constant that is an output, and fingerprints rest on this form."""
     editor = Editor(model)
     for graph in list(model.graphs()):
         for node in list(graph):

@@ -5,22 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.graph.nodes import attribute, dims, input_of, is_constant, op, optional_input
+from quantkit.graph.nodes import HELPER, attribute, dims, input_of, is_constant, op, operator_of, optional_input
+from quantkit.graph.operators import Family, microsoft
 
-# Operator: (its family, the input that holds its weights, whether it computes on integers).
-_KINDS = {
-    "Conv": ("Conv", 1, False), "FusedConv": ("Conv", 1, False),
-    "ConvInteger": ("Conv", 1, True), "QLinearConv": ("Conv", 3, True),
-    "ConvTranspose": ("ConvTranspose", 1, False), "QLinearConvTranspose": ("ConvTranspose", 3, True),
-    "MatMul": ("MatMul", 1, False), "FusedMatMul": ("MatMul", 1, False),
-    "Gemm": ("MatMul", 1, False), "FusedGemm": ("MatMul", 1, False),
-    "MatMulInteger": ("MatMul", 1, True), "MatMulIntegerToFloat": ("MatMul", 1, True),
-    "DynamicQuantizeMatMul": ("MatMul", 1, True), "MatMulNBits": ("MatMul", 1, True),
-    "QLinearMatMul": ("MatMul", 3, True), "QGemm": ("MatMul", 3, True),
-    "LSTM": ("recurrent", 1, False), "GRU": ("recurrent", 1, False), "RNN": ("recurrent", 1, False),
-    "DynamicQuantizeLSTM": ("recurrent", 1, True),
-    "Attention": ("Attention", 1, False), "QAttention": ("Attention", 1, True),
-}  # fmt: skip
 _WRAPPERS = ("DequantizeLinear", "QuantizeLinear", "Cast", "Identity", "Transpose", "Reshape", "Mul", "Sub")
 
 
@@ -29,7 +16,7 @@ class Product:
     """A node that multiplies and accumulates."""
 
     node: ir.Node
-    family: str
+    family: Family
     slot: int
     integer: bool
     # The constant behind its weights, or None where both operands are computed.
@@ -46,13 +33,20 @@ class Product:
 def find_products(model: ir.Model) -> list[Product]:
     products = []
     for node in model.graph.all_nodes():
-        if op(node) in _KINDS and (op(node) != "Attention" or node.domain):
-            family, slot, integer = _KINDS[op(node)]
+        row = operator_of(node)
+        if row.family not in (None, Family.TABLE):
+            assert row.family is not None
+            family, slot, integer = row.family, row.weights[0], row.computes_on_integers
             weight, wrappers = constant_behind(input_of(node, slot))
-            if weight is None and family == "MatMul":
+            if weight is None and family is Family.MATRIX:
                 weight, wrappers = constant_behind(input_of(node))
             products.append(Product(node, family, slot, integer, weight, wrappers))
     return products
+
+
+def users_products(model: ir.Model) -> list[Product]:
+    """Without those that quantkit added."""
+    return [product for product in find_products(model) if product.node.doc_string != HELPER]
 
 
 def constant_behind(value: ir.Value) -> tuple[ir.Value | None, tuple[str, ...]]:
@@ -72,14 +66,14 @@ def macs(product: Product, source: tuple[int, ...], weight: tuple[int, ...], out
     """Multiply-accumulates of one run, from the shapes that the node saw."""
     node = product.node
     match product.family:
-        case "Conv":
+        case Family.CONVOLUTION:
             # With one weight a channel it only scales, as a Mul does, and sums nothing.
             return math.prod(output) * math.prod(weight[1:]) if math.prod(weight[1:]) > 1 or source[1] == 1 else 0
-        case "ConvTranspose":
+        case Family.TRANSPOSED_CONVOLUTION:
             return math.prod(source) * math.prod(weight[1:])
-        case "MatMul":
+        case Family.MATRIX:
             return math.prod(output) * source[-2 if attribute(node, "transA") else -1]
-        case "recurrent":
+        case Family.RECURRENT:
             rows = math.prod(weight) // source[-1]
             hidden = attribute(node, "hidden_size", output[-1])
             return int(math.prod(source[:-1]) * rows * (source[-1] + hidden))
@@ -89,10 +83,10 @@ def macs(product: Product, source: tuple[int, ...], weight: tuple[int, ...], out
 def parameter_count(product: Product) -> int:
     if product.weight is None:
         return 0
-    if product.family == "Conv" and math.prod(dims(product.weight)) == attribute(product.node, "group", 1):
+    if product.family is Family.CONVOLUTION and math.prod(dims(product.weight)) == attribute(product.node, "group", 1):
         return 0  # a scale for each channel, as a BatchNorm has
-    if op(product.node) == "MatMulNBits":
+    if op(product.node) == microsoft("MatMulNBits"):
         return int(attribute(product.node, "K") * attribute(product.node, "N"))
-    second = optional_input(product.node, 2) if product.family == "recurrent" else None
+    second = optional_input(product.node, 2) if product.family is Family.RECURRENT else None
     recurrence = constant_behind(second)[0] if second else None
     return sum(math.prod(dims(value)) for value in (product.weight, recurrence) if value is not None)

@@ -1,11 +1,13 @@
 """How closely one output follows the float model's, pooled over samples in constant memory."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from quantkit.core.types import Array, Report
+from quantkit.core.types import Array
+from quantkit.results.verdict import OutputFigures, WorstSlice
 
 # JSON has no infinity, so an exact match reads as this.
 EXACT_DB = 200.0
@@ -14,6 +16,8 @@ _MOST_SLICES = 2048
 _FEWEST_SLICE_VALUES = 64
 # A slice whose peak is below both is as good as zero, like the score of a class that never appears.
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.02, 1e-3
+# A slice has collapsed if it is lost in this share of the runs, and had a peak of this size, or this share of the top.
+_MOSTLY, _CLEAR = 0.75, 0.25
 # The runtime's float-minimum masks say nothing by their size.
 _LARGEST_SIGNAL = 1e15
 
@@ -30,9 +34,12 @@ class OutputFidelity:
     def __init__(self, name: str) -> None:
         self._name = name
         self._signal = self._noise = self._product = 0.0
-        self._new_non_finite = self._matching = self._total = 0
+        self._new_non_finite = self._matching = self._total = self._masked = 0
+        # NaN and +inf in the float model's own output, against which nothing can be measured.
+        self.float_non_finite = 0
         self._comparable = True
-        # By axis: each slice's signal, noise and peak. An axis whose size varies is dropped.
+        # By axis: each slice's signal, noise and peak, the runs in which it is lost, and the runs. An axis whose size
+        # varies is dropped.
         self._slices: dict[int, Array | None] = {}
 
     def add(self, expected: Any, actual: Any) -> None:
@@ -46,6 +53,8 @@ class OutputFidelity:
                 self._count(int(expected is None and actual is None), 1)
         elif expected.dtype.kind == "f" and expected.shape == actual.shape:
             self._add_floats(expected.astype(np.float32, copy=False), actual.astype(np.float32, copy=False))
+        elif expected.dtype.kind == "f" and (broken := _undefined(expected)):
+            self.float_non_finite += broken
         elif expected.shape == actual.shape:
             self._count(int((expected == actual).sum()), expected.size)
         else:
@@ -61,7 +70,12 @@ class OutputFidelity:
         size = np.abs(expected)
         if not (size.max() < _LARGEST_SIGNAL and np.abs(actual).max() < _LARGEST_SIGNAL):
             signal, broken = size < _LARGEST_SIGNAL, ~(np.abs(actual) < _LARGEST_SIGNAL)
+            self.float_non_finite += _undefined(expected)
             self._new_non_finite += int((signal & broken).sum())
+            self._masked += int((~signal).sum())
+            # Where float has a mask, so must the other.
+            if lost := int((~signal & ~(broken & (np.sign(actual) == np.sign(expected)))).sum()):
+                self._count(-lost, 0)
             expected, actual = np.where(signal, expected, 0), np.where(signal & ~broken, actual, 0)
             size = np.abs(expected)
         error = actual - expected
@@ -72,45 +86,45 @@ class OutputFidelity:
         self._noise += float(powers[1].sum(dtype=np.float64))
         self._product += float((expected * error).sum(dtype=np.float64))
         for axis in range(1, expected.ndim):
-            known = self._slices.get(axis, np.zeros((3, expected.shape[axis])))
+            known = self._slices.get(axis, np.zeros((5, expected.shape[axis])))
             if known is None or known.shape[1] != expected.shape[axis] or not 1 < known.shape[1] <= _MOST_SLICES:
                 self._slices[axis] = None
                 continue
             others = tuple(other for other in range(expected.ndim) if other != axis)
-            known[:2] += [power.sum(others) for power in powers]
+            own_signal, own_noise = (power.sum(others) for power in powers)
+            known[[0, 1, 3, 4]] += [own_signal, own_noise, 2 * own_noise > own_signal, np.ones_like(own_noise)]
             known[2] = np.maximum(known[2], size.max(others))
             self._slices[axis] = known
 
-    def report(self) -> Report:
-        report: Report = {
-            "name": self._name,
-            "sqnr_db": None,
-            "cosine": None,
-            "worst_slice": None,
-            "match_percent": None,
-        }
+    def figures(self) -> OutputFigures:
+        counts = OutputFigures(self._name, new_non_finite=self._new_non_finite, float_non_finite=self.float_non_finite)
+        if self.float_non_finite or not self._total or (self._comparable and self._masked == self._total):
+            return counts
         if not self._comparable:
-            report["match_percent"] = 100 * self._matching / self._total if self._total else 100.0
-        else:
-            energy = self._signal * (self._signal + 2 * self._product + self._noise)
-            report["sqnr_db"] = decibels(self._signal, self._noise)
-            report["cosine"] = (
-                (self._signal + self._product) / math.sqrt(energy) if energy > 0 else float(self._noise == 0)
-            )
-            report["worst_slice"] = self._worst_slice()
-        return report | {"new_non_finite": self._new_non_finite}
+            return replace(counts, match_percent=100 * self._matching / self._total)
+        energy = self._signal * (self._signal + 2 * self._product + self._noise)
+        cosine = (self._signal + self._product) / math.sqrt(energy) if energy > 0 else float(self._noise == 0)
+        sqnr = -EXACT_DB if self._new_non_finite else decibels(self._signal, self._noise)
+        return replace(counts, sqnr_db=sqnr, cosine=cosine, worst_slice=self._worst_slice())
 
-    def _worst_slice(self) -> Report | None:
+    def _worst_slice(self) -> WorstSlice | None:
         found = []
         for axis, sums in self._slices.items():
             if sums is None or self._total < _FEWEST_SLICE_VALUES * sums.shape[1]:
                 continue
-            signal, noise, peak = sums
+            signal, noise, peak, lost, runs = sums
             telling = np.flatnonzero((peak > min(_NEGLIGIBLE, _NEGLIGIBLE_SHARE * peak.max())) & (signal > 0))
+            collapsed = (lost >= _MOSTLY * runs) & (2 * noise > signal) & (peak >= min(_CLEAR, _CLEAR * peak.max()))
+            if collapsed[telling].any():
+                telling = telling[collapsed[telling]]
             if telling.size:
                 index = int(telling[np.argmax(noise[telling] / signal[telling])])
-                found.append({"axis": axis, "index": index, "sqnr_db": decibels(signal[index], noise[index])})
-        return min(found, key=lambda each: each["sqnr_db"], default=None)
+                found.append(WorstSlice(axis, index, decibels(signal[index], noise[index]), bool(collapsed[index])))
+        return min(found, key=lambda each: (not each.collapsed, each.sqnr_db), default=None)
+
+
+def _undefined(values: Array) -> int:
+    return int((np.isnan(values) | np.isposinf(values)).sum())
 
 
 def _shared_rows(expected: Array, actual: Array) -> int:

@@ -12,7 +12,8 @@ import numpy as np
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import track
 from quantkit.core.parallel import usable_cores
-from quantkit.core.types import Array, Feed, Report
+from quantkit.core.types import Array, Feed
+from quantkit.results.timings import Machine, Timing
 from quantkit.runtime.providers import RUNTIME_VERSION, Runtime
 from quantkit.runtime.session import Session, Settings
 
@@ -37,21 +38,16 @@ def time_in_turns(models: Sequence[Sequence[Callable[[], object]]], runs: int, w
     return times
 
 
-def summarise(times: Array, batches: Sequence[int]) -> list[Report]:
+def summarise(times: Array, batches: Sequence[int]) -> list[Timing]:
     """Each model's figures. A speed-up's 95% interval comes from resampling whole turns."""
     resampled = np.random.default_rng(0).integers(len(times), size=(1000, len(times)))
     first = np.median(times[resampled, 0], axis=1)
     rows = []
     for own, batch in zip(times.T, batches, strict=True):
         median, p90, p99 = map(float, np.percentile(own, [50, 90, 99]))
-        rows.append({
-            "median_ms": median,
-            "p90_ms": p90,
-            "p99_ms": p99,
-            "samples_per_second": 1000 * batch / float(own.mean()),
-            "speedup": float(np.median(times[:, 0])) / median,
-            "speedup_interval": np.percentile(first / np.median(own[resampled], axis=1), [2.5, 97.5]).tolist(),
-        })  # fmt: skip
+        low, high = map(float, np.percentile(first / np.median(own[resampled], axis=1), [2.5, 97.5]))
+        speedup = float(np.median(times[:, 0])) / median
+        rows.append(Timing(median, p90, p99, 1000 * batch / float(own.mean()), speedup, (low, high)))
     return rows
 
 
@@ -72,17 +68,13 @@ def time_by_operator(path: Path, label: str, runtime: Runtime, feed: Feed) -> di
     return {kind: total / 1000 / _PROFILED_RUNS for kind, total in spent.most_common()}
 
 
-def machine() -> Report:
-    """The CPU's int8 features are None where the system does not list them."""
+def machine() -> Machine:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     flags = (facts.get("flags") or facts.get("Features") or "").split()
-    return {
-        "cpu": facts.get("model name") or platform.processor() or platform.machine(),
-        "cores": usable_cores(),
-        "int8_features": [name for name in _INT8_FEATURES if name in flags] if flags else None,
-        "onnxruntime": RUNTIME_VERSION,
-    }
+    cpu = facts.get("model name") or platform.processor() or platform.machine()
+    features = [name for name in _INT8_FEATURES if name in flags] if flags else None
+    return Machine(cpu, usable_cores(), features, RUNTIME_VERSION)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import track
-from quantkit.core.types import Array, Feed, Range, Report
+from quantkit.core.types import Array, Feed, Range
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
@@ -32,6 +32,7 @@ from quantkit.graph.segments import segment
 from quantkit.graph.taps import Taps
 from quantkit.measure.fidelity import decibels
 from quantkit.numerics.responses import Response
+from quantkit.results.models import LayerError, TensorHistogram
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import SIMULATED, Settings
@@ -39,6 +40,7 @@ from quantkit.runtime.session import SIMULATED, Settings
 # An equalised tensor comes first: its old name may have gone to a copy that only a gate reads.
 _SUFFIXES = ("_equalized", "_equalized_quantized", "", "_smoothed", "_quantized")
 _HISTOGRAM_BINS = 96
+_FEWEST_POINTS = 4
 
 
 @dataclass
@@ -59,9 +61,21 @@ class _Match:
     def learn(self, expected: Array, actual: Array) -> None:
         x = self._channels(np.clip(expected, *Response(*response_to(self.original)).live_range))
         y = self._channels(actual)
-        # Clipped peaks would bend the line.
-        inside = y < y.max()
+        # Clipped peaks would bend the line. A single largest value is no sign of clipping.
+        top = (
+            self.grid[1] * (1 - 1e-6)
+            if self.grid
+            else np.iinfo(actual.dtype).max
+            if actual.dtype.kind in "iu"
+            else np.inf
+        )
+        inside = y < top
         self.moments = self.moments + np.array([(inside * part).sum(1) for part in (1, x, y, y * y, x * y)])
+
+    @property
+    def is_known(self) -> bool:
+        """Whether there were enough values to fit its line to; through two, any line fits."""
+        return not self.needs_fit or (isinstance(self.moments, np.ndarray) and self.moments[0].max() >= _FEWEST_POINTS)
 
     def restored(self, actual: Array) -> Array:
         """The counterpart on the float tensor's scale. Before its grid, it may lack the Relu that the grid does."""
@@ -84,7 +98,7 @@ class _Probe:
     sums: Array = field(default_factory=lambda: np.zeros(4))
 
 
-def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed], runtime: Runtime) -> list[Report]:
+def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed], runtime: Runtime) -> list[LayerError]:
     """An entry for each weighted layer of the main graph that the quantized model has a counterpart of."""
     quantized = quantized.clone()
     probes = _probes(original, quantized)
@@ -112,7 +126,7 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
         open_session(segment(original, probe.nodes, [probe.result.original]), runtime, "a layer", settings)
         for probe in probes
     ]
-    histograms: dict[int, Report | None] = {}
+    histograms: dict[int, TensorHistogram | None] = {}
     for feed in track(feeds, "Comparing layers", len(feeds)):
         expected, actual = exact.run(feed), rounded.run(feed)
         for index, (probe, session) in enumerate(zip(probes, sessions, strict=True)):
@@ -132,15 +146,15 @@ def layer_errors(original: ir.Model, quantized: ir.Model, feeds: Sequence[Feed],
                 ]
             histograms[index] = _histogram(probe, expected, actual, histograms.get(index))
     return [
-        {
-            "name": name_of(probe.layer.node),
-            "op": probe.layer.node.op_type,
-            "accumulated_db": decibels(*probe.sums[:2]),
-            "own_db": decibels(*probe.sums[2:]) if probe.source else None,
-            "histogram": histograms[index],
-        }
+        LayerError(
+            name_of(probe.layer.node),
+            probe.layer.node.op_type,
+            decibels(*probe.sums[:2]),
+            decibels(*probe.sums[2:]) if probe.source and probe.source.is_known else None,
+            histograms[index],
+        )
         for index, probe in enumerate(probes)
-        if index in histograms
+        if index in histograms and probe.result.is_known
     ]
 
 
@@ -189,8 +203,8 @@ def _match(editor: Editor, original: ir.Value, axis: int, values: dict[str, ir.V
 
 
 def _histogram(
-    probe: _Probe, expected: dict[str, list[Array]], actual: dict[str, list[Array]], so_far: Report | None
-) -> Report | None:
+    probe: _Probe, expected: dict[str, list[Array]], actual: dict[str, list[Array]], so_far: TensorHistogram | None
+) -> TensorHistogram | None:
     """The values that meet the layer's output grid, or else its input grid, and the range that the grid covers."""
     for match in (probe.result, probe.source):
         if match is None:
@@ -208,7 +222,7 @@ def _histogram(
         margin = 0.3 * (grid[1] - grid[0])
         span = grid[0] - margin, grid[1] + margin
         counts = np.histogram(np.clip(values[np.isfinite(values)], *span), _HISTOGRAM_BINS, span)[0] + (
-            so_far["counts"] if so_far else 0
+            np.array(so_far.counts) if so_far else 0
         )
-        return {"tensor": match.raw, "span": list(span), "range": list(grid), "counts": counts.tolist()}
+        return TensorHistogram(match.raw, span, grid, counts.tolist())
     return None

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from quantkit.core.types import Report
 from quantkit.core.wording import decibel_text
+from quantkit.results.models import LayerError, TensorHistogram
 
 _TOP_DB = 60
 
 
-def depth_chart(layers: Sequence[Report]) -> str:
+def depth_chart(layers: Sequence[LayerError]) -> str:
     """Each layer's own SQNR as a dot, and the accumulated SQNR as a line."""
     width, height, left, top, bottom = 880, 260, 48, 10, 28
-    figures = [each for layer in layers for each in (layer["own_db"], layer["accumulated_db"]) if each is not None]
+    figures = [each for layer in layers for each in (layer.own_db, layer.accumulated_db) if each is not None]
     floor = max(min(10 * math.floor(min(figures) / 10), _TOP_DB - 20), -20)
 
     def x(index: int) -> float:
@@ -27,26 +27,26 @@ def depth_chart(layers: Sequence[Report]) -> str:
         f'<text x="{left - 6}" y="{y(level) + 4:.1f}" text-anchor="end">{level} dB</text>'
         for level in range(floor, _TOP_DB + 1, 10)
     ]
-    points = " ".join(f"{x(index):.1f},{y(layer['accumulated_db']):.1f}" for index, layer in enumerate(layers))
+    points = " ".join(f"{x(index):.1f},{y(layer.accumulated_db):.1f}" for index, layer in enumerate(layers))
     parts.append(f'<polyline class="accumulated" points="{points}"/>')
     for index, layer in enumerate(layers):
         title = escape(
-            f"{layer['name']}: own {decibel_text(layer['own_db'])}, accumulated {decibel_text(layer['accumulated_db'])}"
+            f"{layer.name}: own {decibel_text(layer.own_db)}, accumulated {decibel_text(layer.accumulated_db)}"
         )
-        for key, kind, radius in (("accumulated_db", "step", 2), ("own_db", "own", 3.5)):
-            if layer[key] is not None:
-                place = f'cx="{x(index):.1f}" cy="{y(layer[key]):.1f}"'
+        for figure, kind, radius in ((layer.accumulated_db, "step", 2), (layer.own_db, "own", 3.5)):
+            if figure is not None:
+                place = f'cx="{x(index):.1f}" cy="{y(figure):.1f}"'
                 parts.append(f'<circle class="{kind}" {place} r="{radius}"><title>{title}</title></circle>')
     parts.append(f'<text x="{left}" y="{height - 6}">first layer</text>')
     parts.append(f'<text x="{width}" y="{height - 6}" text-anchor="end">last layer</text>')
     return _svg(width, height, "SQNR of each layer along the network", parts)
 
 
-def histogram_chart(histogram: Report) -> str:
+def histogram_chart(histogram: TensorHistogram) -> str:
     """Counts on a log scale, over a band that is the grid's range."""
     width, height, base = 280, 120, 100
-    (start, stop), counts = histogram["span"], histogram["counts"]
-    low, high = (width * (bound - start) / (stop - start) for bound in histogram["range"])
+    (start, stop), counts = histogram.span, histogram.counts
+    low, high = (width * (bound - start) / (stop - start) for bound in histogram.range)
     step, tallest = width / len(counts), math.log1p(max(max(counts), 1))
     parts = [f'<rect class="range" x="{low:.1f}" width="{high - low:.1f}" height="{base}"/>']
     for index, count in enumerate(counts):
@@ -55,7 +55,7 @@ def histogram_chart(histogram: Report) -> str:
         if count:
             box = f'x="{index * step:.1f}" y="{base - bar:.1f}" width="{step - 0.4:.1f}" height="{bar:.1f}"'
             parts.append(f'<rect class="{kind}" {box}/>')
-    for place, bound in zip((low, high), histogram["range"], strict=True):
+    for place, bound in zip((low, high), histogram.range, strict=True):
         parts.append(f'<line class="bound" x1="{place:.1f}" x2="{place:.1f}" y2="{base + 4}"/>')
         parts.append(f'<text x="{place:.1f}" y="{height - 3}" text-anchor="middle">{bound:.3g}</text>')
     return _svg(width, height, "Histogram with the chosen range", parts)

@@ -1,42 +1,43 @@
 """The report as one HTML page, with no script and nothing to fetch. Every text from a report is escaped."""
 
+import difflib
+import shlex
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
-from quantkit.core.types import Report
 from quantkit.core.version import VERSION
-from quantkit.core.wording import (
-    METRIC_NAMES,
-    agreement_text,
-    by_reason,
-    counted,
-    decibel_text,
-    interval_text,
-    milliseconds_text,
-    output_cells,
-    size_text,
-)
+from quantkit.core.wording import counted, decibel_text, milliseconds_text, size_text
 from quantkit.page.charts import depth_chart, histogram_chart
+from quantkit.page.content import Page
+from quantkit.results.models import Compared, Quantized
+from quantkit.results.verdict import Basis
+from quantkit.results.wording import (
+    agreement_text,
+    basis_text,
+    by_reason,
+    gate_figure,
+    output_cells,
+    score_tables,
+    task_text,
+)
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _HISTOGRAMS, _NAMES_SHOWN = 6, 12
 
 
-def render_page(report: Report) -> str:
-    style = files(__package__).joinpath("style.css").read_text()
-    machine = report["machine"]
-    cores = counted(machine["cores"], "core")
-    footer = f"quantkit {VERSION}, onnxruntime {machine['onnxruntime']}, {machine['cpu']}, {cores}"
-    sections = (_verdict, _cards, _accuracy, _depth, _histograms, _floats, _pictures)
+def render_page(page: Page) -> str:
+    style, machine = files(__package__).joinpath("style.css").read_text(), page.machine
+    footer = f"quantkit {VERSION}, onnxruntime {machine.onnxruntime}, {machine.cpu}, {counted(machine.cores, 'core')}"
+    sections = (_verdict, _cards, _accuracy, _advice, _changes, _depth, _histograms, _floats, _pictures)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>quantkit: {escape(PurePath(report['model']).name)}</title><style>{style}</style></head><body>\n"
-        + "\n".join(section(report) for section in sections)
+        f"<title>quantkit: {escape(PurePath(page.model).name)}</title><style>{style}</style></head><body>\n"
+        + "\n".join(section(page) for section in sections)
         + f"\n<footer>{escape(footer)}</footer></body></html>\n"
     )
 
@@ -53,118 +54,145 @@ def _section(title: str, lead: str, body: str) -> str:
     return f'<h2>{title}</h2><p class="soft">{escape(lead)}</p>{body}'
 
 
-def _verdict(report: Report) -> str:
-    check, problems = report["check"], list(dict.fromkeys([*report["failures"], *report["ruined"]]))
+def _image(content: bytes) -> str:
+    return f'<img alt="" src="data:image/jpeg;base64,{b64encode(content).decode()}">'
+
+
+def _verdict(page: Page) -> str:
+    verdict = page.result.verdict
+    check, problems = verdict.check, list(dict.fromkeys([*verdict.failures, *verdict.ruined]))
     if problems:
-        mood, title = "bad", "Ruined" if report["ruined"] else "Gate missed"
-    elif check["kind"] != "real":
+        mood, title = "bad", "Ruined" if verdict.ruined else "Gate missed"
+    elif check.kind is not Basis.REAL or (check.sqnr_db is None and check.agreement is None):
         mood, title = "", "Accuracy not measured"
     else:
-        mood, title = "good", "Gates met" if report["gates"] else "Checked against float"
-    names = " against ".join(PurePath(report[key]).name for key in ("quantized_model", "model") if key in report)
+        mood, title = "good", "Gates met" if verdict.gates else "Checked against float"
+    names = PurePath(page.model).name
+    if isinstance(page.result, Compared):
+        names = f"{PurePath(page.result.quantized_model).name} against {names}"
     basis = (
-        f"compared on {counted(check['samples'], 'sample')}"
-        if check["kind"] == "real"
+        f"compared on {basis_text(check)}. Task: {task_text(check)}"
+        if check.kind is Basis.REAL
         else "no real samples were given"
     )
-    met = [
-        f"--{gate['gate']} {gate['least']:g} is met, with {gate['value']:.2f}"
-        for gate in report["gates"]
-        if gate["passed"]
-    ]
-    items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *report["warnings"]))
+    met = [f"--{gate.gate} {gate.limit:g} is met, with {gate_figure(gate)}" for gate in verdict.gates if gate.passed]
+    items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *page.warnings))
     listing = f"<ul>{items}</ul>" if items else ""
-    return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {basis}.</p>{listing}</header>'
+    return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {escape(basis)}.</p>{listing}</header>'
 
 
-def _cards(report: Report) -> str:
-    before, after, check = report["bytes"]["float"], report["bytes"]["quantized"], report["check"]
-    cards = [("Size", size_text(after), f"{after / before:.0%} of {size_text(before)}")]
-    if speed := report["speed"]:
-        times = " to ".join(milliseconds_text(each["median_ms"]) for each in speed)
+def _cards(page: Page) -> str:
+    sizes, check = page.result.bytes, page.result.verdict.check
+    cards = [("Size", size_text(sizes.quantized), f"{sizes.quantized / sizes.float:.0%} of {size_text(sizes.float)}")]
+    if speed := page.speed:
+        times = " to ".join(milliseconds_text(each.median_ms) for each in (speed.float, speed.quantized))
         cards.append(
-            (
-                "Speed",
-                f"{speed[1]['speedup']:.2f}x",
-                f"{times} ms here{', not on the target' if check['simulated'] else ''}",
-            )
+            ("Speed", f"{speed.quantized.speedup:.2f}x", f"{times} ms here{', not on the target' * check.simulated}")
         )
-    if check["sqnr_db"] is not None:
-        cards.append(("SQNR", decibel_text(check["sqnr_db"]), "of the worst output"))
-    if (agreement := check["agreement"]) and agreement["percent"] is not None:
-        figure, _, meaning = agreement_text(agreement).partition(" ")
+    if check.sqnr_db is not None:
+        cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
+    if check.agreement and check.agreement.percent is not None:
+        figure, _, meaning = agreement_text(check.agreement).partition(" ")
         cards.append(("Agreement", figure, meaning))
-    if kernels := report["integer_kernels"]:
-        cards.append(("Integer kernels", f"{kernels['integer']} of {kernels['weighted']}", "weighted nodes"))
-    return (
-        '<div class="cards">'
-        + "".join(f'<div>{name}<b>{figure}</b><span class="soft">{note}</span></div>' for name, figure, note in cards)
-        + "</div>"
-    )
+    if kernels := page.result.integer_kernels:
+        cards.append(("Integer kernels", f"{kernels.integer} of {kernels.weighted}", "weighted nodes"))
+    shown = "".join(f'<div>{name}<b>{figure}</b><span class="soft">{note}</span></div>' for name, figure, note in cards)
+    return f'<div class="cards">{shown}</div>'
 
 
-def _accuracy(report: Report) -> str:
-    outputs = report["check"]["outputs"]
+def _accuracy(page: Page) -> str:
+    verdict = page.result.verdict
+    outputs = verdict.check.outputs
     tables = [_table(("Output", "SQNR", "Cosine", "Worst slice"), map(output_cells, outputs))] if outputs else []
-    if accuracy := report.get("accuracy"):
-        rows = (
-            (METRIC_NAMES[name], *(interval_text(side[name]) for side in accuracy.values()))
-            for name in accuracy["float"]
-        )
-        tables.append(_table(("Accuracy", "Float (95% interval)", "Quantized"), rows))
-    if metrics := report.get("metrics"):
-        rows = (
-            (name, *(f"{side.get(name, float('nan')):.6g}" for side in metrics.values())) for name in metrics["float"]
-        )
-        tables.append(_table(("Metric", "Float", "Quantized"), rows))
-    return "".join(tables)
+    return "".join([*tables, *(_table(*each) for each in score_tables(verdict))])
 
 
-def _depth(report: Report) -> str:
+def _advice(page: Page) -> str:
+    result = page.result
+    steps = [
+        (shlex.join(each.flags), each.why) for each in (result.advice if isinstance(result, Compared) else None) or ()
+    ]
+    if not steps and not result.verdict.remedy:
+        return ""
+    lead = f"{result.verdict.remedy or 'These are flags of quantize-static, most promising first'}."
+    return _section("What to try", lead, _table(("Flags", "Why"), steps) if steps else "")
+
+
+def _changes(page: Page) -> str:
+    rows = []
+    for each in page.changes:
+        before, after = each.answers.float, each.answers.quantized
+        answers = (
+            (_image(before), _image(after))
+            if isinstance(before, bytes) and isinstance(after, bytes)
+            else _marked(str(before), str(after))
+        )
+        shown = _image(each.picture) if each.picture else escape(each.text)
+        sample = f'<span class="soft">{escape(each.name)}</span><br>{shown}'
+        rows.append("".join(f"<td>{cell}</td>" for cell in (sample, *answers)))
+    body = "".join(f"<tr>{row}</tr>" for row in ("<th>Sample</th><th>Float</th><th>Quantized</th>", *rows))
+    lead = "The samples whose answers moved furthest from float's, worst first."
+    return _section("What changed most", lead, f'<table class="changes">{body}</table>') if rows else ""
+
+
+def _marked(before: str, after: str) -> tuple[str, str]:
+    """Both texts as HTML, with what differs marked."""
+    sides = ["", ""]
+    for change, *spans in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
+        for side, part in enumerate((before[spans[0] : spans[1]], after[spans[2] : spans[3]])):
+            sides[side] += escape(part) if change == "equal" or not part else f"<mark>{escape(part)}</mark>"
+    return sides[0], sides[1]
+
+
+def _depth(page: Page) -> str:
     lead = (
         "Higher is better. "
         "The blue line is the accumulated SQNR against the float model; orange dots are each layer's own."
     )
-    return _section("Error along the network", lead, depth_chart(report["layers"])) if report["layers"] else ""
+    return _section("Error along the network", lead, depth_chart(page.layers)) if page.layers else ""
 
 
-def _histograms(report: Report) -> str:
-    layers = [layer for layer in report["layers"] if layer["histogram"]]
-    layers.sort(key=lambda layer: layer["accumulated_db"] if layer["own_db"] is None else layer["own_db"])
-    figures = "".join(
-        f"<figure>{histogram_chart(layer['histogram'])}<figcaption><b>{decibel_text(layer['own_db'])}</b> "
-        f"{escape(layer['name'])}<br>{escape(layer['histogram']['tensor'])}</figcaption></figure>"
-        for layer in layers[:_HISTOGRAMS]
-    )
+def _histograms(page: Page) -> str:
+    worst = sorted(page.layers, key=lambda layer: layer.accumulated_db if layer.own_db is None else layer.own_db)
+    figures = [
+        f"<figure>{histogram_chart(layer.histogram)}<figcaption><b>{decibel_text(layer.own_db)}</b> "
+        f"{escape(layer.name)}<br>{escape(layer.histogram.tensor)}</figcaption></figure>"
+        for layer in worst
+        if layer.histogram
+    ]
     lead = (
         "The layers with the most error of their own. Counts are on a log scale; the dashed lines are the chosen "
         "range. Orange values are clipped, which is harmless where an activation is flat."
     )
-    return _section("The worst tensors", lead, f'<div class="figures">{figures}</div>') if figures else ""
+    return (
+        _section("The worst tensors", lead, f'<div class="figures">{"".join(figures[:_HISTOGRAMS])}</div>')
+        if figures
+        else ""
+    )
 
 
-def _floats(report: Report) -> str:
-    groups = by_reason(report.get("nodes") or report.get("float_kernels") or ())
+def _floats(page: Page) -> str:
+    result = page.result
+    groups = by_reason(result.float_kernels if isinstance(result, Compared) else result.plan.nodes)
     rows = [
         (reason, ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(more)} more" if (more := names[_NAMES_SHOWN:]) else ""))
         for reason, names in groups.items()
     ]
-    rows += [
-        (reason, f"{counted(count, 'node')} without weights")
-        for reason, count in report.get("other_float_nodes", {}).items()
-    ]
+    if isinstance(result, Quantized):
+        rows += [
+            (reason, f"{counted(count, 'node')} without weights")
+            for reason, count in result.plan.other_float_nodes.items()
+        ]
     lead = "These weighted nodes do not run on integers." if groups else "No weighted node stayed float."
     return _section("What stayed float", lead, _table(("Why", "Nodes"), rows) if rows else "")
 
 
-def _pictures(report: Report) -> str:
+def _pictures(page: Page) -> str:
     figures = "".join(
-        f'<figure><img alt="" src="data:image/jpeg;base64,{b64encode(content).decode()}">'
-        f"<figcaption>{escape(name)}</figcaption></figure>"
-        for name, content in report["pictures"]
+        f"<figure>{_image(content)}<figcaption>{escape(name)}</figcaption></figure>" for name, content in page.pictures
     )
     lead = (
-        f"Prepared by {report['preprocessing']}. Shown with the normalisation undone: "
+        f"Prepared by {page.preprocessing}. Shown with the normalisation undone: "
         "check the crop and the padding, and the numbers against your training code."
     )
     return (

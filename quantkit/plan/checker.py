@@ -1,7 +1,10 @@
 """Holding any model, whoever made it, to a target's rules."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -19,103 +22,121 @@ from quantkit.graph.nodes import (
     optional_input,
     rank_of,
 )
+from quantkit.graph.operators import Family
 from quantkit.graph.weighted import Product, constant_behind, find_products
 from quantkit.plan.targets import Target
+
+
+class Rule(Enum):
+    STATIC_SHAPES = "inputs must have static shapes, not {}"
+    OPERATOR = "{} cannot run"
+    CONSTANT_SCALES = "scales must be constants"
+    POSITIVE_SCALES = "scales must be positive and finite"
+    SYMMETRIC = "zero points must be zero"
+    EXPLICIT_AXIS = "a per-channel scale needs an explicit axis"
+    ONE_SCALE = "activations must have one scale"
+    NO_SCALARS = "a scalar cannot be quantized"
+    FLOAT_BIASES = "biases must stay float"
+    TYPES = "{} must be {}, not {}"
+    CONVOLUTION_RANK = "there is no integer {}-D convolution"
+    MATMUL_RANK = "there is no integer MatMul above rank {}"
+    SEVEN_BITS = "int8 weights must keep to 7 bits, or they saturate on x86 without VNNI"
+    PAIRS = "neighbouring int8 weights sum past 128, and saturate on x86 without VNNI"
 
 
 @dataclass(frozen=True)
 class Violation:
     where: str
-    rule: str
+    rule: Rule
+    details: tuple[object, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.rule.value.format(*self.details)
 
 
 def check_target(model: ir.Model, target: Target) -> list[Violation]:
     found = []
     for spec in input_specs(model) if target.static_shapes else ():
         if spec.shape is None or None in spec.shape:
-            found.append(Violation(spec.name, f"inputs must have static shapes, not {shape_text(spec.shape)}"))
+            found.append(Violation(spec.name, Rule.STATIC_SHAPES, (shape_text(spec.shape),)))
     for node in model.graph.all_nodes():
         if node.op_type.startswith(target.forbidden_ops):
-            found.append(Violation(name_of(node), f"{node.op_type} cannot run"))
+            found.append(Violation(name_of(node), Rule.OPERATOR, (node.op_type,)))
         elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
-            found += [Violation(name_of(node), rule) for rule in _grid_rules(node, target)]
+            found += _grid_violations(node, target)
     for product in find_products(model):
-        found += [Violation(name_of(product.node), rule) for rule in _kernel_rules(product, target)]
+        found += _kernel_violations(product, target)
     return found
 
 
-def _code_type(node: ir.Node) -> str | None:
+def _code_type(node: ir.Node) -> ir.DataType | None:
     zero_point = optional_input(node, 2)
     if zero_point is not None:
-        dtype = zero_point.dtype
-    elif op(node) == "QuantizeLinear":
-        dtype = ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8)
-    else:
-        dtype = input_of(node).dtype
-    return None if dtype is None else dtype.name.lower()
+        return zero_point.dtype
+    if op(node) == "QuantizeLinear":
+        return ir.DataType(attribute(node, "output_dtype") or ir.DataType.UINT8)
+    return input_of(node).dtype
 
 
-def _grid_rules(node: ir.Node, target: Target) -> Iterator[str]:
-    scale, zero_point, kind = input_of(node, 1), optional_input(node, 2), _code_type(node)
-    on_weights = constant_behind(input_of(node))[0] is not None
+def _grid_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
+    scale, zero_point, dtype = input_of(node, 1), optional_input(node, 2), _code_type(node)
+    on_weights, broken = constant_behind(input_of(node))[0] is not None, partial(Violation, name_of(node))
     if not is_constant(scale):
         if not target.dynamic_ops:
-            yield "scales must be constants"
+            yield broken(Rule.CONSTANT_SCALES)
         return
     scales = array_of(scale).astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
-        yield "scales must be positive and finite"
+        yield broken(Rule.POSITIVE_SCALES)
     if (
         target.symmetric
         and zero_point is not None
         and (not is_constant(zero_point) or array_of(zero_point).astype(np.float32).any())
     ):
-        yield "zero points must be zero"
+        yield broken(Rule.SYMMETRIC)
     if scales.size > 1 and target.explicit_axis and "axis" not in node.attributes:
-        yield "a per-channel scale needs an explicit axis"
-    if scales.size > 1 and not on_weights and not target.qoperator:
-        yield "activations must have one scale"
+        yield broken(Rule.EXPLICIT_AXIS)
+    if scales.size > 1 and not on_weights and not target.per_axis_activations:
+        yield broken(Rule.ONE_SCALE)
     if target.symmetric and rank_of(input_of(node)) == 0:
-        yield "a scalar cannot be quantized"
-    if kind == "int32":
+        yield broken(Rule.NO_SCALARS)
+    if dtype == ir.DataType.INT32:
         if not target.integer_bias:
-            yield "biases must stay float"
-    elif kind is not None and "float" not in kind and not (on_weights and kind.endswith("4")):
+            yield broken(Rule.FLOAT_BIASES)
+    elif dtype is not None and dtype.is_integer() and not (on_weights and dtype.bitwidth == 4):
         allowed = (*target.weight_types, *target.activation_types) if on_weights else target.activation_types
-        if kind not in allowed:
-            part = "weights" if on_weights else "activations"
-            yield f"{part} must be {' or '.join(dict.fromkeys(allowed))}, not {kind}"
+        if (name := dtype.name.lower()) not in allowed:
+            yield broken(
+                Rule.TYPES, ("weights" if on_weights else "activations", " or ".join(dict.fromkeys(allowed)), name)
+            )
 
 
-def _kernel_rules(product: Product, target: Target) -> Iterator[str]:
+def _kernel_violations(product: Product, target: Target) -> Iterator[Violation]:
     node, source = product.node, input_of(product.node).producer()
-    on_grid = source is not None and op(source) == "DequantizeLinear"
+    on_grid, broken = source is not None and op(source) == "DequantizeLinear", partial(Violation, name_of(node))
     if product.weight is None or not (product.integer or (on_grid and "DequantizeLinear" in product.wrappers)):
         return
     rank = len(dims(product.weight))
-    if product.family in ("Conv", "ConvTranspose") and rank not in target.conv_ranks:
-        yield f"there is no integer {rank - 2}-D convolution"
-    if (
-        product.family == "MatMul"
-        and target.largest_matmul_rank
-        and (rank_of(input_of(node)) or 0) > target.largest_matmul_rank
-    ):
-        yield f"there is no integer MatMul above rank {target.largest_matmul_rank}"
-    wide = source is not None and on_grid and (_code_type(source) or "").endswith("16")
+    if product.family in (Family.CONVOLUTION, Family.TRANSPOSED_CONVOLUTION) and rank not in target.conv_ranks:
+        yield broken(Rule.CONVOLUTION_RANK, (rank - 2,))
+    if product.family is Family.MATRIX and (rank_of(input_of(node)) or 0) > (target.largest_matmul_rank or math.inf):
+        yield broken(Rule.MATMUL_RANK, (target.largest_matmul_rank,))
+    wide = source is not None and on_grid and (_code_type(source) or ir.DataType.UINT8).bitwidth > 8
     if target.weight_limit != "full" and product.weight.dtype == ir.DataType.INT8 and not wide:
         codes = array_of(product.weight)
         if max(int(codes.max()), -int(codes.min())) <= 64:
             return
         if target.weight_limit == "7-bit":
-            yield "int8 weights must keep to 7 bits, or they saturate on x86 without VNNI"
+            yield broken(Rule.SEVEN_BITS)
         elif _pairs_can_saturate(product, codes):
-            yield "neighbouring int8 weights sum past 128, and saturate on x86 without VNNI"
+            yield broken(Rule.PAIRS)
 
 
 def _pairs_can_saturate(product: Product, codes: Array) -> bool:
-    if product.family == "ConvTranspose":
+    if product.family is Family.TRANSPOSED_CONVOLUTION:
         return False
-    if product.family == "Conv":
+    if product.family is Family.CONVOLUTION:
         if (
             codes.shape[1] == 1
             and attribute(product.node, "group", 1) == len(codes)

@@ -6,12 +6,12 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight
+from quantkit.plan.plan import GridId
 
 
 @dataclass(frozen=True)
 class Parameters:
-    # By the tensor that owns the grid.
-    grids: dict[ir.Value, Grid]
+    grids: dict[GridId, Grid]
     weights: dict[ir.Value, QuantizedWeight | BlockWeight]
     # The float biases that take the place of these layers' own.
     biases: dict[ir.Node, Array]

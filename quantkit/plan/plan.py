@@ -1,65 +1,145 @@
-"""The plan: how each node runs and why, and which tensors get which grid."""
+"""The plan: how each node runs and why. Which tensor gets which grid, and each weight's format, follow from that."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from quantkit.core.modes import Mode
 from quantkit.core.types import Range
-from quantkit.graph.layers import Layer, Weight
-from quantkit.graph.nodes import is_constant
+from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.nodes import (
+    clip_bounds,
+    input_of,
+    is_constant,
+    name_of,
+    names_of,
+    only_moves_values,
+    op,
+    sole_reader,
+)
 from quantkit.graph.roles import is_gate
+from quantkit.numerics.formats import TensorFormat
+from quantkit.plan.assignment import Assignment
+from quantkit.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.plan.scheme import Scheme
+from quantkit.plan.weight_formats import choose_formats
 
-# integer: on calibrated grids. dynamic: on a grid found at run time. blocks: block-wise weights and float
-# activations. stored: a float kernel whose weights are stored in 8 bits. quantized: it came that way.
-Mode = Literal["integer", "dynamic", "blocks", "stored", "float", "quantized"]
-
-
-@dataclass(frozen=True)
-class Decision:
-    mode: Mode
-    reason: str = ""
+# The tensor whose range sets a grid, and the grid's format.
+GridId = tuple[ir.Value, TensorFormat]
 
 
 @dataclass(frozen=True)
-class WeightFormat:
-    weight: Weight
-    per_channel: bool
-    limit: Literal["full", "pairs", "7-bit"]
-    blocks: bool = False
+class Placement:
+    precision: Precision = IN_FLOAT
+    reason: Reason | None = None
+    # Which of its inputs the node reads from a grid.
+    grid_inputs: tuple[int, ...] = ()
+    rounds_output: bool = False
+    # The Relu or Clip behind it, whose work its output's grid does.
+    fused: ir.Node | None = None
 
 
-@dataclass(frozen=True)
 class Plan:
-    scheme: Scheme
-    decisions: dict[ir.Node, Decision]
-    # The layers whose weights are quantized, in graph order, and the format of each weight.
-    layers: dict[ir.Node, Layer]
-    formats: dict[ir.Value, WeightFormat]
-    # Which of a node's inputs it reads from a grid.
-    grid_inputs: dict[ir.Node, tuple[int, ...]] = field(default_factory=dict)
-    # The tensors that a node writes onto a grid. With a fused Relu or Clip, that is the activation's output.
-    grid_outputs: dict[ir.Node, tuple[ir.Value, ...]] = field(default_factory=dict)
-    fused: dict[ir.Node, ir.Node] = field(default_factory=dict)
-    # Each tensor on a grid, and the tensor whose range sets that grid.
-    owners: dict[ir.Value, ir.Value] = field(default_factory=dict)
-    # What a grid must not exceed, because it stands in for a fused activation.
-    bounds: dict[ir.Value, Range] = field(default_factory=dict)
+    """A value: `edited` gives the plan for the graph as a pass has left it. A node with no placement is float."""
+
+    def __init__(
+        self, model: ir.Model, scheme: Scheme, assignment: Assignment, placements: Mapping[ir.Node, Placement]
+    ) -> None:
+        self.model, self.scheme, self.assignment = model, scheme, assignment
+        self.placements = {node: placements.get(node) or Placement() for node in model.graph.all_nodes()}
+        placed = self.placements.items()
+        # The layers whose weights are quantized, in graph order.
+        self.layers = {node: layer for node, layer in find_layers(model).items() if self.precision(node).weights}
+        self.formats = choose_formats({layer: self.precision(node) for node, layer in self.layers.items()}, scheme)
+        self.grid_inputs = {node: each.grid_inputs for node, each in placed if each.grid_inputs}
+        self.fused = {node: each.fused for node, each in placed if each.fused}
+        # The tensors that a node writes onto a grid. With a fused Relu or Clip, that is the activation's output.
+        self.grid_outputs = {node: tuple((each.fused or node).outputs) for node, each in placed if each.rounds_output}
+        self.writers = {value: node for node, outputs in self.grid_outputs.items() for value in outputs}
+        # Each tensor on a grid, and the tensor whose range sets that grid.
+        self.owners: dict[ir.Value, ir.Value] = {}
+        # What a grid must not exceed, because it stands in for a fused activation.
+        self.bounds: dict[ir.Value, Range] = {}
+        self._assign_owners()
+
+    def edited(self, placements: Mapping[ir.Node, Placement]) -> "Plan":
+        return Plan(self.model, self.scheme, self.assignment, {**self.placements, **placements})
+
+    def clone(self) -> "Plan":
+        """The same plan, for a copy of its model."""
+        model = self.model.clone()
+        twins = dict(zip(self.placements, model.graph.all_nodes(), strict=True))
+        placements = {
+            twins[node]: replace(each, fused=twins[each.fused]) if each.fused else each
+            for node, each in self.placements.items()
+        }
+        return Plan(model, self.scheme, self.assignment, placements)
+
+    def precision(self, node: ir.Node) -> Precision:
+        return self.placements[node].precision
+
+    def mode(self, node: ir.Node) -> Mode:
+        return self.precision(node).mode
+
+    def activations(self, node: ir.Node) -> TensorFormat:
+        """The format in which a node on integers reads and writes its tensors."""
+        found = self.precision(node).activations
+        assert found is not None
+        return found
+
+    def grid_of(self, node: ir.Node, value: ir.Value) -> GridId:
+        """Where a tensor's writer and its reader get different answers, the edge between them converts."""
+        return self.owners[value], self.activations(node)
+
+    def grids(self) -> list[GridId]:
+        found = (
+            self.grid_of(node, value)
+            for node, slots in self.grid_inputs.items()
+            for value in (*(input_of(node, slot) for slot in slots), *self.grid_outputs.get(node, ()))
+        )
+        return list(dict.fromkeys(found))
 
     def integer_layers(self) -> list[Layer]:
-        return [layer for node, layer in self.layers.items() if self.decisions[node].mode == "integer"]
+        return [layer for node, layer in self.layers.items() if self.mode(node) is Mode.INTEGER]
+
+    def by_name(self) -> dict[str, Placement]:
+        """A node that a pass merged into another has that one's placement."""
+        merged = {name: each for node, each in self.placements.items() for name in names_of(node)}
+        return merged | {name_of(node): each for node, each in self.placements.items()}
 
     def measured(self) -> list[ir.Value]:
         """The tensors whose statistics this plan needs, or one that leaves more nodes in float."""
         sources = {layer.source for layer in self.integer_layers()}
-        moved = {value for node, outputs in self.grid_outputs.items() for value in outputs if self._moves(node, value)}
+        moved = {value for value, node in self.writers.items() if only_moves_values(node)}
         return [
             value
             for value in self.owners
             if not is_constant(value) and not is_gate(value) and (value in sources or value not in moved)
         ]
 
-    def _moves(self, node: ir.Node, output: ir.Value) -> bool:
-        first = node.inputs[0]
-        return node.op_type != "Concat" and first in self.owners and self.owners[first] is self.owners[output]
+    def _assign_owners(self) -> None:
+        owners = self.owners
+        for node, slots in self.grid_inputs.items():
+            inputs = [input_of(node, slot) for slot in slots]
+            for value in inputs:
+                owners.setdefault(value, value)
+            for value in self.grid_outputs.get(node, ()):
+                owners[value] = owners[inputs[0]] if only_moves_values(node) else value
+                if bounds := clip_bounds(self.fused.get(node)):
+                    self.bounds[value] = bounds
+            if op(node) == "Concat":
+                self._share_concat_grid(node, inputs)
+        for value in reversed(owners):
+            owners[value] = owners[owners[value]]
+
+    def _share_concat_grid(self, concat: ir.Node, inputs: list[ir.Value]) -> None:
+        """An input that nothing else reads is written straight onto the output's grid, and so is rounded only once."""
+        output = concat.outputs[0]
+        bounds = {self.bounds.get(self.owners[value]) for value in inputs}
+        if len(bounds) == 1 and (shared := bounds.pop()):
+            self.bounds[output] = shared
+        for value in inputs:
+            own = value in self.writers and self.owners[value] is value and sole_reader(value) is concat
+            if own and self.bounds.get(value) == self.bounds.get(output):
+                self.owners[value] = output

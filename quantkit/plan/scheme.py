@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantkit.core.errors import UsageError
+from quantkit.core.modes import Mode
 from quantkit.core.options import ActivationType, QuantOptions, Step, WeightType
+from quantkit.numerics.formats import NUMBER_TYPES, Granularity, TensorFormat
+from quantkit.plan.precision import Precision
 from quantkit.plan.targets import TARGETS, Target
 
-Kind = Literal["qdq", "qoperator", "dynamic", "weight-only"]
+Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
 class Scheme:
-    kind: Kind
+    kind: Form
     target: Target
     activation_type: ActivationType
     weight_type: WeightType
@@ -27,16 +30,23 @@ class Scheme:
         return self.kind in ("qdq", "qoperator")
 
     @property
-    def levels(self) -> int:
-        return 65535 if self.activation_type.endswith("16") else 255
+    def precision(self) -> Precision:
+        """What a layer gets unless it is assigned another."""
+        weight_type = NUMBER_TYPES[self.weight_type]
+        if self.kind == "weight-only":
+            return Precision(Mode.BLOCKS, None, TensorFormat(weight_type, Granularity.BLOCK, False, self.block_size))
+        weights = TensorFormat(weight_type, Granularity.CHANNEL if self.per_channel else Granularity.TENSOR, True)
+        activations = TensorFormat(NUMBER_TYPES[self.activation_type], symmetric=self.target.symmetric)
+        precision = Precision(Mode.INTEGER, activations, weights)
+        return precision if self.is_static else precision.dynamic()
 
     @property
     def opset(self) -> int:
         """Q/DQ took 16-bit types in opset 21."""
-        return 21 if self.levels > 255 else 13
+        return 21 if NUMBER_TYPES[self.activation_type].bits > 8 else 13
 
 
-def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = None) -> Scheme:
+def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:
     target = TARGETS[options.get("target", "cpu")]
     static = kind in ("qdq", "qoperator")
     # DynamicQuantizeLinear yields uint8 and nothing else.
@@ -68,7 +78,7 @@ def choose_scheme(kind: Kind, options: QuantOptions, block_size: int | None = No
     ):
         if given not in allowed:
             raise UsageError(f"{runner} cannot run {given} {part}s. Use --{part}-type {' or '.join(allowed)}.")
-    if kind == "qoperator" and scheme.levels > 255:
+    if kind == "qoperator" and NUMBER_TYPES[scheme.activation_type].bits > 8:
         raise UsageError("QOperator kernels take 8-bit activations only. Use --quant-format qdq.")
     if kind == "qoperator" and (scheme.activation_type, scheme.weight_type) == ("int8", "uint8"):
         raise UsageError("No QOperator kernel takes int8 activations with uint8 weights. Use --weight-type int8.")

@@ -1,6 +1,6 @@
 """Which nodes the user lets us quantize."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, suggestion
 from quantkit.core.options import QuantOptions
-from quantkit.graph.nodes import names_of, op, origins_of
+from quantkit.graph.nodes import names_of, origins_of
+from quantkit.graph.operators import OPERATORS
+from quantkit.plan.precision import Reason
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,18 @@ class Selection:
             tuple(options.get("op_types", ())), tuple(options.get("include", ())), tuple(options.get("exclude", ()))
         )
 
-    def excludes(self, node: ir.Node) -> bool:
-        return _any_match(names_of(node), self.exclude)
-
-    def refusal(self, node: ir.Node) -> str | None:
-        if self.excludes(node):
-            return "excluded by --exclude"
+    def refusal(self, node: ir.Node) -> Reason | None:
+        if _any_match(names_of(node), self.exclude):
+            return Reason.EXCLUDED
         if self.include and not _any_match(names_of(node), self.include):
-            return "not matched by --include"
-        if self.op_types and not {op(node), *origins_of(node)} & set(self.op_types):
-            return "not among --op-types"
+            return Reason.NOT_INCLUDED
+        if self.op_types and not {node.op_type, *origins_of(node)} & set(self.op_types):
+            return Reason.OTHER_TYPE
         return None
 
-    def verify(self, model: ir.Model, given_names: Collection[str], known_types: Collection[str]) -> None:
+    def verify(self, models: Sequence[ir.Model], given_names: Collection[str]) -> None:
         """A pattern that matches nothing is a typing error, and would otherwise pass unseen."""
-        nodes = list(model.graph.all_nodes())
+        nodes = [node for model in models for node in model.graph.all_nodes()]
         names = {*given_names, *(name for node in nodes for name in names_of(node))} - {""}
         for flag, patterns in (("--include", self.include), ("--exclude", self.exclude)):
             for pattern in patterns:
@@ -45,7 +44,8 @@ class Selection:
                     raise QuantkitError(
                         f"{flag} {pattern!r} matches no node. {suggestion(pattern, names)} --dry-run lists them all."
                     )
-        present = {kind for node in nodes for kind in (op(node), *origins_of(node))}
+        present = {kind for node in nodes for kind in (node.op_type, *origins_of(node))}
+        known_types = {name.rpartition(":")[2] for name, row in OPERATORS.items() if row.is_layer or row.runs_on_grids}
         for kind in self.op_types:
             if kind not in present and kind not in known_types:
                 raise QuantkitError(f"--op-types: {kind!r} is no operator of this model. {suggestion(kind, present)}")

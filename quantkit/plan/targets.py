@@ -4,15 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantkit.core.options import ActivationType, TargetName, WeightType
+from quantkit.graph.operators import OPERATORS, microsoft
 
 _MATRIX = frozenset({"Conv", "Gemm", "MatMul"})
-_BETWEEN = frozenset(
-    {"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Relu", "Clip"}
-)
-_MOVERS = frozenset({
-    "DepthToSpace", "Flatten", "Gather", "MaxPool", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze",
-    "Transpose", "Unsqueeze",
-})  # fmt: skip
 _RUNTIME_ONLY = (
     "QLinear",
     "QGemm",
@@ -38,7 +32,7 @@ class Target:
     weighted_ops: frozenset[str] = _MATRIX
     output_grids: frozenset[str] = frozenset({"Conv"})
     # Other operators that run on integers between weighted ones.
-    other_ops: frozenset[str] = _BETWEEN | _MOVERS
+    other_ops: frozenset[str] = frozenset(name for name, row in OPERATORS.items() if row.runs_on_grids)
     # Whether the skip branch of a residual Add gets a grid, although the Add's output does not.
     residual_grids: bool = False
     # Whether a patch embedding and a final 1x1 convolution go without an output grid, at next to no cost in speed.
@@ -50,6 +44,11 @@ class Target:
     dynamic_ops: frozenset[str] = frozenset()
     qoperator: bool = False
     weight_only: bool = False
+    # Whether ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
+    runs_on_cpu_provider: bool = False
+    # Whether a Shape may read a tensor's codes, and spare the DequantizeLinear.
+    shapes_from_codes: bool = False
+    per_axis_activations: bool = False
     # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
     folds_casts: bool = True
     static_shapes: bool = False
@@ -63,7 +62,9 @@ _CPU = Target(
     ("uint8", "int8", "uint16", "int16"),
     weight_limit="pairs",
     spares_output_grids=True,
-    dynamic_ops=_MATRIX | {"LSTM", "Attention"},
+    dynamic_ops=_MATRIX | {"LSTM", microsoft("Attention")},
+    shapes_from_codes=True,
+    per_axis_activations=True,
     qoperator=True,
     weight_only=True,
 )
@@ -71,7 +72,7 @@ _CPU = Target(
 TARGETS: dict[TargetName, Target] = {
     target.name: target
     for target in (
-        replace(_CPU, expands_inner_softmax=True),
+        replace(_CPU, expands_inner_softmax=True, runs_on_cpu_provider=True),
         replace(_CPU, name="arm", activation_types=("int8", "uint8", "uint16", "int16"), weight_limit="full"),
         Target(
             "tensorrt",
@@ -92,6 +93,8 @@ TARGETS: dict[TargetName, Target] = {
             ("uint8", "int8"),
             conv_ranks=(3, 4),
             largest_matmul_rank=4,
+            shapes_from_codes=True,
+            per_axis_activations=True,
             dynamic_ops=_MATRIX,
             qoperator=True,
             weight_only=True,

@@ -1,7 +1,7 @@
 """What the runtime can do for an in-memory model: run it, optimise it, infer its shapes."""
 
-import contextlib
-import io
+import subprocess
+import sys
 
 import onnx
 import onnx_ir as ir
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantkit.core.atomic import scratch_folder
 from quantkit.runtime.handover import hand_over
 from quantkit.runtime.providers import Runtime
-from quantkit.runtime.session import Session, Settings
+from quantkit.runtime.session import RuntimeFailure, Session, Settings
 
 
 def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Session:
@@ -25,16 +25,13 @@ def fused_graph(model: ir.Model, label: str) -> ir.Model:
 
 
 def symbolic_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
-
-    # Its own entry point writes a file into the working folder when it gives up.
-    inference = SymbolicShapeInference(int_max=2**31 - 1, auto_merge=True, guess_output_rank=False, verbose=0)
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        inference._preprocess(model)
-        complete = False
-        while inference.run_:
-            complete = inference._infer_impl()
-    if not complete:
-        raise ValueError("some shapes stayed unknown")
-    result: onnx.ModelProto = inference.out_mp_
-    return result
+    """By the runtime's own command, in a scratch folder: it writes a file into the working one when it gives up."""
+    with scratch_folder() as folder:
+        onnx.save(model, folder / "in.onnx")
+        line = "-P -m onnxruntime.tools.symbolic_shape_infer --input in.onnx --output out.onnx --auto_merge"
+        done = subprocess.run(
+            [sys.executable, *line.split()], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode or not (folder / "out.onnx").exists():
+            raise RuntimeFailure((done.stderr.strip().splitlines() or ["no message"])[-1])
+        return onnx.load(folder / "out.onnx")

@@ -30,7 +30,15 @@ _LEVELS = {
 
 
 class RuntimeFailure(QuantkitError):
-    """The runtime refused to load or to run a model."""
+    """The runtime refused a model."""
+
+
+class LoadFailure(RuntimeFailure):
+    pass
+
+
+class RunFailure(RuntimeFailure):
+    pass
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Session:
         try:
             self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:
-            raise RuntimeFailure(f"{label}: {_explain_load(error)}") from error
+            raise LoadFailure(f"{label}: {_explain_load(error)}") from error
         if runtime.provider not in self._session.get_providers():
             raise QuantkitError(
                 f"The provider {runtime.name!r} is installed but did not start. "
@@ -84,7 +92,7 @@ class Session:
         try:
             return dict(zip(names, self._session.run(names, feed), strict=True))
         except Exception as error:
-            raise RuntimeFailure(
+            raise RunFailure(
                 f"{self.label}: fails to run: "
                 f"{_cause(error)} Check the inputs' shapes and values (--input-shape, --size)."
             ) from error

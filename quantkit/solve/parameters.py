@@ -8,17 +8,20 @@ import onnx_ir as ir
 
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.calibration.statistics import Statistics
+from quantkit.core.modes import Mode
 from quantkit.core.parallel import ordered_map
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
+from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
 from quantkit.graph.roles import is_gate
 from quantkit.numerics.blocks import quantize_blocks
+from quantkit.numerics.formats import TensorFormat
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight, fit_grid
 from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest, search_scales
+from quantkit.passes.channels import input_stats
 from quantkit.plan.parameters import Parameters
-from quantkit.plan.plan import Plan, WeightFormat
-from quantkit.solve.channels import input_stats
+from quantkit.plan.plan import GridId, Plan
+from quantkit.plan.weight_formats import WeightFormat
 from quantkit.solve.windows import tap_coverage
 
 # Half of int32, which leaves the other half to the products that are added to the bias.
@@ -33,7 +36,7 @@ _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
 
 
 def solve_parameters(plan: Plan, statistics: Statistics, method: RangeMethod) -> Parameters:
-    grids = {owner: _grid(owner, plan, statistics, method) for owner in dict.fromkeys(plan.owners.values())}
+    grids = {grid: _grid(*grid, plan, statistics, method) for grid in plan.grids()}
     parameters = Parameters(grids, {}, {})
     users: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in plan.layers.values():
@@ -50,31 +53,30 @@ def solve_parameters(plan: Plan, statistics: Statistics, method: RangeMethod) ->
     return parameters
 
 
-def _grid(owner: ir.Value, plan: Plan, statistics: Statistics, method: RangeMethod) -> Grid:
-    scheme = plan.scheme
+def _grid(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistics, method: RangeMethod) -> Grid:
     if is_constant(owner):
         low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
     elif is_gate(owner):
         low, high = 0.0, 1.0
     else:
-        low, high = choose_range(statistics[name_of(owner)], method, scheme.levels, scheme.target.symmetric)
+        low, high = choose_range(statistics[name_of(owner)], method, form.type.steps, form.symmetric)
         if owner.is_graph_input() and method.name == "auto":
             low, high = low * _TIE_BREAK, high * _TIE_BREAK
     floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
     low, high = max(low, floor), min(high, ceiling)
     if low == high == 0:
         low, high = (0.0, min(1.0, ceiling)) if ceiling > 0 else (max(-1.0, floor), 0.0)
-    return fit_grid(low, high, scheme.activation_type, scheme.target.symmetric)
+    return fit_grid(low, high, form.type.name, form.symmetric)
 
 
-def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], rows: int) -> Array:
+def least_scales(layers: list[Layer], plan: Plan, grids: dict[GridId, Grid], rows: int) -> Array:
     """Each row's smallest weight scale at which its bias still fits int32."""
     least = np.zeros(rows)
     for layer in layers:
         bias = optional_input(layer.node, 2)
-        in_int32 = plan.decisions[layer.node].mode == "integer" and plan.scheme.target.integer_bias
+        in_int32 = plan.mode(layer.node) is Mode.INTEGER and plan.scheme.target.integer_bias
         if in_int32 and bias is not None and is_constant(bias):
-            step = grids[plan.owners[layer.source]].scale
+            step = grids[plan.grid_of(layer.node, layer.source)].scale
             needed = np.abs(array_of(bias).astype(np.float64)) / (step * _LARGEST_BIAS_CODE)
             least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
     return least.astype(np.float32)
@@ -82,20 +84,18 @@ def least_scales(layers: list[Layer], plan: Plan, grids: dict[ir.Value, Grid], r
 
 def takes_new_bias(layer: Layer, plan: Plan) -> bool:
     """A MatMul needs a float Add behind it for that."""
-    has_room = op(layer.node) != "MatMul" or (
-        (site := layer.bias_site()) is not None and site[0] not in plan.grid_inputs
-    )
+    has_room = layer.has_bias_input or ((site := layer.bias_site()) is not None and site[0] not in plan.grid_inputs)
     return layer.is_linear and has_room and "bias-correction" not in plan.scheme.skip
 
 
 def _solve_weight(
-    form: WeightFormat, layers: list[Layer], plan: Plan, statistics: Statistics, grids: dict[ir.Value, Grid]
+    form: WeightFormat, layers: list[Layer], plan: Plan, statistics: Statistics, grids: dict[GridId, Grid]
 ) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
     matrix, scheme = form.weight.matrix(), plan.scheme
     step = max(1, _CHUNK // matrix.shape[1])
     chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
     if form.blocks:
-        parts = [quantize_blocks(matrix[rows], int(scheme.weight_type[-1]), scheme.block_size) for rows in chunks]
+        parts = [quantize_blocks(matrix[rows], form.format.type.bits, form.format.block_size) for rows in chunks]
         codes, scales, zero_points = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points")
         )
@@ -120,7 +120,7 @@ def _solve_weight(
     shifts = {
         layer: _mean_error(layer, matrix, weight, statistics)
         for layer in same_rows
-        if plan.decisions[layer.node].mode == "integer"
+        if plan.mode(layer.node) is Mode.INTEGER
     }
     return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import note, track
+from quantkit.core.modes import Mode
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import is_constant
@@ -33,7 +34,8 @@ _WIDEST_LAYER = 8192
 _SCALE_TRIALS = ((256, tuple(np.linspace(0.85, 1.1, 11))), (1600, (1.0, 0.92, 0.84)), (_WIDEST_LAYER, (1.0,)))
 
 
-def refit(model: ir.Model, plan: Plan, start: Parameters, samples: Sequence[Sample], runtime: Runtime) -> Parameters:
+def refit(plan: Plan, start: Parameters, samples: Sequence[Sample], runtime: Runtime) -> Parameters:
+    model = plan.model
     parameters = replace(start, weights=dict(start.weights), biases=dict(start.biases))
     layers = [layer for layer in plan.layers.values() if _can_refit(layer, model, plan)]
     if not layers:
@@ -64,7 +66,7 @@ def refit(model: ir.Model, plan: Plan, start: Parameters, samples: Sequence[Samp
 
 
 def _can_refit(layer: Layer, model: ir.Model, plan: Plan) -> bool:
-    fitted = plan.decisions[layer.node].mode in ("integer", "blocks") and layer.is_linear and layer.owns_weight
+    fitted = plan.mode(layer.node) in (Mode.INTEGER, Mode.BLOCKS) and layer.is_linear and layer.owns_weight
     return (
         fitted
         and layer.node.graph is model.graph
@@ -88,12 +90,12 @@ def _affordable_feeds(model: ir.Model, layers: list[Layer], samples: Sequence[Sa
 def _fit(
     layer: Layer, moments: Moments, plan: Plan, parameters: Parameters
 ) -> tuple[QuantizedWeight | BlockWeight, Array]:
-    form, scheme = plan.formats[layer.weight.value], plan.scheme
+    form = plan.formats[layer.weight.value]
     original = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
     feedback = factor(moments.covariance, moments.count, layer.kernel)
     wanted = original + regress(feedback, moments.cross).swapaxes(1, 2)
     if form.blocks:
-        return quantize_blocks(wanted[0], int(scheme.weight_type[-1]), scheme.block_size, feedback), layer.bias()
+        return quantize_blocks(wanted[0], form.format.type.bits, form.format.block_size, feedback), layer.bias()
     weight = _round(wanted, layer, plan, parameters, feedback)
     moved = weight.dequantized().reshape(original.shape) - original
     return weight, layer.bias() + (moments.error_mean - np.einsum("grk,gkr->gr", moved, moments.mean)).reshape(-1)

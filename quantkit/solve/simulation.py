@@ -23,16 +23,18 @@ class Simulation:
             self.set_weight(value, weight)
         for node, bias in parameters.biases.items():
             self.set_bias(node, bias)
-        produced = {value for outputs in plan.grid_outputs.values() for value in outputs}
-        self._rounded: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+        self._rounded: dict[tuple[ir.Value, Grid, ir.Graph | None], ir.Value] = {}
         for node in model.graph.all_nodes():
             for slot, read in enumerate(node.inputs):
-                if read is not None and (read in produced or slot in plan.grid_inputs.get(node, ())):
-                    self._round_input(self._nodes[name_of(node)], slot, parameters.grids[plan.owners[read]])
+                if read is None:
+                    continue
+                rounding = [plan.writers.get(read), node if slot in plan.grid_inputs.get(node, ()) else None]
+                for grid in dict.fromkeys(plan.grid_of(each, read) for each in rounding if each is not None):
+                    self._round_input(self._nodes[name_of(node)], slot, parameters.grids[grid])
 
     def _round_input(self, node: ir.Node, slot: int, grid: Grid) -> None:
         editor, value = self._editor, input_of(node, slot)
-        if (key := (value, node.graph)) not in self._rounded:
+        if (key := (value, grid, node.graph)) not in self._rounded:
             constants = [
                 editor.constant(np.float32(grid.scale), "scale"),
                 editor.constant(np.array(grid.zero_point, grid.dtype), "zero_point"),

@@ -1,0 +1,91 @@
+"""The public functions: a command each, with its flags as keywords."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Unpack, cast
+
+import onnx
+
+from quantkit.api.command import Result, command, result_of
+from quantkit.core.options import (
+    TABLE_FORMAT,
+    BenchOptions,
+    CalibrateOptions,
+    CalibrationSource,
+    CompareOptions,
+    DynamicOptions,
+    InspectOptions,
+    PreprocessOptions,
+    StaticOptions,
+    StrPath,
+    TableFormat,
+    TableOptions,
+)
+from quantkit.graph.load import ModelSource
+from quantkit.pipeline import bench as benching
+from quantkit.pipeline import calibrate as calibrating
+from quantkit.pipeline import compare as comparing
+from quantkit.pipeline import export_table as exporting
+from quantkit.pipeline import inspection
+from quantkit.pipeline import preprocess as preprocessing
+from quantkit.pipeline.quantize import quantize
+from quantkit.plan.scheme import choose_scheme
+
+
+@command(StaticOptions)
+def quantize_static(model: ModelSource, output: StrPath | None = None, **options: Unpack[StaticOptions]) -> Result:
+    """Quantize weights and activations, from data or a calibration, and check the result against float."""
+    return result_of(quantize(model, output, choose_scheme(options.get("quant_format", "qdq"), options), options))
+
+
+@command(DynamicOptions)
+def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **options: Unpack[DynamicOptions]) -> Result:
+    """Quantize the weights, and leave activations to be quantized at run time, or in float. No data is needed."""
+    scheme = choose_scheme(
+        "weight-only" if options.get("weight_only") else "dynamic", options, options.get("block_size")
+    )
+    return result_of(quantize(model, output, scheme, cast(StaticOptions, options)))
+
+
+@command(CompareOptions)
+def compare(float_model: ModelSource, quantized_model: ModelSource, **options: Unpack[CompareOptions]) -> Result:
+    """Measure how closely a quantized model, from any tool, follows its float original."""
+    return result_of(comparing.compare(float_model, quantized_model, options))
+
+
+@command(BenchOptions)
+def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOptions]) -> Result:
+    """Time models in turns. Speed-ups are over the first."""
+    return result_of(
+        benching.bench([models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models), options)
+    )
+
+
+@command(InspectOptions)
+def inspect(model: ModelSource | bytes, **options: Unpack[InspectOptions]) -> Result:
+    """Describe a model or a calibration file. With a target, hold the model to that target's rules."""
+    return result_of(inspection.inspect(model, options))
+
+
+@command(CalibrateOptions)
+def calibrate(model: ModelSource, output: StrPath | None = None, **options: Unpack[CalibrateOptions]) -> Result:
+    """Record statistics of every float activation in one pass over the data."""
+    return result_of(calibrating.calibrate(model, output, options))
+
+
+@command(TableOptions)
+def export_table(
+    calibration: CalibrationSource | Sequence[CalibrationSource],
+    output: StrPath | None = None,
+    *,
+    format: TableFormat,
+    **options: Unpack[TableOptions],
+) -> Result:
+    """Write the ranges of calibration files, of another table or of a Q/DQ model as a table."""
+    return result_of(exporting.export_table(calibration, output, TABLE_FORMAT.checked("format", format), options))
+
+
+@command(PreprocessOptions)
+def preprocess(model: ModelSource, output: StrPath | None = None, **options: Unpack[PreprocessOptions]) -> Result:
+    """Raise the opset, fold constants and BatchNorm, name the nodes and infer shapes."""
+    return result_of(preprocessing.preprocess(model, output, options))

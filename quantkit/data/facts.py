@@ -1,0 +1,32 @@
+"""What reading data needs to know about a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from quantkit.core.errors import QuantkitError
+from quantkit.core.text import read_json
+from quantkit.core.types import InputSpec
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    specs: Sequence[InputSpec]
+    metadata: Mapping[str, str]
+    folder: Path | None
+    # Of its first output.
+    output_rank: int | None = None
+
+    def beside(self, name: str) -> Path | None:
+        """A file that came with the model. Hub repositories keep their exports in onnx/, one level below those."""
+        places = [self.folder, self.folder.parent][: 1 + (self.folder.name == "onnx")] if self.folder else []
+        return next((place / name for place in places if (place / name).is_file()), None)
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """A JSON file that came with the model; empty if there is none."""
+        path = self.beside(name)
+        found = read_json(path) if path else {}
+        if not isinstance(found, dict):
+            raise QuantkitError(f"{path}: must hold a JSON object. Export the model again.")
+        return found

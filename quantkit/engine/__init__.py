@@ -1,0 +1,1 @@
+"""From a float model and an assignment to a quantized one."""

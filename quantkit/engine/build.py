@@ -1,0 +1,51 @@
+"""From a plan and statistics to a quantized model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantkit.calibration.methods import RangeMethod
+from quantkit.calibration.statistics import Statistics
+from quantkit.core.events import warn
+from quantkit.core.wording import counted
+from quantkit.data.dataset import Dataset
+from quantkit.emit.model import emit
+from quantkit.engine.job import Job
+from quantkit.passes.rewrite import obstacles, rewrite
+from quantkit.plan.plan import Placement, Plan
+from quantkit.plan.precision import Reason
+from quantkit.solve.parameters import solve_parameters
+from quantkit.solve.refit import refit
+
+
+@dataclass(frozen=True)
+class Built:
+    model: ir.Model
+    # How each node was emitted, by its name.
+    placements: Mapping[str, Placement]
+    # How many places each accuracy step changed.
+    steps: Mapping[str, int]
+
+
+def build(job: Job, plan: Plan, statistics: Statistics, method: RangeMethod, fit_on: Dataset | None = None) -> Built:
+    draft, steps = rewrite(plan, statistics, method)
+    parameters = solve_parameters(draft.plan, draft.statistics, method)
+    if fit_on is not None:
+        parameters = refit(draft.plan, parameters, fit_on.samples, job.runtime)
+    placements = draft.plan.by_name()
+    return Built(emit(draft.plan, parameters), placements, steps | {"bias-correction": len(parameters.biases)})
+
+
+def as_measured(job: Job, plan: Plan, statistics: Statistics) -> Plan:
+    """The plan itself, unless calibration met a tensor that no grid can hold."""
+    obstacle = obstacles(statistics)
+    if not any(map(obstacle, plan.measured())):
+        return plan
+    revised = job.plan(statistics)
+    if lost := [node for node in revised.layers if revised.placements[node].reason is Reason.UNBOUNDED]:
+        warn(
+            f"The model itself computes non-finite or enormous values around {counted(len(lost), 'weighted node')}, "
+            f"such as {lost[0].name!r}, so they compute in float."
+        )
+    return revised

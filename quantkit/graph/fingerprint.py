@@ -1,0 +1,44 @@
+"""Hashes of what a loaded model computes, whichever way its weights are stored.
+
+Calibration files hold these, so what goes into them must never change.
+"""
+
+import hashlib
+
+import onnx_ir as ir
+
+from quantkit.graph.nodes import array_of, bytes_of, name_of, tensor_array
+
+_PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
+
+
+def fingerprint(model: ir.Model) -> str:
+    """Of the wiring, the plain attributes and the weights."""
+    digest = hashlib.sha256()
+    digest.update(repr([name_of(value) for value in model.graph.inputs]).encode())
+    for node in model.graph.all_nodes():
+        wiring = [[value.name if value else "" for value in side] for side in (node.inputs, node.outputs)]
+        settings = [(name, found.value) for name, found in sorted(node.attributes.items()) if found.type in _PLAIN]
+        settings = [(name, list(value) if isinstance(value, tuple) else value) for name, value in settings]
+        digest.update(repr((node.op_type, wiring, settings)).encode())
+    for name, value in sorted(model.graph.initializers.items()):
+        array = array_of(value)
+        digest.update(repr((name, array.shape)).encode())
+        if array.dtype.kind not in "OSU":
+            digest.update(bytes_of(array))
+    return digest.hexdigest()
+
+
+def semantics(model: ir.Model) -> str:
+    """Of what gives that wiring its meaning: opsets, domains, types, and attributes that are tensors."""
+    nodes = list(model.graph.all_nodes())
+    given = (*model.graph.inputs, *(value for _, value in sorted(model.graph.initializers.items())))
+    facts = (
+        [(node.domain, model.opset_imports.get(node.domain)) for node in nodes],
+        [int(each.dtype or 0) for each in given],
+    )
+    digest = hashlib.sha256(repr(facts).encode())
+    for found in (found for node in nodes for _, found in sorted(node.attributes.items())):
+        if found.type == ir.AttributeType.TENSOR:
+            digest.update(repr((int(found.value.dtype), tensor_array(found.value).tolist())).encode())
+    return digest.hexdigest()

@@ -1,0 +1,46 @@
+"""The passes that follow calibration, in order."""
+
+import onnx_ir as ir
+
+from quantkit.calibration.methods import RangeMethod
+from quantkit.calibration.statistics import Statistics
+from quantkit.core.options import Step
+from quantkit.graph.nodes import name_of
+from quantkit.passes.biases import settle_matmul_biases
+from quantkit.passes.draft import Draft, Pass, run_passes
+from quantkit.passes.equalize import equalize
+from quantkit.passes.heads import lower_heads
+from quantkit.passes.lowering import lower_channel_arithmetic
+from quantkit.passes.smooth import smooth
+from quantkit.passes.softmax import expand_inner_softmaxes
+from quantkit.plan.layers import Obstacle
+from quantkit.plan.plan import Plan
+from quantkit.plan.precision import Reason
+
+# Each with the name under which --skip switches it off.
+_AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
+    (lower_channel_arithmetic, None),
+    (settle_matmul_biases, None),
+    (equalize, "equalize"),
+    (smooth, "smooth"),
+)
+# Each does nothing unless the target's row asks for it.
+_FOR_A_TARGET: tuple[Pass, ...] = (lower_heads, expand_inner_softmaxes)
+
+
+def obstacles(statistics: Statistics) -> Obstacle:
+    def obstacle(value: ir.Value) -> Reason | None:
+        stats = statistics.get(name_of(value))
+        if stats is None:
+            return Reason.UNSEEN
+        return None if stats.usable else Reason.UNBOUNDED
+
+    return obstacle
+
+
+def rewrite(plan: Plan, statistics: Statistics, method: RangeMethod) -> tuple[Draft, dict[str, int]]:
+    """A copy that computes the same and quantizes better, and how many places each accuracy step changed."""
+    copy = plan.clone()
+    chosen = {step: name for step, name in _AFTER_STATISTICS if name not in plan.scheme.skip}
+    draft, places = run_passes(Draft(copy.model, copy, statistics, method), (*chosen, *_FOR_A_TARGET))
+    return draft, {name: places[step] for step, name in chosen.items() if name}

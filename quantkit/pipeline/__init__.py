@@ -1,0 +1,1 @@
+"""What each command does, from options that have been checked to a typed result."""

@@ -1,0 +1,100 @@
+"""The checks that a quantized model passes before it is written."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantkit.core.errors import QuantkitError
+from quantkit.core.events import warn
+from quantkit.core.modes import Mode
+from quantkit.core.options import StaticOptions
+from quantkit.core.types import Feed
+from quantkit.core.wording import counted
+from quantkit.engine.build import Built
+from quantkit.engine.job import Job
+from quantkit.judge.comparison import Comparison
+from quantkit.judge.judge import Judge
+from quantkit.judge.runners import QUANTIZED_LABEL, check_saturation, is_simulated, open_quantized
+from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.plan.checker import check_target
+from quantkit.plan.scheme import Scheme
+from quantkit.results.models import IntegerShare
+from quantkit.results.verdict import Basis, Check, Verdict
+from quantkit.runtime.session import LoadFailure
+
+
+def check_against_target(job: Job, built: Built) -> IntegerShare | None:
+    """Returns how many of the user's weighted nodes run on integers, where the target's runtime can be asked."""
+    target = job.scheme.target
+    inherited = {violation.where for violation in check_target(job.base, target)}
+    for violation in check_target(built.model, target):
+        if violation.where not in inherited:
+            raise QuantkitError(
+                f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.text}. "
+                "Exclude that node, and please report this."
+            )
+        warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.text}.")
+    if not target.runs_on_cpu_provider:
+        return None
+    census = kernel_census(built.model, QUANTIZED_LABEL)
+    planned = {name for name, each in built.placements.items() if each.precision.mode is Mode.INTEGER}
+    if missed := [entry for entry in census if entry.name in planned and not entry.integer]:
+        warn(
+            f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0].name!r}: "
+            f"{missed[0].reason}."
+        )
+    return integer_share(census)
+
+
+def examine(job: Job, built: Built, judge: Judge, options: StaticOptions) -> tuple[Verdict, Comparison | None]:
+    """Load, run and compare the quantized model. The verdict's failures say why it must not be written."""
+    scheme, simulated, feed = job.scheme, is_simulated(job.scheme.target, job.runtime), _runnable_feed(judge)
+    runner = open_quantized(built.model, scheme.target, job.runtime)
+    if feed is None:
+        return concluded(Verdict(Check(Basis.LOAD, simulated)), [built], scheme, options), None
+    comparison = judge.compare(runner)
+    verdict = judge.verdict(runner, comparison, simulated)
+    judge.reference.release()
+    if scheme.target.runs_on_cpu_provider and scheme.weight_type == "int8" and scheme.kind != "weight-only":
+        check_saturation(built.model, runner, feed, job.runtime)
+    if not judge.dataset.real:
+        # Figures from generated inputs say nothing about accuracy, so none is given.
+        verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
+    return concluded(verdict, [built], scheme, options), comparison
+
+
+def _runnable_feed(judge: Judge) -> Feed | None:
+    try:
+        sample, feed = judge.reference.first()
+        judge.reference.outputs(sample, feed)
+    except QuantkitError as error:
+        if judge.dataset.real or isinstance(error, LoadFailure):
+            raise
+        warn(
+            "The result loads, but was not run: the float model does not take generated inputs. "
+            f"Pass --eval-data or --input-shape. ({error})"
+        )
+        return None
+    return feed
+
+
+def concluded(verdict: Verdict, parts: Sequence[Built], scheme: Scheme, options: StaticOptions) -> Verdict:
+    """With ruin counted as a failure, and with the advice that fits."""
+    ruin = list(verdict.ruined)
+    if all(each.precision.mode in (Mode.FLOAT, Mode.QUANTIZED) for part in parts for each in part.placements.values()):
+        ruin.append("nothing was quantized (--dry-run shows why)")
+    if ruin and options.get("force"):
+        warn(f"The result is ruined, and written only because of --force: {'; '.join(ruin)}.")
+    failures = [*verdict.failures, *([] if options.get("force") else ruin)]
+    remedy = verdict.remedy or (_remedy(scheme, options) if verdict.failures else "--force writes it anyway")
+    return replace(verdict, ruined=ruin, failures=failures, remedy=remedy if failures else None)
+
+
+def _remedy(scheme: Scheme, options: StaticOptions) -> str:
+    if scheme.weight_type == "int4":
+        return "Try --data to guide the rounding, a smaller --block-size, or --weight-type int8"
+    if not scheme.is_static:
+        return "Try quantize-static, or --exclude"
+    if "max_float" in options:
+        return "Try a larger --max-float" if options["max_float"] < 100 else "Try a looser gate, or more samples"
+    fits = options.get("effort") == "high" or not options.keys() & {"data", "reader"}
+    return f"Try {'' if fits else '--effort high, or '}--max-float PERCENT"

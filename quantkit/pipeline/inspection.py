@@ -1,0 +1,108 @@
+"""quantkit inspect"""
+
+import math
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantkit.calibration.file import is_calibration_file, read_calibration
+from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.events import warn
+from quantkit.core.options import InspectOptions
+from quantkit.core.wording import counted
+from quantkit.data.generated import generated_feed
+from quantkit.graph.costs import count_macs
+from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.nodes import dims, input_of, name_of, op, opset_of
+from quantkit.graph.weighted import constant_behind, find_products, parameter_count, users_products
+from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.pipeline.calibrate import describe
+from quantkit.pipeline.inputs import data_specs
+from quantkit.pipeline.made import Made
+from quantkit.pipeline.provenance import recorded_options
+from quantkit.plan.checker import check_target
+from quantkit.plan.precision import Reason
+from quantkit.plan.targets import TARGETS
+from quantkit.results.calibrations import InspectedCalibration
+from quantkit.results.models import BrokenRule, Costs, InspectedModel, Kernel, NodeCost, Port
+
+
+def inspect(model: ModelSource | bytes, options: InspectOptions) -> Made:
+    if isinstance(model, bytes) or (isinstance(model, str | PathLike) and is_calibration_file(Path(model))):
+        if options:
+            raise UsageError("--target and --input-shape are for models, and this is a calibration file.")
+        calibration = read_calibration(model if isinstance(model, bytes) else Path(model))
+        ranges = {name: stats.extremes for name, stats in calibration.statistics.items()}
+        return Made(InspectedCalibration(describe(calibration), ranges))
+    source = load(model)
+    graph = source.model.graph
+    bytes_by_type: Counter[str] = Counter()
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
+    target = options.get("target")
+    broken = (
+        [BrokenRule(each.where, each.text) for each in check_target(source.model, TARGETS[target])] if target else []
+    )
+    result = InspectedModel(
+        source.label,
+        source.size,
+        opset_of(source.model),
+        list(map(_interface, graph.inputs)),
+        list(map(_interface, graph.outputs)),
+        dict(Counter(node.op_type for node in graph.all_nodes()).most_common()),
+        _parameters(source.model),
+        dict(bytes_by_type.most_common()),
+        recorded_options(source.model) or None,
+        _costs(source, options),
+        target,
+        broken,
+    )
+    missed = (
+        f"{source.label}: {counted(len(broken), 'violation')} of the rules of {target}. "
+        f"Quantize the float model with --target {target}."
+    )
+    return Made(result, missed=missed if broken else None)
+
+
+def _type_name(dtype: ir.DataType | None) -> str:
+    return "other" if dtype is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
+
+
+def _interface(value: ir.Value) -> Port:
+    shape = None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
+    return Port(name_of(value), _type_name(value.dtype), shape)
+
+
+def _parameters(model: ir.Model) -> int:
+    """Weights and embedding tables, each once. Biases and scales are left out, since quantizing adds some."""
+    counts = {product.weight: parameter_count(product) for product in find_products(model)}
+    tables = (constant_behind(input_of(node))[0] for node in model.graph.all_nodes() if op(node) == "Gather")
+    counts |= {
+        table: math.prod(dims(table))
+        for table in tables
+        if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1
+    }
+    return sum(counts.values())
+
+
+def _costs(source: Source, options: InspectOptions) -> Costs:
+    specs = data_specs(source, options.get("input_shape", {}))
+    macs, kernels, shapes = None, None, None
+    try:
+        kernels = kernel_census(source.model, source.label)
+        feed = generated_feed(specs)
+        macs, shapes = count_macs(source.model, feed, source.label), {name: array.shape for name, array in feed.items()}
+    except QuantkitError as error:
+        warn(f"{'MACs' if kernels is not None else 'Kernels and MACs'} are not counted: {error}")
+    by_name = {entry.name: entry for entry in kernels or ()}
+    nodes = []
+    for product in users_products(source.model):
+        name, weighted = name_of(product.node), product.weight is not None
+        reason = None if product.integer or weighted else Reason.NO_WEIGHTS.value
+        runs_as = by_name.get(name) or Kernel(name, product.node.op_type, product.integer, None, reason)
+        nodes.append(NodeCost(runs_as, weighted, parameter_count(product), macs[name] if macs else None))
+    total = None if macs is None else sum(macs.values())
+    return Costs(total, shapes, None if kernels is None else integer_share(kernels), nodes)

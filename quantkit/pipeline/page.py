@@ -1,0 +1,86 @@
+"""Gathering what the HTML report shows beyond a command's own result."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+from PIL import Image
+
+from quantkit.core.atomic import write_bytes
+from quantkit.core.events import messages_so_far
+from quantkit.core.types import Sample
+from quantkit.data.dataset import Dataset, feeds
+from quantkit.data.images import to_picture
+from quantkit.graph.load import Source
+from quantkit.judge.comparison import ChangedSample, Comparison
+from quantkit.judge.judge import UNGATED_SAMPLES, Judge
+from quantkit.measure.latency import machine, summarise, time_in_turns
+from quantkit.measure.layers import layer_errors
+from quantkit.page.content import Page, SideBySide
+from quantkit.page.document import render_page
+from quantkit.page.pictures import as_jpeg, drawn_on
+from quantkit.passes.prepare import prepared, simplify
+from quantkit.results.models import Compared, LayerError, Quantized
+from quantkit.results.verdict import Sides
+from quantkit.runtime.models import open_session
+from quantkit.runtime.providers import Runtime
+from quantkit.tasks.boxes import Boxes
+from quantkit.tasks.layouts import image_size
+from quantkit.tasks.segment import Mask
+
+_PICTURES = 6
+_TIMED_RUNS = 15
+
+
+def errors_by_layer(source: Source, quantized: ir.Model, dataset: Dataset, runtime: Runtime) -> list[LayerError]:
+    original = prepared(source.model)
+    simplify(original)
+    return layer_errors(
+        original, quantized, [feed for _, feed in feeds(dataset.spread(UNGATED_SAMPLES).samples)], runtime
+    )
+
+
+def write_page(
+    path: Path,
+    result: Quantized | Compared,
+    source: Source,
+    quantized: ir.Model,
+    judge: Judge,
+    comparison: Comparison | None,
+    runtime: Runtime,
+    shown: Dataset | None = None,
+) -> None:
+    speed, layers = None, (result.layers if isinstance(result, Compared) else None) or []
+    if comparison is not None:
+        feed = judge.reference.first()[1]
+        calls = [[open_session(model, runtime, source.label).bound(feed)] for model in (source.model, quantized)]
+        speed = Sides(*summarise(time_in_turns(calls, _TIMED_RUNS, warmup=2), [1, 1]))
+        del calls
+    if judge.dataset.real and not layers:
+        layers = errors_by_layer(source, quantized, judge.dataset, runtime)
+    dataset = shown if shown and shown.recipe else judge.dataset
+    samples = dataset.spread(_PICTURES).samples if dataset.recipe else ()
+    pictures = [(each.names[0], as_jpeg(picture)) for each in samples if (picture := _picture(dataset, each, 0))]
+    changes = [_side_by_side(each, judge) for each in comparison.changed] if comparison and judge.task else []
+    steps = dataset.recipe.describe() if dataset.recipe else None
+    page = Page(result, machine(), messages_so_far("warning"), speed, layers, changes, pictures, steps)
+    write_bytes(path, render_page(page).encode(errors="replace"))
+
+
+def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
+    if dataset.recipe is None or (feed := sample.load()) is None:
+        return None
+    pixels = max(feed.values(), key=lambda array: (array.ndim, array.size))
+    return to_picture(pixels[row] if pixels.ndim == 4 else pixels, dataset.recipe)
+
+
+def _side_by_side(changed: ChangedSample, judge: Judge) -> SideBySide:
+    assert judge.task is not None
+    dataset, answers = judge.dataset, (changed.answers.float, changed.answers.quantized)
+    picture = _picture(dataset, changed.sample, changed.row)
+    text = " | ".join(dataset.texts.texts.get(changed.name, ())) if dataset.texts else ""
+    if isinstance(answers[0], Boxes | Mask):
+        size = image_size(changed.sample.load() or {})
+        backdrop = picture or Image.new("RGB", size[::-1], "gray")
+        return SideBySide(changed.name, text, None, Sides(*(as_jpeg(drawn_on(backdrop, each)) for each in answers)))
+    words = map(judge.task.describe, answers) if judge.task.describe else ("", f"cosine {1 - changed.change:.4f}")
+    return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes](*words))

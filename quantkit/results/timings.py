@@ -1,0 +1,59 @@
+"""What `bench` found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantkit.results.models import IntegerShare
+from quantkit.results.serialise import INLINE
+from quantkit.results.verdict import Gate
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    cores: int
+    # None where the system does not list them.
+    int8_features: Sequence[str] | None
+    onnxruntime: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    samples_per_second: float
+    speedup: float
+    speedup_interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: str
+    threads: int | None
+    batch_size: int
+    bytes: int
+    load_ms: float
+    peak_memory_bytes: int | None
+    integer_kernels: IntegerShare | None
+    fallback_nodes: int | None
+    profile_ms: Mapping[str, float] | None
+
+
+@dataclass(frozen=True)
+class Timed:
+    footprint: Footprint = field(metadata=INLINE)
+    timing: Timing = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class Benchmarked:
+    provider: str
+    machine: Machine
+    inputs: Literal["real", "generated"]
+    runs: int
+    warmup: int
+    results: Sequence[Timed]
+    gates: Sequence[Gate]
+    failures: Sequence[str]

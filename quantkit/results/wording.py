@@ -1,0 +1,134 @@
+"""Results as words, the same in the terminal and on the report page."""
+
+import math
+from collections.abc import Iterable
+
+from quantkit.core.modes import Mode
+from quantkit.core.wording import counted, decibel_text
+from quantkit.results.models import Kernel, PlannedNode
+from quantkit.results.verdict import Agreement, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
+
+SCORE_NAMES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "map": "mAP 0.50:0.95",
+    "mean_iou": "Mean IoU",
+    "characters": "100 less CER",
+}
+_GATE_WORDS = {
+    GateName.MIN_SQNR: ("SQNR", " dB"),
+    GateName.MIN_AGREEMENT: ("agreement", "%"),
+    GateName.MAX_DROP: ("the drop", " points"),
+    GateName.MAX_KL: ("KL", " nats"),
+    GateName.MIN_SPEEDUP: ("speed-up", "x"),
+}
+
+
+def agreement_text(found: Agreement) -> str:
+    """It starts with the figure, where there is one."""
+    if found.percent is None:
+        return "unknown: the float model finds nothing in these samples"
+    kl = "" if found.kl is None else f", KL {found.kl:.4f}"
+    match found.kind:
+        case Measure.TOP_1:
+            return f"{found.percent:.1f}% of top-1 classes{kl}"
+        case Measure.TOKENS:
+            return f"{found.percent:.1f}% of {counted(found.count or 0, 'token')}{kl}"
+        case Measure.DETECTION:
+            return (
+                f"{found.percent:.1f} mAP against float's {found.float_detections} detections "
+                f"({found.quantized_detections} found)"
+            )
+        case Measure.MASKS:
+            return f"{found.percent:.1f} mean IoU against float's masks"
+        case Measure.COSINE:
+            overlap = found.neighbours_percent
+            kept = "" if overlap is None else f"; {overlap:.1f}% of the ten nearest neighbours kept"
+            return f"{found.percent:.2f}% mean cosine{kept}"
+        case Measure.CHARACTERS:
+            return f"{found.percent:.1f}% of float's {counted(found.count or 0, 'character')}"
+
+
+def basis_text(check: Check) -> str:
+    seen = "that it was fitted on" if check.fitted_on else ""
+    return f"{counted(check.samples, 'sample')} {seen}".rstrip()
+
+
+def task_text(check: Check) -> str:
+    if check.task_evidence:
+        return f"{check.task}, because {check.task_evidence}"
+    return "none, so there is no agreement figure; --task names one"
+
+
+def gate_figure(gate: Gate) -> str:
+    return "not measurable" if gate.value is None else f"{gate.value:.{4 if gate.gate is GateName.MAX_KL else 2}f}"
+
+
+def gate_failures(gates: Iterable[Gate]) -> list[str]:
+    failures = []
+    for gate in (gate for gate in gates if not gate.passed):
+        name, unit = _GATE_WORDS[gate.gate]
+        subject = f" of {gate.subject!r}" if gate.subject else ""
+        figure = "cannot be measured on these samples" if gate.value is None else f"is {gate_figure(gate)}{unit}"
+        failures.append(
+            f"{name}{subject} {figure}, {'short of' if gate.most is None else 'past'} --{gate.gate} {gate.limit:g}"
+        )
+    return failures
+
+
+def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
+    """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
+    prefixes = {Mode.STORED: "8-bit weights, float arithmetic: ", Mode.DYNAMIC: "dynamic: "}
+    groups: dict[str, list[str]] = {}
+    for node in nodes:
+        mode = node.mode if isinstance(node, PlannedNode) else Mode.FLOAT
+        if node.reason and mode is not Mode.QUANTIZED:
+            groups.setdefault(prefixes.get(mode, "") + node.reason, []).append(node.name)
+    return groups
+
+
+def output_cells(output: OutputFigures) -> tuple[str, str, str, str]:
+    """An output's name, SQNR, cosine and worst slice."""
+    if output.cosine is None:
+        return (
+            output.name,
+            "no evidence" if output.match_percent is None else f"{output.match_percent:.1f}% match",
+            "-",
+            "-",
+        )
+    part = output.worst_slice
+    worst = f"{decibel_text(part.sqnr_db)} (axis {part.axis}, index {part.index})" if part else "-"
+    return output.name, decibel_text(output.sqnr_db), f"{output.cosine:.5f}", worst
+
+
+def score_tables(verdict: Verdict) -> list[tuple[tuple[str, ...], list[tuple[str, ...]]]]:
+    """The header and the rows of the scores against labels, and of the user's metrics."""
+
+    def interval(score: Score) -> str:
+        return "{:.1f} ({:.1f} to {:.1f})".format(score.percent, *score.interval)
+
+    tables: list[tuple[tuple[str, ...], list[tuple[str, ...]]]] = []
+    if (scores := verdict.accuracy) and scores.float:
+        header = ("Accuracy", "Float (95% interval)", "Quantized")
+        tables.append(
+            (
+                header,
+                [
+                    (SCORE_NAMES[key], interval(each), interval(scores.quantized[key]))
+                    for key, each in scores.float.items()
+                    if not each.is_trivial
+                ],
+            )
+        )
+    if metrics := verdict.metrics:
+        header = ("Metric", "Float", "Quantized")
+        tables.append(
+            (
+                header,
+                [
+                    (key, f"{each:.6g}", f"{metrics.quantized.get(key, math.nan):.6g}")
+                    for key, each in metrics.float.items()
+                ],
+            )
+        )
+    return tables

@@ -1,0 +1,1 @@
+"""Choosing among quantized models by measuring them."""

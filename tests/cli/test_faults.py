@@ -1,0 +1,121 @@
+"""A run that is stopped, at any step of writing, leaves the earlier output whole."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import nets
+import oracles
+import pytest
+from awkward import with_external_data
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+# Runs the command line, and sends itself a signal at the n-th call that makes a write final.
+SIGNALLED = """
+import os, signal, sys
+from quantkit.cli.main import main
+
+# A shell starts background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+number, remaining = int(sys.argv.pop(1)), [int(sys.argv.pop(1))]
+def counting(function):
+    def call(*arguments):
+        remaining[0] -= 1
+        if remaining[0] == 0:
+            os.kill(os.getpid(), number)
+        return function(*arguments)
+    return call
+os.fsync, os.replace = counting(os.fsync), counting(os.replace)
+main()
+"""
+LINE = "quantize-dynamic in/m.onnx -o out/q.onnx"
+
+
+def contents(folder="out"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.fixture
+def earlier(cli, tmp_path):
+    """The files of an earlier result, which has a side file."""
+    for name in ("in", "out"):
+        (tmp_path / name).mkdir()
+    with_external_data(nets.classifier(), tmp_path / "in" / "m.onnx")
+    cli(LINE, "--weight-type", "uint8")
+    assert len(contents()) == 2
+    return contents()
+
+
+@pytest.mark.parametrize(
+    ("number", "step"),
+    [
+        (signal.SIGINT, 1),
+        (signal.SIGTERM, 2),
+        (signal.SIGTERM, 6),
+        (signal.SIGKILL, 1),
+        (signal.SIGKILL, 4),
+        (signal.SIGKILL, 6),
+    ],
+)
+def test_a_signal_while_writing(cli, earlier, number, step):
+    done = subprocess.run(
+        [sys.executable, "-c", SIGNALLED, str(int(number)), str(step), *LINE.split()], capture_output=True, text=True
+    )
+    assert earlier.items() <= contents().items() and oracles.session("out/q.onnx")
+    if number == signal.SIGKILL:
+        assert done.returncode == -number
+    else:
+        assert done.returncode == 130 and "Traceback" not in done.stderr and contents() == earlier
+    cli(LINE, "--per-tensor")
+    assert len(contents()) == 2 and oracles.session("out/q.onnx")
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_full_disk(cli, earlier, monkeypatch, step):
+    calls = []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) == step:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "No space left" in cli(LINE, code=1).err and contents() == earlier
+
+
+def test_a_missed_gate_leaves_the_earlier_output(cli, earlier, project):
+    cli(LINE, "--data", "samples.npy", "--min-sqnr", "150", code=3)
+    assert contents() == earlier
+
+
+def test_parallel_runs_in_one_folder(earlier):
+    lines = [LINE, f"{LINE} --per-tensor", LINE.replace("q.onnx", "r.onnx")]
+    runs = [subprocess.Popen([sys.executable, "-m", "quantkit", *line.split(), "--quiet"]) for line in lines]
+    assert [run.wait() for run in runs] == [0, 0, 0]
+    assert len(contents()) == 4 and oracles.session("out/q.onnx") and oracles.session("out/r.onnx")
+
+
+def test_an_unusable_output_is_noticed_before_the_model_is_read(cli, project):
+    assert "does not exist" in cli("quantize-dynamic absent.onnx -o nowhere/q.onnx", code=1).err
+    assert "is a folder" in cli("quantize-dynamic absent.onnx -o photos", code=1).err
+
+
+def test_an_input_is_never_overwritten(cli, earlier, project):
+    before = contents("in")
+    Path("link.onnx").symlink_to("in/m.onnx")
+    for output in ("in/m.onnx", "in/weights.bin", "link.onnx", "samples.npy"):
+        assert "never overwritten" in cli(f"quantize-static in/m.onnx --data samples.npy -o {output}", code=2).err
+    assert contents("in") == before
+
+
+def test_nothing_is_written_to_the_working_folder(cli, project, monkeypatch):
+    (project / "frozen").mkdir(mode=0o555)
+    monkeypatch.chdir(project / "frozen")
+    before = Path().stat().st_mtime_ns
+    cli("preprocess ../model.onnx -o ../p.onnx")
+    cli("quantize-static ../p.onnx --data ../samples.npy -o ../q.onnx --html ../q.html")
+    cli("bench ../q.onnx --runs 1 --profile")
+    assert Path().stat().st_mtime_ns == before
