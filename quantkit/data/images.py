@@ -48,8 +48,9 @@ def frame_of(recipe: Recipe, width: int, height: int) -> Frame:
         width, height = round(columns * recipe.zoom), round(rows * recipe.zoom)
         return Frame(width, height, -((width - columns) // 2), -((height - rows) // 2))
     if recipe.resize == "crop":
-        ratio = max(round(rows / recipe.crop_fraction) / height, round(columns / recipe.crop_fraction) / width)
-        width, height = round(width * ratio), round(height * ratio)
+        whole = (lambda size: int(size + 1e-6)) if recipe.truncate else round
+        ratio = max(whole(rows / recipe.crop_fraction) / height, whole(columns / recipe.crop_fraction) / width)
+        width, height = whole(width * ratio), whole(height * ratio)
         return Frame(width, height, -((width - columns) // 2), -((height - rows) // 2))
     ratio = min(rows / height, columns / width)
     width, height = (max(1, int(side * ratio) if recipe.truncate else round(side * ratio)) for side in (width, height))

@@ -45,6 +45,7 @@ def hugging_face_recipe(config: Mapping[str, Any]) -> Recipe:
     return replace(
         _geometry(config),
         interpolation=_FILTERS[resample],
+        truncate=True,
         scale=(float(scale),),
         mean=tuple(mean[order].tolist()),
         std=tuple(std[order].tolist()),
@@ -65,7 +66,9 @@ def _geometry(config: Mapping[str, Any]) -> Recipe:
     if config.get("do_pad"):
         raise ValueError("quantkit does not know what 'do_pad' does here")
     if short and kept:
-        return Recipe(kept, "crop", crop_fraction=min(1.0, share * kept[0] / short))
+        # LeViT's processor enlarges its size by 256/224 before it resizes.
+        share *= 224 / 256 if "Levit" in _kind(config) else 1
+        return Recipe(kept, "crop", crop_fraction=share * kept[0] / short, pad=0)
     if short and "crop_pct" in config:
         return Recipe(pair(short), "crop", crop_fraction=share) if short < _LARGEST_CROPPED else Recipe(pair(short))
     if short:
@@ -77,10 +80,14 @@ def _geometry(config: Mapping[str, Any]) -> Recipe:
 def _as_dict(config: Mapping[str, Any], size: Any) -> dict[str, int]:
     if size is None or isinstance(size, dict):
         return {key: value for key, value in (size or {}).items() if value}
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type") or "")
+    kind = _kind(config)
     by_default = (
         any(word in kind for word in _SHORT_SIDE) or "crop_pct" in config or (not kind and "crop_size" in config)
     )
     if isinstance(size, int) and not config.get("default_to_square", not by_default):
         return {"shortest_edge": size, "longest_edge": config.get("max_size") or 0}
     return dict(zip(("height", "width"), pair(size), strict=True))
+
+
+def _kind(config: Mapping[str, Any]) -> str:
+    return str(config.get("image_processor_type") or config.get("feature_extractor_type") or "")

@@ -31,7 +31,7 @@ class Recipe:
     zoom: float = 1.0
     # In place of one size: each image keeps its shape, with its short and long side at most these.
     edges: tuple[int, int] | None = None
-    # Whether a letterboxed size is rounded down, not to the nearest.
+    # Whether a resized side is rounded down, not to the nearest.
     truncate: bool = False
 
     @classmethod

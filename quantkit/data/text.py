@@ -34,6 +34,8 @@ def read_texts(path: Path, options: DataOptions) -> Texts:
     if path.suffix.lower() not in TABLE_SUFFIXES and not options.keys() & {"text_column", "label_column"}:
         return Texts({f"line {number}": (line,) for number, line in read_lines(path)})
     header, rows = headed(read_rows(path))
+    if not rows:
+        raise QuantkitError(f"{path}: holds no rows of text. A table needs a header, and a row for each sample.")
     label = None
     if "label_column" in options or "label" in map(str.casefold, header):
         label = column_named(path, header, options.get("label_column", "label"), "--label-column")
@@ -43,6 +45,7 @@ def read_texts(path: Path, options: DataOptions) -> Texts:
     if not columns:
         others = (column for column in range(len(header)) if column != label)
         columns = [column for column in others if any(re.search(r"[^\W\d]", cell(row, column)) for _, row in rows)]
+        columns = [column for column in columns if header[column].casefold() == "text"] or columns
         if len(columns) != 1 or (label is None and len(header) > 1 and re.fullmatch(r"[\d.]+", header[-1])):
             raise QuantkitError(
                 f"{path}: it is not clear which of the columns {', '.join(map(repr, header))[:200]} holds the texts. "

@@ -1,5 +1,7 @@
 """One scene, written in every layout, decodes to the same boxes."""
 
+import itertools
+
 import nets
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from PIL import Image
 import quantkit
 from quantkit.data.image_labels import read_outlines
 from quantkit.data.recipe import Recipe
-from quantkit.tasks.boxes import Boxes, overlaps, to_corners
+from quantkit.tasks.boxes import AveragePrecision, Boxes, overlaps, to_corners
 from quantkit.tasks.choose import choose_task
 from quantkit.tasks.task import Evidence
 
@@ -111,3 +113,37 @@ def test_when_float_finds_nothing_the_advice_is_the_preprocessing():
     model = nets.passing_on(output.shape)
     with pytest.raises(quantkit.GateError, match=r"finds nothing in these samples. Check the preprocessing"):
         quantkit.compare(model, model, data=[{"x": output}], min_agreement=50)
+
+
+def test_map_is_that_of_a_naive_count():
+    def scene(count):
+        return Boxes(
+            to_corners(RNG.uniform([18, 18, 16, 16], [22, 22, 24, 24], (count, 4))),
+            RNG.integers(2, size=count),
+            np.sort(RNG.random(count))[::-1],
+        )
+
+    def iou(a, b):
+        shared = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
+        return shared / (np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - shared)
+
+    images, precision, naive = [(scene(6), scene(4)) for _ in range(5)], AveragePrecision(), []
+    for label, least in itertools.product((0, 1), np.linspace(0.5, 0.95, 10)):
+        guesses = []
+        for found, truth in images:
+            free = list(truth.corners[truth.classes == label])
+            for box, score in zip(
+                found.corners[found.classes == label], found.scores[found.classes == label], strict=True
+            ):
+                free.sort(key=lambda other, box=box: iou(box, other))
+                guesses.append((score, hit := bool(free) and iou(box, free[-1]) >= least))
+                free = free[:-1] if hit else free
+        right = np.cumsum([hit for _, hit in sorted(guesses, reverse=True)])
+        recalls, precisions = (
+            right / sum((truth.classes == label).sum() for _, truth in images),
+            right / np.arange(1, len(right) + 1),
+        )
+        naive += [precisions[recalls >= recall].max(initial=0) for recall in np.linspace(0, 1, 101)]
+    for image in images:
+        precision.add(*image)
+    assert 5 < precision.percent() == pytest.approx(100 * np.mean(naive))
