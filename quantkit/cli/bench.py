@@ -23,17 +23,25 @@ def _render(report: Benchmarked, verbose: bool) -> list[Block]:
         ("Timing", f"{runs} in turns on {report.inputs} inputs, after {report.warmup} to warm up"),
     ]
     blocks: list[Block] = [Facts(facts + gate_rows(report.gates))]
-    for (threads, batch), group in groupby(
-        report.results, key=lambda row: (row.footprint.threads, row.footprint.batch_size)
-    ):
+    settings = groupby(
+        report.results, key=lambda row: (row.footprint.threads, row.footprint.batch_size, row.footprint.phase)
+    )
+    for (threads, batch, phase), group in settings:
         rows = list(group)
-        title = f"Batch {batch}" + (f", {counted(threads, 'thread')}" if threads else "")
+        title = (phase or f"batch {batch}").capitalize() + (f", {counted(threads, 'thread')}" if threads else "")
         if rows[0].footprint.profile_ms is not None:
             blocks.append(_profile(rows, verbose))
         share = "Integer" if report.provider == "cpu" else "On CPU"
         footprints, timings = list(map(_footprint, rows)), [_timing(row, row is rows[0]) for row in rows]
-        blocks.append(Table(("Size", "Load ms", "Peak memory", share, title), footprints, "rrrrl"))
-        blocks.append(Table(("Median ms", "p90", "p99", "Samples/s", "Speed-up (95%)", title), timings, "rrrrrl"))
+        if phase != "decoding":
+            blocks.append(Table(("Size", "Load ms", "Peak memory", share, title), footprints, "rrrrl"))
+        blocks.append(
+            Table(
+                ("Median ms", "p90", "p99", "Tokens/s" if phase else "Samples/s", "Speed-up (95%)", title),
+                timings,
+                "rrrrrl",
+            )
+        )
     return blocks
 
 

@@ -10,7 +10,7 @@ from quantkit.cli.summary import listed, reason_lines
 from quantkit.core.options import InspectOptions
 from quantkit.core.wording import amount_text, counted, size_text
 from quantkit.results.calibrations import InspectedCalibration
-from quantkit.results.models import InspectedModel
+from quantkit.results.models import InspectedFolder, InspectedModel
 from quantkit.results.wording import by_reason
 
 _NODES_SHOWN = 10
@@ -24,7 +24,9 @@ def _shape(sizes: Sequence[int | str | None] | None) -> str:
     )
 
 
-def _render(report: InspectedModel | InspectedCalibration, verbose: bool) -> list[Block]:
+def _render(report: InspectedModel | InspectedCalibration | InspectedFolder, verbose: bool) -> list[Block]:
+    if isinstance(report, InspectedFolder):
+        return [block for part in report.parts for block in _render(part, verbose)]
     if isinstance(report, InspectedCalibration):
         facts = report.facts
         head = [("Calibration", f"format version {facts.format_version}, for the model {facts.fingerprint[:12]}")]
@@ -33,7 +35,10 @@ def _render(report: InspectedModel | InspectedCalibration, verbose: bool) -> lis
         return [summary, Table(("Min", "Max", "Tensor"), extremes, "rrl")] if verbose else [summary]
     rows = [("Model", f"{report.model} ({size_text(report.bytes)}, opset {report.opset})")]
     for side, ports in (("Inputs", report.inputs), ("Outputs", report.outputs)):
-        rows += listed(side, [f"{each.name}: {each.type} {_shape(each.shape)}" for each in ports])
+        lines = [f"{each.name}: {each.type} {_shape(each.shape)}" for each in ports]
+        rows += listed(
+            side, lines if verbose or len(lines) <= _NODES_SHOWN else [*lines[:5], f"and {len(lines) - 5} more"]
+        )
     at = ", ".join(f"{name} {_shape(shape)}" for name, shape in (report.costs.macs_at or {}).items())
     rows += [
         ("Operators", ", ".join(f"{name} {count}" for name, count in report.operators.items())),

@@ -7,6 +7,7 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, score_blocks, size_rows
+from quantkit.core.modes import Mode
 from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import counted, decibel_text
 from quantkit.results.models import Planned, Quantized
@@ -17,6 +18,8 @@ _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 
 def _scheme(plan: Planned) -> str:
     form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
+    if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
+        form = f"{form} and dynamic" if any(node.mode is Mode.INTEGER for node in plan.nodes) else "dynamic"
     return f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
 
 
@@ -46,7 +49,12 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     matched = [each for each in verdict.check.outputs if each.match_percent is not None]
     rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])
     others = [f"{counted(count, 'other node')} ({reason})" for reason, count in plan.other_float_nodes.items()]
-    rows += listed("Float", reason_lines(by_reason(plan.nodes), verbose) + (others if plan.format in _FORMATS else []))
+    on_grids = any(node.mode is Mode.INTEGER for node in plan.nodes)
+    rows += listed(
+        "Dynamic", reason_lines(by_reason(node for node in plan.nodes if node.mode is Mode.DYNAMIC), verbose)
+    )
+    floats = by_reason(node for node in plan.nodes if node.mode is not Mode.DYNAMIC)
+    rows += listed("Float", reason_lines(floats, verbose) + (others if on_grids else []))
     rows += gate_rows(verdict.gates)
     repeat: list[Block] = []
     if budget := fitting.budget:
@@ -73,7 +81,8 @@ dynamic = Command(
     "quantize-dynamic",
     "Quantize weights, with no need for data.",
     "Matrix products run on integers, with ranges found at run time; convolutions keep float speed at a quarter of "
-    "the size. Data, if given, checks the result, and with --weight-only also guides the rounding.",
+    "the size. Data, if given, checks the result, and also guides the rounding of block-wise weights and of a model "
+    "that generates text.",
     [
         "quantkit quantize-dynamic bert.onnx -o int8.onnx",
         "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4",

@@ -8,14 +8,14 @@ from quantkit.results.models import Compared, Quantized
 from quantkit.results.verdict import Basis, Check, Gate, Verdict
 from quantkit.results.wording import agreement_text, basis_text, gate_figure, score_tables, task_text
 
-Rows = list[tuple[str, str]]
+FactRows = list[tuple[str, str]]
 
 
-def listed(label: str, lines: list[str]) -> Rows:
+def listed(label: str, lines: list[str]) -> FactRows:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def size_rows(result: Quantized | Compared) -> Rows:
+def size_rows(result: Quantized | Compared) -> FactRows:
     before, after = result.bytes.float, result.bytes.quantized
     rows = [("Size", f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})")]
     if kernels := result.integer_kernels:
@@ -23,14 +23,14 @@ def size_rows(result: Quantized | Compared) -> Rows:
     return rows
 
 
-def check_rows(check: Check) -> Rows:
+def check_rows(check: Check) -> FactRows:
     how = ", with Q/DQ simulated in float" if check.simulated else ""
     if check.kind is Basis.LOAD:
         return [("Check", "loads; it was not run")]
     if check.kind is Basis.SMOKE:
         return [("Check", f"smoke test on generated inputs{how}: it loads and runs. For accuracy, pass --eval-data.")]
     rows = [("Check", f"against float on {basis_text(check)}{how}")]
-    if check.kind is Basis.REAL:
+    if check.kind is not Basis.RANDOM:
         rows.append(("Task", task_text(check)))
     if check.agreement:
         rows.append(("Agreement", agreement_text(check.agreement)))
@@ -39,7 +39,7 @@ def check_rows(check: Check) -> Rows:
     return rows
 
 
-def gate_rows(gates: Sequence[Gate]) -> Rows:
+def gate_rows(gates: Sequence[Gate]) -> FactRows:
     lines = [
         f"--{gate.gate} {gate.limit:g}: {'met' if gate.passed else 'MISSED'} ({gate_figure(gate)})" for gate in gates
     ]

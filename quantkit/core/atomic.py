@@ -64,7 +64,7 @@ def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-class Draft:
+class Pending:
     """A temporary file beside its destination."""
 
     def __init__(self, folder: Path) -> None:
@@ -97,10 +97,10 @@ class Draft:
 
 
 @contextmanager
-def drafting(destination: Path) -> Iterator[Draft]:
+def drafting(destination: Path) -> Iterator[Pending]:
     """A draft that is removed unless it was published."""
     try:
-        draft = Draft(destination.parent)
+        draft = Pending(destination.parent)
         try:
             yield draft
         finally:
@@ -109,6 +109,26 @@ def drafting(destination: Path) -> Iterator[Draft]:
         raise QuantkitError(
             f"{destination}: cannot be written: {error.strerror or error}. Free some space, or choose another path."
         ) from error
+
+
+@contextmanager
+def drafting_folder(destination: Path) -> Iterator[Path]:
+    """A folder that takes the destination's place when the block ends well."""
+    with (
+        drafting(destination),
+        tempfile.TemporaryDirectory(prefix=_MARK, dir=destination.parent) as name,
+        locked(Path(name)),
+    ):
+        draft, earlier = Path(name, "new"), Path(name, "earlier")
+        draft.mkdir()
+        yield draft
+        try:
+            if destination.exists():
+                destination.rename(earlier)
+            draft.rename(destination)
+        finally:
+            if earlier.exists() and not destination.exists():
+                earlier.rename(destination)
 
 
 def write_bytes(destination: Path, content: bytes) -> None:

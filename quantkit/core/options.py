@@ -21,7 +21,7 @@ ActivationType = Literal["uint8", "int8", "uint16", "int16"]
 WeightType = Literal["int8", "uint8", "int4"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]
-Step = Literal["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding"]
+Step = Literal["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales"]
 TableFormat = Literal["trt", "flatbuffers", "json", "ort-json", "ort-text"]
 Preset = Literal["imagenet", "inception", "yolo", "yolov3"]
 Resize = Literal["stretch", "crop", "letterbox"]
@@ -29,7 +29,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "gray"]
 PadSide = Literal["center", "bottom-right"]
-TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc"]
+TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc", "generate"]
 
 DEFAULT_PERCENTILE = 99.999
 
@@ -81,7 +81,7 @@ class DataOptions(ImageOptions, total=False):
         DataSource,
         _data(
             kinds.SAMPLES,
-            "A folder of images or arrays, an array file, a list of paths, lines of text, or a table of texts.",
+            "A folder of images, audio or arrays, an array file, a list of paths, or lines or a table of text.",
         ),
     ]
     random: Annotated[int, _data(COUNT, "Use N random samples. They calibrate poorly.")]

@@ -20,6 +20,8 @@ class InputSpec:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    # The name of each dimension that has one. Inputs that share a name share a size.
+    dimensions: tuple[str | None, ...] = ()
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:

@@ -17,6 +17,7 @@ from quantkit.core.options import DataOptions, ImageOptions
 from quantkit.core.text import read_bytes
 from quantkit.core.types import Feed, Sample
 from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, onnx_test_item
+from quantkit.data.audio import AUDIO_SUFFIXES, AudioReader
 from quantkit.data.discovery import find_files, holds_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
@@ -120,14 +121,22 @@ def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: R
     files, specs = find_files(path), model.specs
     images = {name: file for name, file in files.items() if file.suffix.lower() in IMAGE_SUFFIXES and not file.is_dir()}
     limit, seed = options.get("limit"), options.get("seed", 0)
+    clips = {name: file for name, file in files.items() if file.suffix.lower() in AUDIO_SUFFIXES and not file.is_dir()}
+
+    def decoded(own: dict[str, Path], noun: str, reader: ImageReader | AudioReader, recipe: Recipe | None) -> Dataset:
+        if len(own) < len(files):
+            warn(f"{path}: holds samples of several kinds; only its {len(own)} {noun} are used.")
+        chosen = limited([Item(name, partial(reader.read, file)) for name, file in own.items()], limit, seed)
+        reader.unreadable.total = len(chosen)
+        return Dataset(batched(chosen, specs), recipe=recipe, files=own, skipped=reader.unreadable.files)
+
+    # Clips often lie beside the arrays that were made from them, for a model whose features quantkit does not have.
+    if clips and (len(clips) == len(files) or "sampling_rate" in model.settings("preprocessor_config.json")):
+        return decoded(clips, "clips", AudioReader(model), None)
+    files = {name: file for name, file in files.items() if name not in clips}
     if images and len(images) * 2 >= len(files):
-        if len(images) < len(files):
-            warn(f"{path}: holds both images and arrays; only its {len(images)} images are used.")
         recipe = choose_recipe(options, model, recorded)
-        reader = ImageReader(recipe, specs)
-        chosen = limited([Item(name, partial(reader.read, file)) for name, file in images.items()], limit, seed)
-        reader.total = len(chosen)
-        return Dataset(batched(chosen, specs), recipe=recipe, files=images, skipped=reader.skipped)
+        return decoded(images, "images", ImageReader(recipe, specs), recipe)
     if images:
         warn(f"{path}: holds both images and arrays; only its arrays are used.")
     if ignored := [flag_of(key) for key in declared(ImageOptions) if key in options and files]:
@@ -139,5 +148,7 @@ def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: R
         elif file.suffix.lower() in ARRAY_SUFFIXES:
             items += array_items(file, name, specs, alone=len(files) == 1)
     if not items:
-        raise QuantkitError(f"{path}: holds no images, .npy or .npz samples, or test_data_set folders. Check the path.")
+        raise QuantkitError(
+            f"{path}: holds no images, audio, .npy or .npz samples, or test_data_set folders. Check the path."
+        )
     return Dataset(batched(limited(items, limit, seed), specs), files=files)

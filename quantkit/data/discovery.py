@@ -8,9 +8,10 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.ledger import note_input
 from quantkit.core.text import read_lines
 from quantkit.data.arrays import ARRAY_SUFFIXES
+from quantkit.data.audio import AUDIO_SUFFIXES
 from quantkit.data.images import IMAGE_SUFFIXES
 
-_SUFFIXES = IMAGE_SUFFIXES + ARRAY_SUFFIXES
+_SUFFIXES = IMAGE_SUFFIXES + AUDIO_SUFFIXES + ARRAY_SUFFIXES
 
 
 def is_test_set(path: Path) -> bool:
@@ -73,6 +74,6 @@ def _listed(listing: Path, number: int, line: str) -> tuple[str, Path]:
             if Path(name).suffix.lower() in _SUFFIXES and os.path.isfile(base / name):  # noqa: PTH113
                 return name, base / name
     raise QuantkitError(
-        f"{listing}, line {number}: {line[:80]!r} is not an image or array file that exists. "
+        f"{listing}, line {number}: {line[:80]!r} is not an image, audio or array file that exists. "
         "A list holds a path a line; for lines of text, add --tokenizer."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -12,12 +13,39 @@ _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 32
 
 
-def generated_shape(spec: InputSpec) -> tuple[int, ...]:
+def generated_shapes(specs: Sequence[InputSpec]) -> dict[str, tuple[int, ...]]:
+    """A named dimension gets one size in all inputs, and a name such as `past + length` the sum of its parts'."""
+    sizes = {
+        name: size
+        for spec in specs
+        for name, size in zip(spec.dimensions, spec.shape or (), strict=False)
+        if name and size
+    }
+
+    def size_of(name: str | None, default: int) -> int:
+        parts = [part.strip() for part in name.split("+")] if name and name not in sizes else [name]
+        return sum(
+            default if not part else int(part) if part.isdecimal() else sizes.setdefault(part, default)
+            for part in parts
+        )
+
+    return {
+        spec.name: tuple(
+            size if fixed is not None else size_of(name, size)
+            for size, fixed, name in zip_longest(
+                _shape_alone(spec), spec.shape or (), spec.dimensions[: len(spec.shape or ())]
+            )
+        )
+        for spec in specs
+    }
+
+
+def _shape_alone(spec: InputSpec) -> tuple[int, ...]:
     if spec.shape is None:
         raise QuantkitError(
             f"The input {spec.name!r} has no declared shape. Give one with --input-shape {spec.name}=1x3x224x224."
         )
-    image = len(spec.shape) == 4 and bool({spec.shape[1], spec.shape[3]} & {1, 3})
+    image = len(spec.shape) == 4 and (spec.shape[3] in (1, 3) or (spec.shape[1] in (1, 3) and not is_cache(spec.name)))
     free = _IMAGE_SIDE if image else _SEQUENCE_LENGTH
     return tuple(size if size is not None else free if axis else 1 for axis, size in enumerate(spec.shape))
 
@@ -28,11 +56,15 @@ def generated_samples(specs: Sequence[InputSpec], count: int, seed: int = 0) -> 
 
 def generated_feed(specs: Sequence[InputSpec], seed: int = 0, index: int = 0) -> Feed:
     generator = np.random.default_rng([seed, index])
-    return {spec.name: _values(generator, spec) for spec in specs}
+    shapes = generated_shapes(specs)
+    return {spec.name: _values(generator, spec, shapes[spec.name]) for spec in specs}
 
 
-def _values(generator: np.random.Generator, spec: InputSpec) -> Array:
-    shape = generated_shape(spec)
+def is_cache(name: str) -> bool:
+    return name.startswith("past")
+
+
+def _values(generator: np.random.Generator, spec: InputSpec, shape: tuple[int, ...]) -> Array:
     if spec.dtype.kind == "f":
         return np.asarray(generator.standard_normal(shape, np.float32), spec.dtype)
     if spec.dtype == np.uint8:

@@ -1,6 +1,5 @@
 """Decoding images as they are found, and preparing them by a recipe."""
 
-import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.events import warn
+from quantkit.core.errors import one_line
 from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.data.recipe import Recipe, image_input, is_pixel_mask
+from quantkit.data.unreadable import Unreadable
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 MOST_PIXELS = 150_000_000
@@ -113,19 +112,16 @@ def to_picture(array: Array, recipe: Recipe) -> Image.Image:
 
 
 class ImageReader:
-    """Reads images into feeds. It skips an unreadable one with a warning, until a tenth of them have been."""
-
     def __init__(self, recipe: Recipe, specs: Sequence[InputSpec]) -> None:
         self._recipe, self._specs, self._image = recipe, specs, image_input(specs)
-        self._lock = threading.Lock()
-        self.total = 0
-        self.skipped: set[Path] = set()
+        self.unreadable = Unreadable("image")
 
     def read(self, path: Path) -> Feed | None:
         try:
             image = decode(path, "L" if self._recipe.color == "gray" else "RGB")
         except Exception as error:  # decoders raise all kinds on damaged files
-            self._skip(path, error)
+            unknown = isinstance(error, UnidentifiedImageError)
+            self.unreadable.skip(path, "it is not an image of a known format" if unknown else one_line(error, 100))
             return None
         pixels = to_array(image, self._recipe)
         feed = {spec.name: np.array([image.height, image.width]) for spec in self._specs}
@@ -135,15 +131,3 @@ class ImageReader:
         feed[self._image.name] = np.rint(pixels) if self._image.dtype.kind in "iu" else pixels
         unbatched = {spec.name for spec in self._specs if spec.shape and len(spec.shape) == feed[spec.name].ndim}
         return {name: array if name in unbatched else array[None] for name, array in feed.items()}
-
-    def _skip(self, path: Path, error: Exception) -> None:
-        unknown = isinstance(error, UnidentifiedImageError)
-        cause = "it is not an image of a known format" if unknown else one_line(error, 100)
-        with self._lock:
-            self.skipped.add(path)
-            warn(f"{path}: skipped: {cause.rstrip('.')}.")
-            if len(self.skipped) * 10 > self.total:
-                raise QuantkitError(
-                    f"More than a tenth of the {self.total} images cannot be read, among them {path}. "
-                    "Mend or remove them."
-                )

@@ -9,7 +9,7 @@ from typing import TypeVar
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note
 from quantkit.data.discovery import find_files
-from quantkit.data.table import Rows, cell, column_named, read_rows
+from quantkit.data.table import Lines, cell, column_named, read_rows
 
 _LABEL_HEADINGS = ("label", "class", "target", "category", "text", "transcript")
 T = TypeVar("T")
@@ -106,7 +106,7 @@ def _from_table(
     """The line, sample and label of each row. The column that names the samples is found by its contents."""
     wanted = {form for name in names for form in _forms(name)}
 
-    def naming(rows: Rows, column: int) -> Rows:
+    def naming(rows: Lines, column: int) -> Lines:
         return [
             (line, row)
             for line, row in rows

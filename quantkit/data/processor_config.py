@@ -42,10 +42,11 @@ def hugging_face_recipe(config: Mapping[str, Any]) -> Recipe:
         std = std * np.array(config["image_std"])
     flipped = config.get("do_flip_channel_order", config.get("do_flip_channels"))
     order = slice(None, None, -1 if flipped else 1)
+    geometry = _geometry(config)
     return replace(
-        _geometry(config),
+        geometry,
         interpolation=_FILTERS[resample],
-        truncate=True,
+        truncate=geometry.resize == "crop",
         scale=(float(scale),),
         mean=tuple(mean[order].tolist()),
         std=tuple(std[order].tolist()),

@@ -13,10 +13,10 @@ from quantkit.core.text import read_lines, read_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 # Each row that is not blank, with its line's number.
-Rows = list[tuple[int, list[str]]]
+Lines = list[tuple[int, list[str]]]
 
 
-def read_rows(path: Path, separators: str = ",;\t|") -> Rows:
+def read_rows(path: Path, separators: str = ",;\t|") -> Lines:
     """Cut by the separator that gives the most rows of one width. JSON lines get their keys as a first row."""
     if path.suffix.lower() == ".jsonl":
         return _json_rows(path)
@@ -26,7 +26,7 @@ def read_rows(path: Path, separators: str = ",;\t|") -> Rows:
     return max(readings, key=_evenness)
 
 
-def _cut(text: str, separator: str, quoting: Literal[0, 3]) -> Rows:
+def _cut(text: str, separator: str, quoting: Literal[0, 3]) -> Lines:
     reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     try:
         rows = [(reader.line_num, [cell.strip().strip("\u200b") for cell in row]) for row in reader]
@@ -35,14 +35,14 @@ def _cut(text: str, separator: str, quoting: Literal[0, 3]) -> Rows:
     return [(line, row) for line, row in rows if any(row)]
 
 
-def _evenness(rows: Rows) -> tuple[float, int]:
+def _evenness(rows: Lines) -> tuple[float, int]:
     widths = Counter(len(row) for _, row in rows)
     width, count = widths.most_common(1)[0] if rows else (0, 0)
     # Any separator that does not occur gives one even column.
     return count / max(len(rows), 1) * (1 if width > 1 else 0.5), -len(rows)
 
 
-def _json_rows(path: Path) -> Rows:
+def _json_rows(path: Path) -> Lines:
     records = []
     for number, line in read_lines(path):
         try:
@@ -53,10 +53,10 @@ def _json_rows(path: Path) -> Rows:
     cells = [
         (number, ["" if record.get(key) is None else str(record[key]) for key in keys]) for number, record in records
     ]
-    return [(0, list(map(str, keys))), *cells]
+    return [(0, list(map(str, keys))), *cells] if keys else []
 
 
-def headed(rows: Rows) -> tuple[list[str], Rows]:
+def headed(rows: Lines) -> tuple[list[str], Lines]:
     """The header and the rows below it. A title above the header fills fewer cells than it does."""
     filled = [sum(map(bool, row)) for _, row in rows]
     least = min(Counter(filled).most_common(1)[0][0], 2) if rows else 0

@@ -71,3 +71,12 @@ def _token_id(settings: Mapping[str, Any], token: str | None) -> int | None:
     added = {each["content"]: each["id"] for each in settings.get("added_tokens", ())}
     found: int | None = added.get(token, vocabulary.get(token))
     return found
+
+
+def leading_marks(path: Path) -> list[int]:
+    """The tokens that a tokenizer puts before every text, read without the library."""
+    found = read_json(path).get("post_processor") or {}
+    for step in found.get("processors", [found]):
+        if step.get("single") and (mark := step["single"][0].get("SpecialToken")):
+            return list(step["special_tokens"][mark["id"]]["ids"])
+    return []

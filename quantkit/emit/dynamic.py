@@ -7,12 +7,15 @@ from quantkit.core.types import Array
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import insert
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import attribute, input_of, is_convolution, name_of, optional_input
+from quantkit.graph.nodes import attribute, input_of, is_convolution, name_of, opset_of, optional_input
 from quantkit.graph.operators import MICROSOFT, Family
+from quantkit.numerics.formats import Granularity
 from quantkit.numerics.grids import BlockWeight
 
 # MatMulNBits may round its activations to int8, block by block, which is several times faster.
 _INT8_COMPUTE = 4
+# Keeps a row of zeros from being divided by zero.
+_LEAST_PEAK = 1e-20
 
 
 def write_dynamic(wiring: Wiring, layer: Layer) -> None:
@@ -20,7 +23,10 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
     if layer.family is Family.RECURRENT:
         _write_lstm(wiring, layer)
         return
-    source = layer.source
+    source, peaks = layer.source, None
+    if wiring.plan.activations(node).granularity is Granularity.TOKEN:
+        peaks = _token_peaks(wiring, source, node)
+        source = wiring.shared_node(node, "Div", [source, peaks], f"{source.name}_by_token").outputs[0]
     codes, scale, zero_point = wiring.shared_node(
         node, "DynamicQuantizeLinear", [source], f"{source.name}_quantized", 3
     ).outputs
@@ -62,8 +68,24 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
     result = editor.before(
         node, "Mul", [sums, editor.before(node, "Mul", [scale, weight_scale], f"{name}_scales")], f"{name}_scaled"
     )
+    if peaks is not None:
+        result = editor.before(node, "Mul", [result, peaks], f"{name}_by_token")
     wiring.supersede(node.outputs[0], editor.before(node, "Add", [result, bias], f"{name}_biased") if bias else result)
     product.name, node.name = name, None
+
+
+def _token_peaks(wiring: Wiring, source: ir.Value, node: ir.Node) -> ir.Value:
+    """Each row's largest magnitude. Divided by that, all rows fill one grid equally well."""
+    name = f"{source.name}_peaks"
+    sizes = wiring.shared_node(node, "Abs", [source], name).outputs[0]
+    if opset_of(wiring.editor.model) < 18:
+        peaks = wiring.shared_node(node, "ReduceMax", [sizes], name, axes=[-1])
+    else:
+        peaks = wiring.shared_node(
+            node, "ReduceMax", [sizes, wiring.constant(("last",), np.array([-1]), "last_axis")], name
+        )
+    least = wiring.constant(("least peak",), np.float32(_LEAST_PEAK), "least_peak")
+    return wiring.shared_node(node, "Add", [peaks.outputs[0], least], name).outputs[0]
 
 
 def _write_lstm(wiring: Wiring, layer: Layer) -> None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.events import warn
 from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
 from quantkit.emit.model import emit
 from quantkit.engine.job import Job
+from quantkit.passes.draft import Draft
 from quantkit.passes.rewrite import obstacles, rewrite
 from quantkit.plan.plan import Placement, Plan
 from quantkit.plan.precision import Reason
@@ -28,9 +28,9 @@ class Built:
     steps: Mapping[str, int]
 
 
-def build(job: Job, plan: Plan, statistics: Statistics, method: RangeMethod, fit_on: Dataset | None = None) -> Built:
-    draft, steps = rewrite(plan, statistics, method)
-    parameters = solve_parameters(draft.plan, draft.statistics, method)
+def build(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Built:
+    draft, steps = rewrite(measured)
+    parameters = solve_parameters(draft)
     if fit_on is not None:
         parameters = refit(draft.plan, parameters, fit_on.samples, job.runtime)
     placements = draft.plan.by_name()

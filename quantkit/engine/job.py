@@ -59,4 +59,4 @@ def open_job(
     already = any(each.is_quantized for each in find_products(base)) or any("Quantize" in op(node) for node in nodes)
     if already and not make_plan(base, scheme, Assignment(scheme.precision)).layers:
         raise QuantkitError(f"{source.label}: is already quantized, and has no float layer left. Pass the float model.")
-    return Job(source, base, scheme, assign_from_flags(base, scheme.precision, selection), runtime)
+    return Job(source, base, scheme, assign_from_flags(base, scheme, selection), runtime)

@@ -19,6 +19,7 @@ from quantkit.graph.nodes import (
     operator_of,
     optional_input,
     other_input,
+    rank_of,
     sole_reader,
 )
 from quantkit.graph.operators import Family
@@ -26,6 +27,8 @@ from quantkit.graph.operators import Family
 # A smaller table is more likely a list of anchors or positions, whose exact values matter.
 _SMALLEST_TABLE = 1024
 _NARROWEST_TABLE = 8
+# A node, and one of its inputs.
+Site = tuple[ir.Node, int]
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Weight:
     @property
     def rows(self) -> int:
         return math.prod(self.shape[axis] for axis in self.order[: self.row_axes])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def columns(self) -> int:
@@ -123,6 +130,13 @@ class Layer:
         )
 
     @property
+    def reads_tokens(self) -> bool:
+        """Whether it is a matrix product with several rows for each sample, perhaps flattened into one matrix."""
+        flat = rank_of(self.source) in (1, 2) and op(self.source.producer()) != "Reshape"
+        pooled = self.has_bias_input and rank_of(self.source) is None and op(self.source.producer()) != "Reshape"
+        return self.family is Family.MATRIX and self.is_linear and not (flat or pooled)
+
+    @property
     def owns_weight(self) -> bool:
         return len(self.weight.value.uses()) == 1 and not self.weight.transposed
 
@@ -156,6 +170,31 @@ class Layer:
         else:
             assert self.has_bias_input
             editor.set_input(self.node, 2, bias, name)
+
+
+def norm_sites(source: ir.Value, channels: int) -> tuple[Site, Site | None] | None:
+    """Where the scale and any bias of the norm that makes this tensor are, fused or written as a Mul and an Add."""
+
+    def row_at(node: ir.Node, *slots: int) -> Site | None:
+        constants = ((slot, value) for slot in slots if (value := optional_input(node, slot)) and is_constant(value))
+        return next(
+            ((node, slot) for slot, value in constants if dims(value)[-1:] == (math.prod(dims(value)),) == (channels,)),
+            None,
+        )
+
+    last = source.producer()
+    if last is None or source is not last.outputs[0]:
+        return None
+    if (slot := operator_of(last).scale_input) is not None:
+        return (scale, row_at(last, slot + 1)) if (scale := row_at(last, slot)) else None
+    if op(last) == "Mul":
+        return (scale, None) if (scale := row_at(last, 0, 1)) else None
+    if op(last) == "Add" and (bias := row_at(last, 0, 1)):
+        scaled = input_of(last, 1 - bias[1])
+        product = scaled.producer()
+        if product is not None and op(product) == "Mul" and sole_reader(scaled) is last:
+            return (scale, bias) if (scale := row_at(product, 0, 1)) else None
+    return None
 
 
 def find_layers(model: ir.Model) -> dict[ir.Node, Layer]:

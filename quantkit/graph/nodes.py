@@ -202,7 +202,8 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
     specs = []
     for value in model.graph.inputs:
         shape = None if value.shape is None else tuple(d if isinstance(d, int) else None for d in value.shape)
-        specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape))
+        names = tuple(None if isinstance(d, int) else d.value for d in value.shape or ())
+        specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape, names))
     return specs
 
 

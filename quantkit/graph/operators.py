@@ -51,6 +51,8 @@ class Operator:
     gain: Gain | None = None
     # The name of the response curve that it applies.
     curve: str | None = None
+    # The input that holds a norm's scale for each channel. Any bias is the next.
+    scale_input: int | None = None
     reads_shape_only: bool = False
     is_random: bool = False
     # The standard operator that one of another domain is a copy of.
@@ -103,7 +105,10 @@ _STANDARD = {
     "Identity": replace(_KEEPS_AXES, moves_values=True, gain=Gain.ALWAYS),
     **dict.fromkeys(("Sub", "Div", "PRelu", "HardSigmoid", "Dropout", "Cast", "ReduceMean"), _KEEPS_AXES),
     "BatchNormalization": Operator(channels=Channels.FIRST),
-    "LayerNormalization": Operator(channels=Channels.LAST),
+    **dict.fromkeys(
+        ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+        Operator(channels=Channels.LAST, scale_input=1),
+    ),
     **dict.fromkeys(("Shape", "Size"), Operator(reads_shape_only=True)),
     **dict.fromkeys(
         ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"),

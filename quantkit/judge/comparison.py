@@ -24,6 +24,7 @@ class ChangedSample:
     name: str
     sample: Sample
     row: int
+    # In words, where the task has words for them.
     answers: Sides[Any]
 
 
@@ -61,8 +62,9 @@ class Comparison:
         for row, answers in enumerate(pairs):
             name = sample.names[min(row, len(sample.names) - 1)]
             change = self._tally.add(answers[0], answers[1], self._labels(name) if self._labels else None)
-            if change > 0:
-                self.changed.append(ChangedSample(change, name, sample, row, Sides(*answers)))
+            if change > (self.changed[-1].change if len(self.changed) == _MOST_CHANGES else 0):
+                shown = map(self.task.describe, answers) if self.task.describe else answers
+                self.changed.append(ChangedSample(change, name, sample, row, Sides(*shown)))
                 self.changed = sorted(self.changed, key=lambda each: -each.change)[:_MOST_CHANGES]
         return len(pairs)
 

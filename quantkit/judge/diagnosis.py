@@ -9,6 +9,8 @@ _FEWEST_DETECTIONS, _LEAST_DETECTION_SHARE = 3, 0.2
 # Above this agreement, a lost slice is not one that the task needs.
 _HARMLESS_PERCENT = 60
 _NEXT_TO_NOTHING = 5
+# In nats. Perplexity is then about half again as high as float's.
+_RUINOUS_KL = 0.4
 
 
 def signs_of_ruin(check: Check) -> list[str]:
@@ -27,6 +29,8 @@ def signs_of_ruin(check: Check) -> list[str]:
                 f"{part.sqnr_db:.1f} dB, though the whole has {output.sqnr_db:.1f}. "
                 "If it matters, `quantkit compare --layers` shows what to exclude."
             )
+    if found and found.perplexity and not (found.kl or 0) <= _RUINOUS_KL:
+        signs.append(f"its next tokens are far from float's (KL {found.kl:.2f}, with {found.percent:.0f}% the same)")
     expected, kept = (found.float_detections or 0, found.quantized_detections or 0) if found else (0, 0)
     if expected >= _FEWEST_DETECTIONS and kept < _LEAST_DETECTION_SHARE * expected:
         signs.append(f"the detector finds {kept} objects where the float model finds {expected}")

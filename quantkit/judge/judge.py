@@ -36,6 +36,7 @@ class Judge:
     labels: Labels | None = None
     # Whether the samples are among those that the model is fitted on.
     fitted_on: bool = False
+    is_sampled: bool = False
 
     @property
     def dataset(self) -> Dataset:
@@ -54,7 +55,9 @@ class Judge:
     def verdict(self, runner: Runner, comparison: Comparison | None = None, simulated: bool = False) -> Verdict:
         """Its failures are the missed gates; whether ruin is one is for the command to say."""
         comparison = comparison or self.compare(runner)
-        check = comparison.check(Basis.REAL if self.dataset.real else Basis.RANDOM)
+        check = comparison.check(
+            Basis.SAMPLED if self.is_sampled else Basis.REAL if self.dataset.real else Basis.RANDOM
+        )
         check = replace(check, simulated=simulated, fitted_on=self.fitted_on)
         verdict = Verdict(check, comparison.accuracy(), ruined=signs_of_ruin(check) if self.dataset.real else [])
         if "metric" in self.options:

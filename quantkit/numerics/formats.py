@@ -26,6 +26,8 @@ class Granularity(StrEnum):
     TENSOR = "tensor"
     CHANNEL = "channel"
     BLOCK = "block"
+    # Each row of an activation, at run time.
+    TOKEN = "token"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Affine grids for activations, and the integer weights that go with them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +47,13 @@ class BlockWeight:
     scales: Array
     zero_points: Array
     bits: int
+
+    @classmethod
+    def joined(cls, parts: Sequence["BlockWeight"], axis: int) -> "BlockWeight":
+        """Rows after rows, or blocks after blocks."""
+        arrays = zip(*((part.codes, part.scales, part.zero_points) for part in parts), strict=True)
+        codes, scales, zero_points = (np.concatenate(each, axis) for each in arrays)
+        return cls(codes, scales, zero_points, parts[0].bits)
 
     def dequantized(self) -> Array:
         values: Array = (self.codes.astype(np.float32) - self.zero_points[..., None]) * self.scales[..., None]

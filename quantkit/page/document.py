@@ -61,9 +61,10 @@ def _image(content: bytes) -> str:
 def _verdict(page: Page) -> str:
     verdict = page.result.verdict
     check, problems = verdict.check, list(dict.fromkeys([*verdict.failures, *verdict.ruined]))
+    is_measured = check.kind in (Basis.REAL, Basis.SAMPLED)
     if problems:
         mood, title = "bad", "Ruined" if verdict.ruined else "Gate missed"
-    elif check.kind is not Basis.REAL or (check.sqnr_db is None and check.agreement is None):
+    elif not is_measured or (check.sqnr_db is None and check.agreement is None):
         mood, title = "", "Accuracy not measured"
     else:
         mood, title = "good", "Gates met" if verdict.gates else "Checked against float"
@@ -71,9 +72,7 @@ def _verdict(page: Page) -> str:
     if isinstance(page.result, Compared):
         names = f"{PurePath(page.result.quantized_model).name} against {names}"
     basis = (
-        f"compared on {basis_text(check)}. Task: {task_text(check)}"
-        if check.kind is Basis.REAL
-        else "no real samples were given"
+        f"compared on {basis_text(check)}. Task: {task_text(check)}" if is_measured else "no real samples were given"
     )
     met = [f"--{gate.gate} {gate.limit:g} is met, with {gate_figure(gate)}" for gate in verdict.gates if gate.passed]
     items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *page.warnings))

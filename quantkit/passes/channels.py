@@ -10,8 +10,8 @@ from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.core.modes import Mode
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
-from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import array_of, name_of
+from quantkit.graph.layers import Layer, Site
+from quantkit.graph.nodes import array_of, input_of, name_of
 from quantkit.numerics.balance import Activation, Reader
 from quantkit.plan.plan import Plan
 
@@ -96,3 +96,15 @@ def rename(editor: Editor, value: ir.Value, role: str) -> None:
 
 def along_axis(numbers: Array, axis: int, rank: int) -> Array:
     return numbers.astype(np.float32).reshape(-1, *[1] * (rank - 2 if axis == 1 else 0))
+
+
+def fold_into_norm(
+    editor: Editor, source: ir.Value, norm: tuple[Site, Site | None], gains: Array, shift: Array
+) -> ir.Value:
+    """Make the norm put out (source + shift) * gains."""
+    for site, offset in zip(norm, (0.0, shift), strict=True):
+        if site is not None:
+            old = input_of(*site)
+            editor.set_input(*site, ((array_of(old) + offset) * gains).astype(np.float32), name_of(old))
+    rename(editor, source, "smoothed")
+    return source

@@ -1,6 +1,6 @@
 """What every pass takes, and what it gives back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.graph.editor import prune
+from quantkit.numerics.tokens import RowSource
 from quantkit.plan.plan import Placement, Plan
 
 
@@ -19,6 +20,8 @@ class Draft:
     planned: Plan | None = None
     statistics: Statistics = field(default_factory=dict)
     method: RangeMethod = field(default_factory=RangeMethod)
+    # For the inputs of the layers that are scaled at run time.
+    rows: Mapping[str, RowSource] = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:
@@ -33,6 +36,7 @@ class Changes:
     places: int = 0
     placements: dict[ir.Node, Placement] = field(default_factory=dict)
     statistics: dict[str, TensorStats] = field(default_factory=dict)
+    rows: dict[str, RowSource] = field(default_factory=dict)
 
 
 Pass = Callable[[Draft], Changes]
@@ -47,5 +51,6 @@ def run_passes(draft: Draft, passes: Iterable[Pass]) -> tuple[Draft, dict[Pass, 
         if changes.places:
             prune(draft.model)
             plan = draft.planned and draft.planned.edited(changes.placements)
-            draft = replace(draft, planned=plan, statistics={**draft.statistics, **changes.statistics})
+            statistics, rows = {**draft.statistics, **changes.statistics}, {**draft.rows, **changes.rows}
+            draft = replace(draft, planned=plan, statistics=statistics, rows=rows)
     return draft, places

@@ -1,8 +1,9 @@
 """The passes that follow calibration, in order."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
-from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.options import Step
 from quantkit.graph.nodes import name_of
@@ -12,9 +13,9 @@ from quantkit.passes.equalize import equalize
 from quantkit.passes.heads import lower_heads
 from quantkit.passes.lowering import lower_channel_arithmetic
 from quantkit.passes.smooth import smooth
+from quantkit.passes.smooth_tokens import smooth_tokens
 from quantkit.passes.softmax import expand_inner_softmaxes
 from quantkit.plan.layers import Obstacle
-from quantkit.plan.plan import Plan
 from quantkit.plan.precision import Reason
 
 # Each with the name under which --skip switches it off.
@@ -23,6 +24,7 @@ _AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
     (settle_matmul_biases, None),
     (equalize, "equalize"),
     (smooth, "smooth"),
+    (smooth_tokens, None),
 )
 # Each does nothing unless the target's row asks for it.
 _FOR_A_TARGET: tuple[Pass, ...] = (lower_heads, expand_inner_softmaxes)
@@ -38,9 +40,9 @@ def obstacles(statistics: Statistics) -> Obstacle:
     return obstacle
 
 
-def rewrite(plan: Plan, statistics: Statistics, method: RangeMethod) -> tuple[Draft, dict[str, int]]:
+def rewrite(given: Draft) -> tuple[Draft, dict[str, int]]:
     """A copy that computes the same and quantizes better, and how many places each accuracy step changed."""
-    copy = plan.clone()
+    plan = given.plan.clone()
     chosen = {step: name for step, name in _AFTER_STATISTICS if name not in plan.scheme.skip}
-    draft, places = run_passes(Draft(copy.model, copy, statistics, method), (*chosen, *_FOR_A_TARGET))
+    draft, places = run_passes(replace(given, model=plan.model, planned=plan), (*chosen, *_FOR_A_TARGET))
     return draft, {name: places[step] for step, name in chosen.items() if name}

@@ -11,18 +11,11 @@ import onnx_ir as ir
 from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
-from quantkit.graph.layers import Layer
+from quantkit.graph.layers import Layer, norm_sites
 from quantkit.graph.nodes import (
-    array_of,
-    dims,
-    input_of,
     is_constant,
     name_of,
-    op,
-    optional_input,
-    other_input,
     readers,
-    sole_reader,
 )
 from quantkit.numerics.balance import balance
 from quantkit.passes.channels import (
@@ -31,8 +24,8 @@ from quantkit.passes.channels import (
     as_reader,
     can_rescale,
     divide_inputs,
+    fold_into_norm,
     input_stats,
-    rename,
     with_needed_ranges,
 )
 from quantkit.passes.draft import Changes, Draft
@@ -40,8 +33,6 @@ from quantkit.passes.draft import Changes, Draft
 _WORTHWHILE = 0.9
 # The noise that a Mul of its own has to remove, as a share of the signal's power.
 _PRICE_OF_A_NODE = 3e-5
-
-Site = tuple[ir.Node, int]
 
 
 def smooth(draft: Draft) -> Changes:
@@ -64,12 +55,14 @@ def _smooth_tensor(editor: Editor, source: ir.Value, layers: list[Layer], draft:
     steps = min(plan.activations(layer.node).type.steps for layer in layers)
     channels = np.arange(len(stats.low))
     only_layers = len(readers(source)) == len(layers) and not source.is_graph_output()
-    norm = _norm_sites(source, len(channels)) if only_layers and not layers[0].kernel else None
+    norm = norm_sites(source, len(channels)) if only_layers and not layers[0].kernel else None
     weights = [as_reader(layer, stats, channels, plan.formats[layer.weight.value].per_channel) for layer in layers]
     shifts = [np.zeros(len(channels))]
     # Centring each channel is free where biases on both sides can take it.
-    if norm and all(
-        layer.bias_site() and (layer.has_bias_input or layer.node not in plan.grid_outputs) for layer in layers
+    if (
+        norm
+        and norm[1]
+        and all(layer.bias_site() and (layer.has_bias_input or layer.node not in plan.grid_outputs) for layer in layers)
     ):
         shifts.append(-(stats.low + stats.high) / 2)
     ceiling = np.full(len(channels), np.inf)
@@ -86,42 +79,11 @@ def _smooth_tensor(editor: Editor, source: ir.Value, layers: list[Layer], draft:
             layer.write_bias(editor, layer.bias() - layer.weight.matrix() @ shift.astype(np.float32))
         divide_inputs(layer, best.gains)
     smoothed = (
-        _fold(editor, source, norm, best.gains, shift) if norm else _multiply(editor, source, layers, best.gains, stats)
+        fold_into_norm(editor, source, norm, best.gains, shift)
+        if norm
+        else _multiply(editor, source, layers, best.gains, stats)
     )
     return {name_of(smoothed): stats.transformed(best.gains, shift * best.gains)}
-
-
-def _norm_sites(source: ir.Value, channels: int) -> tuple[Site, Site] | None:
-    """Where the scale and the bias of the norm that makes this tensor are, fused or written as a Mul and an Add."""
-
-    def holds_a_row(node: ir.Node, slot: int) -> bool:
-        value = optional_input(node, slot)
-        return (
-            value is not None
-            and is_constant(value)
-            and dims(value)[-1:] == (channels,)
-            and np.prod(dims(value)) == channels
-        )
-
-    last = source.producer()
-    if last is None or source is not last.outputs[0]:
-        return None
-    if op(last) == "LayerNormalization":
-        return ((last, 1), (last, 2)) if holds_a_row(last, 1) and holds_a_row(last, 2) else None
-    for bias in (0, 1) if op(last) == "Add" else ():
-        scaled = other_input(last, input_of(last, bias))
-        product = scaled.producer()
-        if holds_a_row(last, bias) and product is not None and op(product) == "Mul" and sole_reader(scaled) is last:
-            return next((((product, scale), (last, bias)) for scale in (0, 1) if holds_a_row(product, scale)), None)
-    return None
-
-
-def _fold(editor: Editor, source: ir.Value, norm: tuple[Site, Site], gains: Array, shift: Array) -> ir.Value:
-    for site, offset in zip(norm, (0.0, shift), strict=True):
-        old = input_of(*site)
-        editor.set_input(*site, ((array_of(old) + offset) * gains).astype(np.float32), name_of(old))
-    rename(editor, source, "smoothed")
-    return source
 
 
 def _multiply(editor: Editor, source: ir.Value, layers: list[Layer], gains: Array, stats: TensorStats) -> ir.Value:

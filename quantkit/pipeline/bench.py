@@ -4,23 +4,27 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from quantkit.calibration.file import Calibration
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.options import BenchOptions, StrPath
+from quantkit.core.options import BenchOptions, JudgeOptions, StrPath
 from quantkit.core.types import Feed
 from quantkit.data.dataset import feeds
 from quantkit.data.generated import generated_feed
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.folders.bundle import open_bundle
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import input_specs
 from quantkit.graph.save import save
 from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.measure.latency import machine, summarise, time_by_operator, time_in_turns
 from quantkit.measure.memory import peak_memory
+from quantkit.pipeline.bench_text import TEXT_RUNS, TEXT_WARMUP, time_generators
 from quantkit.pipeline.export_table import table_of
+from quantkit.pipeline.generative import generates
 from quantkit.pipeline.inputs import data_specs, dataset_of, open_calibration
 from quantkit.pipeline.made import Made
 from quantkit.results.timings import Benchmarked, Footprint, Timed
@@ -43,16 +47,25 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> Made:
         raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
     runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
     thread_counts, batch_sizes = _sweep(options.get("threads")), _sweep(options.get("batch_size"))
-    runs, warmup, rows = options.get("runs", DEFAULT_RUNS), options.get("warmup", DEFAULT_WARMUP), []
+    bundles = [
+        open_bundle(model, generates(cast(JudgeOptions, options)) and "input_shape" not in options) for model in given
+    ]
+    generative = any(bundle.chains for bundle in bundles)
+    if generative and not all(bundle.chains for bundle in bundles):
+        raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
+    runs = options.get("runs", TEXT_RUNS if generative else DEFAULT_RUNS)
+    warmup, rows = options.get("warmup", TEXT_WARMUP if generative else DEFAULT_WARMUP), []
     with scratch_folder() as folder:
         if "calibration" in options:
             runtime = with_tensorrt_table(runtime, options["calibration"], folder)
         entries = [
-            _Entry(load(model), folder / f"{index}.onnx", options, batch_sizes, runtime)
-            for index, model in enumerate(given)
+            _Entry(bundles.pop(0).entry, folder / f"{index}.onnx", options, batch_sizes, runtime)
+            for index in range(0 if generative else len(given))
         ]
         for threads in thread_counts:
-            for batch in batch_sizes:
+            if generative:
+                rows += time_generators(bundles, replace(runtime, threads=threads), runs, warmup, options)
+            for batch in batch_sizes if entries else ():
                 rows += _measure(
                     entries, replace(runtime, threads=threads), batch, runs, warmup, options.get("profile", False)
                 )

@@ -4,18 +4,25 @@ import glob
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePosixPath
 
 from quantkit.core.atomic import writable
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.options import CompareOptions
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.data.dataset import open_dataset
+from quantkit.folders.bundle import Bundle, open_bundle
+from quantkit.folders.generator import Generator
+from quantkit.folders.texts import as_texts, sampled_texts
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import name_of
 from quantkit.judge.diagnosis import fault_of_the_data
-from quantkit.judge.judge import needs_real_samples, open_judge
+from quantkit.judge.judge import Judge, needs_real_samples, open_judge
 from quantkit.judge.reference import Reference
-from quantkit.judge.runners import is_simulated, open_quantized, open_runner
+from quantkit.judge.runners import is_simulated, open_quantized
 from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.pipeline.examine import judge_every_chain
+from quantkit.pipeline.generative import assemble, float_opener, generates, generative_judge, text_facts
 from quantkit.pipeline.inputs import dataset_of, facts_of, require_data, runtime_of
 from quantkit.pipeline.made import Made
 from quantkit.pipeline.page import errors_by_layer, write_page
@@ -24,30 +31,31 @@ from quantkit.plan.checker import Rule, check_target
 from quantkit.plan.targets import Target
 from quantkit.results.models import Advice, Compared, LayerError
 from quantkit.results.verdict import Sides, Verdict
+from quantkit.runtime.providers import Runtime
 
-_SUGGESTED_LAYERS = 3
+_SUGGESTED_LAYERS, _SAMPLED_TEXTS = 3, 16
 
 
 def compare(float_model: ModelSource, quantized_model: ModelSource, options: CompareOptions) -> Made:
-    require_data(options)
-    if "random" in options and needs_real_samples(options):
-        raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
     runtime, page = runtime_of(options), writable(options.get("html"))
-    original, quantized = load(float_model), load(quantized_model)
-    _require_same_interface(original, quantized)
-    dataset = dataset_of(original, options)
-    assert dataset is not None
-    if not dataset.real:
-        warn("Figures from random data say little about accuracy. Use --data.")
-    reference = Reference(partial(open_runner, original.model, runtime, original.label), dataset)
-    judge, target = open_judge(reference, facts_of(original, options), options), recorded_target(quantized.model)
-    if is_simulated(target, runtime):
+    original, quantized = (open_bundle(each, generates(options)) for each in (float_model, quantized_model))
+    twins = _twins(original, quantized)
+    original = replace(original, chains=tuple(chain for chain in original.chains if twins.keys() >= set(chain.parts)))
+    judge, target = _judge(original, runtime, options), recorded_target(quantized.entry.model)
+    dataset, simulated = judge.dataset, is_simulated(target, runtime)
+    if simulated:
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
-    runner = open_quantized(quantized.model, target, runtime, quantized.label)
-    comparison = judge.compare(runner)
-    verdict = _with_ruin(judge.verdict(runner, comparison, is_simulated(target, runtime)))
-    census = kernel_census(quantized.model, quantized.label) if target.runs_on_cpu_provider else None
-    layers = errors_by_layer(original, quantized.model, dataset, runtime) if options.get("layers") else None
+    verdict, comparison = judge_every_chain(
+        original, lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label), judge, simulated
+    )
+    verdict = _with_ruin(verdict)
+    judge.reference.release()
+    census = (
+        [entry for each in twins.values() for entry in kernel_census(each.model, each.label)]
+        if target.runs_on_cpu_provider
+        else None
+    )
+    layers = errors_by_layer(original.entry, quantized.entry.model, dataset, runtime) if options.get("layers") else None
     if layers == []:
         warn("No layer could be matched: the two models share no tensor names, or the samples are too few.")
     result = Compared(
@@ -59,11 +67,58 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         len(dataset.skipped),
         verdict,
         layers,
-        None if layers is None else [] if fault_of_the_data(verdict) else _advice(layers, quantized, target),
+        None if layers is None else [] if fault_of_the_data(verdict) else _advice(layers, quantized.entry, target),
     )
     if page:
-        write_page(page, result, original, quantized.model, judge, comparison, runtime)
+        write_page(
+            page, result, original, {name: each.model for name, each in twins.items()}, judge, comparison, runtime
+        )
     return Made(result, missed=f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None)
+
+
+def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
+    """The quantized counterpart of each float part that has one."""
+    if len(original.parts) == len(quantized.parts) == 1:
+        twins = {next(iter(original.parts)): quantized.entry}
+    else:
+        by_name = {PurePosixPath(name).name: part for name, part in quantized.parts.items()}
+        twins = {
+            name: by_name[PurePosixPath(name).name] for name in original.parts if PurePosixPath(name).name in by_name
+        }
+        if not any(twins.keys() >= set(chain.parts) for chain in original.chains):
+            raise QuantkitError(
+                f"{quantized.label} has the parts {', '.join(quantized.parts)}, but {original.label} has "
+                f"{', '.join(original.parts)}. Compare a model with its own quantized form."
+            )
+    for name, twin in twins.items():
+        _require_same_interface(original.parts[name], twin)
+    return twins
+
+
+def _judge(bundle: Bundle, runtime: Runtime, options: CompareOptions) -> Judge:
+    if bundle.chains:
+        if options.get("layers"):
+            raise UsageError("--layers is not available for a model that generates text. Drop it.")
+        facts, generator = (
+            text_facts(bundle, options),
+            Generator(bundle, bundle.chains[0], float_opener(bundle, runtime)),
+        )
+        given = None if "random" in options else open_dataset(options, facts)
+        texts = (
+            as_texts(given, generator)
+            if given
+            else sampled_texts(generator, facts, _SAMPLED_TEXTS, options.get("seed", 0) + 1)
+        )
+        return replace(generative_judge(bundle, texts, runtime, options), is_sampled=given is None)
+    require_data(options)
+    if "random" in options and needs_real_samples(options):
+        raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
+    dataset = dataset_of(bundle.entry, options)
+    assert dataset is not None
+    if not dataset.real:
+        warn("Figures from random data say little about accuracy. Use --data.")
+    reference = Reference(partial(assemble, bundle, float_opener(bundle, runtime)), dataset)
+    return open_judge(reference, facts_of(bundle.entry, options), options)
 
 
 def _with_ruin(verdict: Verdict) -> Verdict:
@@ -71,7 +126,10 @@ def _with_ruin(verdict: Verdict) -> Verdict:
     for sign in verdict.ruined:
         warn(f"The quantized model is ruined: {sign}.")
     failures = [*verdict.failures, *(verdict.ruined if verdict.gates else ())]
-    remedy = verdict.remedy or "--layers shows where the error arises, and what to try"
+    refit = "Quantize it again with --data of text like this, or with more bits"
+    remedy = verdict.remedy or (
+        refit if verdict.check.task == "generate" else "--layers shows where the error arises, and what to try"
+    )
     return replace(verdict, failures=failures, remedy=remedy if failures else None)
 
 

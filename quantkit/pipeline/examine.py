@@ -1,29 +1,38 @@
 """The checks that a quantized model passes before it is written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import warn
 from quantkit.core.modes import Mode
 from quantkit.core.options import StaticOptions
-from quantkit.core.types import Feed
+from quantkit.core.types import Feed, Runner
 from quantkit.core.wording import counted
 from quantkit.engine.build import Built
 from quantkit.engine.job import Job
+from quantkit.folders.bundle import Bundle
 from quantkit.judge.comparison import Comparison
 from quantkit.judge.judge import Judge
 from quantkit.judge.runners import QUANTIZED_LABEL, check_saturation, is_simulated, open_quantized
 from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.pipeline.generative import assemble
 from quantkit.plan.checker import check_target
 from quantkit.plan.scheme import Scheme
-from quantkit.results.models import IntegerShare
+from quantkit.results.models import IntegerShare, Kernel
 from quantkit.results.verdict import Basis, Check, Verdict
+from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import LoadFailure
 
 
-def check_against_target(job: Job, built: Built) -> IntegerShare | None:
+def check_against_target(parts: Sequence[tuple[Job, Built]]) -> IntegerShare | None:
     """Returns how many of the user's weighted nodes run on integers, where the target's runtime can be asked."""
+    census = [entry for job, built in parts for entry in _checked_kernels(job, built)]
+    return integer_share(census) if parts[0][0].scheme.target.runs_on_cpu_provider else None
+
+
+def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
     target = job.scheme.target
     inherited = {violation.where for violation in check_target(job.base, target)}
     for violation in check_target(built.model, target):
@@ -34,7 +43,7 @@ def check_against_target(job: Job, built: Built) -> IntegerShare | None:
             )
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.text}.")
     if not target.runs_on_cpu_provider:
-        return None
+        return []
     census = kernel_census(built.model, QUANTIZED_LABEL)
     planned = {name for name, each in built.placements.items() if each.precision.mode is Mode.INTEGER}
     if missed := [entry for entry in census if entry.name in planned and not entry.integer]:
@@ -42,24 +51,43 @@ def check_against_target(job: Job, built: Built) -> IntegerShare | None:
             f"The runtime runs {counted(len(missed), 'quantized node')} in float, such as {missed[0].name!r}: "
             f"{missed[0].reason}."
         )
-    return integer_share(census)
+    return census
 
 
-def examine(job: Job, built: Built, judge: Judge, options: StaticOptions) -> tuple[Verdict, Comparison | None]:
+def examine(
+    bundle: Bundle, built: Mapping[str, Built], scheme: Scheme, runtime: Runtime, judge: Judge, options: StaticOptions
+) -> tuple[Verdict, Comparison | None]:
     """Load, run and compare the quantized model. The verdict's failures say why it must not be written."""
-    scheme, simulated, feed = job.scheme, is_simulated(job.scheme.target, job.runtime), _runnable_feed(judge)
-    runner = open_quantized(built.model, scheme.target, job.runtime)
+    simulated, feed, parts = is_simulated(scheme.target, runtime), _runnable_feed(judge), list(built.values())
+    open_part = cache(lambda name: open_quantized(built[name].model, scheme.target, runtime))
     if feed is None:
-        return concluded(Verdict(Check(Basis.LOAD, simulated)), [built], scheme, options), None
-    comparison = judge.compare(runner)
-    verdict = judge.verdict(runner, comparison, simulated)
+        assemble(bundle, open_part)
+        return concluded(Verdict(Check(Basis.LOAD, simulated)), parts, scheme, options), None
+    verdict, comparison = judge_every_chain(bundle, open_part, judge, simulated)
     judge.reference.release()
-    if scheme.target.runs_on_cpu_provider and scheme.weight_type == "int8" and scheme.kind != "weight-only":
-        check_saturation(built.model, runner, feed, job.runtime)
+    if (
+        scheme.target.runs_on_cpu_provider
+        and scheme.weight_type == "int8"
+        and scheme.kind != "weight-only"
+        and not bundle.chains
+    ):
+        check_saturation(parts[0].model, assemble(bundle, open_part), feed, runtime)
     if not judge.dataset.real:
         # Figures from generated inputs say nothing about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
-    return concluded(verdict, [built], scheme, options), comparison
+    return concluded(verdict, parts, scheme, options), comparison
+
+
+def judge_every_chain(
+    bundle: Bundle, open_part: Callable[[str], Runner], judge: Judge, simulated: bool
+) -> tuple[Verdict, Comparison]:
+    """A folder may hold a merged decoder and a split one. The first is reported, unless another fails."""
+    results = []
+    for chain in bundle.chains or [None]:
+        runner = assemble(bundle, open_part, chain)
+        comparison = judge.compare(runner)
+        results.append((judge.verdict(runner, comparison, simulated), comparison))
+    return max(results, key=lambda each: bool(each[0].failures or each[0].ruined))
 
 
 def _runnable_feed(judge: Judge) -> Feed | None:
@@ -85,13 +113,15 @@ def concluded(verdict: Verdict, parts: Sequence[Built], scheme: Scheme, options:
     if ruin and options.get("force"):
         warn(f"The result is ruined, and written only because of --force: {'; '.join(ruin)}.")
     failures = [*verdict.failures, *([] if options.get("force") else ruin)]
-    remedy = verdict.remedy or (_remedy(scheme, options) if verdict.failures else "--force writes it anyway")
+    remedy = verdict.remedy or (_remedy(verdict, scheme, options) if verdict.failures else "--force writes it anyway")
     return replace(verdict, ruined=ruin, failures=failures, remedy=remedy if failures else None)
 
 
-def _remedy(scheme: Scheme, options: StaticOptions) -> str:
+def _remedy(verdict: Verdict, scheme: Scheme, options: StaticOptions) -> str:
     if scheme.weight_type == "int4":
         return "Try --data to guide the rounding, a smaller --block-size, or --weight-type int8"
+    if verdict.check.task == "generate":
+        return "Try --data with more text like that of real use, or --exclude"
     if not scheme.is_static:
         return "Try quantize-static, or --exclude"
     if "max_float" in options:

@@ -13,8 +13,9 @@ from quantkit.core.events import warn
 from quantkit.core.options import InspectOptions
 from quantkit.core.wording import counted
 from quantkit.data.generated import generated_feed
+from quantkit.folders.bundle import open_bundle
 from quantkit.graph.costs import count_macs
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import dims, input_of, name_of, op, opset_of
 from quantkit.graph.weighted import constant_behind, find_products, parameter_count, users_products
 from quantkit.measure.kernels import integer_share, kernel_census
@@ -26,7 +27,7 @@ from quantkit.plan.checker import check_target
 from quantkit.plan.precision import Reason
 from quantkit.plan.targets import TARGETS
 from quantkit.results.calibrations import InspectedCalibration
-from quantkit.results.models import BrokenRule, Costs, InspectedModel, Kernel, NodeCost, Port
+from quantkit.results.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
 
 
 def inspect(model: ModelSource | bytes, options: InspectOptions) -> Made:
@@ -36,7 +37,20 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> Made:
         calibration = read_calibration(model if isinstance(model, bytes) else Path(model))
         ranges = {name: stats.extremes for name, stats in calibration.statistics.items()}
         return Made(InspectedCalibration(describe(calibration), ranges))
-    source = load(model)
+    bundle, target = open_bundle(model, generates=False), options.get("target")
+    parts = [_describe_model(source, options) for source in bundle.parts.values()]
+    broken = sum(len(part.violations) for part in parts)
+    missed = (
+        f"{bundle.label}: {counted(broken, 'violation')} of the rules of {target}. "
+        f"Quantize the float model with --target {target}."
+    )
+    return Made(
+        InspectedFolder(bundle.label, bundle.size, parts) if bundle.folder else parts[0],
+        missed=missed if broken else None,
+    )
+
+
+def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
     graph = source.model.graph
     bytes_by_type: Counter[str] = Counter()
     for value in graph.initializers.values():
@@ -46,7 +60,7 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> Made:
     broken = (
         [BrokenRule(each.where, each.text) for each in check_target(source.model, TARGETS[target])] if target else []
     )
-    result = InspectedModel(
+    return InspectedModel(
         source.label,
         source.size,
         opset_of(source.model),
@@ -60,11 +74,6 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> Made:
         target,
         broken,
     )
-    missed = (
-        f"{source.label}: {counted(len(broken), 'violation')} of the rules of {target}. "
-        f"Quantize the float model with --target {target}."
-    )
-    return Made(result, missed=missed if broken else None)
 
 
 def _type_name(dtype: ir.DataType | None) -> str:

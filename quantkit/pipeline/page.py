@@ -1,5 +1,6 @@
 """Gathering what the HTML report shows beyond a command's own result."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from quantkit.core.events import messages_so_far
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.images import to_picture
+from quantkit.folders.bundle import Bundle
 from quantkit.graph.load import Source
 from quantkit.judge.comparison import ChangedSample, Comparison
 from quantkit.judge.judge import UNGATED_SAMPLES, Judge
@@ -42,20 +44,21 @@ def errors_by_layer(source: Source, quantized: ir.Model, dataset: Dataset, runti
 def write_page(
     path: Path,
     result: Quantized | Compared,
-    source: Source,
-    quantized: ir.Model,
+    bundle: Bundle,
+    models: Mapping[str, ir.Model],
     judge: Judge,
     comparison: Comparison | None,
     runtime: Runtime,
     shown: Dataset | None = None,
 ) -> None:
     speed, layers = None, (result.layers if isinstance(result, Compared) else None) or []
-    if comparison is not None:
+    source, quantized = bundle.entry, next(iter(models.values()))
+    if comparison is not None and not bundle.chains:
         feed = judge.reference.first()[1]
         calls = [[open_session(model, runtime, source.label).bound(feed)] for model in (source.model, quantized)]
         speed = Sides(*summarise(time_in_turns(calls, _TIMED_RUNS, warmup=2), [1, 1]))
         del calls
-    if judge.dataset.real and not layers:
+    if judge.dataset.real and not layers and not bundle.chains:
         layers = errors_by_layer(source, quantized, judge.dataset, runtime)
     dataset = shown if shown and shown.recipe else judge.dataset
     samples = dataset.spread(_PICTURES).samples if dataset.recipe else ()
@@ -82,5 +85,5 @@ def _side_by_side(changed: ChangedSample, judge: Judge) -> SideBySide:
         size = image_size(changed.sample.load() or {})
         backdrop = picture or Image.new("RGB", size[::-1], "gray")
         return SideBySide(changed.name, text, None, Sides(*(as_jpeg(drawn_on(backdrop, each)) for each in answers)))
-    words = map(judge.task.describe, answers) if judge.task.describe else ("", f"cosine {1 - changed.change:.4f}")
+    words = answers if judge.task.describe else ("", f"cosine {1 - changed.change:.4f}")
     return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes](*words))

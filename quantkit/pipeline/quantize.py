@@ -1,22 +1,28 @@
 """quantkit quantize-static and quantize-dynamic"""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 
 import onnx_ir as ir
 
-from quantkit.calibration.collect import collect
-from quantkit.calibration.statistics import Statistics
 from quantkit.core.atomic import writable
+from quantkit.core.declaration import flag_of
 from quantkit.core.errors import UsageError
 from quantkit.core.options import StaticOptions, StrPath
 from quantkit.data.dataset import Dataset
-from quantkit.engine.build import Built, as_measured, build
+from quantkit.engine.build import as_measured
 from quantkit.engine.job import Job, open_job
-from quantkit.graph.load import ModelSource, load
+from quantkit.folders.bundle import Bundle, open_bundle
+from quantkit.folders.output import save_folder, writable_folder
+from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save, saved_size
 from quantkit.judge.gates import is_gated
 from quantkit.judge.judge import Judge, needs_real_samples
 from quantkit.pipeline.examine import check_against_target, examine
+from quantkit.pipeline.fit import fit, measure
+from quantkit.pipeline.generative import generates, generative_samples
 from quantkit.pipeline.inputs import require_data, runtime_of, static_shapes
 from quantkit.pipeline.made import Made
 from quantkit.pipeline.page import write_page
@@ -24,57 +30,96 @@ from quantkit.pipeline.plan_result import plan_result
 from quantkit.pipeline.provenance import stamp
 from quantkit.pipeline.ranges import Ranges, open_ranges
 from quantkit.pipeline.samples import open_samples
-from quantkit.plan.plan import Plan
+from quantkit.plan.assignment import with_run_time_scales
 from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
-from quantkit.results.models import Contest, Fitting, Quantized
+from quantkit.results.models import Fitting, Quantized
 from quantkit.results.verdict import Sides
-from quantkit.search.budget import spend_budget
-from quantkit.search.effort import build_with_high_effort
 
 
 def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options: StaticOptions) -> Made:
     """The options of quantize-dynamic are read as the same keys."""
-    dry_run = options.get("dry_run", False)
-    _check_usage(scheme, options)
-    destination, page = (None, None) if dry_run else (writable(output), writable(options.get("html")))
-    source, selection, runtime = load(model), Selection.of(options), runtime_of(options)
-    shapes = static_shapes(source, options, scheme.target)
+    dry_run, selection = options.get("dry_run", False), Selection.of(options)
+    destination, page = (None, None) if dry_run else (_destination(model, output), writable(options.get("html")))
+    runtime, bundle = runtime_of(options), open_bundle(model, generates(options))
+    _check_usage(scheme, bundle, options)
+    shapes = static_shapes(bundle.entry, options, scheme.target)
     options = {**options, "input_shape": shapes} if shapes else options
 
-    job = open_job(source, scheme, selection, runtime, shapes)
-    selection.verify([job.base], source.node_names)
-    plan = job.plan()
-    ranges = open_ranges(job, plan, options)
+    jobs = {name: open_job(source, scheme, selection, runtime, shapes) for name, source in bundle.parts.items()}
+    selection.verify(
+        [job.base for job in jobs.values()], {name for job in jobs.values() for name in job.source.node_names}
+    )
+    if _scales_at_run_time(scheme, bundle, options):
+        jobs = {
+            name: replace(job, assignment=with_run_time_scales(job.base, job.assignment)) for name, job in jobs.items()
+        }
+    plans = {name: job.plan() for name, job in jobs.items()}
+    ranges = open_ranges(next(iter(jobs.values())), next(iter(plans.values())), options)
     if dry_run:
-        plan = plan if ranges.statistics is None else as_measured(job, plan, ranges.statistics)
-        return Made(plan_result([(job, plan.by_name())], source.label, None, dry_run=True))
+        if ranges.statistics is not None:
+            plans = {name: as_measured(job, plans[name], ranges.statistics) for name, job in jobs.items()}
+        return Made(
+            plan_result([(jobs[name], plan.by_name()) for name, plan in plans.items()], bundle.label, None, dry_run)
+        )
 
-    data, judge = open_samples(job, ranges.recorded, options)
-    statistics = ranges.statistics or _calibrate(job, plan, data)
-    plan = as_measured(job, plan, statistics)
-    built, fitting = _fit(job, plan, statistics, ranges, data, judge, options)
-    stamp(built.model, scheme, selection, ranges.recipe or (data.recipe if data else None), fitting, ranges.method)
+    data, fitting, judge = _samples(bundle, jobs, ranges, options)
+    fitting, built = replace(fitting, method=ranges.method_name if scheme.is_static else None), {}
+    for name, job in jobs.items():
+        job, draft = measure(job, plans.pop(name), ranges, data.get(name), bool(bundle.chains))
+        built[name], fitting = fit(job, draft, None if bundle.chains else data.get(name), judge, fitting, options)
+        stamp(
+            built[name].model,
+            scheme,
+            selection,
+            ranges.recipe or (data[name].recipe if name in data else None),
+            fitting,
+            ranges.method,
+        )
 
-    verdict, comparison = examine(job, built, judge, options)
-    kernels = check_against_target(job, built)
-    planned = plan_result([(job, built.placements)], source.label, None if verdict.failures else destination)
-    result = Quantized(planned, fitting, Sides(source.size, saved_size(built.model)), kernels, verdict)
+    verdict, comparison = examine(bundle, built, scheme, runtime, judge, options)
+    kernels = check_against_target([(jobs[name], built[name]) for name in jobs])
+    planned = plan_result(
+        [(jobs[name], built[name].placements) for name in jobs], bundle.label, None if verdict.failures else destination
+    )
+    models = {name: each.model for name, each in built.items()}
+    result = Quantized(planned, fitting, Sides(bundle.size, sum(map(saved_size, models.values()))), kernels, verdict)
     if page:
-        write_page(page, result, source, built.model, judge, comparison, runtime, shown=data)
+        write_page(page, result, bundle, models, judge, comparison, runtime, shown=next(iter(data.values()), None))
     if verdict.failures:
         return Made(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
     if destination:
-        result = replace(result, bytes=Sides(source.size, save(built.model, destination, bool(source.side_files))))
-    return Made(result, built.model)
+        result = replace(result, bytes=Sides(bundle.size, _save(bundle, models, destination)))
+    return Made(result, next(iter(models.values())) if len(models) == 1 else None)
 
 
-def _check_usage(scheme: Scheme, options: StaticOptions) -> None:
+def _destination(model: ModelSource, output: StrPath | None) -> Path | None:
+    is_folder = isinstance(model, str | PathLike) and Path(model).is_dir()
+    return writable_folder(output, Path(str(model))) if is_folder else writable(output)
+
+
+def _save(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
+    if bundle.folder:
+        return save_folder(bundle, models, destination)
+    return save(next(iter(models.values())), destination, bool(bundle.entry.side_files))
+
+
+def _check_usage(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> None:
     sources = [key for key in ("data", "random", "reader") if key in options]
     if "calibration" in options and sources:
         raise UsageError(
             f"--calibration and --{sources[0]} both give the ranges. Pass one; samples to check on go in --eval-data."
         )
+    if bundle.chains:
+        if refused := next((key for key in ("calibration", "max_float") if key in options), None):
+            raise UsageError(
+                f"{flag_of(refused)} is not available for a model that generates text. Pass --data, or no samples."
+            )
+        if scheme.target.static_shapes:
+            raise UsageError(
+                f"The {scheme.target.name} target needs static shapes, and a decoder's grow. Use another target."
+            )
+        return
     if scheme.is_static and "calibration" not in options and not options.get("dry_run"):
         require_data(options, ", --calibration PATH")
     if options.get("effort") == "high" and not options.keys() & {"data", "reader"}:
@@ -87,44 +132,25 @@ def _check_usage(scheme: Scheme, options: StaticOptions) -> None:
         raise UsageError("Gates and labels need real samples to measure on. Pass --eval-data PATH, or --data PATH.")
 
 
-def _calibrate(job: Job, plan: Plan, data: Dataset | None) -> Statistics:
-    if data is None or not job.scheme.is_static:
-        return {}
-    return collect(job.base, plan.measured(), data.samples, job.runtime, job.source.label)
+def _scales_at_run_time(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> bool:
+    """For a decoder or an exported folder, unless a flag asks for calibrated grids or the target needs them."""
+    asked_for_grids = (
+        options.keys() & {"activation_type", "quant_format", "calibration"} or "token-scales" in scheme.skip
+    )
+    return (
+        scheme.is_static
+        and scheme.target.scales_tokens
+        and bool(bundle.chains or bundle.folder)
+        and not asked_for_grids
+    )
 
 
-def _fit(
-    job: Job,
-    plan: Plan,
-    statistics: Statistics,
-    ranges: Ranges,
-    data: Dataset | None,
-    judge: Judge,
-    options: StaticOptions,
-) -> tuple[Built, Fitting]:
-    method, effort = ranges.method, options.get("effort", "default")
-    if not job.scheme.is_static:
-        return build(job, plan, statistics, method, data), Fitting(data.count if data else 0)
-    contests: dict[ir.Model, Contest | None] = {}
-
-    def planned(trial: Job) -> Plan:
-        return plan if trial is job else trial.plan(statistics)
-
-    def quick(trial: Job) -> Built:
-        return build(trial, planned(trial), statistics, method)
-
-    def thorough(trial: Job) -> Built:
-        assert data is not None
-        built, contests[built.model] = build_with_high_effort(trial, planned(trial), statistics, method, data, judge)
-        return built
-
-    if "max_float" in options:
-        real = data if data and data.real else None
-        built, budget = spend_budget(
-            job, options["max_float"], quick, thorough if effort == "high" else None, real, judge
-        )
-    else:
-        built, budget = thorough(job) if effort == "high" else quick(job), None
-    samples = data.count if data else ranges.recorded.samples if ranges.recorded else None
-    skipped = len(data.skipped) if data else 0
-    return built, Fitting(samples, skipped, ranges.method_name, effort, built.steps, contests.get(built.model), budget)
+def _samples(
+    bundle: Bundle, jobs: Mapping[str, Job], ranges: Ranges, options: StaticOptions
+) -> tuple[dict[str, Dataset], Fitting, Judge]:
+    name, job = next(iter(jobs.items()))
+    if bundle.chains:
+        return generative_samples(bundle, job.runtime, options)
+    data, judge = open_samples(job, ranges.recorded, options)
+    recorded = ranges.recorded.samples if ranges.recorded else None
+    return {name: data} if data else {}, Fitting(recorded if job.scheme.is_static else 0), judge

@@ -6,9 +6,15 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from quantkit.core.modes import Mode
+from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_convolution, name_of
+from quantkit.graph.operators import Family
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
+from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
+
+# Shares of a model's weights.
+_MOSTLY, _NEARLY_ALL = 0.5, 0.9
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,28 @@ class Assignment:
         return replace(self, choices={**self.choices, **choices})
 
 
-def assign_from_flags(model: ir.Model, default: Precision, selection: Selection) -> Assignment:
-    choices = {}
+def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> Assignment:
+    choices, default, layers = {}, scheme.precision, find_layers(model)
+    scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
+        elif scales_tokens and node in layers and layers[node].reads_tokens:
+            choices[name_of(node)] = Choice(default.dynamic(per_token=True))
     return Assignment(default, choices)
+
+
+def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
+    """A static assignment, changed for a model that is mostly products of tokens. No one grid suits all tokens."""
+    layers = [layer for layer in find_layers(model).values() if layer.family is not Family.TABLE]
+    of_tokens = sum(layer.weight.size for layer in layers if layer.reads_tokens)
+    share = of_tokens / max(sum(layer.weight.size for layer in layers), 1)
+    choices = {}
+    for layer in (layer for layer in layers if share > _MOSTLY and not assignment.refusal(layer.node)):
+        if layer.family is Family.MATRIX:
+            choices[name_of(layer.node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)
+        elif share > _NEARLY_ALL and is_convolution(layer.node):
+            choices[name_of(layer.node)] = Choice(assignment.default.stored(), Reason.MINOR)
+    return assignment.changed(choices)

@@ -62,6 +62,8 @@ def decide_layers(
 
 def fallback(layer: Layer, asked: Precision, target: Target, reason: Reason) -> Placement:
     """For a layer that cannot run as asked."""
+    if reason is Reason.TIED and not _no_kernel(layer, target, target.dynamic_ops):
+        return Placement(asked.dynamic(layer.reads_tokens), reason)
     if (
         asked.mode is Mode.INTEGER
         and not is_convolution(layer.node)

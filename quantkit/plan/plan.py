@@ -18,6 +18,7 @@ from quantkit.graph.nodes import (
     op,
     sole_reader,
 )
+from quantkit.graph.operators import Family
 from quantkit.graph.roles import is_gate
 from quantkit.numerics.formats import TensorFormat
 from quantkit.plan.assignment import Assignment
@@ -102,6 +103,17 @@ class Plan:
 
     def integer_layers(self) -> list[Layer]:
         return [layer for node, layer in self.layers.items() if self.mode(node) is Mode.INTEGER]
+
+    def fitted_on_rows(self) -> list[Layer]:
+        """The matrix products that need no calibrated grid, and so are fitted on rows of their input."""
+        return [
+            layer
+            for node, layer in self.layers.items()
+            if self.mode(node) in (Mode.DYNAMIC, Mode.BLOCKS)
+            and layer.family is Family.MATRIX
+            and layer.is_linear
+            and not is_constant(layer.source)
+        ]
 
     def by_name(self) -> dict[str, Placement]:
         """A node that a pass merged into another has that one's placement."""

@@ -19,9 +19,13 @@ class Precision:
             return Precision(Mode.STORED, None, TensorFormat(INT8, Granularity.CHANNEL, symmetric=True))
         return Precision(Mode.STORED, None, self.weights)
 
-    def dynamic(self) -> "Precision":
+    def dynamic(self, per_token: bool = False) -> "Precision":
         # DynamicQuantizeLinear yields uint8 and nothing else.
-        return Precision(Mode.DYNAMIC, TensorFormat(UINT8), self.stored().weights)
+        return Precision(
+            Mode.DYNAMIC,
+            TensorFormat(UINT8, Granularity.TOKEN if per_token else Granularity.TENSOR),
+            self.stored().weights,
+        )
 
 
 IN_FLOAT = Precision(Mode.FLOAT)
@@ -33,6 +37,9 @@ class Reason(Enum):
     OTHER_TYPE = "not among --op-types"
     BUDGET = "chosen by --max-float"
     SLOW_DYNAMIC_CONVOLUTION = "ConvInteger is slower than float; --op-types Conv asks for it"
+    TOKENS = "its input is scaled at run time, which suits tokens of very different sizes"
+    MINOR = "it does little of this model's work"
+    SENSITIVE = "it keeps 8 bits, because it loses most at 4 for its size"
     ALREADY_QUANTIZED = "it is already quantized"
     NO_WEIGHTS = "it has no weights"
     OTHER_WEIGHTS = "its weights are not float32 constants"

@@ -49,6 +49,8 @@ class Target:
     # Whether a Shape may read a tensor's codes, and spare the DequantizeLinear.
     shapes_from_codes: bool = False
     per_axis_activations: bool = False
+    # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.
+    scales_tokens: bool = False
     # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
     folds_casts: bool = True
     static_shapes: bool = False
@@ -62,6 +64,7 @@ _CPU = Target(
     ("uint8", "int8", "uint16", "int16"),
     weight_limit="pairs",
     spares_output_grids=True,
+    scales_tokens=True,
     dynamic_ops=_MATRIX | {"LSTM", microsoft("Attention")},
     shapes_from_codes=True,
     per_axis_activations=True,

@@ -172,6 +172,14 @@ class InspectedModel:
 
 
 @dataclass(frozen=True)
+class InspectedFolder:
+    model: str
+    bytes: int
+    parts: Sequence[InspectedModel]
+    kind: str = "folder"
+
+
+@dataclass(frozen=True)
 class Change:
     before: int
     after: int

@@ -39,6 +39,8 @@ class Footprint:
     integer_kernels: IntegerShare | None
     fallback_nodes: int | None
     profile_ms: Mapping[str, float] | None
+    # For a model that generates text: "prompt" or "decoding". Its samples are then tokens.
+    phase: str | None = None
 
 
 @dataclass(frozen=True)

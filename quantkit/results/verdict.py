@@ -60,6 +60,8 @@ class Agreement:
     float_detections: int | None = None
     quantized_detections: int | None = None
     neighbours_percent: float | None = None
+    perplexity: Sides[float] | None = None
+    word_error_percent: float | None = None
 
 
 class Basis(StrEnum):
@@ -69,6 +71,8 @@ class Basis(StrEnum):
     RANDOM = "random"
     SMOKE = "smoke"
     LOAD = "load"
+    # Text that the float model wrote itself.
+    SAMPLED = "sampled"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from quantkit.core.modes import Mode
 from quantkit.core.wording import counted, decibel_text
 from quantkit.results.models import Kernel, PlannedNode
-from quantkit.results.verdict import Agreement, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
+from quantkit.results.verdict import Agreement, Basis, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
 
 SCORE_NAMES = {
     "top1": "Top-1",
@@ -33,7 +33,14 @@ def agreement_text(found: Agreement) -> str:
         case Measure.TOP_1:
             return f"{found.percent:.1f}% of top-1 classes{kl}"
         case Measure.TOKENS:
-            return f"{found.percent:.1f}% of {counted(found.count or 0, 'token')}{kl}"
+            text = f"{found.percent:.1f}% of {counted(found.count or 0, 'token')}{kl}"
+            if found.perplexity:
+                text += f", perplexity {found.perplexity.float:.2f} to {found.perplexity.quantized:.2f}"
+            return (
+                text
+                if found.word_error_percent is None
+                else f"{text}; {found.word_error_percent:.1f}% of words changed"
+            )
         case Measure.DETECTION:
             return (
                 f"{found.percent:.1f} mAP against float's {found.float_detections} detections "
@@ -51,6 +58,8 @@ def agreement_text(found: Agreement) -> str:
 
 def basis_text(check: Check) -> str:
     seen = "that it was fitted on" if check.fitted_on else ""
+    if check.kind is Basis.SAMPLED:
+        return f"{counted(check.samples, 'text')} that the float model sampled itself"
     return f"{counted(check.samples, 'sample')} {seen}".rstrip()
 
 
@@ -78,7 +87,7 @@ def gate_failures(gates: Iterable[Gate]) -> list[str]:
 
 def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
     """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
-    prefixes = {Mode.STORED: "8-bit weights, float arithmetic: ", Mode.DYNAMIC: "dynamic: "}
+    prefixes = {Mode.STORED: "8-bit weights, float arithmetic: ", Mode.DYNAMIC: "on integers: "}
     groups: dict[str, list[str]] = {}
     for node in nodes:
         mode = node.mode if isinstance(node, PlannedNode) else Mode.FLOAT

@@ -19,9 +19,11 @@ from quantkit.numerics.formats import TensorFormat
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight, fit_grid
 from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest, search_scales
 from quantkit.passes.channels import input_stats
+from quantkit.passes.draft import Draft
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import GridId, Plan
 from quantkit.plan.weight_formats import WeightFormat
+from quantkit.solve.compensate import compensated_weights
 from quantkit.solve.windows import tap_coverage
 
 # Half of int32, which leaves the other half to the products that are added to the bias.
@@ -35,12 +37,13 @@ _TIE_BREAK = 1 + 2.0**-12
 _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
 
 
-def solve_parameters(plan: Plan, statistics: Statistics, method: RangeMethod) -> Parameters:
-    grids = {grid: _grid(*grid, plan, statistics, method) for grid in plan.grids()}
-    parameters = Parameters(grids, {}, {})
+def solve_parameters(draft: Draft) -> Parameters:
+    plan, statistics, method = draft.plan, draft.statistics, draft.method
+    grids = {grid: _grid(grid[0], grid[1], plan, statistics, method) for grid in plan.grids()}
+    parameters = Parameters(grids, compensated_weights(plan, draft.rows), {})
     users: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in plan.layers.values():
-        for weight in layer.weights:
+        for weight in (weight for weight in layer.weights if weight.value not in parameters.weights):
             users[weight.value].append(layer)
 
     def solve(value: ir.Value) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
@@ -96,10 +99,7 @@ def _solve_weight(
     chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
     if form.blocks:
         parts = [quantize_blocks(matrix[rows], form.format.type.bits, form.format.block_size) for rows in chunks]
-        codes, scales, zero_points = (
-            np.concatenate([getattr(part, name) for part in parts]) for name in ("codes", "scales", "zero_points")
-        )
-        return BlockWeight(codes, scales, zero_points, parts[0].bits), {}
+        return BlockWeight.joined(parts, axis=0), {}
     scales = np.concatenate([fit_scales(matrix[rows], form.limit) for rows in chunks])
     scales = np.maximum(scales, least_scales(layers, plan, grids, len(matrix)))
     if not form.per_channel:

@@ -30,6 +30,10 @@ def choose_task(evidence: Evidence, asked: TaskName, needs_one: bool) -> Task | 
     if asked == "auto":
         found = next(filter(None, (kind.recognise(evidence, False) for kind in _KINDS.values())), None)
         return found or (classify.recognise(evidence, True) if needs_one else None)
+    if asked == "generate":
+        raise QuantkitError(
+            "--task generate needs a decoder with `input_ids`, `logits` and a cache, or its exported folder."
+        )
     if task := _KINDS[asked].recognise(evidence, True):
         return task
     outputs = ", ".join(f"{name} ({shape_text(each.shape)})" for name, each in evidence.arrays.items())

@@ -91,7 +91,9 @@ class _Tally:
         return float(missed + invented) / (len(sure[0].scores) + 1)
 
     def agreement(self) -> Agreement:
-        return Agreement(Measure.DETECTION, self._against_float.percent(), None, None, self._layout, *self._found)
+        return Agreement(
+            Measure.DETECTION, self._against_float.percent(), None, None, self._layout, self._found[0], self._found[1]
+        )
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
         if not self._labelled:

@@ -10,6 +10,7 @@ import onnx
 from processes import cost, header, row
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+import decoders
 import nets
 
 
@@ -61,8 +62,24 @@ def large_model(folder, width=4096, layers=38):
         row(line.split()[0], f"{seconds:.0f}", f"{peak / size:.2f}x")
 
 
+def large_language_model(folder):
+    decoders.save_configs(folder / "lm", vocab_size=32000, max_position_embeddings=256)
+    model = decoders.Decoder(width=1024, blocks=34, vocabulary=32000).model()
+    onnx.save(model, folder / "lm" / "model.onnx", save_as_external_data=True, location="model.onnx_data")
+    del model
+    size = (folder / "lm" / "model.onnx_data").stat().st_size / 1e6
+    header(f"On a decoder of {size / 1000:.2f} GB", "Seconds", "Peak MB", "Allowed: 2.5 times the model, plus 1 GB")
+    for texts in (8, 80):
+        decoders.save_texts(folder / "texts.txt", texts, 128)
+        for line in ("quantize-dynamic {0}/lm -o {0}/out --force", "compare {0}/lm {0}/out"):
+            seconds, peak = quantkit(f"{line} --data {{0}}/texts.txt".format(folder))
+            row(f"{line.split()[0]}, {texts} texts", f"{seconds:.0f}", f"{peak:.0f}", f"{2.5 * size + 1000:.0f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", action="store_true", help="run each command on a 2.5 GB model; needs 10 GB of disk")
+    parser.add_argument("--language", action="store_true", help="quantize and compare a decoder of 2 GB")
+    asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (large_model if parser.parse_args().large else growth)(Path(scratch))
+        (large_language_model if asked.language else large_model if asked.large else growth)(Path(scratch))

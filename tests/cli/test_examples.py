@@ -59,3 +59,12 @@ def test_the_workflow(project):
         for shard in "12" if "$SHARD" in line else "1":
             shell(project, line, SHARD=shard, GITHUB_STEP_SUMMARY="summary.md")
     assert (project / "summary.md").read_text().count(": met") == 2
+
+
+def test_language_and_speech(tmp_path):
+    from decoders import save_language_model, save_speech_model
+
+    save_language_model(tmp_path / "lm")
+    save_speech_model(tmp_path / "asr")
+    assert shell(tmp_path, '"$EXAMPLES/language.sh" lm texts.txt', MAX_KL_INT4="0.4").count("Wrote") == 2
+    assert "of words changed" in shell(tmp_path, '"$EXAMPLES/speech.sh" asr clips')

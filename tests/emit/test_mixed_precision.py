@@ -12,6 +12,7 @@ from quantkit.engine.job import open_job
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
 from quantkit.numerics.formats import INT4, INT8, UINT16, Granularity, TensorFormat
+from quantkit.passes.draft import Draft
 from quantkit.plan.assignment import Choice
 from quantkit.plan.precision import IN_FLOAT, Precision
 from quantkit.plan.scheme import choose_scheme
@@ -31,7 +32,7 @@ def built_from(job, feeds):
     plan, samples = job.plan(), [Sample(index, ("",), lambda feed=feed: feed) for index, feed in enumerate(feeds)]
     statistics = collect(job.base, plan.measured(), samples, job.runtime, "the model")
     before = dict(statistics)
-    built = build(job, plan, statistics, RangeMethod("minmax"))
+    built = build(job, Draft(job.base, plan, statistics, RangeMethod("minmax")))
     assert statistics.keys() == before.keys() and all(statistics[name] is before[name] for name in before)
     return built
 

@@ -13,6 +13,7 @@ from quantkit.core.types import Sample
 from quantkit.engine.job import open_job
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
+from quantkit.passes.draft import Draft
 from quantkit.passes.rewrite import rewrite
 from quantkit.plan.scheme import choose_scheme
 from quantkit.plan.selection import Selection
@@ -111,6 +112,6 @@ def test_rewrites_leave_the_float_model_as_it_was(model):
     job = open_job(load(model), choose_scheme("qdq", {}), Selection(), Runtime())
     samples = [Sample(index, ("",), lambda feed=feed: feed) for index, feed in enumerate(feeds)]
     statistics = collect(job.base, float_activations(job.base), samples, job.runtime, "the model")
-    rewritten = to_proto(rewrite(job.plan(statistics), statistics, RangeMethod("minmax"))[0].model)
+    rewritten = to_proto(rewrite(Draft(job.base, job.plan(statistics), statistics, RangeMethod("minmax")))[0].model)
     for output in range(len(model.graph.output)):
         np.testing.assert_allclose(*(oracles.run(each, feeds, output) for each in (model, rewritten)), atol=2e-4)

@@ -1,0 +1,117 @@
+"""One step of a decoder: its tokens, and the mask, positions and cache that go with them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from quantkit.core.errors import QuantkitError
+from quantkit.core.types import Array, Feed, InputSpec, Outputs, shape_text
+from quantkit.data.generated import is_cache
+from quantkit.graph.load import Source
+from quantkit.graph.nodes import input_specs, size_along
+
+
+@dataclass
+class Context:
+    """What a batch of texts has been through so far."""
+
+    tokens: Array
+    cache: Feed = field(default_factory=dict)
+    # The encoder's states and mask.
+    encoded: Feed = field(default_factory=dict)
+
+
+class Decoder:
+    def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
+        self._specs, self.label = input_specs(source.model), source.label
+        self._cache = [spec for spec in self._specs if is_cache(spec.name)]
+        heads, width = (
+            config.get("num_attention_heads") or config.get("n_head"),
+            config.get("hidden_size") or config.get("n_embd"),
+        )
+        self._head_size: int | None = config.get("head_dim") or (width // heads if width and heads else None)
+        ids = next((spec for spec in self._specs if spec.name == "input_ids"), None)
+        logits = next((value for value in source.model.graph.outputs if value.name == "logits"), None)
+        if ids is None or logits is None or (ids.shape and ids.shape[-1] not in (None, 1)):
+            raise QuantkitError(
+                f"{self.label}: a decoder needs `input_ids` of any length, and an output `logits`. "
+                f"Pass --task none and a --reader, to quantize it as any other model."
+            )
+        self.vocabulary: int | None = size_along(logits, -1)
+        self.takes_batches = not (ids.shape and ids.shape[0])
+        self.takes_one_token = bool(ids.shape and ids.shape[-1])
+        declared = config.get("vocab_size")
+        if declared and self.vocabulary and not declared <= self.vocabulary <= declared + 1024:
+            raise QuantkitError(
+                f"{self.label}: has {self.vocabulary:,} tokens, but config.json says {declared:,}. "
+                f"Use the config that was exported with this model."
+            )
+        self.feed(
+            Context(
+                np.zeros((1, 0), np.int64),
+                encoded=dict.fromkeys(("encoder_hidden_states", "encoder_attention_mask"), np.zeros(0)),
+            ),
+            np.zeros((1, 1), np.int64),
+        )
+
+    def feed(self, context: Context, new: Array) -> Feed:
+        seen = context.tokens.shape[1] if context.cache else 0
+        tokens = new if context.cache else np.hstack([context.tokens, new])
+        positions = np.arange(seen, seen + tokens.shape[1])
+        known = context.encoded | {
+            "input_ids": tokens,
+            "attention_mask": np.ones((len(new), seen + tokens.shape[1])),
+            "position_ids": np.tile(positions, (len(new), 1)),
+            "cache_position": positions,
+            "token_type_ids": np.zeros_like(tokens),
+            "use_cache_branch": np.array([bool(context.cache)]),
+            "num_logits_to_keep": np.array(0),
+        }
+        known["decoder_attention_mask"] = known["attention_mask"]
+        known |= {
+            spec.name: context.cache[spec.name] if spec.name in context.cache else self._empty(spec, len(new))
+            for spec in self._cache
+        }
+        if unknown := next((spec.name for spec in self._specs if spec.name not in known), None):
+            raise QuantkitError(
+                f"{self.label}: quantkit does not know what the decoder's input {unknown!r} takes. "
+                f"Pass --task none and a --reader, to quantize it as any other model."
+            )
+        return {spec.name: np.asarray(known[spec.name], spec.dtype) for spec in self._specs}
+
+    def _empty(self, spec: InputSpec, batch: int) -> Array:
+        shape = list(spec.shape or ())
+        free = [axis for axis, size in enumerate(shape) if size is None]
+        named = [axis for axis in free if re.search("past|seq|length", spec.dimensions[axis] or "")]
+        if not free or not all(
+            shape[axis] or axis in (free[0], (named or free)[-1]) or self._head_size for axis in range(len(shape))
+        ):
+            raise QuantkitError(
+                f"{self.label}: the cache {spec.name!r} ({shape_text(spec.shape)}) must have one free length. "
+                f"Export the model with dynamic axes."
+            )
+        length = (named or free)[-1]
+        sizes = [
+            0 if axis == length else size or (batch if axis == free[0] else self._head_size or 0)
+            for axis, size in enumerate(shape)
+        ]
+        return np.zeros(sizes, spec.dtype)
+
+    def advance(self, context: Context, new: Array, outputs: Outputs, reader: "Decoder") -> None:
+        """Keep the step's cache, under the names by which the next step's decoder reads it."""
+        context.tokens, is_first = np.hstack([context.tokens, new]), not context.cache
+        present = [name for name in outputs if name.startswith("present")]
+        by_ending = {re.sub(r"^present(_key_values)?", "", name): name for name in present}
+        for index, spec in enumerate(reader._cache):
+            # What the encoder's states give is computed once, and later steps put out nothing for it.
+            if is_first or ".encoder." not in spec.name:
+                name = by_ending.get(re.sub(r"^past(_key_values)?", "", spec.name))
+                if name is None and len(present) != len(reader._cache):
+                    raise QuantkitError(
+                        f"{self.label}: puts out nothing for the cache {spec.name!r}. "
+                        f"Export the model again, with its past."
+                    )
+                context.cache[spec.name] = outputs[name or present[index]]

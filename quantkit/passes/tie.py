@@ -1,0 +1,31 @@
+"""An output layer that holds its own copy of the embedding table, made to read the table itself."""
+
+import numpy as np
+
+from quantkit.graph.editor import Editor
+from quantkit.graph.layers import find_layers
+from quantkit.graph.nodes import array_of, dims, op
+from quantkit.graph.operators import Family
+from quantkit.passes.draft import Changes, Draft
+
+
+def tie_copied_tables(draft: Draft) -> Changes:
+    editor, changes, layers = Editor(draft.model), Changes(), find_layers(draft.model).values()
+    tables = dict.fromkeys(layer.weight.value for layer in layers if op(layer.node) == "Gather")
+    products = [layer for layer in layers if layer.family is Family.MATRIX and layer.is_linear]
+    for table in tables:
+        for layer in products:
+            copy = layer.weight
+            if copy.value in tables or copy.transposed or (copy.rows, copy.columns) != dims(table):
+                continue
+            if np.array_equal(array_of(copy.value).transpose(copy.order), array_of(table)):
+                turned = copy.order != (0, 1)
+                read = (
+                    editor.before(layer.node, "Transpose", [table], f"{table.name}_transposed", perm=[1, 0])
+                    if turned
+                    else table
+                )
+                read.type, read.shape = copy.value.type, copy.value.shape
+                layer.node.replace_input_with(1, read)
+                changes.places += 1
+    return changes
