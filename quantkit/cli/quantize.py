@@ -9,9 +9,9 @@ from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, score_blocks, size_rows
 from quantkit.core.modes import Mode
 from quantkit.core.options import DynamicOptions, StaticOptions
-from quantkit.core.wording import counted, decibel_text
+from quantkit.core.wording import counted, decibel_text, milliseconds_text
 from quantkit.results.models import Planned, Quantized
-from quantkit.results.wording import by_reason
+from quantkit.results.wording import TRADE_OFF_HEADER, by_reason, trade_off_cells
 
 _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 
@@ -42,6 +42,13 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if fitting.samples:
         remark = f" ({counted(fitting.skipped_images, 'unreadable file')} skipped)" if fitting.skipped_images else ""
         rows.append(("Fitted", f"on {counted(fitting.samples, 'sample')}{remark}"))
+    if speed := verdict.speed:
+        times = " to ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
+        rows.append(("Speed", f"{speed.speedup:.2f}x float's, in a quick timing here ({times} ms)"))
+    if repaired := fitting.repair:
+        gain = f"{decibel_text(repaired.before_db)} to {decibel_text(repaired.after_db)}"
+        cost = f"an estimated {repaired.estimated_slowdown_percent:.0f}% more time"
+        rows.append(("Repair", f"{counted(len(repaired.nodes), 'node')} got more precision: {gain}, for {cost}"))
     if contest := fitting.high_effort:
         high, default = decibel_text(contest.high_db), decibel_text(contest.default_db)
         rows.append(("Effort", f"high {high}, default {default}, on {contest.held_out_samples} held out"))
@@ -59,9 +66,11 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     repeat: list[Block] = []
     if budget := fitting.budget:
         spent = f"{budget.float_percent:.1f}% of MACs, of {budget.allowed_percent:g}% allowed"
-        rows.append(("Budget", f"{counted(len(budget.exclude), 'layer')} back in float: {spent}"))
+        rows.append(("Budget", f"{counted(len(budget.exclude), 'node')} back in float: {spent}"))
         if flags := " ".join(f"--exclude {shlex.quote(name)}" for name in budget.exclude):
-            repeat = ["These flags, in place of --max-float, repeat it:", Code(flags)]
+            repeat = ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
+    if fitting.search:
+        repeat = [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
     return [Facts(rows), *score_blocks(verdict), *repeat]
 
 

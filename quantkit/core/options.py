@@ -21,7 +21,9 @@ ActivationType = Literal["uint8", "int8", "uint16", "int16"]
 WeightType = Literal["int8", "uint8", "int4"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]
-Step = Literal["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales"]
+Step = Literal[
+    "pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "repair"
+]
 TableFormat = Literal["trt", "flatbuffers", "json", "ort-json", "ort-text"]
 Preset = Literal["imagenet", "inception", "yolo", "yolov3"]
 Resize = Literal["stretch", "crop", "letterbox"]
@@ -47,7 +49,7 @@ CalibrationSource = StrPath | bytes
 
 _data, _images, _ranges, _own = (partial(Option, heading) for heading in ("Data", "Images", "Ranges", "Options"))
 _quantization, _runtime = partial(Option, "Quantization"), partial(Option, "Runtime")
-_task = partial(Option, "Task")
+_task, _search = partial(Option, "Task"), partial(Option, "Search")
 _gates = partial(Option, "Gates (exit 3 if missed)")
 
 Shapes = Mapping[str, Sequence[int]]
@@ -172,6 +174,9 @@ class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
 
 
 class QuantizeOptions(JudgeOptions, QuantOptions, RuntimeOptions, total=False):
+    search: Annotated[bool, _search(FLAG, "Write the fastest model that is found to meet the gates.")]
+    save_plan: Annotated[StrPath, _search(FILE, "Also write each layer's precision, as JSON to review and commit.")]
+    plan: Annotated[StrPath, _search(FILE, "Take each layer's precision from a saved plan, with no search or repair.")]
     eval_reader: Annotated[str, _gates(HOOK, "In place of --eval-data: a function, as for --reader.")]
     eval_data: Annotated[
         DataSource,

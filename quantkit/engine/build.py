@@ -1,7 +1,7 @@
 """From a plan and statistics to a quantized model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -13,6 +13,7 @@ from quantkit.emit.model import emit
 from quantkit.engine.job import Job
 from quantkit.passes.draft import Draft
 from quantkit.passes.rewrite import obstacles, rewrite
+from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Placement, Plan
 from quantkit.plan.precision import Reason
 from quantkit.solve.parameters import solve_parameters
@@ -28,13 +29,32 @@ class Built:
     steps: Mapping[str, int]
 
 
-def build(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Built:
+@dataclass(frozen=True)
+class Solved:
+    """A rewritten float model with all its numbers. Emitting uses it up."""
+
+    plan: Plan
+    parameters: Parameters
+    steps: Mapping[str, int]
+
+    def emitted(self) -> Built:
+        placements = self.plan.by_name()
+        return Built(emit(self.plan, self.parameters), placements, self.steps)
+
+
+def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:
+    """The draft's plan is made again only if the job has been given another assignment."""
+    if measured.plan.assignment is not job.assignment:
+        measured = replace(measured, model=job.base, planned=job.plan(measured.statistics))
     draft, steps = rewrite(measured)
     parameters = solve_parameters(draft)
     if fit_on is not None:
         parameters = refit(draft.plan, parameters, fit_on.samples, job.runtime)
-    placements = draft.plan.by_name()
-    return Built(emit(draft.plan, parameters), placements, steps | {"bias-correction": len(parameters.biases)})
+    return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)})
+
+
+def build(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Built:
+    return solve(job, measured, fit_on).emitted()
 
 
 def as_measured(job: Job, plan: Plan, statistics: Statistics) -> Plan:

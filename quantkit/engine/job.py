@@ -10,13 +10,14 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.options import Shapes
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import op, opset_of
+from quantkit.graph.opset import raise_opset
 from quantkit.graph.weighted import find_products
 from quantkit.passes.prepare import prepared, simplify
 from quantkit.passes.rewrite import obstacles
 from quantkit.plan.assignment import Assignment, Choice, assign_from_flags
 from quantkit.plan.placement import make_plan
 from quantkit.plan.plan import Plan
-from quantkit.plan.scheme import Scheme
+from quantkit.plan.scheme import WIDE_OPSET, Scheme
 from quantkit.plan.selection import Selection
 from quantkit.runtime.providers import Runtime
 
@@ -37,7 +38,10 @@ class Job:
         return make_plan(self.base, self.scheme, self.assignment, obstacles(statistics))
 
     def reassigned(self, choices: Mapping[str, Choice]) -> "Job":
-        return replace(self, assignment=self.assignment.changed(choices))
+        base, formats = self.base, [choice.precision.activations for choice in choices.values()]
+        if any(each and each.type.bits > 8 for each in formats) and opset_of(base) < WIDE_OPSET:
+            raise_opset(base := base.clone(), WIDE_OPSET)
+        return replace(self, base=base, assignment=self.assignment.changed(choices))
 
 
 def open_job(

@@ -86,3 +86,19 @@ def channel_scaling(node: ir.Node, axes: dict[ir.Value, int], ranks: tuple[int, 
             source, np.full(channels, attribute(node, "alpha", 0.2)), np.full(channels, attribute(node, "beta", 0.5))
         )
     return as_affine(node, rank_of(source) or 0, channels)
+
+
+def prelu_slopes(node: ir.Node, axes: dict[ir.Value, int], ranks: tuple[int, ...]) -> Array | None:
+    """For a PRelu on a feature map, each channel's slope, if none is above 1."""
+    if op(node) != "PRelu" or not is_constant(node.inputs[1]):
+        return None
+    source, slopes = input_of(node), array_of(input_of(node, 1))
+    rank, channels = rank_of(source) or 0, size_along(source, 1)
+    shape = (1,) * (rank - slopes.ndim) + slopes.shape
+    if axes.get(source) != 1 or rank not in ranks or not channels or not (slopes <= 1).all():
+        return None
+    return (
+        np.broadcast_to(slopes.reshape(-1), channels)
+        if shape in ((1,) * rank, (1, channels) + (1,) * (rank - 2))
+        else None
+    )

@@ -1,14 +1,29 @@
 """Multiply-accumulates by node, from the shapes of a real run: inference cannot see through every operator."""
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from quantkit.core.types import Feed
 from quantkit.graph.editor import Editor
-from quantkit.graph.nodes import input_of, name_of
+from quantkit.graph.nodes import all_values, input_of, is_constant, name_of
 from quantkit.graph.taps import Taps
 from quantkit.graph.weighted import find_products, macs
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
+
+
+def count_elements(model: ir.Model, values: Sequence[ir.Value], feed: Feed, label: str) -> dict[str, int]:
+    """How many numbers each of these tensors holds in one run."""
+    model = model.clone()
+    editor, twins = Editor(model), {name_of(value): value for value in all_values(model)}
+    sizes = {}
+    for value in (twins[name_of(each)] for each in values):
+        graph = model.graph if is_constant(value) else value.graph
+        assert isinstance(graph, ir.Graph)
+        sizes[name_of(value)] = name_of(editor.before(graph, "Size", [value], "size"))
+    seen = Taps(model, sizes.values(), Runtime(), label, Settings("none", arena=False)).run(feed)
+    return {name: int(sum(seen[size])) for name, size in sizes.items()}
 
 
 def count_macs(model: ir.Model, feed: Feed, label: str) -> dict[str, int]:

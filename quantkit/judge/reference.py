@@ -19,11 +19,15 @@ class Reference:
         self._bytes = 0
         self._runner: Runner | None = None
 
+    @property
+    def runner(self) -> Runner:
+        self._runner = self._runner or self.open_float()
+        return self._runner
+
     def outputs(self, sample: Sample, feed: Feed) -> Outputs:
         if sample.index in self._remembered:
             return self._remembered[sample.index]
-        self._runner = self._runner or self.open_float()
-        outputs = self._runner.run(feed)
+        outputs = self.runner.run(feed)
         if self._bytes + (size := sum(getattr(each, "nbytes", 0) for each in outputs.values())) < self.memory:
             self._bytes += size
             # A copy does not hold on to the session's arena.

@@ -30,7 +30,7 @@ class _Seeded:
         drawing = sorted((node for node in self._model.graph.all_nodes() if operator_of(node).is_random), key=name_of)
         for seed, node in enumerate(drawing, 1):
             node.attributes.add(ir.AttrFloat32("seed", float(seed)))
-        self._open(self._model)
+        self.plain = self._open(self._model)
 
     def run(self, feed: Feed) -> dict[str, Any]:
         # A generator is seeded only when its session starts.
@@ -40,6 +40,11 @@ class _Seeded:
 def open_runner(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Runner:
     open_model = partial(open_session, runtime=runtime, label=label, settings=settings)
     return _Seeded(model, open_model) if is_random(model) else open_model(model)
+
+
+def unseeded(runner: Runner) -> Runner:
+    """For timing, which must not count the opening of a session."""
+    return runner.plain if isinstance(runner, _Seeded) else runner
 
 
 def is_simulated(target: Target, runtime: Runtime) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from quantkit.core.wording import decibel_text
-from quantkit.results.models import LayerError, TensorHistogram
+from quantkit.results.models import LayerError, TensorHistogram, TradeOff
 
 _TOP_DB = 60
 
@@ -40,6 +40,43 @@ def depth_chart(layers: Sequence[LayerError]) -> str:
     parts.append(f'<text x="{left}" y="{height - 6}">first layer</text>')
     parts.append(f'<text x="{width}" y="{height - 6}" text-anchor="end">last layer</text>')
     return _svg(width, height, "SQNR of each layer along the network", parts)
+
+
+def trade_off_chart(seen: Sequence[TradeOff]) -> str:
+    """SQNR against time as a share of float's. Empty where the models were not timed."""
+    width, height, margin = 880, 240, 56
+    points = [
+        (100 / each.speedup, min(each.sqnr_db, _TOP_DB), each)
+        for each in seen
+        if each.speedup and each.sqnr_db is not None
+    ]
+    if not points:
+        return ""
+    (left, right), (low, high) = (
+        (min(side) - 1, max(side) + 1) for side in ([p[0] for p in points], [p[1] for p in points])
+    )
+
+    def x(share: float) -> float:
+        return margin + (width - 2 * margin) * (share - left) / (right - left)
+
+    def y(figure: float) -> float:
+        return 10 + (height - 40) * (high - figure) / (high - low)
+
+    parts = []
+    for part in (0, 0.5, 1):
+        share, level = left + part * (right - left), low + part * (high - low)
+        parts.append(
+            f'<line class="grid" x1="{margin}" x2="{width - margin}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
+        )
+        parts.append(f'<text x="{margin - 6}" y="{y(level) + 4:.1f}" text-anchor="end">{level:.1f} dB</text>')
+        parts.append(
+            f'<text x="{x(share):.1f}" y="{height - 6}" text-anchor="middle">{share:.0f}% of float\'s time</text>'
+        )
+    for share, level, each in points:
+        place = f'cx="{x(share):.1f}" cy="{y(level):.1f}"'
+        parts.append(f'<circle class="{"step" if each.meets_gates else "own"}" {place} r="5"/>')
+        parts += [f'<circle class="accumulated" {place} r="10"/>'] * each.chosen
+    return _svg(width, height, "SQNR against time for each model tried", parts)
 
 
 def histogram_chart(histogram: TensorHistogram) -> str:

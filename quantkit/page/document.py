@@ -10,11 +10,12 @@ from pathlib import PurePath
 
 from quantkit.core.version import VERSION
 from quantkit.core.wording import counted, decibel_text, milliseconds_text, size_text
-from quantkit.page.charts import depth_chart, histogram_chart
+from quantkit.page.charts import depth_chart, histogram_chart, trade_off_chart
 from quantkit.page.content import Page
 from quantkit.results.models import Compared, Quantized
 from quantkit.results.verdict import Basis
 from quantkit.results.wording import (
+    TRADE_OFF_HEADER,
     agreement_text,
     basis_text,
     by_reason,
@@ -22,6 +23,7 @@ from quantkit.results.wording import (
     output_cells,
     score_tables,
     task_text,
+    trade_off_cells,
 )
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -31,7 +33,7 @@ _HISTOGRAMS, _NAMES_SHOWN = 6, 12
 def render_page(page: Page) -> str:
     style, machine = files(__package__).joinpath("style.css").read_text(), page.machine
     footer = f"quantkit {VERSION}, onnxruntime {machine.onnxruntime}, {machine.cpu}, {counted(machine.cores, 'core')}"
-    sections = (_verdict, _cards, _accuracy, _advice, _changes, _depth, _histograms, _floats, _pictures)
+    sections = (_verdict, _cards, _accuracy, _advice, _trade_offs, _changes, _depth, _histograms, _floats, _pictures)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -115,6 +117,16 @@ def _advice(page: Page) -> str:
         return ""
     lead = f"{result.verdict.remedy or 'These are flags of quantize-static, most promising first'}."
     return _section("What to try", lead, _table(("Flags", "Why"), steps) if steps else "")
+
+
+def _trade_offs(page: Page) -> str:
+    seen = page.result.fitting.search if isinstance(page.result, Quantized) else None
+    if not seen:
+        return ""
+    lead = "Up and to the left is better. Blue models met the gates, and the ringed one was chosen."
+    return _section(
+        "Accuracy against time", lead, trade_off_chart(seen) + _table(TRADE_OFF_HEADER, map(trade_off_cells, seen))
+    )
 
 
 def _changes(page: Page) -> str:

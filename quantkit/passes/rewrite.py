@@ -12,6 +12,7 @@ from quantkit.passes.draft import Draft, Pass, run_passes
 from quantkit.passes.equalize import equalize
 from quantkit.passes.heads import lower_heads
 from quantkit.passes.lowering import lower_channel_arithmetic
+from quantkit.passes.prelu import lower_prelus
 from quantkit.passes.smooth import smooth
 from quantkit.passes.smooth_tokens import smooth_tokens
 from quantkit.passes.softmax import expand_inner_softmaxes
@@ -21,6 +22,7 @@ from quantkit.plan.precision import Reason
 # Each with the name under which --skip switches it off.
 _AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
     (lower_channel_arithmetic, None),
+    (lower_prelus, None),
     (settle_matmul_biases, None),
     (equalize, "equalize"),
     (smooth, "smooth"),

@@ -1,7 +1,5 @@
 """quantkit compare"""
 
-import glob
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
@@ -29,11 +27,11 @@ from quantkit.pipeline.page import errors_by_layer, write_page
 from quantkit.pipeline.provenance import recorded_options, recorded_target
 from quantkit.plan.checker import Rule, check_target
 from quantkit.plan.targets import Target
-from quantkit.results.models import Advice, Compared, LayerError
+from quantkit.results.models import Advice, Compared
 from quantkit.results.verdict import Sides, Verdict
 from quantkit.runtime.providers import Runtime
 
-_SUGGESTED_LAYERS, _SAMPLED_TEXTS = 3, 16
+_SAMPLED_TEXTS = 16
 
 
 def compare(float_model: ModelSource, quantized_model: ModelSource, options: CompareOptions) -> Made:
@@ -67,7 +65,7 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         len(dataset.skipped),
         verdict,
         layers,
-        None if layers is None else [] if fault_of_the_data(verdict) else _advice(layers, quantized.entry, target),
+        None if layers is None else [] if fault_of_the_data(verdict) else _advice(quantized.entry, target),
     )
     if page:
         write_page(
@@ -143,16 +141,14 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
             )
 
 
-def _advice(layers: Sequence[LayerError], quantized: Source, target: Target) -> list[Advice]:
+def _advice(quantized: Source, target: Target) -> list[Advice]:
     """Flags for `quantize-static`, most promising first."""
     advice = []
     if any(each.rule in (Rule.PAIRS, Rule.SEVEN_BITS) for each in check_target(quantized.model, target)):
         advice.append(Advice([], "these weights saturate on x86 without VNNI, and quantize-static's own do not"))
     if recorded_options(quantized.model).get("effort") != "high":
         advice.append(Advice(["--effort", "high"], "fits each layer to the data, at no cost in speed"))
-    if worst := sorted(
-        (layer.own_db, layer.name) for layer in layers if layer.own_db is not None and layer.own_db < 60
-    ):
-        flags = [part for _, name in worst[:_SUGGESTED_LAYERS] for part in ("--exclude", glob.escape(name))]
-        advice.append(Advice(flags, "keeps the layers with the most error of their own in float"))
-    return [*advice, Advice(["--max-float", "20"], "with a gate, searches for the cheapest layers to keep in float")]
+    return [
+        *advice,
+        Advice(["--search"], "with a gate, measures what each rounding costs the output, and cures the worst"),
+    ]

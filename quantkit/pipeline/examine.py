@@ -16,6 +16,7 @@ from quantkit.folders.bundle import Bundle
 from quantkit.judge.comparison import Comparison
 from quantkit.judge.judge import Judge
 from quantkit.judge.runners import QUANTIZED_LABEL, check_saturation, is_simulated, open_quantized
+from quantkit.judge.speed import speed_against_float, warn_if_slower
 from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.pipeline.generative import assemble
 from quantkit.plan.checker import check_target
@@ -64,6 +65,8 @@ def examine(
         assemble(bundle, open_part)
         return concluded(Verdict(Check(Basis.LOAD, simulated)), parts, scheme, options), None
     verdict, comparison = judge_every_chain(bundle, open_part, judge, simulated)
+    speed = None if simulated else speed_against_float(judge.reference, assemble(bundle, open_part))
+    warn_if_slower(speed)
     judge.reference.release()
     if (
         scheme.target.runs_on_cpu_provider
@@ -75,7 +78,7 @@ def examine(
     if not judge.dataset.real:
         # Figures from generated inputs say nothing about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
-    return concluded(verdict, parts, scheme, options), comparison
+    return concluded(replace(verdict, speed=speed), parts, scheme, options), comparison
 
 
 def judge_every_chain(
@@ -122,9 +125,11 @@ def _remedy(verdict: Verdict, scheme: Scheme, options: StaticOptions) -> str:
         return "Try --data to guide the rounding, a smaller --block-size, or --weight-type int8"
     if verdict.check.task == "generate":
         return "Try --data with more text like that of real use, or --exclude"
+    if options.get("search"):
+        return "That is the closest that the search came. Try a looser gate, or more samples"
     if not scheme.is_static:
         return "Try quantize-static, or --exclude"
     if "max_float" in options:
         return "Try a larger --max-float" if options["max_float"] < 100 else "Try a looser gate, or more samples"
     fits = options.get("effort") == "high" or not options.keys() & {"data", "reader"}
-    return f"Try {'' if fits else '--effort high, or '}--max-float PERCENT"
+    return f"Try {'' if fits else '--effort high, or '}--search"

@@ -35,12 +35,14 @@ from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
 from quantkit.results.models import Fitting, Quantized
 from quantkit.results.verdict import Sides
+from quantkit.search.plan_file import read_plan, write_plan
 
 
 def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options: StaticOptions) -> Made:
     """The options of quantize-dynamic are read as the same keys."""
     dry_run, selection = options.get("dry_run", False), Selection.of(options)
     destination, page = (None, None) if dry_run else (_destination(model, output), writable(options.get("html")))
+    plan_path = None if dry_run else writable(options.get("save_plan"))
     runtime, bundle = runtime_of(options), open_bundle(model, generates(options))
     _check_usage(scheme, bundle, options)
     shapes = static_shapes(bundle.entry, options, scheme.target)
@@ -54,6 +56,8 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
         jobs = {
             name: replace(job, assignment=with_run_time_scales(job.base, job.assignment)) for name, job in jobs.items()
         }
+    if dry_run and "plan" in options:
+        jobs = {name: job.reassigned(read_plan(Path(options["plan"]), job)[0]) for name, job in jobs.items()}
     plans = {name: job.plan() for name, job in jobs.items()}
     ranges = open_ranges(next(iter(jobs.values())), next(iter(plans.values())), options)
     if dry_run:
@@ -67,7 +71,9 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
     fitting, built = replace(fitting, method=ranges.method_name if scheme.is_static else None), {}
     for name, job in jobs.items():
         job, draft = measure(job, plans.pop(name), ranges, data.get(name), bool(bundle.chains))
-        built[name], fitting = fit(job, draft, None if bundle.chains else data.get(name), judge, fitting, options)
+        jobs[name], built[name], fitting = fit(
+            job, draft, None if bundle.chains else data.get(name), judge, fitting, options
+        )
         stamp(
             built[name].model,
             scheme,
@@ -88,6 +94,8 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
         write_page(page, result, bundle, models, judge, comparison, runtime, shown=next(iter(data.values()), None))
     if verdict.failures:
         return Made(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
+    if plan_path:
+        write_plan(plan_path, next(iter(jobs.values())), fitting.rounding)
     if destination:
         result = replace(result, bytes=Sides(bundle.size, _save(bundle, models, destination)))
     return Made(result, next(iter(models.values())) if len(models) == 1 else None)
@@ -110,8 +118,18 @@ def _check_usage(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> None
         raise UsageError(
             f"--calibration and --{sources[0]} both give the ranges. Pass one; samples to check on go in --eval-data."
         )
+    choosers = [flag_of(key) for key in ("search", "plan", "max_float") if options.get(key, False) is not False]
+    if len(choosers) > 1 or ("max_float" in options and "save_plan" in options):
+        raise UsageError(
+            f"{' and '.join([*choosers, '--save-plan'][:2])} cannot be combined. "
+            f"--search with --save-plan makes a plan, and --plan replays it."
+        )
+    if options.get("search") and not is_gated(options):
+        raise UsageError("--search looks for the fastest model that meets a gate. Add --min-sqnr or another gate.")
     if bundle.chains:
-        if refused := next((key for key in ("calibration", "max_float") if key in options), None):
+        if refused := next(
+            (key for key in ("calibration", "max_float", "search", "plan", "save_plan") if options.get(key)), None
+        ):
             raise UsageError(
                 f"{flag_of(refused)} is not available for a model that generates text. Pass --data, or no samples."
             )

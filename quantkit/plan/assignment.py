@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from quantkit.core.modes import Mode
-from quantkit.graph.layers import find_layers
+from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import is_convolution, name_of
 from quantkit.graph.operators import Family
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
@@ -15,6 +15,7 @@ from quantkit.plan.selection import Selection
 
 # Shares of a model's weights.
 _MOSTLY, _NEARLY_ALL = 0.5, 0.9
+_WIDE = 512
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,15 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
-        elif scales_tokens and node in layers and layers[node].reads_tokens:
+        elif scales_tokens and node in layers and layers[node].reads_tokens and _is_worth_scaling(layers[node]):
             choices[name_of(node)] = Choice(default.dynamic(per_token=True))
     return Assignment(default, choices)
+
+
+def _is_worth_scaling(layer: Layer) -> bool:
+    """For want of data. Huge tokens arise in feed-forward layers, and beside a wide layer scaling costs little."""
+    narrow, wide = sorted((layer.weight.rows, layer.weight.columns))
+    return wide >= 2 * narrow or narrow >= _WIDE
 
 
 def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:

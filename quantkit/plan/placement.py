@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.modes import Mode
-from quantkit.graph.affine import channel_scaling
+from quantkit.graph.affine import channel_scaling, prelu_slopes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
     array_of,
@@ -167,8 +167,10 @@ class _Placer:
         return slots
 
     def _has_kernel(self, node: ir.Node) -> bool:
-        """Per-channel arithmetic has one, once a pass has written it as a depthwise convolution."""
+        """Per-channel arithmetic and PRelu have one, once a pass has written it as a depthwise convolution."""
         if self._axes and channel_scaling(node, self._axes, self._target.conv_ranks):
+            return True
+        if self._axes and prelu_slopes(node, self._axes, self._target.conv_ranks) is not None:
             return True
         if op(node) not in self._target.other_ops:
             return False

@@ -36,6 +36,8 @@ class Reason(Enum):
     NOT_INCLUDED = "not matched by --include"
     OTHER_TYPE = "not among --op-types"
     BUDGET = "chosen by --max-float"
+    REPAIR = "repaired, because its rounding cost the output most"
+    PLAN = "chosen by --search or --plan"
     SLOW_DYNAMIC_CONVOLUTION = "ConvInteger is slower than float; --op-types Conv asks for it"
     TOKENS = "its input is scaled at run time, which suits tokens of very different sizes"
     MINOR = "it does little of this model's work"

@@ -12,6 +12,8 @@ from quantkit.plan.targets import TARGETS, Target
 
 Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
+# Q/DQ took 16-bit types in this opset.
+WIDE_OPSET = 21
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,7 @@ class Scheme:
 
     @property
     def opset(self) -> int:
-        """Q/DQ took 16-bit types in opset 21."""
-        return 21 if NUMBER_TYPES[self.activation_type].bits > 8 else 13
+        return WIDE_OPSET if NUMBER_TYPES[self.activation_type].bits > 8 else 13
 
 
 def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:

@@ -51,6 +51,8 @@ class Target:
     per_axis_activations: bool = False
     # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.
     scales_tokens: bool = False
+    # Whether a layer that 8 bits fail gets 16-bit activations, because a float one would leave the device.
+    widens_in_place_of_float: bool = False
     # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
     folds_casts: bool = True
     static_shapes: bool = False
@@ -119,6 +121,7 @@ TARGETS: dict[TargetName, Target] = {
             output_grids=_MATRIX | {"ConvTranspose"},
             folds_casts=False,
             static_shapes=True,
+            widens_in_place_of_float=True,
             forbidden_ops=(*_RUNTIME_ONLY, "Loop", "If", "Scan"),
         ),
     )

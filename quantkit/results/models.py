@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 from quantkit.core.modes import Mode
 from quantkit.core.options import Effort
-from quantkit.results.serialise import INLINE
+from quantkit.results.serialise import INLINE, UNLISTED
 from quantkit.results.verdict import Sides, Verdict
+
+# How weights were rounded: in one pass, fitted on a search's samples, fitted on all samples, or by --effort high.
+Rounding = Literal["default", "fitted", "all", "high"]
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,28 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Repair:
+    nodes: Sequence[str]
+    # On samples that did not choose those nodes.
+    before_db: float
+    after_db: float
+    estimated_slowdown_percent: float
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """A model that a search tried."""
+
+    changed_nodes: int
+    fitted: bool
+    speedup: float | None
+    sqnr_db: float | None
+    agreement_percent: float | None
+    meets_gates: bool
+    chosen: bool
+
+
+@dataclass(frozen=True)
 class Fitting:
     samples: int | None
     skipped_images: int = 0
@@ -77,6 +102,9 @@ class Fitting:
     steps: Mapping[str, int] = field(default_factory=dict)
     high_effort: Contest | None = None
     budget: Budget | None = None
+    repair: Repair | None = None
+    search: Sequence[TradeOff] | None = None
+    rounding: Rounding = field(default="default", metadata=UNLISTED)
 
 
 @dataclass(frozen=True)

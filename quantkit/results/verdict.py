@@ -128,6 +128,13 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class Speed:
+    speedup: float
+    interval: tuple[float, float]
+    median_ms: Sides[float]
+
+
+@dataclass(frozen=True)
 class Verdict:
     check: Check
     # By metric; the first is the task's own score.
@@ -138,3 +145,5 @@ class Verdict:
     # Why the command exits 3, and what to do about that.
     failures: Sequence[str] = ()
     remedy: str | None = None
+    # Over float, where the target runs here.
+    speed: Speed | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from quantkit.core.modes import Mode
 from quantkit.core.wording import counted, decibel_text
-from quantkit.results.models import Kernel, PlannedNode
+from quantkit.results.models import Kernel, PlannedNode, TradeOff
 from quantkit.results.verdict import Agreement, Basis, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
 
 SCORE_NAMES = {
@@ -141,3 +141,16 @@ def score_tables(verdict: Verdict) -> list[tuple[tuple[str, ...], list[tuple[str
             )
         )
     return tables
+
+
+TRADE_OFF_HEADER = ("Nodes changed", "Speed-up", "SQNR", "Agreement", "Gates")
+
+
+def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
+    return (
+        f"{each.changed_nodes}{', fitted' * each.fitted}",
+        "-" if each.speedup is None else f"{each.speedup:.2f}x",
+        decibel_text(each.sqnr_db),
+        "-" if each.agreement_percent is None else f"{each.agreement_percent:.1f}",
+        ("met" if each.meets_gates else "missed") + ", chosen" * each.chosen,
+    )

@@ -67,4 +67,4 @@ def test_language_and_speech(tmp_path):
     save_language_model(tmp_path / "lm")
     save_speech_model(tmp_path / "asr")
     assert shell(tmp_path, '"$EXAMPLES/language.sh" lm texts.txt', MAX_KL_INT4="0.4").count("Wrote") == 2
-    assert "of words changed" in shell(tmp_path, '"$EXAMPLES/speech.sh" asr clips')
+    assert "Tokens/s" in shell(tmp_path, '"$EXAMPLES/speech.sh" asr clips')

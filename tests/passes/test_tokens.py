@@ -29,14 +29,14 @@ from quantkit.solve.compensate import Compensation
 @pytest.mark.parametrize("opset", [13, 18])
 def test_one_huge_token_does_not_cost_the_others_their_precision(opset):
     net = nets.Net()
-    model = net.model(net.MatMul(net.input("x", [1, 8, 32]), net.weights(32, 32)), opset=opset)
+    model = net.model(net.MatMul(net.input("x", [1, 8, 32]), net.weights(32, 64)), opset=opset)
     [feed] = nets.feeds_for(model, 1)
     feed["x"][0, 0] *= 300
     feed["x"][0, 1] = 0
 
     def sqnr(**options):
         return oracles.decibels(
-            *(oracles.run(each, [feed])[32:] for each in (model, quantkit.quantize_dynamic(model, **options).model))
+            *(oracles.run(each, [feed])[64:] for each in (model, quantkit.quantize_dynamic(model, **options).model))
         )
 
     assert sqnr() > 35 and sqnr(skip=["token-scales"]) < 10

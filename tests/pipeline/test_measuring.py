@@ -58,10 +58,10 @@ def test_layers_points_at_the_layer_that_does_the_harm(quant_format):
             data=feeds,
             layers=True,
         ).report
-        for skip in (["equalize"], [])
+        for skip in (["equalize", "repair"], [])
     )
     assert [layer["accumulated_db"] < 20 for layer in plain["layers"]] == [False, True, True]
-    assert any(step["flags"][:1] == ["--exclude"] for step in plain["advice"])
+    assert any(step["flags"][:1] == ["--search"] for step in plain["advice"])
     assert min(min(layer["own_db"], layer["accumulated_db"]) for layer in equalised["layers"]) > 28
 
 

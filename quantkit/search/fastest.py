@@ -1,0 +1,48 @@
+"""--search: of the models that meet the gates, the one that ran fastest."""
+
+from quantkit.core.events import note
+from quantkit.data.dataset import Dataset
+from quantkit.engine.job import Job
+from quantkit.judge.judge import Judge
+from quantkit.judge.runners import is_simulated
+from quantkit.passes.draft import Draft
+from quantkit.plan.precision import Reason
+from quantkit.results.models import TradeOff
+from quantkit.search.ladder import Ladder, Trial
+
+# Timings closer than this are noise, and the model with the fewest changes wins.
+_SAME_SPEED = 0.95
+
+
+def search_fastest(job: Job, draft: Draft, data: Dataset | None, judge: Judge) -> tuple[Trial, list[TradeOff]]:
+    """If no model meets the gates, the one that came closest."""
+    times = not is_simulated(job.scheme.target, job.runtime)
+    if not times:
+        note(f"{job.scheme.target.name} does not run here, so the search goes by an estimate of time.")
+    ladder = Ladder(job, draft, data, judge, times)
+    ladder.climb_with_fitting(
+        ladder.rungs(Reason.PLAN, plain_float=False), job.scheme.is_static and bool(data and data.real)
+    )
+    if met := [trial for trial in ladder.trials if trial.margin >= 0]:
+        fastest = max(trial.speedup or 0 for trial in met)
+        best = min(
+            (trial for trial in met if (trial.speedup or 0) >= _SAME_SPEED * fastest),
+            key=lambda trial: trial.step.slowdown,
+        )
+    else:
+        best = max(ladder.trials, key=lambda trial: trial.merit)
+    seen = {(trial.step.slowdown, len(trial.step.choices), trial.is_fitted): trial for trial in (*ladder.trials, best)}
+    return best, [_trade_off(seen[key], seen[key] is best) for key in sorted(seen)]
+
+
+def _trade_off(trial: Trial, chosen: bool) -> TradeOff:
+    agreement = trial.check.agreement.percent if trial.check.agreement else None
+    return TradeOff(
+        len(trial.step.choices),
+        trial.is_fitted,
+        trial.speedup,
+        trial.check.sqnr_db,
+        agreement,
+        trial.margin >= 0,
+        chosen,
+    )

@@ -1,0 +1,129 @@
+"""Climbing from the default towards float, to the first model that meets the gates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from quantkit.core.events import listening, note
+from quantkit.core.options import JudgeOptions
+from quantkit.core.wording import counted
+from quantkit.data.dataset import Dataset, feeds
+from quantkit.engine.build import Built, build, solve
+from quantkit.engine.job import Job
+from quantkit.judge.gates import is_gated, margin
+from quantkit.judge.judge import SEARCH_MEMORY, Judge
+from quantkit.judge.runners import open_quantized
+from quantkit.judge.speed import speed_against_float
+from quantkit.passes.draft import Draft
+from quantkit.plan.precision import Reason
+from quantkit.results.verdict import Check
+from quantkit.search.cures import Cures, Rung
+from quantkit.search.switchboard import Switchboard, damage_by_switch
+
+_RANKING_SAMPLES, _FIRST_GROUPS, _MOST_RUNS = 2, 32, 128
+_MOST_RUNGS = 32
+# Fewer held-out samples than this meet a gate too often by luck, so a model must also meet it on as many others.
+_TELLING_SAMPLES = 48
+# Samples that were fitted on are never clipped by surprise, and flatter a model by about this: in points, or in dB.
+_FLATTERY = 0.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    step: Rung
+    is_fitted: bool
+    built: Built
+    # On the held-out samples.
+    check: Check
+    # The least margin over the gates, which is negative where one is missed: on the held-out samples, and on all.
+    held_out_margin: float
+    margin: float
+    # Over float, where the search times its trials.
+    speedup: float | None = None
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        return self.held_out_margin >= 0, self.margin
+
+
+class Ladder:
+    """Cures are ranked on samples that were fitted on, and each rung is judged on the held-out ones."""
+
+    def __init__(self, job: Job, draft: Draft, data: Dataset | None, judge: Judge, times: bool) -> None:
+        self._job, self._draft, self._times, self._judges = job, draft, times, [judge]
+        self._real = real = data if data and data.real else None
+        judge.reference.memory = SEARCH_MEMORY
+        unlabelled = cast(
+            JudgeOptions, {key: each for key, each in judge.options.items() if key not in ("max_drop", "metric")}
+        )
+        if real and judge.dataset.count < _TELLING_SAMPLES and is_gated(unlabelled):
+            self._judges.append(judge.on(real.spread(_TELLING_SAMPLES), unlabelled))
+        self.trials: list[Trial] = []
+
+    def rungs(self, reason: Reason, plain_float: bool, most_macs: float = 1.0) -> list[Rung]:
+        """The default comes first."""
+        job, solved = self._job, solve(self._job, self._draft)
+        some = [feed for _, feed in feeds((self._real or self._judges[0].dataset).spread(_RANKING_SAMPLES).samples)]
+        board = Switchboard(solved.plan, solved.parameters, some, job.runtime)
+        damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 0.002) if board.switches else {}
+        steps = Cures(job, solved.plan, some[0], reason, plain_float).steps(damage, most_macs=most_macs)
+        # The first cures do the most, so the rungs lie closest there.
+        kept = (
+            sorted({round(len(steps) ** (index / _MOST_RUNGS)) for index in range(_MOST_RUNGS + 1)} - {0})
+            if steps
+            else []
+        )
+        return [Rung({}, 0, 0, 0), *(steps[number - 1] for number in kept)]
+
+    def attempt(self, step: Rung, fitted: bool = False) -> Trial:
+        job, margins, checks = self._job, list[float](), []
+        built = build(
+            job.reassigned(step.choices) if step.choices else job,
+            self._draft,
+            fitting_set(self._real) if fitted else None,
+        )
+        runner = open_quantized(built.model, job.scheme.target, job.runtime)
+        for judge in self._judges:
+            with listening():
+                verdict = judge.verdict(runner)
+            margins.append(min(map(margin, verdict.gates)) - _FLATTERY * bool(margins))
+            checks.append(verdict.check)
+        speed = speed_against_float(self._judges[0].reference, runner) if self._times else None
+        trial = Trial(step, fitted, built, checks[0], margins[0], min(margins), speed.speedup if speed else None)
+        note(
+            f"With {counted(len(step.choices), 'node')} changed{' and fitted' * fitted}, the gates' margin is "
+            f"{trial.margin:+.2f}."
+        )
+        self.trials.append(trial)
+        return trial
+
+    def climb(self, rungs: Sequence[Rung], needed: float = 0.0) -> int:
+        """By bisection, the first rung above the default with this margin; or else the last."""
+        low, high = 0, len(rungs)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.attempt(rungs[middle]).margin >= needed else (middle, high)
+        return min(high, len(rungs) - 1)
+
+    def climb_with_fitting(self, rungs: Sequence[Rung], may_fit: bool) -> None:
+        """Fitting costs no speed and much time, so it is tried only at the default and where it should just suffice."""
+        default = self.attempt(rungs[0])
+        if default.margin >= 0:
+            return
+        gain = self.attempt(rungs[0], fitted=True).margin - default.margin if may_fit else 0.0
+        if default.margin + gain >= 0:
+            return
+        if gain > _FLATTERY / 2:
+            index = self.climb(rungs, -0.8 * gain)
+            if (
+                any(trial.margin >= 0 and trial.step is rungs[index] for trial in self.trials)
+                or self.attempt(rungs[index], fitted=True).margin >= 0
+            ):
+                return
+            rungs = rungs[index:]
+        self.climb(rungs)
+
+
+def fitting_set(data: Dataset | None) -> Dataset | None:
+    """A search fits on fewer samples than high effort does, and a replayed plan on the same ones."""
+    return data.spread(_TELLING_SAMPLES) if data else None

@@ -1,0 +1,62 @@
+"""Where a few roundings cause most of the error, giving those a better precision."""
+
+from dataclasses import replace
+
+from quantkit.core.events import detail, listening
+from quantkit.core.types import Feed
+from quantkit.core.wording import counted
+from quantkit.data.dataset import Dataset
+from quantkit.engine.build import Built, Solved, build, solve
+from quantkit.engine.job import Job
+from quantkit.judge.judge import Judge
+from quantkit.judge.runners import open_quantized
+from quantkit.measure.fidelity import decibels
+from quantkit.passes.draft import Draft
+from quantkit.plan.precision import Reason
+from quantkit.results.models import Repair
+from quantkit.search.cures import Cures, Rung
+from quantkit.search.switchboard import Switchboard, damage_by_switch
+
+_FIRST_GROUPS, _MOST_RUNS = 8, 40
+# A rounding is a culprit from this share of the error, and culprits are worth a second build from that share in all.
+_CULPRIT, _MOST_OF_IT = 0.05, 0.4
+# A model above this needs no repair, and a repair must gain that much.
+_HEALTHY_DB, _LEAST_GAIN_DB = 30.0, 1.0
+_MOST_SLOWDOWN = 0.1
+_CONFIRMING_SAMPLES = 6
+
+
+def repair(job: Job, draft: Draft, data: Dataset, judge: Judge) -> tuple[Job, Built, Repair | None]:
+    """One sample finds the culprits. Others, on the real kernels, say whether the cure is kept."""
+    solved, some = solve(job, draft), data.spread(1 + _CONFIRMING_SAMPLES).samples
+    feed = some[0].load()
+    steps = _proposal(job, solved, feed) if feed is not None and len(some) > 1 else []
+    default = solved.emitted()
+    if not steps:
+        return job, default, None
+    cured, referee = job.reassigned(steps[-1].choices), judge.on(replace(data, samples=some[1:]))
+    candidate = build(cured, draft)
+    with listening():
+        before, after = (
+            referee.compare(open_quantized(each.model, job.scheme.target, job.runtime)).check().sqnr_db
+            for each in (default, candidate)
+        )
+    if before is None or after is None or after < before + _LEAST_GAIN_DB:
+        detail(f"A repair of {counted(len(steps[-1].choices), 'node')} did not help on other samples, and is not kept.")
+        return job, default, None
+    return cured, candidate, Repair(list(steps[-1].choices), before, after, 100 * steps[-1].slowdown)
+
+
+def _proposal(job: Job, solved: Solved, feed: Feed) -> list[Rung]:
+    board = Switchboard(solved.plan, solved.parameters, [feed], job.runtime)
+    if not board.switches or decibels(1, board.error(board.switches)) >= _HEALTHY_DB:
+        return []
+    damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 2 * _CULPRIT)
+    del board
+    total = sum(damage.values())
+    culprits = {switch: error for switch, error in damage.items() if error >= _CULPRIT * total}
+    share = sum(culprits.values()) / (total or 1)
+    if share < _MOST_OF_IT:
+        return []
+    steps = Cures(job, solved.plan, feed, Reason.REPAIR).steps(culprits, _MOST_SLOWDOWN)
+    return steps if steps and steps[-1].removed * share >= _MOST_OF_IT / 2 else []
