@@ -16,6 +16,8 @@ from quantkit.numerics.grids import BlockWeight
 _INT8_COMPUTE = 4
 # Keeps a row of zeros from being divided by zero.
 _LEAST_PEAK = 1e-20
+# A GELU never falls this far below zero, so behind one the largest value and this can stand for the magnitude.
+_GELU_DIP = 0.2
 
 
 def write_dynamic(wiring: Wiring, layer: Layer) -> None:
@@ -76,15 +78,17 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
 
 def _token_peaks(wiring: Wiring, source: ir.Value, node: ir.Node) -> ir.Value:
     """Each row's largest magnitude. Divided by that, all rows fill one grid equally well."""
-    name = f"{source.name}_peaks"
-    sizes = wiring.shared_node(node, "Abs", [source], name).outputs[0]
+    name, rectified = f"{source.name}_peaks", source in wiring.rectified
+    sizes = source if rectified else wiring.shared_node(node, "Abs", [source], name).outputs[0]
     if opset_of(wiring.editor.model) < 18:
         peaks = wiring.shared_node(node, "ReduceMax", [sizes], name, axes=[-1])
     else:
         peaks = wiring.shared_node(
             node, "ReduceMax", [sizes, wiring.constant(("last",), np.array([-1]), "last_axis")], name
         )
-    least = wiring.constant(("least peak",), np.float32(_LEAST_PEAK), "least_peak")
+    least = wiring.constant(
+        ("least peak", rectified), np.float32(_GELU_DIP if rectified else _LEAST_PEAK), "least_peak"
+    )
     return wiring.shared_node(node, "Add", [peaks.outputs[0], least], name).outputs[0]
 
 

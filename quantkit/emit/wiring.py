@@ -7,6 +7,7 @@ from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert
 from quantkit.graph.layers import Layer, Weight
 from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
+from quantkit.graph.roles import is_rectified
 from quantkit.numerics.grids import Grid, QuantizedWeight
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import GridId, Plan
@@ -20,6 +21,7 @@ class Wiring:
         self.editor, self.plan, self.parameters = Editor(plan.model), plan, parameters
         self.written: dict[ir.Value, ir.Value] = {}
         self._owners = dict(plan.owners)
+        self.rectified = {layer.source for layer in plan.layers.values() if is_rectified(layer.source)}
         self._constants: dict[tuple[object, ...], ir.Value] = {}
         # A node serves its own graph only: the runtime fuses nothing across a body's edge.
         self._nodes: dict[tuple[object, ...], ir.Node] = {}

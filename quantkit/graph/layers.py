@@ -132,8 +132,9 @@ class Layer:
     @property
     def reads_tokens(self) -> bool:
         """Whether it is a matrix product with several rows for each sample, perhaps flattened into one matrix."""
-        flat = rank_of(self.source) in (1, 2) and op(self.source.producer()) != "Reshape"
-        pooled = self.has_bias_input and rank_of(self.source) is None and op(self.source.producer()) != "Reshape"
+        rank = rank_of(self.source)
+        flat = rank == 1 or (rank == 2 and op(self.source.producer()) != "Reshape")
+        pooled = self.has_bias_input and rank is None and op(self.source.producer()) != "Reshape"
         return self.family is Family.MATRIX and self.is_linear and not (flat or pooled)
 
     @property

@@ -103,3 +103,16 @@ def _self_gated(value: ir.Value, nodes: list[ir.Node]) -> str | None:
             if op(gate) == "HardSigmoid" and abs(attribute(gate, "alpha", 0.2) - 1 / 6) < 1e-4:
                 return "hardswish" if attribute(gate, "beta", 0.5) == 0.5 else None
     return None
+
+
+def is_rectified(value: ir.Value) -> bool:
+    """Whether a Relu or a GELU made it, so that it is never far below zero."""
+    node = value.producer()
+    if op(node) == "Mul" and node is not None:
+        factors = [each for each in node.inputs if each is not None and not is_constant(each)]
+        if len(factors) == 1:
+            return min(scalar_of(each) or 0 for each in node.inputs if each not in factors) > 0 and is_rectified(
+                factors[0]
+            )
+        return any(_self_gated(each, readers(each)) == "gelu" for each in factors)
+    return op(node) == "Relu" or operator_of(node).curve == "gelu"

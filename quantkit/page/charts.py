@@ -63,14 +63,14 @@ def trade_off_chart(seen: Sequence[TradeOff]) -> str:
         return 10 + (height - 40) * (high - figure) / (high - low)
 
     parts = []
-    for part in (0, 0.5, 1):
+    for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
         share, level = left + part * (right - left), low + part * (high - low)
         parts.append(
             f'<line class="grid" x1="{margin}" x2="{width - margin}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
         )
         parts.append(f'<text x="{margin - 6}" y="{y(level) + 4:.1f}" text-anchor="end">{level:.1f} dB</text>')
         parts.append(
-            f'<text x="{x(share):.1f}" y="{height - 6}" text-anchor="middle">{share:.0f}% of float\'s time</text>'
+            f'<text x="{x(share):.1f}" y="{height - 6}" text-anchor="{anchor}">{share:.0f}% of float\'s time</text>'
         )
     for share, level, each in points:
         place = f'cx="{x(share):.1f}" cy="{y(level):.1f}"'

@@ -17,9 +17,9 @@ from quantkit.results.models import Repair
 from quantkit.search.cures import Cures, Rung
 from quantkit.search.switchboard import Switchboard, damage_by_switch
 
-_FIRST_GROUPS, _MOST_RUNS = 8, 40
+_FIRST_GROUPS, _MOST_RUNS = 8, 48
 # A rounding is a culprit from this share of the error, and culprits are worth a second build from that share in all.
-_CULPRIT, _MOST_OF_IT = 0.05, 0.4
+_CULPRIT, _LESSER_CULPRIT, _MOST_OF_IT = 0.05, 0.005, 0.4
 # A model above this needs no repair, and a repair must gain that much.
 _HEALTHY_DB, _LEAST_GAIN_DB = 30.0, 1.0
 _MOST_SLOWDOWN = 0.1
@@ -54,9 +54,9 @@ def _proposal(job: Job, solved: Solved, feed: Feed) -> list[Rung]:
     damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 2 * _CULPRIT)
     del board
     total = sum(damage.values())
-    culprits = {switch: error for switch, error in damage.items() if error >= _CULPRIT * total}
-    share = sum(culprits.values()) / (total or 1)
-    if share < _MOST_OF_IT:
+    if sum(error for error in damage.values() if error >= _CULPRIT * total) < _MOST_OF_IT * total or not total:
         return []
+    # Once the worst are cured, lesser ones stand out.
+    culprits = {switch: error for switch, error in damage.items() if error >= _LESSER_CULPRIT * total}
     steps = Cures(job, solved.plan, feed, Reason.REPAIR).steps(culprits, _MOST_SLOWDOWN)
-    return steps if steps and steps[-1].removed * share >= _MOST_OF_IT / 2 else []
+    return steps if steps and steps[-1].removed * sum(culprits.values()) >= _MOST_OF_IT / 2 * total else []

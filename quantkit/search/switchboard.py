@@ -132,7 +132,7 @@ def damage_by_switch(board: Switchboard, first_groups: int, most_runs: int, leas
     ]
     for _ in range((most_runs - len(groups)) // 2):
         error, group = max((each for each in groups if len(each[1]) > 1), key=lambda each: each[0], default=(0.0, []))
-        if error <= least_share * sum(each for each, _ in groups):
+        if error <= least_share * sum(each for each, members in groups if len(members) > 1):
             break
         groups.remove((error, group))
         groups += [(board.error(half), half) for half in (group[: len(group) // 2], group[len(group) // 2 :])]

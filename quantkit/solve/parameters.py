@@ -120,7 +120,7 @@ def _solve_weight(
     shifts = {
         layer: _mean_error(layer, matrix, weight, statistics)
         for layer in same_rows
-        if plan.mode(layer.node) is Mode.INTEGER
+        if plan.mode(layer.node) in (Mode.INTEGER, Mode.STORED)
     }
     return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
 

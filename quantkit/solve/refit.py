@@ -21,6 +21,7 @@ from quantkit.numerics.grids import BlockWeight, QuantizedWeight
 from quantkit.numerics.rounding import fit_scales
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
+from quantkit.plan.precision import Reason
 from quantkit.runtime.providers import Runtime
 from quantkit.solve.moments import Moments, measure_moments
 from quantkit.solve.parameters import least_scales, takes_new_bias
@@ -66,7 +67,9 @@ def refit(plan: Plan, start: Parameters, samples: Sequence[Sample], runtime: Run
 
 
 def _can_refit(layer: Layer, model: ir.Model, plan: Plan) -> bool:
-    fitted = plan.mode(layer.node) in (Mode.INTEGER, Mode.BLOCKS) and layer.is_linear and layer.owns_weight
+    # A layer that a cure moved to float arithmetic still has rounded weights.
+    cured = plan.placements[layer.node].reason in (Reason.REPAIR, Reason.PLAN) and plan.mode(layer.node) is Mode.STORED
+    fitted = (cured or plan.mode(layer.node) in (Mode.INTEGER, Mode.BLOCKS)) and layer.is_linear and layer.owns_weight
     return (
         fitted
         and layer.node.graph is model.graph
