@@ -7,14 +7,20 @@ import nets
 import numpy as np
 import onnx
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from onnxruntime.quantization import CalibrationDataReader
 from PIL import Image
 
 from quantkit.cli.main import main
 
+# The cases are small already, and shrinking one would outlast the time limit and hide its error.
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

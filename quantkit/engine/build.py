@@ -11,6 +11,7 @@ from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
 from quantkit.emit.model import emit
 from quantkit.engine.job import Job
+from quantkit.graph.nodes import name_of
 from quantkit.passes.draft import Draft
 from quantkit.passes.rewrite import obstacles, rewrite
 from quantkit.plan.parameters import Parameters
@@ -46,6 +47,8 @@ def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:
     """The draft's plan is made again only if the job has been given another assignment."""
     if measured.plan.assignment is not job.assignment:
         measured = replace(measured, model=job.base, planned=job.plan(measured.statistics))
+        if any(name_of(layer.source) not in measured.rows for layer in measured.plan.fitted_on_rows()):
+            measured = replace(measured, rows={**measured.token_rows(), **measured.rows})
     draft, steps = rewrite(measured)
     parameters = solve_parameters(draft)
     if fit_on is not None:

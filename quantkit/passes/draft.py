@@ -22,6 +22,8 @@ class Draft:
     method: RangeMethod = field(default_factory=RangeMethod)
     # For the inputs of the layers that are scaled at run time.
     rows: Mapping[str, RowSource] = field(default_factory=dict)
+    # For every layer that reads tokens. They cost another pass, so they are collected when a cure first needs them.
+    token_rows: Callable[[], Mapping[str, RowSource]] = dict
 
     @property
     def plan(self) -> Plan:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from quantkit.calibration.collect import collect
@@ -27,14 +28,16 @@ from quantkit.search.repair import repair
 
 def measure(job: Job, plan: Plan, ranges: Ranges, data: Dataset | None, generates: bool) -> tuple[Job, Draft]:
     """The job comes back changed if what was measured assigns some layers another precision."""
-    statistics, rows, label = ranges.statistics or {}, {}, job.source.label
+    statistics, label = ranges.statistics or {}, job.source.label
     if data is not None and plan.measured():
         statistics = collect(job.base, plan.measured(), data.samples, job.runtime, label)
     plan = as_measured(job, plan, statistics)
+    draft = Draft(job.base, plan, statistics, ranges.method)
     if data is not None and data.real:
-        sources = list(dict.fromkeys(layer.source for layer in plan.fitted_on_rows()))
-        rows = collect_rows(job.base, sources, data.samples, job.runtime, label)
-    draft = Draft(job.base, plan, statistics, ranges.method, rows)
+        rows_of = partial(collect_rows, job.base, samples=data.samples, runtime=job.runtime, label=label)
+        planned = dict.fromkeys(layer.source for layer in plan.fitted_on_rows())
+        tokens = dict.fromkeys(layer.source for layer in plan.layers.values() if layer.reads_tokens)
+        draft = replace(draft, rows=rows_of(list(planned)), token_rows=cache(partial(rows_of, list(tokens))))
     if generates and (sensitive := sensitive_layers(draft)):
         job = job.reassigned(sensitive)
     return job, draft

@@ -51,6 +51,8 @@ def decide_layers(
                 hindrance = _no_kernel(layer, target, target.weighted_ops) or obstacle(layer)
             case Mode.DYNAMIC:
                 hindrance = _no_kernel(layer, target, target.dynamic_ops)
+                if layer.family is not Family.MATRIX or not layer.is_linear:
+                    asked = asked.dynamic()  # it has no rows to scale
             case Mode.BLOCKS:
                 hindrance = _no_blocks(layer, layers, assignment)
             case _:

@@ -16,7 +16,8 @@ def spend_budget(
     job: Job, draft: Draft, data: Dataset | None, judge: Judge, percent: float, may_fit: bool
 ) -> tuple[Built, Budget]:
     ladder = Ladder(job, draft, data, judge, times=False)
-    ladder.climb_with_fitting(ladder.rungs(Reason.BUDGET, plain_float=True, most_macs=percent / 100), may_fit)
+    rungs = ladder.rungs(Reason.BUDGET, plain_float=True, may_fit=may_fit, most_macs=percent / 100)
+    ladder.climb_with_fitting(rungs, may_fit)
     met = [trial for trial in ladder.trials if trial.margin >= 0]
     best = min(met, key=lambda trial: trial.step.slowdown) if met else max(ladder.trials, key=lambda trial: trial.merit)
     return best.built, Budget(percent, 100 * best.step.float_macs, [glob.escape(name) for name in best.step.choices])

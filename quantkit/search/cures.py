@@ -13,12 +13,14 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.engine.job import Job
 from quantkit.graph.costs import count_elements, count_macs
+from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import input_of, is_constant, name_of
 from quantkit.numerics.formats import UINT16, TensorFormat
 from quantkit.plan.assignment import Choice
 from quantkit.plan.plan import Plan
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.search.switchboard import Switch
+from quantkit.search.timing import NodeTimes
 
 # What a float multiply-accumulate costs, and what reading or writing one number does.
 _FLOAT_MAC, _ELEMENT = 2.0, 16.0
@@ -43,9 +45,19 @@ class Rung:
 class Cures:
     """With `plain_float`, every cure is one that --exclude repeats."""
 
-    def __init__(self, job: Job, plan: Plan, feed: Feed, reason: Reason, plain_float: bool = False) -> None:
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        feed: Feed,
+        reason: Reason,
+        plain_float: bool = False,
+        times: NodeTimes | None = None,
+    ) -> None:
         self._plan, self._reason, self._plain_float = plan, reason, plain_float
         self._own = {name_of(node) for node in job.base.graph.all_nodes()}
+        # Judged before the rewrites, which may have made a matrix product of a convolution.
+        self._read_tokens = {name_of(node) for node, layer in find_layers(job.base).items() if layer.reads_tokens}
         self._macs = count_macs(plan.model, feed, job.source.label)
         nodes = [node for node in plan.placements if node in plan.grid_inputs or node in plan.layers]
         ends = {node: (input_of(node), next(value for value in node.outputs if value.name)) for node in nodes}
@@ -57,11 +69,28 @@ class Cures:
         self._time = sum(self._macs.values()) + sum(self._traffic.values()) + 1
         self._weights = {name_of(node): layer.weight.size for node, layer in plan.layers.items()}
 
+        # What a layer's float kernel measurably takes longer than its integer one, in the estimate's units.
+        self._measured = {
+            name: max(times.floats[name] - own, 0) * self._time / times.total
+            for name, own in (times.integers.items() if times else ())
+            if times and name in times.floats
+        }
+
     def steps(
-        self, damage: Mapping[Switch, float], most_slowdown: float = math.inf, most_macs: float = 1.0
+        self,
+        damage: Mapping[Switch, float],
+        most_slowdown: float = math.inf,
+        most_macs: float = 1.0,
+        only: Mode | None = None,
     ) -> list[Rung]:
         """Each step adds the cure that removes the most error for what it adds to the cost."""
-        cures = {switch: cure for switch in damage if damage[switch] > 0 and (cure := self._cure(switch))}
+        cures = {
+            switch: cure
+            for switch in damage
+            if damage[switch] > 0
+            and (cure := self._cure(switch))
+            and all(only in (None, choice.precision.mode) for choice in cure.values())
+        }
         chosen, steps, total = dict[str, Choice](), list[Rung](), sum(damage.values()) or 1.0
         slowdown = removed = float_macs = 0.0
         all_macs, all_weights = sum(self._macs.values()) or 1, sum(self._weights.values()) or 1
@@ -115,7 +144,7 @@ class Cures:
             case Mode.INTEGER:
                 return _SIXTEEN_BITS * (macs + traffic)
         # A layer's tensors also have to be converted at the edge of the integer part.
-        return (_FLOAT_MAC - 1) * macs + traffic * (name in self._weights) / 2
+        return self._measured.get(name, (_FLOAT_MAC - 1) * macs) + traffic * (name in self._weights) / 2
 
     def _cure(self, switch: Switch) -> dict[str, Choice]:
         plan, target = self._plan, self._plan.scheme.target
@@ -125,6 +154,8 @@ class Cures:
                 return self._named(
                     {switch: own.dynamic(plan.layers[switch].reads_tokens) if target.dynamic_ops else own.stored()}
                 )
+            if self._scales_tokens(switch):
+                return self._named({switch: own.dynamic(per_token=True)})  # its weights are then fitted on its rows
             return {} if target.widens_in_place_of_float and not self._plain_float else self._named({switch: IN_FLOAT})
         writer = plan.writers.get(switch)
         nodes = [
@@ -146,12 +177,16 @@ class Cures:
         return self._named({node: self._unrounded(node) for node in nodes})
 
     def _unrounded(self, node: ir.Node) -> Precision:
-        plan, layer = self._plan, self._plan.layers.get(node)
-        if layer is None or self._plain_float:
+        if node not in self._plan.layers or self._plain_float:
             return IN_FLOAT
-        own, scheme = plan.precision(node), plan.scheme
-        may_scale = layer.reads_tokens and scheme.target.scales_tokens and "token-scales" not in scheme.skip
-        return own.dynamic(per_token=True) if may_scale and self._reason is Reason.REPAIR else own.stored()
+        own = self._plan.precision(node)
+        return own.dynamic(per_token=True) if self._scales_tokens(node) else own.stored()
+
+    def _scales_tokens(self, node: ir.Node) -> bool:
+        """Whether a scale for each token is open to it, and would be new."""
+        scheme, own = self._plan.scheme, self._plan.precision(node)
+        allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
+        return allowed and name_of(node) in self._read_tokens and own != own.dynamic(per_token=True)
 
     def _layers_behind(self, value: ir.Value, hops: int) -> Iterator[ir.Node]:
         """The layers whose format a tensor has, through the nodes that follow their inputs'."""

@@ -8,10 +8,7 @@ from quantkit.judge.runners import is_simulated
 from quantkit.passes.draft import Draft
 from quantkit.plan.precision import Reason
 from quantkit.results.models import TradeOff
-from quantkit.search.ladder import Ladder, Trial
-
-# Timings closer than this are noise, and the model with the fewest changes wins.
-_SAME_SPEED = 0.95
+from quantkit.search.ladder import SAME_SPEED, Ladder, Trial
 
 
 def search_fastest(job: Job, draft: Draft, data: Dataset | None, judge: Judge) -> tuple[Trial, list[TradeOff]]:
@@ -20,13 +17,12 @@ def search_fastest(job: Job, draft: Draft, data: Dataset | None, judge: Judge) -
     if not times:
         note(f"{job.scheme.target.name} does not run here, so the search goes by an estimate of time.")
     ladder = Ladder(job, draft, data, judge, times)
-    ladder.climb_with_fitting(
-        ladder.rungs(Reason.PLAN, plain_float=False), job.scheme.is_static and bool(data and data.real)
-    )
+    may_fit = job.scheme.is_static and bool(data and data.real)
+    ladder.climb_with_fitting(ladder.rungs(Reason.PLAN, plain_float=False, may_fit=may_fit), may_fit)
     if met := [trial for trial in ladder.trials if trial.margin >= 0]:
         fastest = max(trial.speedup or 0 for trial in met)
         best = min(
-            (trial for trial in met if (trial.speedup or 0) >= _SAME_SPEED * fastest),
+            (trial for trial in met if (trial.speedup or 0) >= SAME_SPEED * fastest),
             key=lambda trial: trial.step.slowdown,
         )
     else:

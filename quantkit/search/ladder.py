@@ -1,8 +1,10 @@
 """Climbing from the default towards float, to the first model that meets the gates."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
+
+import onnx_ir as ir
 
 from quantkit.core.events import listening, note
 from quantkit.core.options import JudgeOptions
@@ -14,18 +16,25 @@ from quantkit.judge.gates import is_gated, margin
 from quantkit.judge.judge import SEARCH_MEMORY, Judge
 from quantkit.judge.runners import open_quantized
 from quantkit.judge.speed import speed_against_float
+from quantkit.measure.fidelity import decibels
 from quantkit.passes.draft import Draft
 from quantkit.plan.precision import Reason
 from quantkit.results.verdict import Check
+from quantkit.runtime.providers import CPU
 from quantkit.search.cures import Cures, Rung
 from quantkit.search.switchboard import Switchboard, damage_by_switch
+from quantkit.search.timing import node_times, slower_in_integers
 
 _RANKING_SAMPLES, _FIRST_GROUPS, _MOST_RUNS = 2, 32, 128
 _MOST_RUNGS = 32
+# Timings closer than this are noise, and the model with the fewest changes wins.
+SAME_SPEED = 0.95
 # Fewer held-out samples than this meet a gate too often by luck, so a model must also meet it on as many others.
 _TELLING_SAMPLES = 48
 # Samples that were fitted on are never clipped by surprise, and flatter a model by about this: in points, or in dB.
 _FLATTERY = 0.5
+# About this share of the weights' error outlives fitting, and fitting is trusted to repeat this share of its gain.
+_LEFT_BY_FITTING, _REPEATED_GAIN = 0.3, 0.9
 
 
 @dataclass(frozen=True)
@@ -60,22 +69,34 @@ class Ladder:
             self._judges.append(judge.on(real.spread(_TELLING_SAMPLES), unlabelled))
         self.trials: list[Trial] = []
 
-    def rungs(self, reason: Reason, plain_float: bool, most_macs: float = 1.0) -> list[Rung]:
-        """The default comes first."""
+    def rungs(self, reason: Reason, plain_float: bool, may_fit: bool, most_macs: float = 1.0) -> list[Rung]:
+        """The default comes first. Where the search times, it also tries float for what is slower on integers."""
         job, solved = self._job, solve(self._job, self._draft)
         some = [feed for _, feed in feeds((self._real or self._judges[0].dataset).spread(_RANKING_SAMPLES).samples)]
         board = Switchboard(solved.plan, solved.parameters, some, job.runtime)
         damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 0.002) if board.switches else {}
-        steps = Cures(job, solved.plan, some[0], reason, plain_float).steps(damage, most_macs=most_macs)
+        if may_fit:
+            damage = {key: error * _LEFT_BY_FITTING ** isinstance(key, ir.Node) for key, error in damage.items()}
+        start, times = Rung({}, 0, 0, 0), None
+        default = self.attempt(start)
+        if self._times and job.runtime.provider == CPU:
+            times = node_times(job, solved.plan, default.built, some[0])
+            if (slower := slower_in_integers(solved.plan, times)) and default.speedup:
+                trial = self.attempt(Rung(slower, 0, -1e-6, 0))
+                start = trial.step if SAME_SPEED * (trial.speedup or 0) > default.speedup else start
+        steps = Cures(job, solved.plan, some[0], reason, plain_float, times).steps(damage, most_macs=most_macs)
+        steps = [replace(step, choices={**start.choices, **step.choices}) for step in steps]
         # The first cures do the most, so the rungs lie closest there.
         kept = (
             sorted({round(len(steps) ** (index / _MOST_RUNGS)) for index in range(_MOST_RUNGS + 1)} - {0})
             if steps
             else []
         )
-        return [Rung({}, 0, 0, 0), *(steps[number - 1] for number in kept)]
+        return [start, *(steps[number - 1] for number in kept)]
 
     def attempt(self, step: Rung, fitted: bool = False) -> Trial:
+        if known := next((each for each in self.trials if each.step is step and each.is_fitted == fitted), None):
+            return known
         job, margins, checks = self._job, list[float](), []
         built = build(
             job.reassigned(step.choices) if step.choices else job,
@@ -114,13 +135,18 @@ class Ladder:
         if default.margin + gain >= 0:
             return
         if gain > _FLATTERY / 2:
-            index = self.climb(rungs, -0.8 * gain)
+            # Fitting removes a fixed amount of noise, which counts for more dB as the cures remove the rest.
+            removed = 10 ** (-default.margin / 10) * (1 - 10 ** (-gain / 10))
+            index = self.climb(rungs, decibels(1, 1 + _REPEATED_GAIN * removed))
             if (
                 any(trial.margin >= 0 and trial.step is rungs[index] for trial in self.trials)
                 or self.attempt(rungs[index], fitted=True).margin >= 0
             ):
                 return
             rungs = rungs[index:]
+            gain = self.attempt(rungs[0], fitted=True).margin - self.attempt(rungs[0]).margin
+            if self.attempt(rungs[self.climb(rungs, -gain)], fitted=True).margin >= 0:
+                return
         self.climb(rungs)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from quantkit.core.events import detail, listening
+from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
@@ -23,6 +24,8 @@ _CULPRIT, _LESSER_CULPRIT, _MOST_OF_IT = 0.05, 0.005, 0.4
 # A model above this needs no repair, and a repair must gain that much.
 _HEALTHY_DB, _LEAST_GAIN_DB = 30.0, 1.0
 _MOST_SLOWDOWN = 0.1
+# Where the error is spread over many tensors, only a scale for each token is cheap enough, up to this slowdown.
+_SPREAD_SLOWDOWN, _SPREAD_REMOVED = 0.05, 0.2
 _CONFIRMING_SAMPLES = 6
 
 
@@ -54,8 +57,13 @@ def _proposal(job: Job, solved: Solved, feed: Feed) -> list[Rung]:
     damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 2 * _CULPRIT)
     del board
     total = sum(damage.values())
-    if sum(error for error in damage.values() if error >= _CULPRIT * total) < _MOST_OF_IT * total or not total:
+    if not total:
         return []
+    if sum(error for error in damage.values() if error >= _CULPRIT * total) < _MOST_OF_IT * total:
+        if not any(layer.reads_tokens for layer in solved.plan.integer_layers()):
+            return []
+        steps = Cures(job, solved.plan, feed, Reason.REPAIR).steps(damage, _SPREAD_SLOWDOWN, only=Mode.DYNAMIC)
+        return steps if steps and steps[-1].removed >= _SPREAD_REMOVED else []
     # Once the worst are cured, lesser ones stand out.
     culprits = {switch: error for switch, error in damage.items() if error >= _LESSER_CULPRIT * total}
     steps = Cures(job, solved.plan, feed, Reason.REPAIR).steps(culprits, _MOST_SLOWDOWN)
