@@ -1,16 +1,17 @@
 """quantkit inspect"""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from quantkit.cli import options
 from quantkit.cli.calibrate import calibration_facts
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
-from quantkit.cli.summary import listed, reason_lines
+from quantkit.cli.summary import FactRows, listed, reason_lines
 from quantkit.core.options import InspectOptions
 from quantkit.core.wording import amount_text, counted, size_text
 from quantkit.results.calibrations import InspectedCalibration
-from quantkit.results.models import InspectedFolder, InspectedModel
+from quantkit.results.models import InspectedFolder, InspectedModel, Offload
 from quantkit.results.wording import by_reason
 
 _NODES_SHOWN = 10
@@ -22,6 +23,26 @@ def _shape(sizes: Sequence[int | str | None] | None) -> str:
         if sizes is None
         else f"[{', '.join('?' if size is None or len(str(size)) > 24 else str(size) for size in sizes)}]"
     )
+
+
+def _device_rows(report: InspectedModel, device: Offload, verbose: bool) -> FactRows:
+    broken, fallen = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    for violation in report.violations:
+        broken[violation.rule].append(violation.where)
+    for node in (each for each in device.fallbacks if each.reason not in broken):
+        fallen[node.reason].append(node.name)
+    verdict = f"{'BREAKS' if broken else 'keeps'} the rules of {report.target}"
+    takes = "nothing" if not device.pieces else f"the model in {counted(device.pieces, 'piece')}"
+    if device.pieces and device.percent is not None:
+        quantized = f"{device.quantized_percent:.1f}% are quantized"
+        takes = f"{device.percent:.1f}% of the MACs, in {counted(device.pieces, 'piece')}; {quantized}"
+    kept = {"left outside Q/DQ on purpose": list(device.kept_in_float)} if device.kept_in_float else {}
+    return [
+        *listed("Target", [verdict, *reason_lines(broken, verbose)]),
+        ("Device", f"would take {takes}"),
+        *listed("On the CPU", reason_lines(fallen, verbose)),
+        *listed("In float16", reason_lines(kept, verbose)),
+    ]
 
 
 def _render(report: InspectedModel | InspectedCalibration | InspectedFolder, verbose: bool) -> list[Block]:
@@ -50,23 +71,15 @@ def _render(report: InspectedModel | InspectedCalibration | InspectedFolder, ver
         ("MACs", amount_text(report.costs.macs) + (f" at {at}" if at else "")),
     ]
     if kernels := report.costs.integer_kernels:
-        rows.append(
-            (
-                "Kernels",
-                f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')} run on integers on this CPU",
-            )
-        )
+        share = f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')}"
+        measured = any(node.runs_as.kernel for node in report.costs.nodes)
+        where = "run on integers on this CPU" if measured else f"are quantized for {report.costs.kernels_of}"
+        rows.append(("Kernels", f"{share} {where}"))
         rows += listed(
             "In float", reason_lines(by_reason(node.runs_as for node in report.costs.nodes if node.weighted), verbose)
         )
-    if report.target:
-        broken: dict[str, list[str]] = {}
-        for violation in report.violations:
-            broken.setdefault(violation.rule, []).append(violation.where)
-        rows += listed(
-            "Target",
-            [f"{'BREAKS' if broken else 'keeps'} the rules of {report.target}", *reason_lines(broken, verbose)],
-        )
+    if report.target and report.device:
+        rows += _device_rows(report, report.device, verbose)
     nodes = (
         report.costs.nodes if verbose else sorted(report.costs.nodes, key=lambda node: -(node.macs or 0))[:_NODES_SHOWN]
     )

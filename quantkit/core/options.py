@@ -16,9 +16,9 @@ from quantkit.core.kinds import CALIBRATION, COUNT, FILE, FLAG, HOOK, NATURAL, N
 StrPath = str | PathLike[str]
 
 Method = Literal["auto", "minmax", "entropy", "percentile", "mse"]
-TargetName = Literal["cpu", "arm", "tensorrt", "directml", "openvino", "qnn"]
-ActivationType = Literal["uint8", "int8", "uint16", "int16"]
-WeightType = Literal["int8", "uint8", "int4"]
+TargetName = Literal["cpu", "vnni", "arm", "tensorrt", "directml", "openvino", "qnn"]
+ActivationType = Literal["uint8", "int8", "uint16", "int16", "fp8"]
+WeightType = Literal["int8", "uint8", "int4", "fp8"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]
 Step = Literal[
@@ -113,7 +113,8 @@ class QuantOptions(TypedDict, total=False):
     ]
     activation_type: Annotated[ActivationType, _quantization(choice(ActivationType, "TYPE"), "Default: the target's.")]
     weight_type: Annotated[
-        WeightType, _quantization(choice(WeightType, "TYPE"), "Default: int8. int4 needs --weight-only.")
+        WeightType,
+        _quantization(choice(WeightType, "TYPE"), "Default: int8. int4 needs --weight-only, and fp8 tensorrt."),
     ]
     per_channel: Annotated[
         bool, _quantization(FLAG, "A weight scale for each output channel (the default), or one.", "per_tensor")
@@ -237,5 +238,5 @@ class CompareOptions(JudgeOptions, RuntimeOptions, total=False):
 
 
 class InspectOptions(TypedDict, total=False):
-    target: Annotated[TargetName, _own(choice(TargetName), "Exit 3 if the model breaks this target's rules.")]
+    target: Annotated[TargetName, _own(choice(TargetName), "Show what this device would take. Exit 3 if it refuses.")]
     input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]

@@ -4,12 +4,13 @@ import onnx_ir as ir
 
 from quantkit.core.modes import Mode
 from quantkit.emit.dynamic import write_blocks, write_dynamic
+from quantkit.emit.float16 import restore_float16
 from quantkit.emit.qdq import write_qdq
 from quantkit.emit.qoperator import write_qoperator
 from quantkit.emit.stored import write_stored
 from quantkit.emit.wiring import Wiring
 from quantkit.graph.editor import prune
-from quantkit.graph.nodes import op, operator_of
+from quantkit.graph.nodes import KEPT_FLOAT, is_float, op, operator_of
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
 
@@ -25,6 +26,8 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
         if node in dropped:
             continue
         on_grids = plan.grid_inputs.get(node, ())
+        if plan.scheme.target.npu_ops and not on_grids and any(map(is_float, node.inputs)):
+            node.doc_string = KEPT_FLOAT
         for slot, value in enumerate(node.inputs):
             if value in wiring.written and slot not in on_grids:
                 assert value is not None
@@ -36,6 +39,8 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
         elif node in plan.layers:
             _WEIGHT_WRITERS[plan.mode(node)](wiring, plan.layers[node])
     prune(model)
+    if plan.scheme.in_float16:
+        restore_float16(model)
     return model
 
 
@@ -45,5 +50,8 @@ def _for_float_reader(wiring: Wiring, value: ir.Value, node: ir.Node) -> ir.Valu
     restored = wiring.restored(value, node)
     if op(node) not in ("Conv", "ConvTranspose", "Gemm") or wiring.plan.mode(node) not in (Mode.FLOAT, Mode.STORED):
         return restored
-    # Between DQ and Q, ONNX Runtime would quantize these weights itself, badly. A Sum of one keeps it away.
-    return wiring.shared_node(node, "Sum", [restored], f"{value.name}_in_float").outputs[0]
+    # Between DQ and Q, ONNX Runtime would quantize these weights itself, badly. A copy keeps it away.
+    kind, count = wiring.plan.scheme.target.copy_op
+    copy = wiring.shared_node(node, kind, [restored] * count, f"{value.name}_in_float")
+    copy.doc_string = node.doc_string if node.doc_string == KEPT_FLOAT else None
+    return copy.outputs[0]

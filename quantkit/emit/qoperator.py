@@ -11,7 +11,8 @@ from quantkit.graph.operators import MICROSOFT
 
 def write_qoperator(wiring: Wiring, node: ir.Node, outputs: tuple[ir.Value, ...]) -> None:
     kind, row = op(node), operator_of(node)
-    if not (row.integer_form or row.moves_values or row.is_layer):
+    is_missing = ("QGemm" if kind == "Gemm" else row.integer_form) in wiring.plan.scheme.target.forbidden_ops
+    if is_missing or not (row.integer_form or row.moves_values or row.is_layer):
         write_qdq(wiring, node, outputs)
         return
     sources = [input_of(node, slot) for slot in wiring.plan.grid_inputs[node]]

@@ -141,7 +141,7 @@ class Wiring:
         """Each weight has its own: `session.x64quantprecision` cannot load a model that shares them."""
         return self.constant(
             (weight.value, "zeros", shape),
-            self.typed(weight, np.zeros(shape, np.int8)),
+            self.typed(weight, np.zeros(shape, self.quantized(weight).codes.dtype)),
             f"{weight.value.name}_zero_point",
         )
 

@@ -44,9 +44,16 @@ class Job:
         return replace(self, base=base, assignment=self.assignment.changed(choices))
 
 
+def _has_float16_layers(model: ir.Model) -> bool:
+    weights = (each for each in find_products(model) if each.weight is not None and "Cast" not in each.wrappers)
+    return any(each.weight is not None and each.weight.dtype == ir.DataType.FLOAT16 for each in weights)
+
+
 def open_job(
     source: Source, scheme: Scheme, selection: Selection, runtime: Runtime, shapes: Shapes | None = None
 ) -> Job:
+    if scheme.target.keeps_float16 and _has_float16_layers(source.model):
+        scheme = replace(scheme, in_float16=True)
     base = prepared(source.model, scheme.opset, shapes)
     if opset_of(base) < scheme.opset:
         raise QuantkitError(

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array
-from quantkit.graph.nodes import all_values, inherit_names, inherit_type, input_of, name_of
+from quantkit.graph.nodes import all_values, attribute, inherit_names, inherit_type, input_of, name_of
 
 
 class Names:
@@ -142,3 +142,12 @@ def prune(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
                 del graph.initializers[name]
+
+
+def retype_attributes(node: ir.Node, old: ir.DataType, new: ir.DataType) -> None:
+    """For a node whose attributes set the type of its output."""
+    for name in ("to", "dtype", "output_dtype"):
+        if attribute(node, name) == old:
+            node.attributes.add(ir.AttrInt64(name, new))
+    if (fill := attribute(node, "value")) is not None and getattr(fill, "dtype", None) == old:
+        node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill.numpy().astype(new.numpy()))))

@@ -12,8 +12,13 @@ from quantkit.graph.operators import OPERATORS, UNKNOWN, Family, Operator
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"
 
+# In a widened float16 model, whether a node computed in float32 already.
+IN_FLOAT32 = "quantkit.in_float32"
+
 # The note on a weighted node that quantkit added, which is none of the user's layers.
 HELPER = "quantkit: scales each channel"
+# The note on a node that is outside Q/DQ on purpose, in a model for an NPU.
+KEPT_FLOAT = "quantkit: kept in float"
 
 
 def op(node: ir.Node | None) -> str:
@@ -34,6 +39,16 @@ def is_convolution(node: ir.Node | None) -> bool:
 
 def data_slots(node: ir.Node) -> tuple[int, ...]:
     return tuple(range(len(node.inputs))) if operator_of(node).has_many_data_inputs else (0,)
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES
+
+
+def float_slots(node: ir.Node) -> tuple[int, ...]:
+    """The inputs that are float data, and not settings such as a Resize's scales."""
+    slots = range(len(node.inputs))[: 1 if operator_of(node).has_float_settings else None]
+    return tuple(slot for slot in slots if is_float(optional_input(node, slot)))
 
 
 def name_of(item: ir.Node | ir.Value) -> str:

@@ -42,6 +42,8 @@ class Operator:
     is_layer: bool = False
     # Whether every input is data that needs a grid. Otherwise only the first is.
     has_many_data_inputs: bool = False
+    # Whether its later inputs are settings, although they may be floats.
+    has_float_settings: bool = False
     # Whether its outputs hold only values of its first input, and so share that one's grid.
     moves_values: bool = False
     # Whether runtimes run it on integers between weighted nodes, and the operator that then takes its place.
@@ -92,7 +94,7 @@ _STANDARD = {
     "MaxPool": replace(_POOL, moves_values=True),
     "GlobalMaxPool": Operator(gain=Gain.ON_FEATURE_MAPS),
     "Relu": replace(_ACTIVATION, gain=Gain.ALWAYS),
-    "Clip": _ACTIVATION,
+    "Clip": replace(_ACTIVATION, has_float_settings=True),
     "LeakyRelu": replace(_ACTIVATION, gain=Gain.ALWAYS, integer_form="QLinearLeakyRelu"),
     "Sigmoid": replace(_ACTIVATION, curve="sigmoid", integer_form="QLinearSigmoid"),
     "Tanh": replace(_KEEPS_AXES, curve="tanh"),
@@ -100,7 +102,10 @@ _STANDARD = {
     "Gelu": Operator(curve="gelu"),
     **dict.fromkeys(("DepthToSpace", "Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"), _MOVER),
     **dict.fromkeys(("Split", "Slice"), replace(_MOVER, channels=Channels.AS_INPUT)),
-    **dict.fromkeys(("Pad", "Resize"), replace(_MOVER, channels=Channels.AS_INPUT, gain=Gain.ON_FEATURE_MAPS)),
+    **dict.fromkeys(
+        ("Pad", "Resize"),
+        replace(_MOVER, channels=Channels.AS_INPUT, gain=Gain.ON_FEATURE_MAPS, has_float_settings=True),
+    ),
     **dict.fromkeys(("Expand", "SpaceToDepth", "Tile"), Operator(moves_values=True)),
     "Identity": replace(_KEEPS_AXES, moves_values=True, gain=Gain.ALWAYS),
     **dict.fromkeys(("Sub", "Div", "PRelu", "HardSigmoid", "Dropout", "Cast", "ReduceMean"), _KEEPS_AXES),

@@ -13,7 +13,7 @@ from quantkit.core.types import Feed, Runner
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
 from quantkit.plan.targets import Target
-from quantkit.runtime.models import open_session
+from quantkit.runtime.models import kernels_saturate, open_session
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import SIMULATED, UNSATURATED, RuntimeFailure, Settings
 
@@ -48,7 +48,11 @@ def unseeded(runner: Runner) -> Runner:
 
 
 def is_simulated(target: Target, runtime: Runtime) -> bool:
-    return not target.runs_on_cpu_provider and runtime.provider == CPU
+    return runtime.provider == CPU and not (target.runs_on_cpu_provider and fits_this_cpu(target))
+
+
+def fits_this_cpu(target: Target) -> bool:
+    return target.weight_limit != "full" or not kernels_saturate()
 
 
 def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str = QUANTIZED_LABEL) -> Runner:

@@ -31,6 +31,7 @@ from quantkit.graph.roles import response_to
 from quantkit.graph.segments import segment
 from quantkit.graph.taps import Taps
 from quantkit.measure.fidelity import decibels
+from quantkit.numerics.grids import code_range
 from quantkit.numerics.responses import Response
 from quantkit.results.models import LayerError, TensorHistogram
 from quantkit.runtime.models import open_session
@@ -197,8 +198,8 @@ def _match(editor: Editor, original: ir.Value, axis: int, values: dict[str, ir.V
         and (zero := optional_input(quantize, 2))
         and is_constant(zero)
     ):
-        limits, zero_point = np.iinfo(array_of(zero).dtype), int(array_of(zero).item())
-        match.grid = (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
+        (lowest, highest), zero_point = code_range(array_of(zero).dtype.name), int(array_of(zero).item())
+        match.grid = (lowest - zero_point) * scale, (highest - zero_point) * scale
     return match
 
 

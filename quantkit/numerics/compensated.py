@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.core.types import Array
-from quantkit.numerics.grids import Limit
+from quantkit.numerics.grids import Limit, as_fp8
 from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_code, tap_correlation
 
 _BLOCK, _BAND = 64, 256
@@ -114,7 +114,9 @@ def round_compensated(weights: Array, scales: Array, limit: Limit, feedback: Fee
 
     def snap(column: int, wanted: Array) -> Array:
         code = np.rint(wanted, out=codes[column])
-        if limit == "pairs":
+        if limit == "fp8":
+            code[:] = as_fp8(wanted)
+        elif limit == "pairs":
             partner = codes[column ^ 1]  # zero until it has been rounded
             np.minimum(code, PAIR_SUM - partner, out=code)
             np.maximum(code, -PAIR_SUM - partner, out=code)

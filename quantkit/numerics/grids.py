@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from quantkit.core.types import Array
+from quantkit.numerics.formats import FP8_LARGEST, FP8_NAME
 
 # The product of two scales is a bias's scale, and must stay a normal float32.
 SMALLEST_SCALE = 2.0**-50
 
-# What a weight's codes may be: any of 8 bits, 8 bits with neighbours that cannot saturate, or 7 bits.
-Limit = Literal["full", "pairs", "7-bit"]
+# What a weight's codes may be: any of 8 bits, 8 bits with neighbours that cannot saturate, 7 bits, or E4M3.
+Limit = Literal["full", "pairs", "7-bit", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Grid:
     dtype: str
 
     def quantize(self, values: Array) -> Array:
+        if self.dtype == FP8_NAME:
+            return as_fp8(values / np.float32(self.scale))
         limits = np.iinfo(self.dtype)
         codes: Array = np.clip(np.rint(values / np.float32(self.scale)) + self.zero_point, limits.min, limits.max)
         return codes.astype(self.dtype)
@@ -29,13 +33,13 @@ class Grid:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Symmetric int8 codes with a row an output channel, and each row's scale."""
+    """Symmetric int8 or fp8 codes with a row an output channel, and each row's scale."""
 
     codes: Array
     scales: Array
 
     def dequantized(self) -> Array:
-        values: Array = self.codes * self.scales[:, None]
+        values: Array = self.codes.astype(np.float32) * self.scales[:, None]
         return values
 
 
@@ -60,16 +64,25 @@ class BlockWeight:
         return values.reshape(len(values), -1)
 
 
+def as_fp8(values: Array) -> Array:
+    codes: Array = np.clip(values, -FP8_LARGEST, FP8_LARGEST).astype(ml_dtypes.float8_e4m3fn)
+    return codes
+
+
+def code_range(dtype: str) -> tuple[int, int]:
+    return (-FP8_LARGEST, FP8_LARGEST) if dtype == FP8_NAME else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def fit_grid(low: float, high: float, dtype: str, symmetric: bool = False) -> Grid:
     """The finest grid that covers the range and has zero on it."""
-    limits = np.iinfo(dtype)
+    lowest, highest = code_range(dtype)
     low, high = min(low, 0.0), max(high, 0.0)
     if low == high:
         high = 1.0
     if symmetric:
-        return Grid(_as_scale(max(-low, high) / limits.max), 0, dtype)
-    scale = _as_scale((high - low) / (limits.max - limits.min))
-    return Grid(scale, min(limits.min + round(-low / scale), limits.max), dtype)
+        return Grid(_as_scale(max(-low, high) / highest), 0, dtype)
+    scale = _as_scale((high - low) / (highest - lowest))
+    return Grid(scale, min(lowest + round(-low / scale), highest), dtype)
 
 
 def _as_scale(step: float) -> float:

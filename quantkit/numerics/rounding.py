@@ -7,7 +7,8 @@ while each aligned pair of codes sums to at most 128 in magnitude, which is what
 import numpy as np
 
 from quantkit.core.types import Array
-from quantkit.numerics.grids import SMALLEST_SCALE, Limit
+from quantkit.numerics.formats import FP8_LARGEST, FP8_NAME
+from quantkit.numerics.grids import SMALLEST_SCALE, Limit, as_fp8
 
 PAIR_SUM = 128
 # The correlation that is assumed between neighbouring positions of a feature map.
@@ -15,7 +16,11 @@ _NEIGHBOUR_CORRELATION = 0.8
 
 
 def largest_code(limit: Limit) -> int:
-    return 63 if limit == "7-bit" else 127
+    return {"7-bit": 63, "fp8": FP8_LARGEST}.get(limit, 127)
+
+
+def code_type(limit: Limit) -> np.dtype[np.generic]:
+    return np.dtype(FP8_NAME if limit == "fp8" else np.int8)
 
 
 def fit_scales(matrix: Array, limit: Limit) -> Array:
@@ -34,7 +39,7 @@ def _peak(matrix: Array) -> Array:
 
 def round_nearest(matrix: Array, scales: Array, limit: Limit) -> Array:
     codes = matrix / scales[:, None]
-    return keep_limit(np.rint(codes, out=codes), limit)
+    return as_fp8(codes).astype(np.float32) if limit == "fp8" else keep_limit(np.rint(codes, out=codes), limit)
 
 
 def keep_limit(codes: Array, limit: Limit) -> Array:
@@ -80,7 +85,7 @@ def round_across_kernel(matrix: Array, scales: Array, limit: Limit, kernel: tupl
     codes, most = np.empty_like(exact), largest_code(limit)
     for tap in range(len(feedback)):
         owed = np.einsum("t,trc->rc", feedback[tap, :tap], exact[:tap])
-        np.clip(np.rint(exact[tap] + owed), -most, most, out=codes[tap])
+        codes[tap] = as_fp8(exact[tap] + owed) if limit == "fp8" else np.clip(np.rint(exact[tap] + owed), -most, most)
         exact[tap] -= codes[tap]  # from here on, this tap's error
     return keep_limit(codes.transpose(1, 0, 2).reshape(matrix.shape), limit)
 

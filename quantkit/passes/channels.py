@@ -24,7 +24,8 @@ def input_channels(layer: Layer) -> int:
 
 
 def can_rescale(layer: Layer, plan: Plan) -> bool:
-    integer = plan.mode(layer.node) is Mode.INTEGER
+    # fp8 is as fine for a quiet channel as for a loud one.
+    integer = plan.mode(layer.node) is Mode.INTEGER and not plan.activations(layer.node).type.is_float
     return (
         integer
         and layer.is_linear

@@ -9,9 +9,11 @@ from quantkit.core.options import Step
 from quantkit.graph.nodes import name_of
 from quantkit.passes.biases import settle_matmul_biases
 from quantkit.passes.draft import Draft, Pass, run_passes
+from quantkit.passes.enclose import enclose
 from quantkit.passes.equalize import equalize
 from quantkit.passes.heads import lower_heads
 from quantkit.passes.lowering import lower_channel_arithmetic
+from quantkit.passes.npu_forms import clamp_masks, fuse_gelus, matmuls_as_gemms, plain_layer_norms, split_tables
 from quantkit.passes.prelu import lower_prelus
 from quantkit.passes.smooth import smooth
 from quantkit.passes.smooth_tokens import smooth_tokens
@@ -30,6 +32,7 @@ _AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
 )
 # Each does nothing unless the target's row asks for it.
 _FOR_A_TARGET: tuple[Pass, ...] = (lower_heads, expand_inner_softmaxes)
+_FOR_AN_NPU: tuple[Pass, ...] = (fuse_gelus, plain_layer_norms, clamp_masks, split_tables, matmuls_as_gemms, enclose)
 
 
 def obstacles(statistics: Statistics) -> Obstacle:
@@ -46,5 +49,6 @@ def rewrite(given: Draft) -> tuple[Draft, dict[str, int]]:
     """A copy that computes the same and quantizes better, and how many places each accuracy step changed."""
     plan = given.plan.clone()
     chosen = {step: name for step, name in _AFTER_STATISTICS if name not in plan.scheme.skip}
-    draft, places = run_passes(replace(given, model=plan.model, planned=plan), (*chosen, *_FOR_A_TARGET))
+    last = _FOR_AN_NPU if plan.scheme.target.npu_ops else _FOR_A_TARGET
+    draft, places = run_passes(replace(given, model=plan.model, planned=plan), (*chosen, *last))
     return draft, {name: places[step] for step, name in chosen.items() if name}

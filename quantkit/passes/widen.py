@@ -1,10 +1,9 @@
 """A float16 model, made to compute in float32 between the same inputs and outputs. Integer kernels need that."""
 
-import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.editor import Editor, set_constant
-from quantkit.graph.nodes import all_values, attribute, name_of
+from quantkit.graph.editor import Editor, retype_attributes, set_constant
+from quantkit.graph.nodes import IN_FLOAT32, all_values, name_of
 from quantkit.passes.draft import Changes, Draft
 from quantkit.passes.folding import lazy_cast
 
@@ -17,6 +16,8 @@ def widen_float16(draft: Draft) -> Changes:
     if not values:
         return Changes()
     editor = Editor(model)
+    for node in model.graph.all_nodes():
+        node.meta[IN_FLOAT32] = any(value.dtype == _FLOAT for value in node.outputs)
     inputs = [value for value in model.graph.inputs if value.dtype == _HALF]
     outputs = [value for value in model.graph.outputs if value.dtype == _HALF and value.producer()]
     for value in values:
@@ -27,11 +28,7 @@ def widen_float16(draft: Draft) -> Changes:
         elif value not in inputs:
             value.type = ir.TensorType(_FLOAT)
     for node in model.graph.all_nodes():
-        for name in ("to", "dtype", "output_dtype"):
-            if attribute(node, name) == _HALF:
-                node.attributes.add(ir.AttrInt64(name, _FLOAT))
-        if (fill := attribute(node, "value")) is not None and getattr(fill, "dtype", None) == _HALF:
-            node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill.numpy().astype(np.float32))))
+        retype_attributes(node, _HALF, _FLOAT)
     for value in inputs:
         uses = list(value.uses())
         wide = editor.before(model.graph[0], "Cast", [value], f"{name_of(value)}_float32", to=_FLOAT)

@@ -19,7 +19,7 @@ from quantkit.judge.runners import QUANTIZED_LABEL, check_saturation, is_simulat
 from quantkit.judge.speed import speed_against_float, warn_if_slower
 from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.pipeline.generative import assemble
-from quantkit.plan.checker import check_target
+from quantkit.plan.checker import UNQUANTIZED, Rule, check_target
 from quantkit.plan.scheme import Scheme
 from quantkit.results.models import IntegerShare, Kernel
 from quantkit.results.verdict import Basis, Check, Verdict
@@ -35,8 +35,10 @@ def check_against_target(parts: Sequence[tuple[Job, Built]]) -> IntegerShare | N
 
 def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
     target = job.scheme.target
-    inherited = {violation.where for violation in check_target(job.base, target)}
+    inherited = {each.where for each in check_target(job.base, target) if each.rule not in UNQUANTIZED}
     for violation in check_target(built.model, target):
+        if violation.rule is Rule.NOTHING_QUANTIZED:
+            continue  # the verdict says so
         if violation.where not in inherited:
             raise QuantkitError(
                 f"The result breaks a rule of {target.name} at {violation.where!r}: {violation.text}. "
@@ -60,6 +62,11 @@ def examine(
 ) -> tuple[Verdict, Comparison | None]:
     """Load, run and compare the quantized model. The verdict's failures say why it must not be written."""
     simulated, feed, parts = is_simulated(scheme.target, runtime), _runnable_feed(judge), list(built.values())
+    if simulated and scheme.target.runs_on_cpu_provider:
+        warn(
+            "This CPU has neither VNNI nor AMX, so the model is not for this machine: its weights would saturate "
+            "here. It is checked with kernels that cannot saturate. For a model that runs anywhere, use --target cpu."
+        )
     open_part = cache(lambda name: open_quantized(built[name].model, scheme.target, runtime))
     if feed is None:
         assemble(bundle, open_part)
@@ -69,7 +76,7 @@ def examine(
     warn_if_slower(speed)
     judge.reference.release()
     if (
-        scheme.target.runs_on_cpu_provider
+        scheme.target.weight_limit == "pairs"
         and scheme.weight_type == "int8"
         and scheme.kind != "weight-only"
         and not bundle.chains

@@ -22,10 +22,11 @@ from quantkit.measure.kernels import integer_share, kernel_census
 from quantkit.pipeline.calibrate import describe
 from quantkit.pipeline.inputs import data_specs
 from quantkit.pipeline.made import Made
-from quantkit.pipeline.provenance import recorded_options
+from quantkit.pipeline.provenance import recorded_options, recorded_target
 from quantkit.plan.checker import check_target
+from quantkit.plan.offload import device_kernels, offload
 from quantkit.plan.precision import Reason
-from quantkit.plan.targets import TARGETS
+from quantkit.plan.targets import TARGETS, Target
 from quantkit.results.calibrations import InspectedCalibration
 from quantkit.results.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
 
@@ -56,10 +57,9 @@ def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
     for value in graph.initializers.values():
         assert value.const_value is not None
         bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
-    target = options.get("target")
-    broken = (
-        [BrokenRule(each.where, each.text) for each in check_target(source.model, TARGETS[target])] if target else []
-    )
+    target = TARGETS[options["target"]] if "target" in options else None
+    costs = _costs(source, options, target or recorded_target(source.model))
+    macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
     return InspectedModel(
         source.label,
         source.size,
@@ -70,9 +70,10 @@ def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
         _parameters(source.model),
         dict(bytes_by_type.most_common()),
         recorded_options(source.model) or None,
-        _costs(source, options),
-        target,
-        broken,
+        costs,
+        target.name if target else None,
+        [BrokenRule(each.where, each.text) for each in check_target(source.model, target)] if target else [],
+        offload(source.model, target, macs) if target else None,
     )
 
 
@@ -97,11 +98,12 @@ def _parameters(model: ir.Model) -> int:
     return sum(counts.values())
 
 
-def _costs(source: Source, options: InspectOptions) -> Costs:
+def _costs(source: Source, options: InspectOptions, target: Target) -> Costs:
     specs = data_specs(source, options.get("input_shape", {}))
     macs, kernels, shapes = None, None, None
     try:
-        kernels = kernel_census(source.model, source.label)
+        on_cpu = target.runs_on_cpu_provider
+        kernels = kernel_census(source.model, source.label) if on_cpu else device_kernels(source.model, target)
         feed = generated_feed(specs)
         macs, shapes = count_macs(source.model, feed, source.label), {name: array.shape for name, array in feed.items()}
     except QuantkitError as error:
@@ -114,4 +116,4 @@ def _costs(source: Source, options: InspectOptions) -> Costs:
         runs_as = by_name.get(name) or Kernel(name, product.node.op_type, product.integer, None, reason)
         nodes.append(NodeCost(runs_as, weighted, parameter_count(product), macs[name] if macs else None))
     total = None if macs is None else sum(macs.values())
-    return Costs(total, shapes, None if kernels is None else integer_share(kernels), nodes)
+    return Costs(total, shapes, None if kernels is None else integer_share(kernels), nodes, target.name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from quantkit.core.modes import Mode
+from quantkit.graph.attention import find_attention
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import is_convolution, name_of
 from quantkit.graph.operators import Family
@@ -54,6 +55,13 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
         elif scales_tokens and node in layers and layers[node].reads_tokens and _is_worth_scaling(layers[node]):
             choices[name_of(node)] = Choice(default.dynamic(per_token=True))
+    # Naming their type, or themselves, asks for attention's products.
+    asked = "MatMul" in selection.op_types or selection.include
+    if scheme.target.fuses_attention and (asked or scheme.activation_type in scheme.target.attention_pays_in):
+        for attention in find_attention(model):
+            names = name_of(attention.scores), name_of(attention.context)
+            if choices.keys().isdisjoint(names):
+                choices |= dict.fromkeys(names, Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION))
     return Assignment(default, choices)
 
 

@@ -11,14 +11,18 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array, shape_text
 from quantkit.graph.nodes import (
+    KEPT_FLOAT,
     array_of,
     attribute,
     dims,
+    float_slots,
     input_of,
     input_specs,
     is_constant,
+    is_float,
     name_of,
     op,
+    operator_of,
     optional_input,
     rank_of,
 )
@@ -42,6 +46,15 @@ class Rule(Enum):
     MATMUL_RANK = "there is no integer MatMul above rank {}"
     SEVEN_BITS = "int8 weights must keep to 7 bits, or they saturate on x86 without VNNI"
     PAIRS = "neighbouring int8 weights sum past 128, and saturate on x86 without VNNI"
+    NOTHING_QUANTIZED = "no weighted node is inside Q/DQ"
+    OUTSIDE_QDQ = "{} computes on floats, outside Q/DQ"
+    TWO_INPUTS = "{} must have exactly two inputs"
+    PER_CHANNEL = "a scale for each channel needs int8 weights, read by {}"
+    FLOAT32_SCALES = "a float16 model must have float16 scales, or its layers compute in float32"
+
+
+# What any float model breaks.
+UNQUANTIZED = (Rule.NOTHING_QUANTIZED, Rule.OUTSIDE_QDQ)
 
 
 @dataclass(frozen=True)
@@ -65,9 +78,37 @@ def check_target(model: ir.Model, target: Target) -> list[Violation]:
             found.append(Violation(name_of(node), Rule.OPERATOR, (node.op_type,)))
         elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
             found += _grid_violations(node, target)
-    for product in find_products(model):
+        elif op(node) in ("Sum", "Min", "Max") and target.npu_ops and len(node.inputs) != 2:
+            found.append(Violation(name_of(node), Rule.TWO_INPUTS, (node.op_type,)))
+        elif op(node) in target.npu_ops and is_outside_qdq(node) and node.doc_string != KEPT_FLOAT:
+            found.append(Violation(name_of(node), Rule.OUTSIDE_QDQ, (node.op_type,)))
+    products = find_products(model)
+    for product in products:
         found += _kernel_violations(product, target)
+    weighted = [each for each in products if each.weight is not None]
+    if target.npu_ops and weighted and all(is_outside_qdq(each.node) or each.integer for each in weighted):
+        found.insert(0, Violation(name_of(weighted[0].node), Rule.NOTHING_QUANTIZED))
+    if target.keeps_float16 and any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.inputs):
+        grids = [node for node in model.graph.all_nodes() if op(node) == "DequantizeLinear"]
+        if grids and all(input_of(node, 1).dtype == ir.DataType.FLOAT for node in grids):
+            found.append(Violation(name_of(grids[0]), Rule.FLOAT32_SCALES))
     return found
+
+
+def is_outside_qdq(node: ir.Node) -> bool:
+    """Whether it reads floats that no DequantizeLinear made, or writes some that no QuantizeLinear takes."""
+    if op(node) in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+        return False
+    # The runtime quantizes a float bias by itself.
+    slots = float_slots(node)[: 2 if operator_of(node).is_layer else None]
+    read = (input_of(node, slot).producer() for slot in slots)
+    users = (
+        reader
+        for value in node.outputs
+        if is_float(value)
+        for reader in (*value.consumers(), *[None] * value.is_graph_output())
+    )
+    return any(op(each) != "DequantizeLinear" for each in read) or any(op(each) != "QuantizeLinear" for each in users)
 
 
 def _code_type(node: ir.Node) -> ir.DataType | None:
@@ -99,14 +140,18 @@ def _grid_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
         yield broken(Rule.EXPLICIT_AXIS)
     if scales.size > 1 and not on_weights and not target.per_axis_activations:
         yield broken(Rule.ONE_SCALE)
+    if scales.size > 1 and on_weights and target.per_channel_ops is not None and dtype != ir.DataType.INT32:
+        users = {op(each) for each in node.outputs[0].consumers()} - {"DequantizeLinear"}
+        if not users <= target.per_channel_ops or dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
+            yield broken(Rule.PER_CHANNEL, (" or ".join(sorted(target.per_channel_ops)),))
     if target.symmetric and rank_of(input_of(node)) == 0:
         yield broken(Rule.NO_SCALARS)
     if dtype == ir.DataType.INT32:
         if not target.integer_bias:
             yield broken(Rule.FLOAT_BIASES)
-    elif dtype is not None and dtype.is_integer() and not (on_weights and dtype.bitwidth == 4):
+    elif dtype is not None and dtype.bitwidth != 4:
         allowed = (*target.weight_types, *target.activation_types) if on_weights else target.activation_types
-        if (name := dtype.name.lower()) not in allowed:
+        if (name := "fp8" if dtype == ir.DataType.FLOAT8E4M3FN else dtype.name.lower()) not in allowed:
             yield broken(
                 Rule.TYPES, ("weights" if on_weights else "activations", " or ".join(dict.fromkeys(allowed)), name)
             )

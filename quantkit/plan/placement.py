@@ -17,6 +17,7 @@ from quantkit.graph.nodes import (
     attribute,
     clip_bounds,
     data_slots,
+    float_slots,
     input_of,
     is_constant,
     is_convolution,
@@ -82,6 +83,7 @@ def landing(node: ir.Node, assignment: Assignment) -> ir.Value:
 
 
 FUSED = Placement(Precision(Mode.INTEGER), Reason.FUSED)
+ENCLOSED = Placement(Precision(Mode.INTEGER), Reason.ENCLOSED)
 
 
 class _Placer:
@@ -117,6 +119,10 @@ class _Placer:
             self._release_dead_ends()
         if self._target.residual_grids:
             self._add_residuals()
+        for node in self._nodes:
+            choice = self._assignment.of(node)
+            if choice.reason is Reason.ATTENTION and all(self._can_quantize(input_of(node, slot)) for slot in (0, 1)):
+                self._placements[node] = Placement(choice.precision, choice.reason, (0, 1))
 
     def _precision_from_inputs(self, node: ir.Node, slots: tuple[int, ...]) -> Precision:
         """That of its widest input, so that no tensor is narrowed before a weighted node asks for that."""
@@ -230,6 +236,11 @@ def _explain_the_rest(
 ) -> None:
     feeds_a_layer = leading_to(weighted, model.graph.all_nodes())
     for node in model.graph.all_nodes():
+        is_open = node not in placements or placements[node].reason is Reason.NO_WEIGHTS
+        if is_open and op(node) in scheme.target.npu_ops and op(node) != "Cast" and float_slots(node):
+            # Its grids come last, so that the rewrites before may still treat it as float.
+            refusal = assignment.refusal(node)
+            placements[node] = Placement(reason=refusal) if refusal else ENCLOSED
         if node in placements:
             continue
         if assignment.default.mode is not Mode.INTEGER:

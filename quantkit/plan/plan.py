@@ -9,9 +9,11 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Range
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
+    all_values,
     clip_bounds,
     input_of,
     is_constant,
+    is_float,
     name_of,
     names_of,
     only_moves_values,
@@ -56,7 +58,11 @@ class Plan:
         self.grid_inputs = {node: each.grid_inputs for node, each in placed if each.grid_inputs}
         self.fused = {node: each.fused for node, each in placed if each.fused}
         # The tensors that a node writes onto a grid. With a fused Relu or Clip, that is the activation's output.
-        self.grid_outputs = {node: tuple((each.fused or node).outputs) for node, each in placed if each.rounds_output}
+        self.grid_outputs = {
+            node: tuple(value for value in (each.fused or node).outputs if value.type is None or is_float(value))
+            for node, each in placed
+            if each.rounds_output
+        }
         self.writers = {value: node for node, outputs in self.grid_outputs.items() for value in outputs}
         # Each tensor on a grid, and the tensor whose range sets that grid.
         self.owners: dict[ir.Value, ir.Value] = {}
@@ -122,6 +128,8 @@ class Plan:
 
     def measured(self) -> list[ir.Value]:
         """The tensors whose statistics this plan needs, or one that leaves more nodes in float."""
+        if self.scheme.target.npu_ops:
+            return [value for value in all_values(self.model) if is_float(value) and not is_constant(value)]
         sources = {layer.source for layer in self.integer_layers()}
         moved = {value for value, node in self.writers.items() if only_moves_values(node)}
         return [

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from quantkit.core.modes import Mode
-from quantkit.numerics.formats import INT8, UINT8, Granularity, TensorFormat
+from quantkit.numerics.formats import INT8, UINT8, UINT16, Granularity, TensorFormat
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Precision:
 
 
 IN_FLOAT = Precision(Mode.FLOAT)
+SIXTEEN_BITS = TensorFormat(UINT16)
 
 
 class Reason(Enum):
@@ -61,6 +62,8 @@ class Reason(Enum):
     UNBOUNDED = "its input or output held non-finite or enormous values"
     FUSED = "the grid before it does its work"
     RESIDUAL = "its skip branch is quantized, so that it fuses"
+    ATTENTION = "both of its inputs are quantized, so that attention fuses"
+    ENCLOSED = "{target} runs it inside Q/DQ"
     AFTER_LAST_LAYER = "it follows the last weighted node"
     BETWEEN_FLOATS = "it lies between float nodes"
 

@@ -14,6 +14,8 @@ Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 # Q/DQ took 16-bit types in this opset.
 WIDE_OPSET = 21
+# And in this one, fp8 and scales of float16.
+_FLOAT_OPSET = 19
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Scheme:
     reduce_range: bool
     skip: frozenset[Step]
     block_size: int
+    # Whether the model is of float16, and stays so.
+    in_float16: bool = False
 
     @property
     def is_static(self) -> bool:
@@ -44,7 +48,9 @@ class Scheme:
 
     @property
     def opset(self) -> int:
-        return WIDE_OPSET if NUMBER_TYPES[self.activation_type].bits > 8 else 13
+        if NUMBER_TYPES[self.activation_type].bits > 8 or self.target.npu_ops:
+            return WIDE_OPSET
+        return _FLOAT_OPSET if self.in_float16 or self.activation_type == "fp8" else 13
 
 
 def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:
@@ -53,12 +59,16 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
     # DynamicQuantizeLinear yields uint8 and nothing else.
     activation_types = target.activation_types if static else ("uint8",)
     weight_types = ("int8", "int4") if kind == "weight-only" else target.weight_types
+    fp8 = "fp8" in (options.get("activation_type"), options.get("weight_type")) and "fp8" in activation_types
+    signed_only = target.per_channel_ops is not None and options.get("weight_type") == "uint8"
+    if signed_only and options.get("per_channel"):
+        raise UsageError(f"The {target.name} target has no uint8 weights by channel. Use --weight-type int8.")
     scheme = Scheme(
         kind,
         target,
-        options.get("activation_type", activation_types[0]),
-        options.get("weight_type", weight_types[0]),
-        options.get("per_channel", True),
+        options.get("activation_type", "fp8" if fp8 else activation_types[0]),
+        options.get("weight_type", "fp8" if fp8 else weight_types[0]),
+        options.get("per_channel", not signed_only),
         options.get("reduce_range", False),
         frozenset(options.get("skip", ())),
         block_size or 32,
@@ -79,6 +89,8 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
     ):
         if given not in allowed:
             raise UsageError(f"{runner} cannot run {given} {part}s. Use --{part}-type {' or '.join(allowed)}.")
+    if fp8 and (scheme.activation_type != scheme.weight_type or scheme.reduce_range):
+        raise UsageError("fp8 is for weights and activations together, at its full range. Pass only --weight-type fp8.")
     if kind == "qoperator" and NUMBER_TYPES[scheme.activation_type].bits > 8:
         raise UsageError("QOperator kernels take 8-bit activations only. Use --quant-format qdq.")
     if kind == "qoperator" and (scheme.activation_type, scheme.weight_type) == ("int8", "uint8"):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.core.modes import Mode
 from quantkit.graph.layers import Layer, Weight
-from quantkit.graph.nodes import is_convolution
+from quantkit.graph.nodes import is_convolution, op
 from quantkit.graph.operators import Family
 from quantkit.numerics.formats import Granularity, TensorFormat
 from quantkit.numerics.grids import Limit
@@ -52,13 +52,18 @@ def _format(layer: Layer, weight: Weight, precision: Precision, scheme: Scheme) 
     any_axes = scheme.target.folds_casts if mode is Mode.STORED else layer.family is Family.RECURRENT
     if asked.granularity is Granularity.CHANNEL and (weight.rows == 1 or (weight.row_axes != 1 and not any_axes)):
         asked = replace(asked, granularity=Granularity.TENSOR)
+    allowed = scheme.target.per_channel_ops
+    if allowed is not None and (mode is not Mode.INTEGER or op(layer.node) not in allowed):
+        asked = replace(asked, granularity=Granularity.TENSOR)
+    if asked.type.is_float:
+        return WeightFormat(weight, asked, "fp8")
     return WeightFormat(weight, asked, "7-bit" if scheme.reduce_range else limit)
 
 
 def _common(a: WeightFormat, b: WeightFormat) -> WeightFormat:
-    limit = max(a.limit, b.limit, key=("full", "pairs", "7-bit").index)
+    limit = max(a.limit, b.limit, key=("full", "pairs", "7-bit", "fp8").index)
     same_rows = (a.weight.order, a.weight.row_axes) == (b.weight.order, b.weight.row_axes)
     if same_rows and a.format.granularity is b.format.granularity:
         return replace(a, limit=limit)
     one_scale = replace(a.format, granularity=Granularity.TENSOR)
-    return WeightFormat(a.weight, one_scale, limit if same_rows or limit == "full" else "7-bit")
+    return WeightFormat(a.weight, one_scale, limit if same_rows or limit in ("full", "fp8") else "7-bit")

@@ -174,12 +174,33 @@ class Costs:
     macs_at: Mapping[str, Sequence[int]] | None
     integer_kernels: IntegerShare | None
     nodes: Sequence[NodeCost]
+    # The target whose kernels are meant.
+    kernels_of: str
 
 
 @dataclass(frozen=True)
 class BrokenRule:
     where: str
     rule: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    name: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What a device would take of a model, by its rules. The shares are of the multiply-accumulates."""
+
+    percent: float | None
+    quantized_percent: float | None
+    pieces: int
+    fallbacks: Sequence[Fallback]
+    # On an NPU, the nodes that were left outside Q/DQ on purpose. It runs them in float16, if it can.
+    kept_in_float: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -196,6 +217,7 @@ class InspectedModel:
     costs: Costs = field(metadata=INLINE)
     target: str | None
     violations: Sequence[BrokenRule]
+    device: Offload | None
     kind: str = "model"
 
 

@@ -2,17 +2,24 @@
 
 import subprocess
 import sys
+from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from quantkit.core.atomic import scratch_folder
+from quantkit.core.events import note
 from quantkit.runtime.handover import hand_over
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Session, Settings
 
 
 def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Session:
+    is_whole = settings is None or settings.optimize == "all"
+    if runtime.name == "qnn" and not (is_whole and any(node.op_type == "QuantizeLinear" for node in model.graph)):
+        note("The float model runs on the CPU, and only the quantized one on the NPU.")
+        runtime = Runtime(threads=runtime.threads)
     return Session(hand_over(model), runtime, label, settings)
 
 
@@ -35,3 +42,14 @@ def symbolic_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
         if done.returncode or not (folder / "out.onnx").exists():
             raise RuntimeFailure((done.stderr.strip().splitlines() or ["no message"])[-1])
         return onnx.load(folder / "out.onnx")
+
+
+@cache
+def kernels_saturate() -> bool:
+    """Whether this CPU clips sums of uint8 x int8 products, as x86 does without VNNI or AMX. The runtime is asked."""
+    left = ir.val("left", ir.DataType.UINT8, (4, 64))
+    right = ir.val("right", const_value=ir.tensor(np.full((64, 16), 127, np.int8), name="right"))
+    node = ir.node("MatMulInteger", [left, right], outputs=[ir.val("sums", ir.DataType.INT32)])
+    graph = ir.Graph([left], node.outputs, nodes=[node], initializers=[right], opset_imports={"": 13}, name="probe")
+    session = open_session(ir.Model(graph, ir_version=7), Runtime(threads=1), "a probe of this CPU")
+    return bool((session.run({"left": np.full((4, 64), 255, np.uint8)})["sums"] != 64 * 255 * 127).any())

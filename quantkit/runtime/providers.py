@@ -1,12 +1,15 @@
 """Which execution provider runs a model, and why one is missing."""
 
+import io
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
+from quantkit.runtime.plugins import installed_plugins, plugin_devices
 
 try:
     import onnxruntime as ort
@@ -19,14 +22,16 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 RUNTIME_VERSION: str = ort.__version__
-CPU = "CPUExecutionProvider"
+CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# The NPU, in place of QNN's reference backend, with the model's first Q and last DQ on it too.
+_DEFAULT_OPTIONS = {"qnn": {"backend_type": "htp", "offload_graph_io_quantization": "0"}}
 _PACKAGES = {
     "cuda": "onnxruntime-gpu",
     "tensorrt": "onnxruntime-gpu",
     "directml": "onnxruntime-directml",
     "openvino": "onnxruntime-openvino",
-    "qnn": "onnxruntime-qnn",
 }
+_PLUGINS = {"qnn": "onnxruntime-qnn", "nvtensorrtrtx": "onnxruntime-ep-nv-tensorrt-rtx"}
 
 
 def short_name(provider: str) -> str:
@@ -39,10 +44,27 @@ class Runtime:
     provider: str = CPU
     options: Mapping[str, str] = field(default_factory=dict)
     threads: int | None = None
+    is_plugin: bool = False
 
     @property
     def name(self) -> str:
         return short_name(self.provider)
+
+    def providers(self) -> list[tuple[str, dict[str, str]]]:
+        """In order. What TensorRT leaves should run on the same GPU, and not on the CPU."""
+        chain = [(self.provider, dict(self.options))]
+        if self.name == "tensorrt":
+            chain.append((_CUDA, {key: value for key, value in self.options.items() if key == "device_id"}))
+        return chain
+
+
+@cache
+def load_libraries(name: str) -> None:
+    """CUDA and cuDNN from pip lie where the system's loader does not look."""
+    if name in ("cuda", "tensorrt", "nvtensorrtrtx"):
+        # It prints what it does not find, which a session that fails explains better.
+        with redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
 
 
 @cache
@@ -70,14 +92,20 @@ def choose_runtime(
         )
     present = {short_name(name): name for name in ort.get_available_providers()}
     wanted = short_name(provider)
+    plugins = {} if wanted == "cpu" else {short_name(name): name for name in installed_plugins()}
+    present |= plugins
     if wanted not in present:
         package = _PACKAGES.get(wanted, "a build that has it")
-        fix = (
-            clash or f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."
-        )
+        swap = f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."
+        fix = clash or (f"Run `pip install {_PLUGINS[wanted]}`." if wanted in _PLUGINS else swap)
         raise QuantkitError(
             f"The provider {provider!r} is not in this onnxruntime, which has: {', '.join(present)}. {fix}"
         )
     if clash:
         warn(clash)
-    return Runtime(present[wanted], {key: str(value) for key, value in (options or {}).items()}, threads)
+    if wanted in plugins:
+        plugin_devices(plugins[wanted])
+    settings = _DEFAULT_OPTIONS.get(wanted, {}) | {key: str(value) for key, value in (options or {}).items()}
+    if "backend_path" in settings:
+        settings.pop("backend_type", None)
+    return Runtime(present[wanted], settings, threads, wanted in plugins)

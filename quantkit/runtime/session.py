@@ -1,6 +1,8 @@
 """Inference sessions that never fall back quietly, and whose errors read as one line."""
 
+import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +15,8 @@ from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
 from quantkit.core.types import Feed
 from quantkit.core.wording import counted
-from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime
+from quantkit.runtime.plugins import plugin_devices
+from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime, load_libraries
 
 if TYPE_CHECKING:
     from quantkit.runtime.handover import Handover
@@ -73,16 +76,18 @@ class Session:
                 options.add_session_config_entry("session.model_external_initializers_file_folder_path", model.folder)
             if model.weight_bytes > _LARGEST_PACKED:
                 options.add_session_config_entry("session.disable_prepacking", "1")
-        providers = [(runtime.provider, dict(runtime.options))]
+        load_libraries(runtime.name)
         try:
+            if runtime.is_plugin:
+                options.add_provider_for_devices(plugin_devices(runtime.provider), dict(runtime.options))
+            providers = None if runtime.is_plugin else runtime.providers()
             self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:
+            if runtime.provider != CPU and (library := _missing_library(str(error))):
+                raise _did_not_start(runtime, library) from error
             raise LoadFailure(f"{label}: {_explain_load(error)}") from error
         if runtime.provider not in self._session.get_providers():
-            raise QuantkitError(
-                f"The provider {runtime.name!r} is installed but did not start. "
-                "Check its drivers and libraries, and the values of --provider-option."
-            )
+            raise _did_not_start(runtime, _missing_library(_log_of(source, options, providers)))
         if runtime.provider != CPU and settings.optimize == "all":  # the others are pieces of a model
             self._report_fallback()
         self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
@@ -167,6 +172,36 @@ def _options(runtime: Runtime, settings: Settings) -> Any:
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     return options
+
+
+def _log_of(source: str | bytes, options: Any, providers: object) -> str:
+    """What the runtime logs when it opens this session again. It writes straight to the process's stderr."""
+    with tempfile.TemporaryFile() as log:
+        kept = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        ort.set_default_logger_severity(2)
+        try:
+            ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
+        finally:
+            ort.set_default_logger_severity(4)
+            os.dup2(kept, 2)
+            os.close(kept)
+        log.seek(0)
+        return log.read().decode(errors="replace").replace("\0", "")
+
+
+def _missing_library(text: str) -> str | None:
+    found = re.search(r'([\w.+-]+): cannot open shared object|depends on "(.+?)" which is missing', text)
+    return found and (found[1] or found[2])
+
+
+def _did_not_start(runtime: Runtime, library: str | None) -> QuantkitError:
+    fix = (
+        f"it needs {library}. Install that library, or put its folder on the loader's path."
+        if library
+        else "check its drivers and libraries, and the values of --provider-option."
+    )
+    return QuantkitError(f"The provider {runtime.name!r} is installed but did not start: {fix}")
 
 
 def _cause(error: Exception) -> str:

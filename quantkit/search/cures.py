@@ -14,11 +14,10 @@ from quantkit.core.types import Feed
 from quantkit.engine.job import Job
 from quantkit.graph.costs import count_elements, count_macs
 from quantkit.graph.layers import find_layers
-from quantkit.graph.nodes import input_of, is_constant, name_of
-from quantkit.numerics.formats import UINT16, TensorFormat
+from quantkit.graph.nodes import input_of, is_constant, name_of, op
 from quantkit.plan.assignment import Choice
 from quantkit.plan.plan import Plan
-from quantkit.plan.precision import IN_FLOAT, Precision, Reason
+from quantkit.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
 from quantkit.search.switchboard import Switch
 from quantkit.search.timing import NodeTimes
 
@@ -156,7 +155,7 @@ class Cures:
                 )
             if self._scales_tokens(switch):
                 return self._named({switch: own.dynamic(per_token=True)})  # its weights are then fitted on its rows
-            return {} if target.widens_in_place_of_float and not self._plain_float else self._named({switch: IN_FLOAT})
+            return {} if target.npu_ops and not self._plain_float else self._named({switch: IN_FLOAT})
         writer = plan.writers.get(switch)
         nodes = [
             node
@@ -164,12 +163,12 @@ class Cures:
             if slot in plan.grid_inputs.get(node, ()) or (slot == 0 and plan.mode(node) is Mode.DYNAMIC)
         ]
         nodes += [writer] if writer else []
-        if target.widens_in_place_of_float and not self._plain_float:
-            wide = TensorFormat(UINT16, symmetric=target.symmetric)
-            layers = [*(node for node in nodes if node in plan.layers), *self._layers_behind(switch, _MOST_HOPS)]
+        if target.npu_ops and not self._plain_float:
+            wide = SIXTEEN_BITS
+            layers = [*(node for node in nodes if self._sets_format(node)), *self._layers_behind(switch, _MOST_HOPS)]
             return self._named(
                 {
-                    node: replace(plan.precision(node), activations=wide)
+                    node: replace(plan.assignment.default, activations=wide)
                     for node in layers
                     if plan.activations(node) != wide
                 }
@@ -188,10 +187,13 @@ class Cures:
         allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
         return allowed and name_of(node) in self._read_tokens and own != own.dynamic(per_token=True)
 
+    def _sets_format(self, node: ir.Node) -> bool:
+        return (node in self._plan.layers or op(node) == "MatMul") and name_of(node) in self._own
+
     def _layers_behind(self, value: ir.Value, hops: int) -> Iterator[ir.Node]:
         """The layers whose format a tensor has, through the nodes that follow their inputs'."""
         if (node := self._plan.writers.get(value)) is not None and hops:
-            if node in self._plan.layers and name_of(node) in self._own:
+            if self._sets_format(node):
                 yield node
             else:
                 for slot in self._plan.grid_inputs[node]:

@@ -12,9 +12,9 @@ from quantkit.engine.job import Job
 from quantkit.graph.fingerprint import fingerprint
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import name_of
-from quantkit.numerics.formats import UINT16, TensorFormat
+from quantkit.numerics.formats import UINT16
 from quantkit.plan.assignment import Choice
-from quantkit.plan.precision import IN_FLOAT, Precision, Reason
+from quantkit.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
 from quantkit.plan.scheme import Scheme
 from quantkit.results.models import Rounding
 
@@ -28,7 +28,7 @@ def _words(scheme: Scheme) -> dict[str, Precision]:
     if target.dynamic_ops:
         words |= {"dynamic": default.dynamic(), "per-token": default.dynamic(per_token=True)}
     if scheme.kind == "qdq" and UINT16.name in target.activation_types:
-        words["16-bit"] = replace(default, activations=TensorFormat(UINT16, symmetric=target.symmetric))
+        words["16-bit"] = replace(default, activations=SIXTEEN_BITS)
     return words
 
 
@@ -37,7 +37,8 @@ def write_plan(path: Path, job: Job, rounding: Rounding) -> None:
     nodes = {
         name_of(node): next(word for word, each in words.items() if each == job.assignment.of(node).precision)
         for node in job.base.graph.all_nodes()
-        if node in layers or name_of(node) in job.assignment.choices
+        if (node in layers or name_of(node) in job.assignment.choices)
+        and job.assignment.of(node).reason is not Reason.ATTENTION
     }
     head = {"format": _FORMAT, "version": _VERSION, "fingerprint": fingerprint(job.source.model)}
     content = head | {"target": job.scheme.target.name, "form": job.scheme.kind, "rounding": rounding, "nodes": nodes}

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -12,12 +13,12 @@ from quantkit.core.modes import Mode
 from quantkit.core.parallel import ordered_map
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
+from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
 from quantkit.graph.roles import is_gate
 from quantkit.numerics.blocks import quantize_blocks
-from quantkit.numerics.formats import TensorFormat
+from quantkit.numerics.formats import UINT16, TensorFormat
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight, fit_grid
-from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest, search_scales
+from quantkit.numerics.rounding import code_type, fit_scales, round_across_kernel, round_nearest, search_scales
 from quantkit.passes.channels import input_stats
 from quantkit.passes.draft import Draft
 from quantkit.plan.parameters import Parameters
@@ -35,6 +36,10 @@ _SHORT_ROW = 64
 # Pixels scaled to -1..1 all lie halfway between two codes, and would round at random. This rounds them towards zero.
 _TIE_BREAK = 1 + 2.0**-12
 _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
+# Below this, float16 has too few digits left for a scale.
+_SMALLEST_FLOAT16_SCALE = 2.0**-16
+# The NPU's 16-bit kernels have these outputs whatever the model says (ORT: quant_config.py of the QNN provider).
+_FIXED_GRIDS = {"Sigmoid": Grid(2.0**-16, 0, "uint16"), "Tanh": Grid(2.0**-15, 32768, "uint16")}
 
 
 def solve_parameters(draft: Draft) -> Parameters:
@@ -57,6 +62,8 @@ def solve_parameters(draft: Draft) -> Parameters:
 
 
 def _grid(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistics, method: RangeMethod) -> Grid:
+    if plan.scheme.target.npu_ops and form.type is UINT16 and (fixed := _FIXED_GRIDS.get(op(owner.producer()))):
+        return fixed
     if is_constant(owner):
         low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
     elif is_gate(owner):
@@ -69,12 +76,15 @@ def _grid(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistic
     low, high = max(low, floor), min(high, ceiling)
     if low == high == 0:
         low, high = (0.0, min(1.0, ceiling)) if ceiling > 0 else (max(-1.0, floor), 0.0)
-    return fit_grid(low, high, form.type.name, form.symmetric)
+    grid = fit_grid(low, high, form.type.name, form.symmetric)
+    if plan.scheme.in_float16:
+        return replace(grid, scale=float(np.float16(max(grid.scale, _SMALLEST_FLOAT16_SCALE))))
+    return grid
 
 
 def least_scales(layers: list[Layer], plan: Plan, grids: dict[GridId, Grid], rows: int) -> Array:
-    """Each row's smallest weight scale at which its bias still fits int32."""
-    least = np.zeros(rows)
+    """Each row's smallest weight scale that its type can hold, and at which its bias still fits int32."""
+    least = np.full(rows, _SMALLEST_FLOAT16_SCALE * plan.scheme.in_float16)
     for layer in layers:
         bias = optional_input(layer.node, 2)
         in_int32 = plan.mode(layer.node) is Mode.INTEGER and plan.scheme.target.integer_bias
@@ -106,7 +116,7 @@ def _solve_weight(
         scales[:] = scales.max()
     careful = "rounding" not in scheme.skip
     kernel = layers[0].kernel if careful and math.prod(layers[0].kernel) in range(2, 128) else ()
-    codes = np.empty(matrix.shape, np.int8)
+    codes = np.empty(matrix.shape, code_type(form.limit))
     for rows in chunks:
         if careful and form.per_channel and matrix.shape[1] <= _SHORT_ROW and layers[0].is_linear:
             scales[rows] = search_scales(matrix[rows], scales[rows], form.limit, kernel, _SHORT_ROW_FACTORS)
@@ -134,7 +144,7 @@ def _mean_error(layer: Layer, matrix: Array, weight: QuantizedWeight, statistics
     mean = (stats.mean.reshape(layer.groups, 1, -1) * coverage[:, None]).reshape(layer.groups, -1).astype(np.float32)
     before, after = (
         np.einsum("grk,gk->gr", each.reshape(layer.groups, -1, mean.shape[1]), mean).reshape(-1)
-        for each in (matrix, weight.codes)
+        for each in (matrix, weight.codes.astype(np.float32) if weight.codes.dtype != np.int8 else weight.codes)
     )
     shift: Array = after.astype(np.float64) * weight.scales - before
     return shift

@@ -18,7 +18,7 @@ from quantkit.graph.nodes import is_constant
 from quantkit.numerics.blocks import quantize_blocks
 from quantkit.numerics.compensated import Feedback, factor, regress, round_compensated
 from quantkit.numerics.grids import BlockWeight, QuantizedWeight
-from quantkit.numerics.rounding import fit_scales
+from quantkit.numerics.rounding import code_type, fit_scales
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
 from quantkit.plan.precision import Reason
@@ -114,4 +114,4 @@ def _round(wanted: Array, layer: Layer, plan: Plan, parameters: Parameters, feed
         scales[:] = scales.max()
     codes, cost = round_compensated(np.tile(wanted, (1, len(factors), 1)), scales, form.limit, feedback)
     best = np.arange(groups)[:, None], cost.reshape(groups, -1, rows).argmin(1) * rows + np.arange(rows)
-    return QuantizedWeight(codes[best].reshape(-1, size).astype(np.int8), scales[best].reshape(-1))
+    return QuantizedWeight(codes[best].reshape(-1, size).astype(code_type(form.limit)), scales[best].reshape(-1))

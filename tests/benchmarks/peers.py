@@ -9,6 +9,7 @@ The suite is a TOML file with a table for each model; its paths are relative to 
     preset = "imagenet"   # for images
     limit = 128           # optional, and so is eval_limit
     transformer = false   # whether the peers get their settings for transformers
+    detector = false      # whether ONNX Runtime is told to leave the head in float
 """
 
 import argparse
@@ -18,6 +19,7 @@ import tomllib
 from pathlib import Path
 from typing import get_args
 
+import onnx
 from processes import cost, header, row
 
 import quantkit
@@ -61,7 +63,20 @@ def with_onnxruntime(entry, output):
     if entry.get("transformer"):
         settings["op_types_to_quantize"] = ["MatMul"]
         settings["extra_options"] = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
+    if entry.get("detector"):
+        settings["nodes_to_exclude"] = head_of(onnx.load(prepared))
     quantization.quantize_static(prepared, output, reader, **settings)
+
+
+def head_of(model):
+    """The nodes behind the last convolutions, which users of YOLO exclude by hand."""
+    needed, head = set(), []
+    for node in reversed(model.graph.node):
+        if node.op_type == "Conv" or needed.intersection(node.output):
+            needed.update(node.input)
+        else:
+            head.append(node.name)
+    return head
 
 
 def with_nncf(entry, output):
@@ -88,9 +103,13 @@ TOOLS = {
 }
 
 
-def checked(entry, quantized):
+def eval_options(entry):
     options = {"data": entry["eval_data"], "preset": entry.get("preset"), "limit": entry.get("eval_limit")}
-    return quantkit.compare(entry["model"], quantized, **options).report["check"]
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def checked(entry, quantized):
+    return quantkit.compare(entry["model"], quantized, **eval_options(entry)).report["check"]
 
 
 def compare_tools(path, suite, folder):
@@ -109,14 +128,16 @@ def compare_tools(path, suite, folder):
 
 
 def compare_steps(suite):
-    header("Model", "Default, dB", *(f"`{step}`" for step in get_args(Step)))
+    # A calibration file holds no samples, so the steps that need some do not run.
+    steps = [step for step in get_args(Step) if step not in ("repair", "token-scales")]
+    header("Model", "With all, dB", *(f"`{step}`" for step in steps))
     for name, entry in suite.items():
         calibration = quantkit.calibrate(entry["model"], **data_of(entry)).content
         default, *without = (
             checked(entry, quantkit.quantize_static(entry["model"], calibration=calibration, skip=step).model)[
                 "sqnr_db"
             ]
-            for step in (None, *get_args(Step))
+            for step in (None, *steps)
         )
         row(name, f"{default:.1f}", *(f"{default - each:+.1f}" for each in without))
 

@@ -1,0 +1,38 @@
+"""Providers that come as a package of their own, beside the plain runtime."""
+
+import importlib
+import pkgutil
+from functools import cache
+from typing import Any
+
+import onnxruntime as ort
+
+from quantkit.core.errors import QuantkitError, one_line
+
+_PACKAGES = ("onnxruntime_ep_", "onnxruntime_qnn")
+
+
+@cache
+def installed_plugins() -> dict[str, Any]:
+    """Each plugin's module, by the name of its provider."""
+    names = sorted({module.name for module in pkgutil.iter_modules() if module.name.startswith(_PACKAGES)})
+    modules = (importlib.import_module(name) for name in names)
+    return {module.get_ep_name(): module for module in modules if hasattr(module, "get_library_path")}
+
+
+@cache
+def plugin_devices(provider: str) -> list[Any]:
+    """Registers the plugin, once."""
+    module = installed_plugins()[provider]
+    try:
+        ort.register_execution_provider_library(provider, module.get_library_path())
+    except Exception as error:  # the runtime's errors have no common type
+        raise QuantkitError(
+            f"The plugin {module.__name__} does not load: {one_line(error)} Install what it names, or reinstall it."
+        ) from error
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+    if not devices:
+        raise QuantkitError(
+            f"The plugin {module.__name__} finds no device of its kind here. Check the hardware and its driver."
+        )
+    return devices[:1]
