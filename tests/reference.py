@@ -2,7 +2,7 @@
 
 import click
 
-from quantkit.cli.main import program
+from quantkit.cli.program import program
 
 INTRODUCTION = """# Commands
 

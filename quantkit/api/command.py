@@ -1,8 +1,8 @@
 """What every public function shares: checked options, collected messages, and the result."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, cast, get_type_hints
 
 import onnx
 import onnx_ir as ir
@@ -11,10 +11,12 @@ from quantkit.core.declaration import declared
 from quantkit.core.errors import GateError, QuantkitError, UsageError, suggestion
 from quantkit.core.events import Journal, listening
 from quantkit.core.ledger import keeping_ledger
+from quantkit.core.options import StrPath
 from quantkit.core.version import SCHEMA
 from quantkit.graph.save import to_proto
 from quantkit.pipeline.made import Made
 from quantkit.results.serialise import to_json
+from quantkit.runtime.custom_ops import using_custom_ops
 
 P = ParamSpec("P")
 
@@ -67,7 +69,8 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
                 else:
                     kwargs[key] = hints[key].checked(key, kwargs[key])
             journal = Journal()
-            with listening(journal), keeping_ledger():
+            libraries = cast(Sequence[StrPath], kwargs.get("custom_ops", ()))
+            with listening(journal), keeping_ledger(), using_custom_ops(libraries):
                 result = function(*args, **kwargs)
             missed = result._made.missed if result._made else None
             result.report = (

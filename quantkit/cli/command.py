@@ -14,11 +14,11 @@ import quantkit
 from quantkit.cli import options
 from quantkit.cli.config import SOURCES, read_config
 from quantkit.cli.layout import Block, as_markdown, as_text
-from quantkit.cli.terminal import Terminal, say
-from quantkit.core.errors import GateError, QuantkitError, UsageError
+from quantkit.cli.streams import fail, interrupted, put, say, tell
+from quantkit.cli.terminal import Terminal
+from quantkit.core.errors import GateError, QuantkitError, UsageError, one_line
 from quantkit.core.events import listening
 from quantkit.core.ledger import keeping_ledger, note_input
-from quantkit.core.version import SCHEMA
 
 # Turns the command's typed result into blocks; the flag is --verbose.
 Renderer = Callable[[Any, bool], Sequence[Block]]
@@ -93,34 +93,35 @@ class Command(click.Command):
                 ending = getattr(quantkit, str(self.name).replace("-", "_"))(**values)
         except GateError as error:
             ending = error
-        except (QuantkitError, OSError, MemoryError) as error:
-            ctx.exit(self._fail(error, as_json, verbose))
         except Exception as error:
-            traceback.print_exc()
-            bug = QuantkitError(f"A bug in quantkit: {error!r}. Please report it with the traceback above.")
-            ctx.exit(self._fail(bug, as_json, verbose=False))
+            if interrupted.is_set():
+                raise KeyboardInterrupt from error
+            ctx.exit(self._fail(error, as_json, verbose))
+        is_delivered = True
         if as_json:
-            click.echo(json.dumps(ending.report, indent=2, allow_nan=False))
+            is_delivered = put(json.dumps(ending.report, indent=2, allow_nan=False))
         elif not (quiet and "output" in values and not values.get("dry_run") and not isinstance(ending, GateError)):
             from quantkit.api.command import outcome_of
 
-            click.echo((as_markdown if markdown else as_text)(self._render(outcome_of(ending), verbose)))
+            is_delivered = put((as_markdown if markdown else as_text)(self._render(outcome_of(ending), verbose)))
         if isinstance(ending, GateError):
             say("gate missed", str(ending))
             ctx.exit(ending.exit_code)
+        if not is_delivered:
+            ctx.exit(1)
 
     def _fail(self, error: Exception, as_json: bool, verbose: bool) -> int:
         if verbose:
-            traceback.print_exc()
+            tell(traceback.format_exc().rstrip())
         message = str(error)
         if isinstance(error, MemoryError):
             message = "Out of memory. Try a smaller --input-shape or --size, or a machine with more."
         elif isinstance(error, OSError):
             cause = f"{error.filename or 'A file'}: {error.strerror or error}"
             message = f"{cause}. Check the path, and the free space there and in TMPDIR."
-        say("error", message)
-        if as_json:
-            click.echo(
-                json.dumps({"schema": SCHEMA, "status": "error", "command": self.name, "error": message}, indent=2)
+        elif not isinstance(error, QuantkitError):
+            message = (
+                f"A bug in quantkit: {type(error).__name__}: {one_line(error)}. "
+                "Please report it with the traceback that --verbose prints."
             )
-        return getattr(error, "exit_code", 1)
+        return fail(message, getattr(error, "exit_code", 1), as_json, self.name)

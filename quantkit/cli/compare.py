@@ -5,7 +5,15 @@ import shlex
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
-from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, score_blocks, size_rows
+from quantkit.cli.summary import (
+    check_rows,
+    gate_rows,
+    kernel_rows,
+    listed,
+    reason_lines,
+    score_blocks,
+    size_row,
+)
 from quantkit.core.options import CompareOptions
 from quantkit.core.wording import decibel_text
 from quantkit.results.models import Compared
@@ -16,11 +24,12 @@ _LAYERS_SHOWN = 8
 
 def _render(result: Compared, verbose: bool) -> list[Block]:
     verdict = result.verdict
-    rows = [("Float", result.model), ("Quantized", result.quantized_model), *size_rows(result)]
+    rows = [("Float", result.model), ("Quantized", result.quantized_model), size_row(result)]
+    rows += [*check_rows(verdict.check), *gate_rows(verdict.gates), *kernel_rows(result)]
     rows += listed("In float", reason_lines(by_reason(result.float_kernels), verbose))
     outputs = Table(("Output", "SQNR", "Cosine", "Worst slice"), list(map(output_cells, verdict.check.outputs)), "lrrl")
     blocks: list[Block] = [
-        Facts(rows + check_rows(verdict.check) + gate_rows(verdict.gates)),
+        Facts(rows),
         outputs,
         *score_blocks(verdict),
     ]

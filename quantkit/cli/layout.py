@@ -5,6 +5,8 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantkit.cli.streams import printable
+
 WIDTH = 80
 
 
@@ -29,11 +31,6 @@ class Code:
 
 
 Block = str | Facts | Table | Code
-
-
-def printable(text: str) -> str:
-    """Control characters and undecodable bytes in a name are shown as escapes, not obeyed."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def as_text(blocks: Sequence[Block]) -> str:

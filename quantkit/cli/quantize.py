@@ -6,11 +6,21 @@ from collections import Counter
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
-from quantkit.cli.summary import check_rows, gate_rows, listed, reason_lines, score_blocks, size_rows
+from quantkit.cli.summary import (
+    FactRows,
+    check_rows,
+    gate_rows,
+    kernel_rows,
+    listed,
+    reason_lines,
+    score_blocks,
+    size_row,
+)
 from quantkit.core.modes import Mode
 from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import counted, decibel_text, milliseconds_text
 from quantkit.results.models import Planned, Quantized
+from quantkit.results.verdict import Basis
 from quantkit.results.wording import TRADE_OFF_HEADER, by_reason, trade_off_cells
 
 _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
@@ -33,18 +43,47 @@ def _plan(plan: Planned) -> list[Block]:
     return [Table(("Runs as", "Why", "Operator", "Node"), rows, "llll"), Facts(facts)]
 
 
+def _outcome(result: Quantized) -> tuple[str, str]:
+    verdict = result.verdict
+    if not result.plan.output:
+        return "FAILED", f"{'it is ruined' if verdict.ruined else 'a gate was missed'}, so nothing was written"
+    if verdict.ruined:
+        standing = "RUINED, and written only because of --force"
+    elif verdict.gates:
+        standing = "meets its gate" + "s" * (len(verdict.gates) > 1)
+    elif verdict.check.kind in (Basis.LOAD, Basis.SMOKE):
+        standing = "its accuracy is not measured"
+    else:
+        standing = "checked against float, with no gate"
+    return "Wrote", f"{result.plan.output} ({standing})"
+
+
 def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if isinstance(result, Planned):
         return _plan(result)
-    plan, fitting, verdict = result.plan, result.fitting, result.verdict
-    rows = [("Wrote", plan.output)] if plan.output else []
-    rows += [("Scheme", _scheme(plan)), *size_rows(result)]
+    verdict, fitting = result.verdict, result.fitting
+    rows = [_outcome(result), size_row(result)]
+    if speed := verdict.speed:
+        times = " -> ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
+        rows.append(("Speed", f"{speed.speedup:.2f}x float's ({times} ms, in a quick timing here)"))
+    rows += check_rows(verdict.check)
+    matched = [each for each in verdict.check.outputs if each.match_percent is not None]
+    rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])
+    rows += [*gate_rows(verdict.gates), *_making_rows(result, verbose)]
+    repeat: list[Block] = []
+    if fitting.budget and (flags := " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude)):
+        repeat = ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
+    if fitting.search:
+        repeat = [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
+    return [Facts(rows), *score_blocks(verdict), *repeat]
+
+
+def _making_rows(result: Quantized, verbose: bool) -> FactRows:
+    plan, fitting = result.plan, result.fitting
+    rows = [("Scheme", _scheme(plan))]
     if fitting.samples:
         remark = f" ({counted(fitting.skipped_images, 'unreadable file')} skipped)" if fitting.skipped_images else ""
         rows.append(("Fitted", f"on {counted(fitting.samples, 'sample')}{remark}"))
-    if speed := verdict.speed:
-        times = " to ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
-        rows.append(("Speed", f"{speed.speedup:.2f}x float's, in a quick timing here ({times} ms)"))
     if repaired := fitting.repair:
         gain = f"{decibel_text(repaired.before_db)} to {decibel_text(repaired.after_db)}"
         cost = f"an estimated {repaired.estimated_slowdown_percent:.0f}% more time"
@@ -52,26 +91,18 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if contest := fitting.high_effort:
         high, default = decibel_text(contest.high_db), decibel_text(contest.default_db)
         rows.append(("Effort", f"high {high}, default {default}, on {contest.held_out_samples} held out"))
-    rows += check_rows(verdict.check)
-    matched = [each for each in verdict.check.outputs if each.match_percent is not None]
-    rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])
-    others = [f"{counted(count, 'other node')} ({reason})" for reason, count in plan.other_float_nodes.items()]
-    on_grids = any(node.mode is Mode.INTEGER for node in plan.nodes)
-    rows += listed(
-        "Dynamic", reason_lines(by_reason(node for node in plan.nodes if node.mode is Mode.DYNAMIC), verbose)
-    )
-    floats = by_reason(node for node in plan.nodes if node.mode is not Mode.DYNAMIC)
-    rows += listed("Float", reason_lines(floats, verbose) + (others if on_grids else []))
-    rows += gate_rows(verdict.gates)
-    repeat: list[Block] = []
     if budget := fitting.budget:
         spent = f"{budget.float_percent:.1f}% of MACs, of {budget.allowed_percent:g}% allowed"
         rows.append(("Budget", f"{counted(len(budget.exclude), 'node')} back in float: {spent}"))
-        if flags := " ".join(f"--exclude {shlex.quote(name)}" for name in budget.exclude):
-            repeat = ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
-    if fitting.search:
-        repeat = [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
-    return [Facts(rows), *score_blocks(verdict), *repeat]
+    floats = reason_lines(
+        by_reason(node for node in plan.nodes if node.mode is not Mode.DYNAMIC and node.mode is not Mode.INTEGER),
+        verbose,
+    )
+    if not verbose:
+        return rows + kernel_rows(result) + listed("Float", floats)
+    others = [f"{counted(count, 'other node')}: {reason}" for reason, count in plan.other_float_nodes.items()]
+    dynamic = reason_lines(by_reason(node for node in plan.nodes if node.mode is Mode.DYNAMIC), verbose)
+    return rows + kernel_rows(result) + listed("Dynamic", dynamic) + listed("Float", floats + others)
 
 
 static = Command(

@@ -1,6 +1,6 @@
 """The lines that the quantize commands and `compare` both print."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from quantkit.cli.layout import Block, Table
 from quantkit.core.wording import counted, decibel_text, size_text
@@ -15,12 +15,18 @@ def listed(label: str, lines: list[str]) -> FactRows:
     return [("" if index else label, line) for index, line in enumerate(lines)]
 
 
-def size_rows(result: Quantized | Compared) -> FactRows:
+def size_row(result: Quantized | Compared) -> tuple[str, str]:
     before, after = result.bytes.float, result.bytes.quantized
-    rows = [("Size", f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})")]
-    if kernels := result.integer_kernels:
-        rows.append(("Kernels", f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')} run on integers"))
-    return rows
+    return "Size", f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})"
+
+
+def kernel_rows(result: Quantized | Compared) -> FactRows:
+    kernels = result.integer_kernels
+    return (
+        [("Kernels", f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')} run on integers")]
+        if kernels
+        else []
+    )
 
 
 def check_rows(check: Check) -> FactRows:
@@ -29,14 +35,11 @@ def check_rows(check: Check) -> FactRows:
         return [("Check", "loads; it was not run")]
     if check.kind is Basis.SMOKE:
         return [("Check", f"smoke test on generated inputs{how}: it loads and runs. For accuracy, pass --eval-data.")]
-    rows = [("Check", f"against float on {basis_text(check)}{how}")]
-    if check.kind is not Basis.RANDOM:
-        rows.append(("Task", task_text(check)))
-    if check.agreement:
-        rows.append(("Agreement", agreement_text(check.agreement)))
+    rows = [("Agreement", agreement_text(check.agreement))] if check.agreement else []
     if check.sqnr_db is not None:
         rows.append(("SQNR", decibel_text(check.sqnr_db) + " on the worst output" * (len(check.outputs) > 1)))
-    return rows
+    rows.append(("Check", f"against float on {basis_text(check)}{how}"))
+    return rows if check.kind is Basis.RANDOM else [*rows, ("Task", task_text(check))]
 
 
 def gate_rows(gates: Sequence[Gate]) -> FactRows:
@@ -50,9 +53,8 @@ def score_blocks(verdict: Verdict) -> list[Block]:
     return [Table(header, rows, "lrr") for header, rows in score_tables(verdict)]
 
 
-def reason_lines(groups: dict[str, list[str]], verbose: bool) -> list[str]:
-    shown = None if verbose else 2
+def reason_lines(groups: Mapping[str, Sequence[str]], verbose: bool) -> list[str]:
+    """Names are for --verbose."""
     return [
-        f"{', '.join(names[:shown])}{f' and {len(names) - 2} more' if names[:shown] != names else ''} ({reason})"
-        for reason, names in groups.items()
+        f"{', '.join(names) if verbose else counted(len(names), 'node')}: {reason}" for reason, names in groups.items()
     ]

@@ -1,30 +1,17 @@
 """Messages and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
 
-import os
 import sys
 import threading
 import time
 from typing import TYPE_CHECKING
 
-import click
-
-from quantkit.cli.layout import printable
+from quantkit.cli.streams import say, tell
 from quantkit.core.events import Level, Listener
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 15
-_COLOURS = {"error": "red", "gate missed": "red", "warning": "yellow"}
-
-
-def say(kind: str, text: str) -> None:
-    label = (
-        f"{kind}:"
-        if os.environ.get("NO_COLOR") or kind not in _COLOURS
-        else click.style(f"{kind}:", _COLOURS[kind], bold=True)
-    )
-    click.echo(f"{label} {printable(text)}", file=sys.stderr)
 
 
 class Terminal(Listener):
@@ -50,7 +37,7 @@ class Terminal(Listener):
         if not sys.stderr.isatty():
             if done == 0 or (done < total and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
                 self._last_line = time.monotonic()
-                click.echo(f"{label}: {done} of {total}" if done else f"{label} ({total})", err=True)
+                tell(f"{label}: {done} of {total}" if done else f"{label} ({total})")
         elif done >= total:
             self.close()
         elif done and self._bar:

@@ -1,6 +1,7 @@
 """The three ways in which a command fails, and their exit codes."""
 
 import difflib
+import tempfile
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,3 +39,10 @@ def one_line(error: BaseException, most: int = 300) -> str:
     """A library's error text, made fit for a one-line message."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def full_temporary_folder(error: OSError) -> QuantkitError:
+    return QuantkitError(
+        f"The temporary folder {tempfile.gettempdir()} cannot take more: {error.strerror or error}. "
+        "Point TMPDIR at a disk with room."
+    )

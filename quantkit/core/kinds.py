@@ -48,7 +48,7 @@ def _fraction(text: str) -> float:
 
 def number(form: str, low: float = -math.inf, high: float = math.inf, whole: bool = False) -> Kind:
     def check(value: Any) -> float:
-        figure = float(_require(not isinstance(value, str | bytes | bool), value))
+        figure = float(_require(not isinstance(value, str | bytes | bool) and abs(value) < 1e300, value))
         _require(math.isfinite(figure) and low <= figure <= high and (figure.is_integer() or not whole), value)
         return int(value) if whole else figure
 

@@ -56,6 +56,7 @@ Shapes = Mapping[str, Sequence[int]]
 Numbers = float | Sequence[float]
 _SHAPE_EXAMPLE = "as in images=1x3x640x640. Repeatable."
 _THREADS = "The runtime's threads. Default: a core each."
+_THREAD_COUNT = number("N", 1, 1024, whole=True)
 _BY_CHANNEL = _images(NUMBERS, "One number, or one for each channel in the model's order.")
 _HTML = _own(FILE, "Also write a self-contained report page, even if a gate is missed.")
 _GLOBS = repeated(kinds.text("GLOB"))
@@ -155,7 +156,14 @@ class JudgeOptions(DataOptions, total=False):
     ]
 
 
-class ProviderOptions(TypedDict, total=False):
+class LibraryOptions(TypedDict, total=False):
+    custom_ops: Annotated[
+        StrPath | Sequence[StrPath],
+        _runtime(repeated(kinds.path("LIBRARY")), "A library of your own operators, which stay float. Repeatable."),
+    ]
+
+
+class ProviderOptions(LibraryOptions, total=False):
     provider: Annotated[
         str,
         _runtime(kinds.text("NAME"), "The execution provider: cpu (the default), cuda, tensorrt, openvino and others."),
@@ -164,7 +172,7 @@ class ProviderOptions(TypedDict, total=False):
 
 
 class RuntimeOptions(ProviderOptions, total=False):
-    threads: Annotated[int, _runtime(COUNT, _THREADS)]
+    threads: Annotated[int, _runtime(_THREAD_COUNT, _THREADS)]
 
 
 class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
@@ -203,7 +211,7 @@ class DynamicOptions(QuantizeOptions, total=False):
     block_size: Annotated[int, _quantization(COUNT, "Weights that share a scale: 16 to 256. Default: 32.")]
 
 
-class PreprocessOptions(TypedDict, total=False):
+class PreprocessOptions(LibraryOptions, total=False):
     input_shape: Annotated[
         Shapes, _own(kinds.SHAPES, f"Fix an input's dynamic dimensions in the model, {_SHAPE_EXAMPLE}")
     ]
@@ -217,7 +225,7 @@ class TableOptions(MethodOptions, total=False):
 
 
 class BenchOptions(DataOptions, ProviderOptions, total=False):
-    threads: Annotated[int | Sequence[int], _runtime(repeated(COUNT), f"{_THREADS} Repeat it to sweep.")]
+    threads: Annotated[int | Sequence[int], _runtime(repeated(_THREAD_COUNT), f"{_THREADS} Repeat it to sweep.")]
     runs: Annotated[int, _own(COUNT, "Timed runs of each model. Default: 50.")]
     warmup: Annotated[int, _own(NATURAL, "Runs before timing. Default: 5.")]
     batch_size: Annotated[
@@ -237,6 +245,6 @@ class CompareOptions(JudgeOptions, RuntimeOptions, total=False):
     html: Annotated[StrPath, _HTML]
 
 
-class InspectOptions(TypedDict, total=False):
+class InspectOptions(LibraryOptions, total=False):
     target: Annotated[TargetName, _own(choice(TargetName), "Show what this device would take. Exit 3 if it refuses.")]
     input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]

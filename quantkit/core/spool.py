@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from quantkit.core.errors import QuantkitError
+from quantkit.core.errors import full_temporary_folder
 from quantkit.core.types import Array, Feed
 
 
@@ -35,10 +35,7 @@ class Spool:
             np.lib.format.write_array(self._file, array, allow_pickle=False)
             self._file.flush()
         except OSError as error:
-            raise QuantkitError(
-                f"The temporary folder {tempfile.gettempdir()} cannot take more: {error.strerror or error}. "
-                f"Point TMPDIR at a disk with room."
-            ) from error
+            raise full_temporary_folder(error) from error
         return start
 
     def _read(self, starts: Mapping[str, int]) -> Feed:

@@ -22,6 +22,8 @@ class InputSpec:
     shape: tuple[int | None, ...] | None
     # The name of each dimension that has one. Inputs that share a name share a size.
     dimensions: tuple[str | None, ...] = ()
+    # For a sequence or a map, what each of its entries takes. Those travel as a record with a field for each entry.
+    entry: "InputSpec | None" = None
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -48,6 +50,13 @@ class Runner(Protocol):
     """A model that is ready to run."""
 
     def run(self, feed: Feed) -> dict[str, Any]: ...
+
+
+def as_record(entries: Mapping[Any, Any] | Sequence[Any]) -> Array:
+    """A map or a sequence as one array, which can be stored with no pickling, whatever its entries' shapes."""
+    items = entries.items() if isinstance(entries, Mapping) else enumerate(entries)
+    arrays = {str(key): np.asarray(each) for key, each in items}
+    return np.array(tuple(arrays.values()), [(key, each.dtype, each.shape) for key, each in arrays.items()])
 
 
 def rows_of(outputs: Outputs, count: int) -> list[Outputs]:

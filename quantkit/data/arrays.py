@@ -1,7 +1,6 @@
 """Samples from .npy and .npz files and from ONNX's test_data_set folders. Nothing is ever unpickled."""
 
 import math
-import shutil
 import tempfile
 import threading
 import weakref
@@ -16,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
 from quantkit.core.text import read_bytes
 from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.data.samples import Item, as_feed, match_names, mismatch
@@ -103,8 +102,12 @@ class _ArrayFile:
                 copy = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, copy.close)
                 with self._open(key) as member:
-                    shutil.copyfileobj(member, copy)
-                copy.flush()
+                    for chunk in iter(partial(member.read, 1 << 20), b""):
+                        try:
+                            copy.write(chunk)
+                            copy.flush()
+                        except OSError as error:
+                            raise full_temporary_folder(error) from error
                 self._unpacked[key] = copy
             return self._unpacked[key]
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.types import Array, Feed, InputSpec, Sample
+from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
 
 _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 32
@@ -56,7 +56,7 @@ def generated_samples(specs: Sequence[InputSpec], count: int, seed: int = 0) -> 
 
 def generated_feed(specs: Sequence[InputSpec], seed: int = 0, index: int = 0) -> Feed:
     generator = np.random.default_rng([seed, index])
-    shapes = generated_shapes(specs)
+    shapes = generated_shapes([spec.entry or spec for spec in specs])
     return {spec.name: _values(generator, spec, shapes[spec.name]) for spec in specs}
 
 
@@ -65,6 +65,8 @@ def is_cache(name: str) -> bool:
 
 
 def _values(generator: np.random.Generator, spec: InputSpec, shape: tuple[int, ...]) -> Array:
+    if spec.entry:
+        return as_record([_values(generator, spec.entry, shape) for _ in range(2)])
     if spec.dtype.kind == "f":
         return np.asarray(generator.standard_normal(shape, np.float32), spec.dtype)
     if spec.dtype == np.uint8:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, suggestion
-from quantkit.core.types import Array, Feed, InputSpec, Sample, shape_text
+from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record, shape_text
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,14 @@ def match_names(name: str, keys: Sequence[str], specs: Sequence[InputSpec]) -> d
 def as_feed(name: str, given: Any, specs: Sequence[InputSpec]) -> Feed:
     if not isinstance(given, Mapping):
         raise QuantkitError(f"{name}: is a {type(given).__name__}. Each sample must be a dict of input name to array.")
-    feed = {input_name: np.asarray(given[key]) for input_name, key in match_names(name, list(given), specs).items()}
+    keys, feed = match_names(name, list(given), specs), {}
+    for spec in specs:
+        value = given[keys[spec.name]]
+        feed[spec.name] = (
+            as_record(value) if spec.entry and isinstance(value, Mapping | list | tuple) else np.asarray(value)
+        )
     for input_name, array in feed.items():
-        if array.dtype.kind == "O":
+        if array.dtype.hasobject:
             raise QuantkitError(f"{name}: {input_name!r} holds Python objects. Pass an array of numbers.")
     return feed
 
@@ -104,6 +109,10 @@ def _check_values(name: str, feed: Feed, specs: Sequence[InputSpec]) -> None:
 
 
 def _cast(name: str, spec: InputSpec, array: Array) -> Array:
+    if spec.entry:
+        if array.dtype.names is None and not array.ndim:
+            raise QuantkitError(f"{name}: the input {spec.name!r} takes a sequence or a map. Pass a list or a dict.")
+        return as_record(list(array)) if array.dtype.names is None else array.reshape(())
     if array.dtype == spec.dtype or (spec.dtype.kind == "O" and array.dtype.kind in "SU"):
         return array.astype(spec.dtype, order="C", copy=False)
     problem = f"{name}: the input {spec.name!r} takes {spec.dtype}, but the data is {array.dtype}"

@@ -69,6 +69,15 @@ class Wiring:
             self.shared_node(reader, "QuantizeLinear", inputs, f"{value.name}_quantized").outputs[0], value, grid.dtype
         )
 
+    def _capped(self, codes: ir.Value, grid: Grid) -> ir.Value:
+        """Where training clipped a tensor short of the type's range, so does this."""
+        writer = codes.producer()
+        if grid.ceiling is None or writer is None:
+            return codes
+        top = self.editor.constant(np.array(grid.ceiling, grid.dtype), f"{codes.name}_ceiling")
+        writer.append(clip := self.editor.node("Clip", [codes, None, top], f"{codes.name}_capped"))
+        return clip.outputs[0]
+
     def dequantized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         """The tensor as a node on grids reads it."""
         return self._floats(value, [self.codes(value, reader), *self.grid_constants(value, reader)], reader)
@@ -84,6 +93,7 @@ class Wiring:
     def record(self, value: ir.Value, codes: ir.Value) -> None:
         """From here on, the tensor exists only as these codes."""
         writer = self.plan.writers[value]
+        codes = self._capped(codes, self.grid(value, writer)) if self._owners[value] is value else codes
         self.written[value] = _annotated(codes, value, self.grid(value, writer).dtype)
         if value.is_graph_output():
             assert isinstance(value.graph, ir.Graph)

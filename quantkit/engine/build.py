@@ -12,6 +12,7 @@ from quantkit.data.dataset import Dataset
 from quantkit.emit.model import emit
 from quantkit.engine.job import Job
 from quantkit.graph.nodes import name_of
+from quantkit.graph.trained import is_trained
 from quantkit.passes.draft import Draft
 from quantkit.passes.rewrite import obstacles, rewrite
 from quantkit.plan.parameters import Parameters
@@ -28,6 +29,8 @@ class Built:
     placements: Mapping[str, Placement]
     # How many places each accuracy step changed.
     steps: Mapping[str, int]
+    # Whether this run stored any of the user's weights in fewer bits.
+    has_quantized_weights: bool
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Solved:
 
     def emitted(self) -> Built:
         placements = self.plan.by_name()
-        return Built(emit(self.plan, self.parameters), placements, self.steps)
+        tables = any(each.reason is Reason.TABLE for each in placements.values())
+        any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
+        return Built(emit(self.plan, self.parameters), placements, self.steps, any_weights)
 
 
 def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:

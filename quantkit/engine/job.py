@@ -11,6 +11,7 @@ from quantkit.core.options import Shapes
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import op, opset_of
 from quantkit.graph.opset import raise_opset
+from quantkit.graph.trained import is_trained
 from quantkit.graph.weighted import find_products
 from quantkit.passes.prepare import prepared, simplify
 from quantkit.passes.rewrite import obstacles
@@ -68,6 +69,6 @@ def open_job(
             "cannot run. Export the model without it, or use --target cpu."
         )
     already = any(each.is_quantized for each in find_products(base)) or any("Quantize" in op(node) for node in nodes)
-    if already and not make_plan(base, scheme, Assignment(scheme.precision)).layers:
+    if already and not is_trained(base) and not make_plan(base, scheme, Assignment(scheme.precision)).layers:
         raise QuantkitError(f"{source.label}: is already quantized, and has no float layer left. Pass the float model.")
     return Job(source, base, scheme, assign_from_flags(base, scheme, selection), runtime)

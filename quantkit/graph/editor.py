@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.nodes import all_values, attribute, inherit_names, inherit_type, input_of, name_of
+from quantkit.graph.trained import TRAINED
 
 
 class Names:
@@ -102,6 +103,7 @@ def hand_on(old: ir.Value, new: ir.Value) -> None:
     """`new` takes the place of `old`: its name, its annotations and its readers."""
     new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
     new.metadata_props.update(old.metadata_props)
+    new.meta[TRAINED] = old.meta.get(TRAINED)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 

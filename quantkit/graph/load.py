@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.options import StrPath
+from quantkit.core.protos import deserialised
 from quantkit.core.text import read_bytes
-from quantkit.graph.nodes import name_of, opset_of, subgraphs_of, tensor_array
+from quantkit.graph.nodes import all_values, name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
 
@@ -66,7 +67,8 @@ def load(source: ModelSource) -> Source:
     if proto.graph.sparse_initializer:
         raise QuantkitError(f"{label}: has sparse initializers, which are not supported. Export it with dense weights.")
     try:
-        model = ir.serde.deserialize_model(proto)
+        model = deserialised(proto)
+        _check_wiring(model)
         side_files = _detach_tensors(model, path, label)
         node_names = [name_of(node) for node in model.graph.all_nodes()]
         _check_limits(model, label)
@@ -114,6 +116,16 @@ def _diagnose(path: Path, failure: str) -> str:
     if "depth" in failure.lower():
         return _TOO_DEEP
     return "is not an ONNX model, or is truncated. Download or export it again, and compare its size with the source's."
+
+
+def _check_wiring(model: ir.Model) -> None:
+    nodes = list(model.graph.all_nodes())
+    for name in (*map(name_of, nodes), *map(name_of, all_values(model))):
+        if isinstance(name, bytes):
+            raise ValueError(f"the name {name!r} is not UTF-8")
+    for value in (*(value for node in nodes for value in node.inputs), *model.graph.outputs):
+        if value and value.name and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+            raise ValueError(f"nothing computes the tensor {value.name!r}")
 
 
 def _check_limits(model: ir.Model, label: str) -> None:

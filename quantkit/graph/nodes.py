@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.core.protos import hidden_type
 from quantkit.core.types import Array, InputSpec
 from quantkit.graph.operators import OPERATORS, UNKNOWN, Family, Operator
 
@@ -218,7 +219,11 @@ def input_specs(model: ir.Model) -> list[InputSpec]:
     for value in model.graph.inputs:
         shape = None if value.shape is None else tuple(d if isinstance(d, int) else None for d in value.shape)
         names = tuple(None if isinstance(d, int) else d.value for d in value.shape or ())
-        specs.append(InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape, names))
+        spec = InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape, names)
+        if is_map := hidden_type(value) is not None:
+            spec = InputSpec(spec.name, spec.dtype, ())
+        holds_entries = is_map or isinstance(value.type, ir.SequenceType)
+        specs.append(InputSpec(spec.name, np.dtype(np.void), None, entry=spec) if holds_entries else spec)
     return specs
 
 

@@ -105,6 +105,14 @@ def _self_gated(value: ir.Value, nodes: list[ir.Node]) -> str | None:
     return None
 
 
+def gated_result(value: ir.Value) -> ir.Value | None:
+    """x * gate(x), where a SiLU or a hard swish is all that reads x."""
+    nodes = readers(value)
+    if value.is_graph_output() or _self_gated(value, nodes) not in ("silu", "hardswish"):
+        return None
+    return next(node.outputs[0] for node in nodes if op(node) == "Mul")
+
+
 def is_rectified(value: ir.Value) -> bool:
     """Whether a Relu or a GELU made it, so that it is never far below zero."""
     node = value.producer()

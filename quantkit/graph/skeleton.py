@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from quantkit.core.protos import reference, serialised
+from quantkit.core.protos import deserialised, reference, serialised
 
 _SMALL_BYTES = 1024
 
@@ -24,7 +24,7 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
 
 def with_weights(proto: onnx.ModelProto, source: ir.Model) -> ir.Graph:
     """The graph of a skeleton that a tool has changed, with the constants of its source put back."""
-    graph = ir.serde.deserialize_model(proto).graph
+    graph = deserialised(proto).graph
     for value in list(graph.inputs):
         if (original := source.graph.initializers.get(value.name or "")) is not None:
             graph.inputs.remove(value)

@@ -61,7 +61,7 @@ def lift_constants(model: ir.Model) -> None:
                 del graph.initializers[name]
 
 
-def make_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+def make_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
     """Put a constant in a value's place, under its name."""
     constant = editor.constant(tensor, f"{value.name}_constant")
     if value.is_graph_output():
@@ -75,3 +75,4 @@ def make_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) ->
     else:
         constant.name = value.name
     value.replace_all_uses_with(constant)
+    return constant

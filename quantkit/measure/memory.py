@@ -11,6 +11,7 @@ import numpy as np
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import warn
 from quantkit.core.types import Feed
+from quantkit.runtime.custom_ops import custom_op_libraries, using_custom_ops
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 
@@ -23,7 +24,13 @@ def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
         np.savez(
             folder / "feed.npz", *(array.astype(str) if array.dtype.hasobject else array for array in feed.values())
         )
-        task = {"model": str(path), "runtime": asdict(runtime), "feed": str(folder / "feed.npz"), "inputs": list(feed)}
+        task = {
+            "model": str(path),
+            "runtime": asdict(runtime),
+            "feed": str(folder / "feed.npz"),
+            "inputs": list(feed),
+            "custom_ops": custom_op_libraries(),
+        }
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__], input=json.dumps(task), capture_output=True, text=True
         )
@@ -48,7 +55,8 @@ def _measure() -> None:
     task = json.load(sys.stdin)
     feed = dict(zip(task["inputs"], np.load(task["feed"]).values(), strict=True))
     before = _peak_bytes()
-    session = Session(Path(task["model"]), Runtime(**task["runtime"]), task["model"])
+    with using_custom_ops(task["custom_ops"]):
+        session = Session(Path(task["model"]), Runtime(**task["runtime"]), task["model"])
     for _ in range(2):
         session.run(feed)
     sys.stdout.write(f"{_peak_bytes() - before}\n")

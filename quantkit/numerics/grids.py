@@ -22,6 +22,8 @@ class Grid:
     scale: float
     zero_point: int
     dtype: str
+    # The highest code that may be written, where that is not the type's.
+    ceiling: int | None = None
 
     def quantize(self, values: Array) -> Array:
         if self.dtype == FP8_NAME:

@@ -12,6 +12,7 @@ from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer, Site
 from quantkit.graph.nodes import array_of, input_of, name_of
+from quantkit.graph.trained import trained_grid, trained_weights
 from quantkit.numerics.balance import Activation, Reader
 from quantkit.plan.plan import Plan
 
@@ -30,6 +31,7 @@ def can_rescale(layer: Layer, plan: Plan) -> bool:
         integer
         and layer.is_linear
         and layer.owns_weight
+        and not (trained_weights(layer.weight.value) or trained_grid(layer.source))
         and layer.weight.rows * layer.weight.columns <= _LARGEST_WEIGHT
     )
 

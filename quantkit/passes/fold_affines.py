@@ -20,6 +20,7 @@ from quantkit.graph.nodes import (
     size_along,
     sole_reader,
 )
+from quantkit.graph.trained import trained_grid
 from quantkit.passes.draft import Changes, Draft
 
 
@@ -74,7 +75,7 @@ def _fold_leaders(editor: Editor, conv: ir.Node) -> None:
     shape, groups = dims(input_of(conv, 1)), attribute(conv, "group", 1)
     while step := as_affine(leader := input_of(conv).producer(), len(shape), shape[1] * groups):
         # Padding is added after the shift, so a padded convolution cannot take one over.
-        if step.shift.any() and is_padded(conv):
+        if (step.shift.any() and is_padded(conv)) or trained_grid(input_of(conv)):
             return
         # The constant may be what broadcasts the source to this shape.
         same_shape = rank_of(step.source) == len(shape) and size_along(step.source, 1) == shape[1] * groups

@@ -22,6 +22,7 @@ from quantkit.graph.operators import MICROSOFT
 from quantkit.graph.segments import segment
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import make_constant
+from quantkit.graph.trained import TRAINED, trained_weights
 from quantkit.passes.draft import Changes, Draft
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
@@ -99,7 +100,9 @@ def _fold_weight_wrappers(editor: Editor) -> None:
                 bypass(node)
             elif op(node) == "Transpose":
                 order = list(attribute(node, "perm", range(len(dims(source)))[::-1]))
-                make_constant(editor, output, _lazy_transpose(tensor, order))
+                make_constant(editor, output, _lazy_transpose(tensor, order)).meta.update(
+                    {TRAINED: trained_weights(source)}
+                )
                 remove(node)
             elif tensor.dtype.is_floating_point() and (to := attribute(node, "to")) in (
                 ir.DataType.FLOAT,

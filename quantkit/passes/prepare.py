@@ -13,14 +13,16 @@ from quantkit.passes.canonical import canonicalise
 from quantkit.passes.draft import Draft, Pass, run_passes
 from quantkit.passes.fold_affines import fold_affines
 from quantkit.passes.folding import fold_constants
+from quantkit.passes.products import weights_to_the_right
 from quantkit.passes.simplify import absorb_pads, drop_idle_nodes, recognise_patterns
 from quantkit.passes.tie import tie_copied_tables
+from quantkit.passes.trained import adopt_trained_scales
 from quantkit.passes.widen import widen_float16
 
 # Per-channel scales came with this opset.
 LEAST_OPSET = 13
 # These lose no activation, so a calibration file covers every tensor of the model as it was given.
-_INTO_PLAIN_FORMS: tuple[Pass, ...] = (widen_float16, canonicalise)
+_INTO_PLAIN_FORMS: tuple[Pass, ...] = (widen_float16, adopt_trained_scales, canonicalise, weights_to_the_right)
 _MERGING: tuple[Pass, ...] = (drop_idle_nodes, recognise_patterns, absorb_pads, fold_affines, tie_copied_tables)
 
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.options import Step
 from quantkit.graph.nodes import name_of
+from quantkit.graph.trained import trained_grid
 from quantkit.passes.biases import settle_matmul_biases
 from quantkit.passes.draft import Draft, Pass, run_passes
 from quantkit.passes.enclose import enclose
@@ -38,6 +39,8 @@ _FOR_AN_NPU: tuple[Pass, ...] = (fuse_gelus, plain_layer_norms, clamp_masks, spl
 def obstacles(statistics: Statistics) -> Obstacle:
     def obstacle(value: ir.Value) -> Reason | None:
         stats = statistics.get(name_of(value))
+        if trained_grid(value):
+            return None
         if stats is None:
             return Reason.UNSEEN
         return None if stats.usable else Reason.UNBOUNDED

@@ -17,6 +17,7 @@ from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
 from quantkit.graph.nodes import dims, input_of, name_of, op, readers, sole_reader, tensor_array
+from quantkit.graph.trained import is_trained
 from quantkit.numerics.tokens import Rows, RowSource, Smoothing, smoothings
 from quantkit.passes.channels import fold_into_norm, rename
 from quantkit.passes.draft import Changes, Draft
@@ -35,6 +36,8 @@ Group = dict[ir.Value, list[Layer]]
 
 
 def smooth_tokens(draft: Draft) -> Changes:
+    if is_trained(draft.model):
+        return Changes()
     editor, changes = Editor(draft.model), Changes()
     groups = _groups(draft.plan) if draft.rows else []
     makers = {layer.result: layer for layer in draft.plan.layers.values() if layer.is_linear}

@@ -13,6 +13,9 @@ from quantkit.core.wording import counted
 from quantkit.engine.build import Built
 from quantkit.engine.job import Job
 from quantkit.folders.bundle import Bundle
+from quantkit.graph.layers import find_layers
+from quantkit.graph.nodes import name_of
+from quantkit.graph.trained import trained_weights
 from quantkit.judge.comparison import Comparison
 from quantkit.judge.judge import Judge
 from quantkit.judge.runners import QUANTIZED_LABEL, check_saturation, is_simulated, open_quantized
@@ -26,6 +29,8 @@ from quantkit.results.verdict import Basis, Check, Verdict
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import LoadFailure
 
+_RUINED_SMOKE_DB = 6.0
+
 
 def check_against_target(parts: Sequence[tuple[Job, Built]]) -> IntegerShare | None:
     """Returns how many of the user's weighted nodes run on integers, where the target's runtime can be asked."""
@@ -36,6 +41,7 @@ def check_against_target(parts: Sequence[tuple[Job, Built]]) -> IntegerShare | N
 def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
     target = job.scheme.target
     inherited = {each.where for each in check_target(job.base, target) if each.rule not in UNQUANTIZED}
+    inherited |= {name_of(node) for node, layer in find_layers(job.base).items() if trained_weights(layer.weight.value)}
     for violation in check_target(built.model, target):
         if violation.rule is Rule.NOTHING_QUANTIZED:
             continue  # the verdict says so
@@ -83,9 +89,18 @@ def examine(
     ):
         check_saturation(parts[0].model, assemble(bundle, open_part), feed, runtime)
     if not judge.dataset.real:
+        _warn_of_noise(verdict.check)
         # Figures from generated inputs say nothing about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
     return concluded(replace(verdict, speed=speed), parts, scheme, options), comparison
+
+
+def _warn_of_noise(check: Check) -> None:
+    if check.sqnr_db is not None and check.sqnr_db < _RUINED_SMOKE_DB:
+        warn(
+            f"The result may be ruined: on generated inputs, an output is mostly noise ({check.sqnr_db:.1f} dB). "
+            "Real inputs can fare better. Check it with --eval-data before you use it."
+        )
 
 
 def judge_every_chain(
@@ -118,8 +133,8 @@ def _runnable_feed(judge: Judge) -> Feed | None:
 def concluded(verdict: Verdict, parts: Sequence[Built], scheme: Scheme, options: StaticOptions) -> Verdict:
     """With ruin counted as a failure, and with the advice that fits."""
     ruin = list(verdict.ruined)
-    if all(each.precision.mode in (Mode.FLOAT, Mode.QUANTIZED) for part in parts for each in part.placements.values()):
-        ruin.append("nothing was quantized (--dry-run shows why)")
+    if not any(part.has_quantized_weights for part in parts):
+        ruin.append("nothing was quantized: no layer's weights became smaller (--dry-run shows why)")
     if ruin and options.get("force"):
         warn(f"The result is ruined, and written only because of --force: {'; '.join(ruin)}.")
     failures = [*verdict.failures, *([] if options.get("force") else ruin)]

@@ -13,6 +13,7 @@ from quantkit.data.dataset import Dataset
 from quantkit.engine.build import Built, as_measured, build
 from quantkit.engine.job import Job
 from quantkit.engine.sensitive import sensitive_layers
+from quantkit.graph.trained import is_trained
 from quantkit.judge.judge import Judge
 from quantkit.passes.draft import Draft
 from quantkit.pipeline.ranges import Ranges
@@ -77,6 +78,7 @@ def fit(
         and real
         and "repair" not in job.scheme.skip
         and "include" not in options
+        and not is_trained(job.base)
         and draft.plan.integer_layers()
     ):
         job, built, repaired = repair(job, draft, real, judge)

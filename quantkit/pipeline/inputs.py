@@ -42,6 +42,8 @@ def method_of(options: MethodOptions, stored: Calibration | Table | None = None)
     name = options.get("method", "percentile" if "percentile" in options else recorded.name)
     if "percentile" in options and name != "percentile":
         raise UsageError(f"--percentile has no effect on --method {name}. Use --method percentile, or drop it.")
+    if "percentile" in options and "method" not in options and recorded.name != name:
+        note("--percentile was given, so the method is percentile.")
     return RangeMethod(name, options.get("percentile", recorded.percentile))
 
 

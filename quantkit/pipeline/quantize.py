@@ -20,6 +20,7 @@ from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save, saved_size
 from quantkit.judge.gates import is_gated
 from quantkit.judge.judge import Judge, needs_real_samples
+from quantkit.passes.trained import has_trained_scales
 from quantkit.pipeline.examine import check_against_target, examine
 from quantkit.pipeline.fit import fit, measure
 from quantkit.pipeline.generative import generates, generative_samples
@@ -138,7 +139,8 @@ def _check_usage(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> None
                 f"The {scheme.target.name} target needs static shapes, and a decoder's grow. Use another target."
             )
         return
-    if scheme.is_static and "calibration" not in options and not options.get("dry_run"):
+    has_ranges = "calibration" in options or has_trained_scales(bundle.entry.model)
+    if scheme.is_static and not has_ranges and not options.get("dry_run"):
         require_data(options, ", --calibration PATH")
     if options.get("effort") == "high" and not options.keys() & {"data", "reader"}:
         raise UsageError(

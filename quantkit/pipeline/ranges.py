@@ -16,6 +16,7 @@ from quantkit.engine.job import Job
 from quantkit.graph.fingerprint import fingerprint, semantics
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
+from quantkit.graph.trained import is_trained, trained_grid
 from quantkit.pipeline.inputs import method_of, open_calibration, recipe_of
 from quantkit.plan.plan import Plan
 from quantkit.tables.table import Table
@@ -46,6 +47,14 @@ def open_ranges(job: Job, plan: Plan, options: StaticOptions) -> Ranges:
     if isinstance(stored, Calibration):
         _require_same_model(stored, job.source)
         return Ranges(method, with_responses(stored.statistics, job.base), stored)
+    if (
+        job.scheme.is_static
+        and not options.keys() & {"calibration", "data", "random", "reader", "dry_run"}
+        and is_trained(job.base)
+    ):
+        if not all(map(trained_grid, plan.measured())):
+            warn("Some layers need a range that training did not record, and so compute in float. Pass --data.")
+        return Ranges(method, {})
     return Ranges(method, _from_table(stored, plan, job.source.label) if stored else None)
 
 

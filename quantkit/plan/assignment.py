@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
+from quantkit.graph.fragile import fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import is_convolution, name_of
 from quantkit.graph.operators import Family
+from quantkit.graph.trained import is_trained
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.plan.scheme import Scheme
 from quantkit.plan.selection import Selection
@@ -48,8 +50,10 @@ class Assignment:
 def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> Assignment:
     choices, default, layers = {}, scheme.precision, find_layers(model)
     scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
+    # What --include names, and what was trained so, is asked for as it is.
+    fragile = set() if selection.include or is_trained(model) else fragile_nodes(model)
     for node in model.graph.all_nodes():
-        if refusal := selection.refusal(node):
+        if refusal := selection.refusal(node) or (Reason.FRAGILE if node in fragile else None):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)

@@ -28,7 +28,7 @@ from quantkit.graph.nodes import (
     readers,
     sole_reader,
 )
-from quantkit.graph.roles import channel_axes, is_gate
+from quantkit.graph.roles import channel_axes, gated_result, is_gate
 from quantkit.graph.weighted import find_products
 from quantkit.numerics.formats import TensorFormat
 from quantkit.plan.assignment import Assignment
@@ -57,13 +57,15 @@ def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle:
         elif product.node not in placements:
             placements[product.node] = Placement(reason=Reason.OTHER_WEIGHTS if product.weight else Reason.NO_WEIGHTS)
     weighted = {node for node, each in placements.items() if each.precision.mode is not Mode.FLOAT}
-    _Placer(model, placements, scheme.target, assignment, blocked, anchorless=not layers).place()
+    _Placer(model, placements, scheme.target, assignment, blocked).place()
     _explain_the_rest(model, placements, weighted, scheme, assignment)
     return Plan(model, scheme, assignment, placements)
 
 
 def needs_output_grid(node: ir.Node, target: Target) -> bool:
     # A matrix product may have a float output, but is not fused if a Relu or Clip comes next.
+    if target.fuses_gated_curves and gated_result(node.outputs[0]):
+        return False
     clipped = op(sole_reader(node.outputs[0])) in ("Relu", "Clip")
     return op(node) in target.output_grids or (clipped and bool(target.output_grids))
 
@@ -87,10 +89,7 @@ ENCLOSED = Placement(Precision(Mode.INTEGER), Reason.ENCLOSED)
 
 
 class _Placer:
-    """Adds to the placements of the weighted nodes.
-
-    A model with no weighted node has no head to protect, so there whatever can run on integers does.
-    """
+    """Adds to the placements of the weighted nodes."""
 
     def __init__(
         self,
@@ -99,11 +98,9 @@ class _Placer:
         target: Target,
         assignment: Assignment,
         obstacle: Obstacle,
-        anchorless: bool,
     ) -> None:
         self._nodes, self._placements = list(model.graph.all_nodes()), placements
         self._target, self._assignment, self._obstacle = target, assignment, obstacle
-        self._anchorless = anchorless and assignment.default.mode is Mode.INTEGER
         self._anchors = {node for node, each in placements.items() if each.precision.mode is Mode.INTEGER}
         self._sources = {input_of(node) for node in self._anchors}
         self._axes = channel_axes(model) if self._anchors and target.other_ops else {}
@@ -113,16 +110,23 @@ class _Placer:
         for node in self._nodes:
             if node in self._anchors:
                 self._take(node, self._placements[node], (0,), self._wants_output_grid(node))
+                self._leave_curve_to_the_kernel(node)
             elif slots := self._integer_inputs(node):
                 self._take(node, Placement(self._precision_from_inputs(node, slots)), slots, rounds_output=True)
-        if not self._anchorless:
-            self._release_dead_ends()
+        self._release_dead_ends()
         if self._target.residual_grids:
             self._add_residuals()
         for node in self._nodes:
             choice = self._assignment.of(node)
             if choice.reason is Reason.ATTENTION and all(self._can_quantize(input_of(node, slot)) for slot in (0, 1)):
                 self._placements[node] = Placement(choice.precision, choice.reason, (0, 1))
+
+    def _leave_curve_to_the_kernel(self, node: ir.Node) -> None:
+        """Its readers then put the curve's result on a grid, as if the node had written it there."""
+        result, form = gated_result(node.outputs[0]), self._placements[node].precision.activations
+        if self._target.fuses_gated_curves and result and form and self._can_quantize(result):
+            self._placements |= dict.fromkeys(readers(node.outputs[0]), Placement(reason=Reason.IN_KERNEL))
+            self._produced[result] = form
 
     def _precision_from_inputs(self, node: ir.Node, slots: tuple[int, ...]) -> Precision:
         """That of its widest input, so that no tensor is narrowed before a weighted node asks for that."""
@@ -154,15 +158,12 @@ class _Placer:
         return bool(self._target.output_grids) and onward and output in self._sources and not output.is_graph_output()
 
     def _integer_inputs(self, node: ir.Node) -> tuple[int, ...]:
-        if node in self._placements or not (self._anchors or self._anchorless) or not self._has_kernel(node):
+        if node in self._placements or not self._anchors or not self._has_kernel(node):
             return ()
         slots = data_slots(node)
         inputs = [input_of(node, slot) for slot in slots]
         moves = only_moves_values(node)
-        if self._anchorless and not moves:
-            ready = all(value.dtype == ir.DataType.FLOAT and self._can_quantize(value) for value in inputs)
-        else:
-            ready = any(value in self._produced for value in inputs) and all(map(self._is_at_hand, inputs))
+        ready = any(value in self._produced for value in inputs) and all(map(self._is_at_hand, inputs))
         if not ready or self._assignment.refusal(node):
             return ()
         output = node.outputs[0] if op(node) == "Concat" else landing(node, self._assignment)

@@ -160,6 +160,7 @@ class Plan:
         if len(bounds) == 1 and (shared := bounds.pop()):
             self.bounds[output] = shared
         for value in inputs:
-            own = value in self.writers and self.owners[value] is value and sole_reader(value) is concat
+            is_computed = value in self.writers or (value.producer() is not None and not is_gate(value))
+            own = is_computed and self.owners[value] is value and sole_reader(value) is concat
             if own and self.bounds.get(value) == self.bounds.get(output):
                 self.owners[value] = output

@@ -9,7 +9,8 @@ from quantkit.core.modes import Mode
 from quantkit.graph.layers import Layer, Weight
 from quantkit.graph.nodes import is_convolution, op
 from quantkit.graph.operators import Family
-from quantkit.numerics.formats import Granularity, TensorFormat
+from quantkit.graph.trained import trained_weights
+from quantkit.numerics.formats import UINT8, Granularity, TensorFormat
 from quantkit.numerics.grids import Limit
 from quantkit.plan.precision import Precision
 from quantkit.plan.scheme import Scheme
@@ -48,6 +49,12 @@ def _format(layer: Layer, weight: Weight, precision: Precision, scheme: Scheme) 
         limit = "full"  # depthwise kernels add in 32 bits
     elif limit == "pairs" and ("pair-limit" in scheme.skip or (mode is Mode.DYNAMIC and is_convolution(layer.node))):
         limit = "7-bit"  # ConvInteger sums in another order
+    if (trained := trained_weights(weight.value)) and limit != "full" and not scheme.reduce_range:
+        # Trained codes cannot be narrowed. Unsigned ones do not saturate.
+        unsigned = (
+            "uint8" in scheme.target.weight_types and precision.activations and not precision.activations.type.signed
+        )
+        asked, limit = replace(asked, type=UINT8) if unsigned and trained.largest_codes.max() > 64 else asked, "full"
     # A Q/DQ scale runs along one axis; Cast and Mul, and the integer LSTM, take any.
     any_axes = scheme.target.folds_casts if mode is Mode.STORED else layer.family is Family.RECURRENT
     if asked.granularity is Granularity.CHANNEL and (weight.rows == 1 or (weight.row_axes != 1 and not any_axes)):

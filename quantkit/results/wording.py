@@ -87,12 +87,12 @@ def gate_failures(gates: Iterable[Gate]) -> list[str]:
 
 def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
     """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
-    prefixes = {Mode.STORED: "8-bit weights, float arithmetic: ", Mode.DYNAMIC: "on integers: "}
+    remarks = {Mode.STORED: " (its weights are stored in 8 bits)"}
     groups: dict[str, list[str]] = {}
     for node in nodes:
         mode = node.mode if isinstance(node, PlannedNode) else Mode.FLOAT
         if node.reason and mode is not Mode.QUANTIZED:
-            groups.setdefault(prefixes.get(mode, "") + node.reason, []).append(node.name)
+            groups.setdefault(node.reason + remarks.get(mode, ""), []).append(node.name)
     return groups
 
 

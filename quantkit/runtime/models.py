@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import note
+from quantkit.core.protos import deserialised
 from quantkit.runtime.handover import hand_over
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Session, Settings
@@ -28,7 +29,7 @@ def fused_graph(model: ir.Model, label: str) -> ir.Model:
     with scratch_folder() as folder:
         path = folder / "fused.onnx"
         open_session(model, Runtime(threads=1), label, Settings("fused", arena=False, save_optimized=path))
-        return ir.serde.deserialize_model(onnx.load(path, load_external_data=False))
+        return deserialised(onnx.load(path, load_external_data=False))
 
 
 def symbolic_shapes(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -6,15 +6,18 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import onnxruntime as ort
 
-from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
 from quantkit.core.events import warn
-from quantkit.core.types import Feed
+from quantkit.core.types import Array, Feed
 from quantkit.core.wording import counted
+from quantkit.runtime.custom_ops import register_custom_ops
 from quantkit.runtime.plugins import plugin_devices
 from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime, load_libraries
 
@@ -85,17 +88,24 @@ class Session:
         except Exception as error:
             if runtime.provider != CPU and (library := _missing_library(str(error))):
                 raise _did_not_start(runtime, library) from error
+            if settings.save_optimized and re.search("writ|space|serializ", str(error), re.IGNORECASE):
+                raise full_temporary_folder(OSError(_cause(error).rstrip("."))) from error
             raise LoadFailure(f"{label}: {_explain_load(error)}") from error
         if runtime.provider not in self._session.get_providers():
             raise _did_not_start(runtime, _missing_library(_log_of(source, options, providers)))
         if runtime.provider != CPU and settings.optimize == "all":  # the others are pieces of a model
             self._report_fallback()
         self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
+        inputs = self._session.get_inputs()
+        self._containers = {each.name: each.type for each in inputs if each.type.startswith(("seq", "map"))}
+
+    def _unpacked(self, feed: Feed) -> dict[str, Any]:
+        return feed | {name: _entries(feed[name], kind) for name, kind in self._containers.items()}
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.output_types)
         try:
-            return dict(zip(names, self._session.run(names, feed), strict=True))
+            return dict(zip(names, self._session.run(names, self._unpacked(feed)), strict=True))
         except Exception as error:
             raise RunFailure(
                 f"{self.label}: fails to run: "
@@ -107,7 +117,7 @@ class Session:
         self.run(feed)
         device = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml"}.get(self._runtime.name)
         if device is None:
-            return lambda: self._session.run(None, feed)
+            return partial(self._session.run, None, self._unpacked(feed))
         return self.bound_on(device, int(self._runtime.options.get("device_id", 0)), feed)
 
     def bound_on(self, device: str, device_id: int, feed: Feed) -> Callable[[], object]:
@@ -152,6 +162,18 @@ class Session:
         return Path(self._session.end_profiling())
 
 
+def _entries(record: Array, kind: str) -> Any:
+    """The list or the dict that a record stands for, given a type such as `map(int64,tensor(float))`."""
+    if not isinstance(record, np.ndarray):
+        return record
+    element = re.findall(r"tensor\((\w+)\)", kind)[-1]
+    dtype = {"float": "float32", "double": "float64", "string": "object"}.get(element, element)
+    entries = {key: np.asarray(record[key], dtype) for key in record.dtype.names or ()}
+    if kind.startswith("seq"):
+        return list(entries.values())
+    return {key if kind.startswith("map(string") else int(key): each.item() for key, each in entries.items()}
+
+
 def _options(runtime: Runtime, settings: Settings) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
@@ -169,6 +191,7 @@ def _options(runtime: Runtime, settings: Settings) -> Any:
     if settings.profile_prefix:
         options.enable_profiling = True
         options.profile_file_prefix = str(settings.profile_prefix)
+    register_custom_ops(options)
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     return options
@@ -215,7 +238,7 @@ def _explain_load(error: Exception) -> str:
     if unknown := re.search(r"(\S+?)\(-?\d+\) is not a registered function/op|No Op registered for (\S+)", text):
         return (
             f"uses the operator {unknown[1] or unknown[2]}, which onnxruntime {RUNTIME_VERSION} does not know. "
-            "Export the model with standard operators in place of custom ones."
+            "Pass the library that has it with --custom-ops, or export the model with standard operators."
         )
     if re.search(r"Unsupported model IR version|official released onnx opset", text):
         return (

@@ -20,4 +20,9 @@ def spend_budget(
     ladder.climb_with_fitting(rungs, may_fit)
     met = [trial for trial in ladder.trials if trial.margin >= 0]
     best = min(met, key=lambda trial: trial.step.slowdown) if met else max(ladder.trials, key=lambda trial: trial.merit)
-    return best.built, Budget(percent, 100 * best.step.float_macs, [glob.escape(name) for name in best.step.choices])
+    return best.built, Budget(percent, 100 * best.step.float_macs, list(map(_pattern, best.step.choices)))
+
+
+def _pattern(name: str) -> str:
+    """A character that cannot be printed cannot be pasted either, so a wildcard stands for it."""
+    return "".join(each if each.isprintable() else "?" for each in glob.escape(name))

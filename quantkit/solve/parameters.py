@@ -9,12 +9,14 @@ import onnx_ir as ir
 
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.calibration.statistics import Statistics
+from quantkit.core.events import warn
 from quantkit.core.modes import Mode
 from quantkit.core.parallel import ordered_map
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
 from quantkit.graph.roles import is_gate
+from quantkit.graph.trained import trained_grid, trained_weights
 from quantkit.numerics.blocks import quantize_blocks
 from quantkit.numerics.formats import UINT16, TensorFormat
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight, fit_grid
@@ -25,6 +27,7 @@ from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import GridId, Plan
 from quantkit.plan.weight_formats import WeightFormat
 from quantkit.solve.compensate import compensated_weights
+from quantkit.solve.trained import kept_grid, kept_weights
 from quantkit.solve.windows import tap_coverage
 
 # Half of int32, which leaves the other half to the products that are added to the bias.
@@ -46,6 +49,11 @@ def solve_parameters(draft: Draft) -> Parameters:
     plan, statistics, method = draft.plan, draft.statistics, draft.method
     grids = {grid: _grid(grid[0], grid[1], plan, statistics, method) for grid in plan.grids()}
     parameters = Parameters(grids, compensated_weights(plan, draft.rows), {})
+    for value, form in plan.formats.items():
+        if kept := trained_weights(value) and kept_weights(form):
+            parameters.weights[value] = kept
+        elif trained_weights(value):
+            warn("Some trained weights cannot keep their scales in this format, and are rounded again.")
     users: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in plan.layers.values():
         for weight in (weight for weight in layer.weights if weight.value not in parameters.weights):
@@ -62,17 +70,24 @@ def solve_parameters(draft: Draft) -> Parameters:
 
 
 def _grid(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistics, method: RangeMethod) -> Grid:
+    floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
+    if trained := trained_grid(owner):
+        if kept := kept_grid(trained, form, (floor, ceiling)):
+            # An NPU would run the Clip of the codes on the CPU.
+            return replace(kept, ceiling=None) if plan.scheme.target.npu_ops else kept
+        warn(f"{plan.scheme.target.name} cannot hold the trained activations' scales, so it keeps only their ranges.")
     if plan.scheme.target.npu_ops and form.type is UINT16 and (fixed := _FIXED_GRIDS.get(op(owner.producer()))):
         return fixed
     if is_constant(owner):
         low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
+    elif trained:
+        low, high = trained.low * trained.scale, trained.high * trained.scale
     elif is_gate(owner):
         low, high = 0.0, 1.0
     else:
         low, high = choose_range(statistics[name_of(owner)], method, form.type.steps, form.symmetric)
         if owner.is_graph_input() and method.name == "auto":
             low, high = low * _TIE_BREAK, high * _TIE_BREAK
-    floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
     low, high = max(low, floor), min(high, ceiling)
     if low == high == 0:
         low, high = (0.0, min(1.0, ceiling)) if ceiling > 0 else (max(-1.0, floor), 0.0)

@@ -15,6 +15,7 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import is_constant
+from quantkit.graph.trained import trained_weights
 from quantkit.numerics.blocks import quantize_blocks
 from quantkit.numerics.compensated import Feedback, factor, regress, round_compensated
 from quantkit.numerics.grids import BlockWeight, QuantizedWeight
@@ -74,6 +75,7 @@ def _can_refit(layer: Layer, model: ir.Model, plan: Plan) -> bool:
         fitted
         and layer.node.graph is model.graph
         and not is_constant(layer.source)
+        and not trained_weights(layer.weight.value)
         and layer.weight.columns <= _WIDEST_LAYER
     )
 

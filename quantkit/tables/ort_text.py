@@ -11,7 +11,8 @@ def write(table: Table) -> bytes:
 
 
 def read(content: bytes) -> Table | None:
-    lines = [re.fullmatch(r"(.+) +([-+.\deE]+)", line.strip()) for line in decode(content).split("\n") if line.strip()]
+    # A name may begin or end with a space.
+    lines = [re.fullmatch(r"(.+) ([-+.\deE]+)", line.rstrip()) for line in decode(content).split("\n") if line.strip()]
     if not lines or not all(lines):
         return None
     return Table({line[1]: symmetric(float(line[2])) for line in lines if line})

@@ -22,8 +22,8 @@ def write(table: Table) -> bytes:
 
 
 def read(content: bytes) -> Table | None:
-    header, *lines = [line.strip() for line in decode(content).split("\n") if line.strip()] or [""]
-    if not header.startswith("TRT-"):
+    header, *lines = [line.rstrip() for line in decode(content).split("\n") if line.strip()] or [""]
+    if not header.lstrip().startswith("TRT-"):
         return None
     ranges = {}
     for line in lines:

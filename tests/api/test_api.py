@@ -11,7 +11,7 @@ import pytest
 from conftest import Reader
 
 import quantkit
-from quantkit.cli.main import program
+from quantkit.cli.program import program
 
 
 def test_there_is_a_typed_function_for_each_command():

@@ -9,7 +9,7 @@ The suite is a TOML file with a table for each model; its paths are relative to 
     preset = "imagenet"   # for images
     limit = 128           # optional, and so is eval_limit
     transformer = false   # whether the peers get their settings for transformers
-    detector = false      # whether ONNX Runtime is told to leave the head in float
+    detector = false      # whether the peers are told to leave the head in float
 """
 
 import argparse
@@ -89,6 +89,8 @@ def with_nncf(entry, output):
         "model_type": nncf.ModelType.TRANSFORMER if entry.get("transformer") else None,
         "advanced_parameters": nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE),
     }
+    if entry.get("detector"):
+        settings["ignored_scope"] = nncf.IgnoredScope(names=head_of(model), validate=False)
     dataset = nncf.Dataset(samples, lambda sample: sample.load())
     onnx.save(nncf.quantize(model, dataset, subset_size=len(samples), **settings), output)
 

@@ -13,7 +13,7 @@ import oracles
 import pytest
 
 import quantkit
-from quantkit.cli.main import program
+from quantkit.cli.program import program
 
 STATIC = "quantize-static model.onnx --data samples.npy -o q.onnx"
 EVERY_COMMAND = [

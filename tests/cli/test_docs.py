@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from reference import reference
 
-from quantkit.cli.main import program
+from quantkit.cli.program import program
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,0 +1,93 @@
+"""Arithmetic that 8 bits cannot carry: what feeds a logarithm, a root or a division.
+
+Those make much of the smallest values, which a grid rounds to nothing. An audio front end is the usual case.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    input_of,
+    is_constant,
+    is_float,
+    only_moves_values,
+    op,
+    optional_input,
+    scalar_of,
+    size_along,
+)
+from quantkit.graph.operators import Family
+
+# A floor this high keeps a value away from where its logarithm is steep.
+_SAFE_FLOOR = 0.1
+# A sum of more terms than this, as in a norm, is not small for being rounded.
+_FEW_TERMS = 4
+_ARITHMETIC = (
+    "Abs",
+    "Add",
+    "Cast",
+    "Clip",
+    "Concat",
+    "Div",
+    "Gather",
+    "Max",
+    "Mul",
+    "Neg",
+    "Pow",
+    "Relu",
+    "Sqrt",
+    "Sub",
+)
+_SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL2")
+
+
+def fragile_nodes(model: ir.Model) -> set[ir.Node]:
+    """The layers that feed such a node, and the nodes on the way. Behind a filter bank, the way goes on."""
+    layers, steep = (
+        find_layers(model),
+        {node: value for node in model.graph.all_nodes() if (value := _steep_input(node))},
+    )
+    seen, found = set[ir.Node](), set[ir.Node]()
+    pending = list(steep.values())
+    while pending:
+        node = pending.pop().producer()
+        if node is None or node in seen:
+            continue
+        if (layer := layers.get(node)) and layer.family is not Family.TABLE:
+            seen.add(node)
+            found.add(node)
+            pending += [layer.source] if _is_filter_bank(layer) else []
+        elif _keeps_small_values(node):
+            seen.add(node)
+            pending += [
+                value
+                for value in node.inputs
+                if value is not None and not is_constant(value) and (value.dtype is None or is_float(value))
+            ]
+    for node in model.graph.all_nodes():
+        if (node in seen or node in steep) and any(value and value.producer() in found for value in node.inputs):
+            found.add(node)
+    return found
+
+
+def _steep_input(node: ir.Node) -> ir.Value | None:
+    if op(node) in ("Log", "Sqrt", "Reciprocal") or (op(node) == "Pow" and (scalar_of(node.inputs[1]) or 1) < 1):
+        return node.inputs[0]
+    return node.inputs[1] if op(node) == "Div" and not is_constant(node.inputs[1]) else None
+
+
+def _is_filter_bank(layer: Layer) -> bool:
+    return layer.is_linear and not layer.bias().any() and bool(array_of(layer.weight.value).min() >= 0)
+
+
+def _keeps_small_values(node: ir.Node) -> bool:
+    if op(node) in _SUMS:
+        source, axes = input_of(node), optional_input(node, 1)
+        listed = array_of(axes).tolist() if axes is not None and is_constant(axes) else attribute(node, "axes")
+        return bool(listed) and math.prod(size_along(source, axis) or math.inf for axis in listed) <= _FEW_TERMS
+    floors = [scalar_of(value) or 0 for value in node.inputs[:2]] if op(node) in ("Add", "Max", "Clip") else []
+    return (op(node) in _ARITHMETIC or only_moves_values(node)) and max(floors, default=0) < _SAFE_FLOOR
