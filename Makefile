@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
-.PHONY: demo test lint docs test-oldest test-consumers benchmark
+.PHONY: demo test lint docs test-oldest test-consumers test-arm benchmark benchmark-devices benchmark-language
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
@@ -22,18 +22,30 @@ docs: .venv/ready
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(PYTEST_FLAGS)
 
-test-consumers: .venv-consumers/ready .venv-provider/ready
+test-consumers: .venv-consumers/ready .venv-provider/ready .venv-plugins/ready
 	.venv-consumers/bin/pytest -m consumers tests/runtime/test_consumers.py
 	.venv-provider/bin/pytest -m consumers tests/runtime/test_provider.py
+	.venv-plugins/bin/pytest -m consumers tests/runtime/test_plugins.py
+
+# Needs qemu-user and micromamba on x86 Linux.
+test-arm:
+	tests/arm.sh $(CURDIR)/.venv-arm
 
 benchmark: .venv-peers/ready
 	.venv-peers/bin/python tests/benchmarks/peers.py $(SUITE) $(BENCHMARK_FLAGS)
+
+benchmark-devices: .venv-peers/ready
+	.venv-peers/bin/python tests/benchmarks/devices.py $(SUITE) $(TARGET)
+
+benchmark-language: .venv-peers/ready
+	.venv-peers/bin/python tests/benchmarks/language.py $(SUITE)
 
 .venv/ready: PACKAGES = -e '.[dev]'
 .venv-demo/ready: PACKAGES = -e '.[demo]'
 .venv-oldest/ready: PACKAGES = -e '.[dev]' onnxruntime==1.24.1 'tokenizers<1'
 .venv-consumers/ready: PACKAGES = -e '.[dev]' openvino apache-tvm
-.venv-peers/ready: PACKAGES = -e . nncf
+.venv-peers/ready: PACKAGES = -e '.[text,audio]' nncf openvino
+.venv-plugins/ready: PACKAGES = -e '.[dev]' onnxruntime-qnn onnxruntime-extensions
 .venv-provider/ready: PACKAGES = -e '.[dev]'
 .venv-provider/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q onnxruntime-openvino
 

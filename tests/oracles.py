@@ -13,6 +13,9 @@ def session(model, simulated=False, **config):
     options.log_severity_level, options.intra_op_num_threads = 3, 1
     for key, value in (config | ({"disable_quant_qdq": "1"} if simulated else {})).items():
         options.add_session_config_entry(f"session.{key}", value)
+    if simulated:
+        # This rewrite takes every fp8 grid for one without negative numbers.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "ReluQuantRewrite")
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 

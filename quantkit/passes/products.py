@@ -35,6 +35,8 @@ def weights_to_the_right(draft: Draft) -> Changes:
         weights = [slot for slot, value in enumerate(node.inputs[:2]) if _is_matrix(value)]
         if len(weights) != 1 or is_constant(node.inputs[1 - weights[0]] if len(node.inputs) > 1 else node.inputs[0]):
             continue
+        if _meets_a_vector(node.outputs[0]):
+            continue
         if op(node) == "Einsum" and len(node.inputs) == 2:
             changes.places += _write_as_matmul(editor, node, attribute(node, "equation"), weights[0])
         elif op(node) == "MatMul" and weights == [0] and len(dims(input_of(node))) == 2:
@@ -51,6 +53,13 @@ def weights_to_the_right(draft: Draft) -> Changes:
 def _is_matrix(value: ir.Value | None) -> bool:
     is_weight = value is not None and is_constant(value) and value.dtype == ir.DataType.FLOAT
     return value is not None and is_weight and len(dims(value)) > 1 and math.prod(dims(value)) >= _SMALLEST_MATRIX
+
+
+def _meets_a_vector(value: ir.Value) -> bool:
+    """The runtime fuses a Transpose into a MatMul behind it, and computes that wrongly if it multiplies by a vector."""
+    return any(
+        op(reader) == "MatMul" and 1 in map(rank_of, filter(None, reader.inputs)) for reader in value.consumers()
+    )
 
 
 def _write_gemm(editor: Editor, node: ir.Node) -> None:

@@ -143,12 +143,12 @@ def concluded(verdict: Verdict, parts: Sequence[Built], scheme: Scheme, options:
 
 
 def _remedy(verdict: Verdict, scheme: Scheme, options: StaticOptions) -> str:
-    if scheme.weight_type == "int4":
-        return "Try --data to guide the rounding, a smaller --block-size, or --weight-type int8"
-    if verdict.check.task == "generate":
-        return "Try --data with more text like that of real use, or --exclude"
     if options.get("search"):
         return "That is the closest that the search came. Try a looser gate, or more samples"
+    if scheme.weight_type == "int4":
+        return "Try --data to guide the rounding, a smaller --block-size, --search, or --weight-type int8"
+    if verdict.check.task == "generate":
+        return "Try --data with more text like that of real use, or --search"
     if not scheme.is_static:
         return "Try quantize-static, or --exclude"
     if "max_float" in options:

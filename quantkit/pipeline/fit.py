@@ -1,36 +1,41 @@
 """Measuring one part of a model on its samples, and building it with the effort that was asked for."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 
 from quantkit.calibration.collect import collect
 from quantkit.calibration.rows import collect_rows
 from quantkit.core.errors import UsageError
 from quantkit.core.options import StaticOptions
-from quantkit.data.dataset import Dataset
+from quantkit.data.dataset import Dataset, feeds
 from quantkit.engine.build import Built, as_measured, build
 from quantkit.engine.job import Job
 from quantkit.engine.sensitive import sensitive_layers
+from quantkit.folders.bundle import Bundle
 from quantkit.graph.trained import is_trained
 from quantkit.judge.judge import Judge
 from quantkit.passes.draft import Draft
+from quantkit.pipeline.generative import assemble
 from quantkit.pipeline.ranges import Ranges
 from quantkit.plan.plan import Plan
 from quantkit.results.models import Fitting
 from quantkit.search.budget import spend_budget
 from quantkit.search.effort import build_with_high_effort
 from quantkit.search.fastest import search_fastest
-from quantkit.search.ladder import fitting_set
+from quantkit.search.ladder import RANKING_SAMPLES, fitting_set
 from quantkit.search.plan_file import read_plan
 from quantkit.search.repair import repair
+from quantkit.search.subject import Part, Subject
 
 
 def measure(job: Job, plan: Plan, ranges: Ranges, data: Dataset | None, generates: bool) -> tuple[Job, Draft]:
     """The job comes back changed if what was measured assigns some layers another precision."""
     statistics, label = ranges.statistics or {}, job.source.label
-    if data is not None and plan.measured():
+    # An encoder that has seen only noise is not smoothed on it.
+    if data is not None and plan.measured() and (data.real or not generates or plan.integer_layers()):
         statistics = collect(job.base, plan.measured(), data.samples, job.runtime, label)
     plan = as_measured(job, plan, statistics)
     draft = Draft(job.base, plan, statistics, ranges.method)
@@ -44,27 +49,47 @@ def measure(job: Job, plan: Plan, ranges: Ranges, data: Dataset | None, generate
     return job, draft
 
 
+def search(
+    bundle: Bundle,
+    drafts: Mapping[str, tuple[Job, Draft]],
+    data: Mapping[str, Dataset],
+    judge: Judge,
+    fitting: Fitting,
+    options: StaticOptions,
+) -> tuple[dict[str, Job], dict[str, Built], Fitting]:
+    """--search and --max-float, which judge all the parts together."""
+    if bundle.chains:
+        # A decoder's first two samples are a whole text and a step through its cache.
+        samples = {name: each.samples[:RANKING_SAMPLES] for name, each in data.items()}
+        real = None
+    else:
+        own = next(iter(data.values()), None)
+        real, fitting = own if own and own.real else None, _with_samples(fitting, own)
+        samples = dict.fromkeys(drafts, (real or judge.dataset).spread(RANKING_SAMPLES).samples)
+    parts = {
+        name: Part(job, draft, [feed for _, feed in feeds(samples[name])]) for name, (job, draft) in drafts.items()
+    }
+    subject = Subject(parts, partial(assemble, bundle), real, bool(bundle.chains))
+    if "max_float" in options:
+        works_harder = options.get("effort") == "high" and real is not None
+        built, budget = spend_budget(subject, judge, options["max_float"], works_harder)
+        jobs, fitting = subject.jobs({}), replace(fitting, budget=budget, effort="high" if works_harder else "default")
+    else:
+        best, seen = search_fastest(subject, judge)
+        jobs, built = subject.jobs(best.step.choices), best.built
+        fitting = replace(fitting, search=seen, rounding="fitted" if best.is_fitted else "default")
+    return jobs, dict(built), reduce(_with_steps, built.values(), fitting)
+
+
 def fit(
-    job: Job, draft: Draft, data: Dataset | None, judge: Judge, fitting: Fitting, options: StaticOptions
+    part: str, job: Job, draft: Draft, data: Dataset | None, judge: Judge, fitting: Fitting, options: StaticOptions
 ) -> tuple[Job, Built, Fitting]:
     """`data` is what the part may be fitted on again. The job comes back with the assignment that was built."""
-    if data is not None:
-        fitting = replace(fitting, samples=data.count, skipped_images=len(data.skipped))
+    fitting = _with_samples(fitting, data)
     real, is_static = data if data and data.real else None, job.scheme.is_static
     works_harder = options.get("effort") == "high" and real is not None
-    if "max_float" in options:
-        built, budget = spend_budget(job, draft, data, judge, options["max_float"], works_harder)
-        return (
-            job,
-            built,
-            _with_steps(replace(fitting, budget=budget, effort="high" if works_harder else "default"), built),
-        )
-    if options.get("search"):
-        best, seen = search_fastest(job, draft, data, judge)
-        fitting = replace(fitting, search=seen, rounding="fitted" if best.is_fitted else "default")
-        return job.reassigned(best.step.choices), best.built, _with_steps(fitting, best.built)
     if "plan" in options:
-        choices, rounding = read_plan(Path(options["plan"]), job)
+        choices, rounding = read_plan(Path(options["plan"]), part, job)
         if rounding != "default" and real is None:
             raise UsageError(
                 f"{options['plan']}: its weights are fitted on real samples. Pass the --data that made it."
@@ -90,6 +115,10 @@ def fit(
         built, contest = build_with_high_effort(job, draft, built, real, judge)
         fitting = replace(fitting, high_effort=contest, effort="high", rounding="high")
     return job, built, _with_steps(fitting, built)
+
+
+def _with_samples(fitting: Fitting, data: Dataset | None) -> Fitting:
+    return fitting if data is None else replace(fitting, samples=data.count, skipped_images=len(data.skipped))
 
 
 def _with_steps(fitting: Fitting, built: Built) -> Fitting:

@@ -87,7 +87,7 @@ def generative_samples(
         and (encoder := bundle.chains[0].encoder)
         and not any(spec.name == _IDS.name for spec in facts.specs)
     ):
-        del parts[encoder]  # it has seen only noise
+        parts[encoder] = replace(parts[encoder], real=False)  # it has seen only noise
         warn(
             "With no --data, the decoder is checked on what the encoder makes of noise. "
             "Pass real samples for a figure that counts."

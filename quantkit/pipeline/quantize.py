@@ -12,7 +12,7 @@ from quantkit.core.declaration import flag_of
 from quantkit.core.errors import UsageError
 from quantkit.core.options import StaticOptions, StrPath
 from quantkit.data.dataset import Dataset
-from quantkit.engine.build import as_measured
+from quantkit.engine.build import Built, as_measured
 from quantkit.engine.job import Job, open_job
 from quantkit.folders.bundle import Bundle, open_bundle
 from quantkit.folders.output import save_folder, writable_folder
@@ -22,7 +22,7 @@ from quantkit.judge.gates import is_gated
 from quantkit.judge.judge import Judge, needs_real_samples
 from quantkit.passes.trained import has_trained_scales
 from quantkit.pipeline.examine import check_against_target, examine
-from quantkit.pipeline.fit import fit, measure
+from quantkit.pipeline.fit import fit, measure, search
 from quantkit.pipeline.generative import generates, generative_samples
 from quantkit.pipeline.inputs import require_data, runtime_of, static_shapes
 from quantkit.pipeline.made import Made
@@ -58,7 +58,7 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
             name: replace(job, assignment=with_run_time_scales(job.base, job.assignment)) for name, job in jobs.items()
         }
     if dry_run and "plan" in options:
-        jobs = {name: job.reassigned(read_plan(Path(options["plan"]), job)[0]) for name, job in jobs.items()}
+        jobs = {name: job.reassigned(read_plan(Path(options["plan"]), name, job)[0]) for name, job in jobs.items()}
     plans = {name: job.plan() for name, job in jobs.items()}
     ranges = open_ranges(next(iter(jobs.values())), next(iter(plans.values())), options)
     if dry_run:
@@ -69,20 +69,20 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
         )
 
     data, fitting, judge = _samples(bundle, jobs, ranges, options)
-    fitting, built = replace(fitting, method=ranges.method_name if scheme.is_static else None), {}
-    for name, job in jobs.items():
-        job, draft = measure(job, plans.pop(name), ranges, data.get(name), bool(bundle.chains))
-        jobs[name], built[name], fitting = fit(
-            job, draft, None if bundle.chains else data.get(name), judge, fitting, options
-        )
-        stamp(
-            built[name].model,
-            scheme,
-            selection,
-            ranges.recipe or (data[name].recipe if name in data else None),
-            fitting,
-            ranges.method,
-        )
+    fitting, built = replace(fitting, method=ranges.method_name if scheme.is_static else None), dict[str, Built]()
+    # One at a time, unless a search needs them all.
+    drafts = (
+        (name, measure(job, plans.pop(name), ranges, data.get(name), bool(bundle.chains))) for name, job in jobs.items()
+    )
+    if options.get("search") or "max_float" in options:
+        jobs, built, fitting = search(bundle, dict(drafts), data, judge, fitting, options)
+    else:
+        for name, (job, draft) in drafts:
+            again = None if bundle.chains else data.get(name)
+            jobs[name], built[name], fitting = fit(name, job, draft, again, judge, fitting, options)
+    for name, each in built.items():
+        recipe = ranges.recipe or (data[name].recipe if name in data else None)
+        stamp(each.model, scheme, selection, recipe, fitting, ranges.method)
 
     verdict, comparison = examine(bundle, built, scheme, runtime, judge, options)
     kernels = check_against_target([(jobs[name], built[name]) for name in jobs])
@@ -96,7 +96,7 @@ def quantize(model: ModelSource, output: StrPath | None, scheme: Scheme, options
     if verdict.failures:
         return Made(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
     if plan_path:
-        write_plan(plan_path, next(iter(jobs.values())), fitting.rounding)
+        write_plan(plan_path, jobs, fitting.rounding)
     if destination:
         result = replace(result, bytes=Sides(bundle.size, _save(bundle, models, destination)))
     return Made(result, next(iter(models.values())) if len(models) == 1 else None)
@@ -127,12 +127,12 @@ def _check_usage(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> None
         )
     if options.get("search") and not is_gated(options):
         raise UsageError("--search looks for the fastest model that meets a gate. Add --min-sqnr or another gate.")
+    if "max_float" in options and not is_gated(options):
+        raise UsageError("--max-float spends its allowance to meet a gate. Add --min-sqnr or another gate.")
     if bundle.chains:
-        if refused := next(
-            (key for key in ("calibration", "max_float", "search", "plan", "save_plan") if options.get(key)), None
-        ):
+        if "calibration" in options:
             raise UsageError(
-                f"{flag_of(refused)} is not available for a model that generates text. Pass --data, or no samples."
+                "--calibration is not available for a model that generates text. Pass --data, or no samples."
             )
         if scheme.target.static_shapes:
             raise UsageError(
@@ -146,8 +146,6 @@ def _check_usage(scheme: Scheme, bundle: Bundle, options: StaticOptions) -> None
         raise UsageError(
             "--effort high reads real samples again. Pass --data or --reader, in place of --calibration or --random."
         )
-    if "max_float" in options and not is_gated(options):
-        raise UsageError("--max-float spends its allowance to meet a gate. Add --min-sqnr or another gate.")
     if needs_real_samples(options) and not options.keys() & {"data", "reader", "eval_data", "eval_reader"}:
         raise UsageError("Gates and labels need real samples to measure on. Pass --eval-data PATH, or --data PATH.")
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -15,12 +16,18 @@ from quantkit.runtime.handover import hand_over
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Session, Settings
 
+# The CPU provider drops a Relu before any QuantizeLinear to fp8, as if fp8 had no negative numbers.
+_KEEPS_RELU = {"optimization.disable_specified_optimizers": "ReluQuantRewrite"}
+
 
 def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Session:
     is_whole = settings is None or settings.optimize == "all"
     if runtime.name == "qnn" and not (is_whole and any(node.op_type == "QuantizeLinear" for node in model.graph)):
         note("The float model runs on the CPU, and only the quantized one on the NPU.")
         runtime = Runtime(threads=runtime.threads)
+    if any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in model.graph.initializers.values()):
+        settings = settings or Settings()
+        settings = replace(settings, config={**settings.config, **_KEEPS_RELU})
     return Session(hand_over(model), runtime, label, settings)
 
 

@@ -1,21 +1,18 @@
 """--max-float: the first model on the way to float that meets the gates, within a share of the model's work."""
 
 import glob
+from collections.abc import Mapping
 
-from quantkit.data.dataset import Dataset
 from quantkit.engine.build import Built
-from quantkit.engine.job import Job
 from quantkit.judge.judge import Judge
-from quantkit.passes.draft import Draft
 from quantkit.plan.precision import Reason
 from quantkit.results.models import Budget
 from quantkit.search.ladder import Ladder
+from quantkit.search.subject import Subject
 
 
-def spend_budget(
-    job: Job, draft: Draft, data: Dataset | None, judge: Judge, percent: float, may_fit: bool
-) -> tuple[Built, Budget]:
-    ladder = Ladder(job, draft, data, judge, times=False)
+def spend_budget(subject: Subject, judge: Judge, percent: float, may_fit: bool) -> tuple[Mapping[str, Built], Budget]:
+    ladder = Ladder(subject, judge, times=False)
     rungs = ladder.rungs(Reason.BUDGET, plain_float=True, may_fit=may_fit, most_macs=percent / 100)
     ladder.climb_with_fitting(rungs, may_fit)
     met = [trial for trial in ladder.trials if trial.margin >= 0]

@@ -58,6 +58,7 @@ class Cures:
         # Judged before the rewrites, which may have made a matrix product of a convolution.
         self._read_tokens = {name_of(node) for node, layer in find_layers(job.base).items() if layer.reads_tokens}
         self._macs = count_macs(plan.model, feed, job.source.label)
+        self.all_macs = sum(self._macs.values()) or 1
         nodes = [node for node in plan.placements if node in plan.grid_inputs or node in plan.layers]
         ends = {node: (input_of(node), next(value for value in node.outputs if value.name)) for node in nodes}
         watched = list(dict.fromkeys(value for pair in ends.values() for value in pair if not is_constant(value)))
@@ -81,8 +82,12 @@ class Cures:
         most_slowdown: float = math.inf,
         most_macs: float = 1.0,
         only: Mode | None = None,
+        ends_in_float: bool = False,
     ) -> list[Rung]:
-        """Each step adds the cure that removes the most error for what it adds to the cost."""
+        """Each step adds the cure that removes the most error for what it adds to the cost.
+
+        With `ends_in_float`, what the cheap cures touched goes on to float once they are used up.
+        """
         cures = {
             switch: cure
             for switch in damage
@@ -90,9 +95,11 @@ class Cures:
             and (cure := self._cure(switch))
             and all(only in (None, choice.precision.mode) for choice in cure.values())
         }
+        in_float = Choice(IN_FLOAT, self._reason)
+        later = {switch: dict.fromkeys(cure, in_float) for switch, cure in cures.items() if ends_in_float}
         chosen, steps, total = dict[str, Choice](), list[Rung](), sum(damage.values()) or 1.0
         slowdown = removed = float_macs = 0.0
-        all_macs, all_weights = sum(self._macs.values()) or 1, sum(self._weights.values()) or 1
+        all_weights = sum(self._weights.values()) or 1
 
         def added(switch: Switch) -> dict[str, Choice]:
             return {name: choice for name, choice in cures[switch].items() if _rank(choice) > _rank(chosen.get(name))}
@@ -110,12 +117,14 @@ class Cures:
             )
             return damage[switch] / (max(extra_time(more), 0) + _SIZE_FOR_TIME * growth / all_weights + 1e-4)
 
-        while cures:
+        while cures or later:
+            if not cures:
+                cures, later = later, {}
             # Ranking again for each cure would be quadratic, so a few of the best are taken at a time.
             for switch in sorted(cures, key=worth, reverse=True)[: 1 + len(damage) // 200]:
                 more = added(switch)
                 del cures[switch]
-                macs = sum(self._macs.get(name, 0) for name in more if name not in chosen) / all_macs
+                macs = sum(self._macs.get(name, 0) for name in more if name not in chosen) / self.all_macs
                 if slowdown + extra_time(more) > most_slowdown or float_macs + macs > most_macs + 1e-9:
                     continue
                 if all(
@@ -125,7 +134,7 @@ class Cures:
                     continue  # that would be no quantized model
                 slowdown, removed, float_macs = (
                     slowdown + extra_time(more),
-                    removed + damage[switch] / total,
+                    min(removed + damage[switch] / total, 1.0),
                     float_macs + macs,
                 )
                 chosen |= more

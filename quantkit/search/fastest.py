@@ -1,23 +1,22 @@
 """--search: of the models that meet the gates, the one that ran fastest."""
 
 from quantkit.core.events import note
-from quantkit.data.dataset import Dataset
-from quantkit.engine.job import Job
 from quantkit.judge.judge import Judge
 from quantkit.judge.runners import is_simulated
-from quantkit.passes.draft import Draft
 from quantkit.plan.precision import Reason
 from quantkit.results.models import TradeOff
 from quantkit.search.ladder import SAME_SPEED, Ladder, Trial
+from quantkit.search.subject import Subject
 
 
-def search_fastest(job: Job, draft: Draft, data: Dataset | None, judge: Judge) -> tuple[Trial, list[TradeOff]]:
+def search_fastest(subject: Subject, judge: Judge) -> tuple[Trial, list[TradeOff]]:
     """If no model meets the gates, the one that came closest."""
+    job = subject.job
     times = not is_simulated(job.scheme.target, job.runtime)
     if not times:
         note(f"{job.scheme.target.name} does not run here, so the search goes by an estimate of time.")
-    ladder = Ladder(job, draft, data, judge, times)
-    may_fit = job.scheme.is_static and bool(data and data.real)
+    ladder = Ladder(subject, judge, times)
+    may_fit = job.scheme.is_static and subject.data is not None
     ladder.climb_with_fitting(ladder.rungs(Reason.PLAN, plain_float=False, may_fit=may_fit), may_fit)
     if met := [trial for trial in ladder.trials if trial.margin >= 0]:
         fastest = max(trial.speedup or 0 for trial in met)

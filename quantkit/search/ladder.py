@@ -1,31 +1,31 @@
 """Climbing from the default towards float, to the first model that meets the gates."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import listening, note
 from quantkit.core.options import JudgeOptions
 from quantkit.core.wording import counted
-from quantkit.data.dataset import Dataset, feeds
-from quantkit.engine.build import Built, build, solve
-from quantkit.engine.job import Job
+from quantkit.data.dataset import Dataset
+from quantkit.engine.build import Built, Solved, solve
 from quantkit.judge.gates import is_gated, margin
 from quantkit.judge.judge import SEARCH_MEMORY, Judge
-from quantkit.judge.runners import open_quantized
 from quantkit.judge.speed import speed_against_float
 from quantkit.measure.fidelity import decibels
-from quantkit.passes.draft import Draft
 from quantkit.plan.precision import Reason
 from quantkit.results.verdict import Check
 from quantkit.runtime.providers import CPU
 from quantkit.search.cures import Cures, Rung
-from quantkit.search.switchboard import Switchboard, damage_by_switch
+from quantkit.search.subject import Part, Subject
+from quantkit.search.switchboard import Switch, Switchboard, damage_by_switch
 from quantkit.search.timing import node_times, slower_in_integers
 
-_RANKING_SAMPLES, _FIRST_GROUPS, _MOST_RUNS = 2, 32, 128
+RANKING_SAMPLES, _FIRST_GROUPS, _MOST_RUNS = 2, 32, 128
+_MOST_SWITCHED_WEIGHTS = 1 << 28
 _MOST_RUNGS = 32
 # Timings closer than this are noise, and the model with the fewest changes wins.
 SAME_SPEED = 0.95
@@ -41,7 +41,7 @@ _LEFT_BY_FITTING, _REPEATED_GAIN = 0.3, 0.9
 class Trial:
     step: Rung
     is_fitted: bool
-    built: Built
+    built: Mapping[str, Built]
     # On the held-out samples.
     check: Check
     # The least margin over the gates, which is negative where one is missed: on the held-out samples, and on all.
@@ -58,9 +58,8 @@ class Trial:
 class Ladder:
     """Cures are ranked on samples that were fitted on, and each rung is judged on the held-out ones."""
 
-    def __init__(self, job: Job, draft: Draft, data: Dataset | None, judge: Judge, times: bool) -> None:
-        self._job, self._draft, self._times, self._judges = job, draft, times, [judge]
-        self._real = real = data if data and data.real else None
+    def __init__(self, subject: Subject, judge: Judge, times: bool) -> None:
+        self._subject, self._times, self._judges, real = subject, times, [judge], subject.data
         judge.reference.memory = SEARCH_MEMORY
         unlabelled = cast(
             JudgeOptions, {key: each for key, each in judge.options.items() if key not in ("max_drop", "metric")}
@@ -71,39 +70,38 @@ class Ladder:
 
     def rungs(self, reason: Reason, plain_float: bool, may_fit: bool, most_macs: float = 1.0) -> list[Rung]:
         """The default comes first. Where the search times, it also tries float for what is slower on integers."""
-        job, solved = self._job, solve(self._job, self._draft)
-        some = [feed for _, feed in feeds((self._real or self._judges[0].dataset).spread(_RANKING_SAMPLES).samples)]
-        board = Switchboard(solved.plan, solved.parameters, some, job.runtime)
-        damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 0.002) if board.switches else {}
-        if may_fit:
-            damage = {key: error * _LEFT_BY_FITTING ** isinstance(key, ir.Node) for key, error in damage.items()}
-        start, times = Rung({}, 0, 0, 0), None
+        start, climbs, weights = Rung({}, 0, 0, 0), list[list[Rung]](), list[int]()
         default = self.attempt(start)
-        if self._times and job.runtime.provider == CPU:
-            times = node_times(job, solved.plan, default.built, some[0])
-            if (slower := slower_in_integers(solved.plan, times)) and default.speedup:
-                trial = self.attempt(Rung(slower, 0, -1e-6, 0))
-                start = trial.step if SAME_SPEED * (trial.speedup or 0) > default.speedup else start
-        steps = Cures(job, solved.plan, some[0], reason, plain_float, times).steps(damage, most_macs=most_macs)
-        steps = [replace(step, choices={**start.choices, **step.choices}) for step in steps]
-        # The first cures do the most, so the rungs lie closest there.
-        kept = (
-            sorted({round(len(steps) ** (index / _MOST_RUNGS)) for index in range(_MOST_RUNGS + 1)} - {0})
-            if steps
-            else []
+        for name, part in self._subject.parts.items():
+            job, solved, times = part.job, solve(part.job, part.draft), None
+            damage = self._damage(part, solved, may_fit)
+            # A decoder's time is mostly that of single tokens, which a profile of one feed does not show.
+            if self._times and job.runtime.provider == CPU and not self._subject.generates:
+                times = node_times(job, solved.plan, default.built[name], part.feeds[0])
+                if (slower := slower_in_integers(solved.plan, times)) and default.speedup:
+                    trial = self.attempt(Rung(slower, 0, -1e-6, 0))
+                    start = trial.step if SAME_SPEED * (trial.speedup or 0) > default.speedup else start
+            cures = Cures(job, solved.plan, part.feeds[0], reason, plain_float, times)
+            climbs.append(cures.steps(damage, most_macs=most_macs, ends_in_float=not job.scheme.target.npu_ops))
+            weights.append(cures.all_macs)
+        return [start, *_side_by_side(start, climbs, weights)]
+
+    def _damage(self, part: Part, solved: Solved, may_fit: bool) -> dict[Switch, float]:
+        # A decoder's other outputs are its cache, which counts only through later logits.
+        outputs = 1 if self._subject.generates else None
+        board = Switchboard(
+            solved.plan, solved.parameters, part.feeds, part.job.runtime, _MOST_SWITCHED_WEIGHTS, outputs
         )
-        return [start, *(steps[number - 1] for number in kept)]
+        damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 0.002) if board.switches else {}
+        return {
+            key: error * _LEFT_BY_FITTING ** (may_fit and isinstance(key, ir.Node)) for key, error in damage.items()
+        }
 
     def attempt(self, step: Rung, fitted: bool = False) -> Trial:
         if known := next((each for each in self.trials if each.step is step and each.is_fitted == fitted), None):
             return known
-        job, margins, checks = self._job, list[float](), []
-        built = build(
-            job.reassigned(step.choices) if step.choices else job,
-            self._draft,
-            fitting_set(self._real) if fitted else None,
-        )
-        runner = open_quantized(built.model, job.scheme.target, job.runtime)
+        built = self._subject.build(step.choices, fitting_set(self._subject.data) if fitted else None)
+        runner, margins, checks = self._subject.runner(built), list[float](), []
         for judge in self._judges:
             with listening():
                 verdict = judge.verdict(runner)
@@ -148,6 +146,21 @@ class Ladder:
             if self.attempt(rungs[self.climb(rungs, -gain)], fitted=True).margin >= 0:
                 return
         self.climb(rungs)
+
+
+def _side_by_side(start: Rung, climbs: Sequence[Sequence[Rung]], weights: Sequence[int]) -> list[Rung]:
+    """The parts climb together. The first cures do the most, so the rungs lie closest there."""
+    heights = {
+        tuple(round(len(steps) ** (index / _MOST_RUNGS)) if steps else 0 for steps in climbs)
+        for index in range(_MOST_RUNGS + 1)
+    }
+    rungs = []
+    for height in sorted(filter(any, heights)):
+        steps = [steps[number - 1] if number else start for steps, number in zip(climbs, height, strict=True)]
+        choices = {name: choice for step in (start, *steps) for name, choice in step.choices.items()}
+        shares = np.average([(step.removed, step.slowdown, step.float_macs) for step in steps], 0, weights)
+        rungs.append(Rung(choices, *shares.tolist()))
+    return rungs
 
 
 def fitting_set(data: Dataset | None) -> Dataset | None:

@@ -1,6 +1,7 @@
 """A saved plan: each layer's precision, as JSON that a person can edit. docs/formats.md describes it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import cast, get_args
@@ -32,7 +33,14 @@ def _words(scheme: Scheme) -> dict[str, Precision]:
     return words
 
 
-def write_plan(path: Path, job: Job, rounding: Rounding) -> None:
+def write_plan(path: Path, jobs: Mapping[str, Job], rounding: Rounding) -> None:
+    scheme, entries = next(iter(jobs.values())).scheme, {name: _entry(job) for name, job in jobs.items()}
+    head = {"format": _FORMAT, "version": _VERSION, "target": scheme.target.name, "form": scheme.kind}
+    body = {"parts": entries} if len(entries) > 1 else next(iter(entries.values()))
+    write_bytes(path, f"{json.dumps({**head, 'rounding': rounding, **body}, indent=2)}\n".encode())
+
+
+def _entry(job: Job) -> dict[str, object]:
     layers, words = find_layers(job.base), _words(job.scheme)
     nodes = {
         name_of(node): next(word for word, each in words.items() if each == job.assignment.of(node).precision)
@@ -40,22 +48,21 @@ def write_plan(path: Path, job: Job, rounding: Rounding) -> None:
         if (node in layers or name_of(node) in job.assignment.choices)
         and job.assignment.of(node).reason is not Reason.ATTENTION
     }
-    head = {"format": _FORMAT, "version": _VERSION, "fingerprint": fingerprint(job.source.model)}
-    content = head | {"target": job.scheme.target.name, "form": job.scheme.kind, "rounding": rounding, "nodes": nodes}
-    write_bytes(path, f"{json.dumps(content, indent=2)}\n".encode())
+    return {"fingerprint": fingerprint(job.source.model), "nodes": nodes}
 
 
-def read_plan(path: Path, job: Job) -> tuple[dict[str, Choice], Rounding]:
+def read_plan(path: Path, part: str, job: Job) -> tuple[dict[str, Choice], Rounding]:
     """The choices in which it differs from what the flags assign."""
     content, words = read_json(path), _words(job.scheme)
-    if not isinstance(content, dict) or content.get("format") != _FORMAT or not isinstance(content.get("nodes"), dict):
+    if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise QuantkitError(f"{path}: is not a plan. Make one with --save-plan.")
     if content.get("version") != _VERSION:
         raise QuantkitError(
             f"{path}: has format version {content.get('version')!r}, and this quantkit reads {_VERSION}. "
             f"Upgrade quantkit."
         )
-    if content.get("fingerprint") != fingerprint(job.source.model):
+    entry = content["parts"].get(part) if isinstance(content.get("parts"), dict) else content
+    if not isinstance(entry, dict) or entry.get("fingerprint") != fingerprint(job.source.model):
         raise QuantkitError(
             f"{path}: is the plan of another model than {job.source.label}. Make one for this very file."
         )
@@ -66,8 +73,10 @@ def read_plan(path: Path, job: Job) -> tuple[dict[str, Choice], Rounding]:
         )
     if (rounding := content.get("rounding")) not in get_args(Rounding):
         raise QuantkitError(f"{path}: its rounding must be one of {', '.join(get_args(Rounding))}.")
+    if not isinstance(entry.get("nodes"), dict):
+        raise QuantkitError(f"{path}: its nodes must map each name to a precision. Make it again with --save-plan.")
     nodes, choices = {name_of(node): node for node in job.base.graph.all_nodes()}, {}
-    for name, word in content["nodes"].items():
+    for name, word in entry["nodes"].items():
         if name not in nodes:
             raise QuantkitError(f"{path}: the model has no node {name!r}. {suggestion(name, nodes)}")
         if not isinstance(word, str) or word not in words:

@@ -19,6 +19,7 @@ from quantkit.search.cures import Cures, Rung
 from quantkit.search.switchboard import Switchboard, damage_by_switch
 
 _FIRST_GROUPS, _MOST_RUNS = 8, 48
+_MOST_SWITCHED_WEIGHTS = 1 << 24
 # A rounding is a culprit from this share of the error, and culprits are worth a second build from that share in all.
 _CULPRIT, _LESSER_CULPRIT, _MOST_OF_IT = 0.05, 0.005, 0.4
 # A model above this needs no repair, and a repair must gain that much.
@@ -51,7 +52,7 @@ def repair(job: Job, draft: Draft, data: Dataset, judge: Judge) -> tuple[Job, Bu
 
 
 def _proposal(job: Job, solved: Solved, feed: Feed) -> list[Rung]:
-    board = Switchboard(solved.plan, solved.parameters, [feed], job.runtime)
+    board = Switchboard(solved.plan, solved.parameters, [feed], job.runtime, _MOST_SWITCHED_WEIGHTS)
     if not board.switches or decibels(1, board.error(board.switches)) >= _HEALTHY_DB:
         return []
     damage = damage_by_switch(board, _FIRST_GROUPS, _MOST_RUNS, 2 * _CULPRIT)

@@ -11,8 +11,9 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Array, Feed
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import Layer, find_layers
-from quantkit.graph.nodes import dims, input_of, is_constant
+from quantkit.graph.nodes import dims, input_of, is_constant, opset_of
 from quantkit.judge.runners import open_runner
+from quantkit.numerics.formats import Granularity
 from quantkit.numerics.grids import BlockWeight, Grid, QuantizedWeight
 from quantkit.plan.parameters import Parameters
 from quantkit.plan.plan import Plan
@@ -22,13 +23,21 @@ from quantkit.runtime.session import SIMULATED, Settings
 # A tensor on a grid, or the node of a layer for its weights.
 Switch = ir.Value | ir.Node
 _SWITCHES = "quantkit.switches"
-# Choosing between two copies of the weights in every run costs too much in a larger model.
-_MOST_SWITCHED_WEIGHTS = 1 << 24
 
 
 class Switchboard:
-    def __init__(self, plan: Plan, parameters: Parameters, some: Sequence[Feed], runtime: Runtime) -> None:
-        self._model, self._feeds = plan.model.clone(), some
+    """Weights are switched only up to `most_weights`, as every run copies them. The first `outputs` count."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        parameters: Parameters,
+        some: Sequence[Feed],
+        runtime: Runtime,
+        most_weights: int,
+        outputs: int | None = None,
+    ) -> None:
+        self._model, self._feeds, self._outputs = plan.model.clone(), some, outputs
         self._editor = Editor(self._model)
         self._input = ir.Value(name=_SWITCHES, type=ir.TensorType(ir.DataType.BOOL), shape=ir.Shape([None]))
         self._model.graph.inputs.append(self._input)
@@ -36,9 +45,7 @@ class Switchboard:
         self.switches: dict[Switch, int] = {}
         twins = dict(zip(plan.placements, self._model.graph.all_nodes(), strict=True))
         layers, rounded = find_layers(self._model), dict[tuple[ir.Value, ir.Graph | None], ir.Value]()
-        with_weights = (
-            sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear) <= _MOST_SWITCHED_WEIGHTS
-        )
+        with_weights = sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear) <= most_weights
         for node, twin in twins.items():
             for slot, read in enumerate(node.inputs):
                 user = (
@@ -55,10 +62,11 @@ class Switchboard:
             if node not in plan.layers or plan.mode(node) is Mode.STORED:
                 continue
             if plan.mode(node) is Mode.DYNAMIC:
-                codes = self._editor.node("DynamicQuantizeLinear", [input_of(twin)], "codes", outputs=3).outputs
-                again = self._editor.node("DequantizeLinear", codes, "rounded").outputs[0]
+                again = self._rounded_at_run_time(twin, plan.activations(node).granularity is Granularity.TOKEN)
                 twin.replace_input_with(0, self._either(twin, input_of(node), again, input_of(twin)))
-            if (with_weights or plan.mode(node) is Mode.BLOCKS) and layers[twin].is_linear and layers[twin].owns_weight:
+            weight = plan.layers[node].weight
+            as_stored = layers[twin].is_linear and weight.order == plan.formats[weight.value].weight.order
+            if (with_weights or plan.mode(node) is Mode.BLOCKS) and as_stored:
                 self._switch_weights(
                     node, layers[twin], parameters.weights[plan.layers[node].weight.value], parameters.biases.get(node)
                 )
@@ -90,10 +98,25 @@ class Switchboard:
             anchor, switch, editor.node("DequantizeLinear", [codes, *constants], "rounded").outputs[0], value
         )
 
+    def _rounded_at_run_time(self, reader: ir.Node, by_token: bool) -> ir.Value:
+        editor, value, peaks = self._editor, input_of(reader), None
+        if by_token:
+            sizes, last = editor.before(reader, "Abs", [value], "sizes"), editor.constant(np.array([-1]), "last")
+            if opset_of(self._model) < 18:
+                peaks = editor.before(reader, "ReduceMax", [sizes], "peaks", axes=[-1])
+            else:
+                peaks = editor.before(reader, "ReduceMax", [sizes, last], "peaks")
+            peaks = editor.before(reader, "Add", [peaks, editor.constant(np.float32(1e-20), "least")], "peaks")
+            value = editor.node("Div", [value, peaks], "by_token").outputs[0]
+        codes = editor.node("DynamicQuantizeLinear", [value], "codes", outputs=3).outputs
+        value = editor.node("DequantizeLinear", codes, "rounded").outputs[0]
+        return value if peaks is None else editor.node("Mul", [value, peaks], "rounded").outputs[0]
+
     def _switch_weights(
         self, switch: ir.Node, layer: Layer, weight: QuantizedWeight | BlockWeight, bias: Array | None
     ) -> None:
-        changes = [((layer.node, 1), layer.weight.tensor(weight.dequantized()[:, : layer.weight.columns]))]
+        stored = layer.weight.tensor(weight.dequantized()[:, : layer.weight.columns])
+        changes = [((layer.node, 1), stored.T if layer.weight.transposed else stored)]
         if bias is not None and (site := layer.bias_site()):
             changes.append((site, bias.reshape(dims(input_of(*site)))))
         for (node, slot), array in changes:
@@ -103,7 +126,7 @@ class Switchboard:
     def _run(self, on: Iterable[Switch]) -> list[list[Any]]:
         states = np.zeros(len(self.switches), bool)
         states[[self.switches[each] for each in on]] = True
-        return [list(self._runner.run(feed | {_SWITCHES: states}).values()) for feed in self._feeds]
+        return [list(self._runner.run(feed | {_SWITCHES: states}).values())[: self._outputs] for feed in self._feeds]
 
     def error(self, on: Iterable[Switch]) -> float:
         """The outputs' noise as a share of their power, with only these roundings."""

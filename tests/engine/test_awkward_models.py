@@ -10,7 +10,7 @@ from awkward import KINDS, with_external_data
 import quantkit
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "Gemm", "FusedGemm", "MatMul", "FusedMatMul", "LSTM", "Attention"}
-# The runtime has no integer kernel for weights that are the first operand.
+# Weights that are the first operand have no integer kernel, and cannot be turned round in front of a vector.
 NO_KERNEL = {"vector_and_left_weights": {"MatMul"}}
 
 every_kind = pytest.mark.parametrize("kind", KINDS)

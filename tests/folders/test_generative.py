@@ -156,3 +156,34 @@ def test_only_a_folder_that_quantkit_wrote_is_replaced(cli, language):
     Path("out/notes.txt").touch()
     assert "notes.txt" in cli(f"{line} out", code=2).err and "own folder" in cli(f"{line} lm", code=2).err
     assert {each.name for each in Path().iterdir()} == {"lm", "out", "texts.txt"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize-dynamic lm --data texts.txt",
+        "quantize-dynamic lm --weight-only --weight-type int4",
+        "quantize-static asr --data clips",
+        "quantize-dynamic asr",
+    ],
+)
+def test_a_search_on_a_folder_meets_a_gate_that_the_default_misses_and_replays(cli, language, speech, line):
+    kl = cli(f"{line} -o out --max-kl 9 --force --json").json["check"]["agreement"]["kl"]
+    line = f"{line} --max-kl {0.6 * kl}"
+    report = cli(f"{line} -o found --search --save-plan plan.json --json").json
+    assert not report["search"][0]["meets_gates"] and report["gates"][0]["passed"]
+    assert {"dynamic", "blocks"} & {node["mode"] for node in report["nodes"]}
+    cli(f"{line} -o again --plan plan.json")
+    for part in Path("found").glob("*.onnx"):
+        assert part.read_bytes() == Path("again", part.name).read_bytes()
+
+
+def test_a_budget_on_a_folder_names_the_layers_that_it_freed(cli, language):
+    line = "quantize-static lm --data texts.txt -o out --json --max-kl"
+    kl = cli(line, 9).json["check"]["agreement"]["kl"]
+    report = cli(line, 0.7 * kl, "--max-float", 80).json
+    assert (
+        {node["name"] for node in report["nodes"] if node["mode"] == "float"}
+        == set(report["budget"]["exclude"])
+        != set()
+    )

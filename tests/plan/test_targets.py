@@ -15,6 +15,7 @@ COMBINATIONS = [
     for name, target in TARGETS.items()
     for each in target.activation_types
     for weights in target.weight_types
+    if (each == "fp8") == (weights == "fp8")
 ]
 
 
@@ -28,12 +29,14 @@ def test_every_allowed_scheme_quantizes_every_layer_and_passes_its_checker(build
     )
     oracles.assert_sound(model, result.model)
     assert {node["mode"] for node in result.report["nodes"] if node["op"] != "Gather"} == {"integer"}
-    assert oracles.sqnr(model, result.model, feeds, simulated=True) > 25
-    known = oracles.constants(result.model)
-    assert {
-        known[node.input[2]].dtype.name for node in result.model.graph.node if node.op_type == "QuantizeLinear"
-    } == {activation_type}
-    assert {array.dtype.name for array in oracles.matrices(result.model)} == {weight_type}
+    assert min(oracles.sqnr(model, result.model, feeds, simulated=True), result.report["check"]["sqnr_db"]) > 25
+    known, names = oracles.constants(result.model), {"float8_e4m3fn": "fp8"}
+    grids = {known[node.input[2]].dtype.name for node in result.model.graph.node if node.op_type == "QuantizeLinear"}
+    mixes = target == "qnn" and "Softmax" in oracles.operators(model)
+    assert {names.get(each, each) for each in grids} == ({"uint8", "uint16"} if mixes else {activation_type})
+    stored = {names.get(array.dtype.name, array.dtype.name) for array in oracles.matrices(result.model)}
+    # For qnn, a table is stored on the grid of what is looked up in it.
+    assert stored == {weight_type} | ({"uint8"} if mixes else set())
 
 
 def test_tensorrt_gets_symmetric_inputs_a_quantized_skip_branch_and_float_biases():
