@@ -177,6 +177,31 @@ def vector_and_left_weights():
     return net.model(net.MatMul(net.MatMul(net.weights(12, 16), x), net.weights(12)))
 
 
+@kind
+def weights_on_the_left():
+    net, x = start((2, 16, 6))
+    x = net.Relu(net.MatMul(net.Identity(net.weights(12, 16)), x))
+    return net.model(net.Gemm(net.weights(12, 8), net.Reshape(x, [12, 12]), net.weights(8, 1), transA=1, alpha=0.5))
+
+
+def einsum(equation, shape, weight_shape, weights_first=False):
+    net, x = start(shape)
+    operands = [x, net.weights(*weight_shape, fan_in=16)]
+    return net.model(net.Einsum(*(operands[::-1] if weights_first else operands), equation=equation))
+
+
+for case in (
+    ("bsd,df->bsf", (2, 5, 16), (16, 8)),
+    ("...d,fd->...f", (2, 5, 16), (8, 16)),
+    ("bsd,dhk->bhsk", (2, 5, 16), (16, 2, 8)),
+    ("bshk,hkd->bsd", (2, 5, 2, 8), (2, 8, 16)),
+    ("bhsk,hkd->bhsd", (2, 3, 5, 16), (3, 16, 8)),
+    ("oc,bchw->bohw", (1, 16, 4, 4), (8, 16), True),
+    ("ij,jk", (4, 16), (16, 8)),
+):
+    KINDS[f"einsum_{case[0]}"] = lambda case=case: einsum(*case)
+
+
 def convolution(rank, group):
     net, x = start((1, 8, *[6] * rank))
     return net.model(net.conv(net.Relu(net.conv(x, 8, 16, group=group, rank=rank)), 16, 4, rank=rank))
@@ -305,3 +330,26 @@ def partly_quantized():
 def with_external_data(model, path):
     onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     return path
+
+
+def fake_quantized(net, x, scale, zero=np.int8(0), **attributes):  # noqa: B008
+    grid = [net.constant(np.float32(scale)), net.constant(np.broadcast_to(zero, np.shape(scale)))]
+    return net.DequantizeLinear(net.QuantizeLinear(x, *grid, **attributes), *grid, **attributes)
+
+
+def trained_conv(net, x, inputs, outputs, zero=np.int8(0), **attributes):  # noqa: B008
+    """As training with Q/DQ exports it: the weights are float, behind a pair."""
+    weights = net.weights(outputs, inputs, 3, 3)
+    rounded = fake_quantized(net, weights, np.abs(weights).max((1, 2, 3)) / 127, axis=0)
+    x = fake_quantized(net, x, 0.04, zero)
+    return net.Conv(x, rounded, 0.1 * net.weights(outputs), pads=[1] * 4, **attributes)
+
+
+def audio_front_end(net, x, bins=16, channels=8):
+    """From a waveform to the logarithm of a filter bank's power."""
+    angles = np.outer(np.arange(bins), np.arange(2 * bins)) * np.pi / bins
+    window = np.hanning(2 * bins)
+    real, imaginary = (net.Conv(x, (wave(angles) * window)[:, None], strides=[bins]) for wave in (np.cos, np.sin))
+    power = net.Transpose(net.Add(net.Mul(real, real), net.Mul(imaginary, imaginary)), perm=[0, 2, 1])
+    bank = np.kron(np.eye(channels), np.ones((bins // channels, 1)))
+    return net.Log(net.Add(net.MatMul(power, bank), 1e-9))

@@ -17,8 +17,11 @@ from quantkit.folders.bundle import open_bundle
 from quantkit.graph.costs import count_macs
 from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import dims, input_of, name_of, op, opset_of
+from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.weighted import constant_behind, find_products, parameter_count, users_products
 from quantkit.measure.kernels import integer_share, kernel_census
+from quantkit.passes.draft import Draft
+from quantkit.passes.products import weights_to_the_right
 from quantkit.pipeline.calibrate import describe
 from quantkit.pipeline.inputs import data_specs
 from quantkit.pipeline.made import Made
@@ -58,7 +61,8 @@ def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
         assert value.const_value is not None
         bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
     target = TARGETS[options["target"]] if "target" in options else None
-    costs = _costs(source, options, target or recorded_target(source.model))
+    plain = _without_einsums(source.model)
+    costs = _costs(source, plain, options, target or recorded_target(source.model))
     macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
     return InspectedModel(
         source.label,
@@ -67,7 +71,7 @@ def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
         list(map(_interface, graph.inputs)),
         list(map(_interface, graph.outputs)),
         dict(Counter(node.op_type for node in graph.all_nodes()).most_common()),
-        _parameters(source.model),
+        _parameters(plain),
         dict(bytes_by_type.most_common()),
         recorded_options(source.model) or None,
         costs,
@@ -75,6 +79,14 @@ def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
         [BrokenRule(each.where, each.text) for each in check_target(source.model, target)] if target else [],
         offload(source.model, target, macs) if target else None,
     )
+
+
+def _without_einsums(model: ir.Model) -> ir.Model:
+    """To be counted, an Einsum with weights is written as the MatMul that it is."""
+    if any(op(node) == "Einsum" for node in model.graph.all_nodes()):
+        infer_shapes(model := model.clone())
+        weights_to_the_right(Draft(model))
+    return model
 
 
 def _type_name(dtype: ir.DataType | None) -> str:
@@ -98,19 +110,19 @@ def _parameters(model: ir.Model) -> int:
     return sum(counts.values())
 
 
-def _costs(source: Source, options: InspectOptions, target: Target) -> Costs:
+def _costs(source: Source, plain: ir.Model, options: InspectOptions, target: Target) -> Costs:
     specs = data_specs(source, options.get("input_shape", {}))
     macs, kernels, shapes = None, None, None
     try:
         on_cpu = target.runs_on_cpu_provider
         kernels = kernel_census(source.model, source.label) if on_cpu else device_kernels(source.model, target)
         feed = generated_feed(specs)
-        macs, shapes = count_macs(source.model, feed, source.label), {name: array.shape for name, array in feed.items()}
+        macs, shapes = count_macs(plain, feed, source.label), {name: array.shape for name, array in feed.items()}
     except QuantkitError as error:
         warn(f"{'MACs' if kernels is not None else 'Kernels and MACs'} are not counted: {error}")
     by_name = {entry.name: entry for entry in kernels or ()}
     nodes = []
-    for product in users_products(source.model):
+    for product in users_products(plain):
         name, weighted = name_of(product.node), product.weight is not None
         reason = None if product.integer or weighted else Reason.NO_WEIGHTS.value
         runs_as = by_name.get(name) or Kernel(name, product.node.op_type, product.integer, None, reason)

@@ -70,7 +70,9 @@ def task_text(check: Check) -> str:
 
 
 def gate_figure(gate: Gate) -> str:
-    return "not measurable" if gate.value is None else f"{gate.value:.{4 if gate.gate is GateName.MAX_KL else 2}f}"
+    return (
+        "not measurable" if gate.value is None else f"{gate.value:{'.3g' if gate.gate is GateName.MAX_KL else '.2f'}}"
+    )
 
 
 def gate_failures(gates: Iterable[Gate]) -> list[str]:

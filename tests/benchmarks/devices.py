@@ -74,7 +74,9 @@ def with_qnn_config(model, feeds, activation_type, output):
     for value in model.graph.input:
         for size, fixed in zip(value.type.tensor_type.shape.dim, feeds[0][value.name].shape, strict=True):
             size.dim_value = fixed
-    quantization.quant_pre_process(model, prepared := output.with_suffix(".prepared"), auto_merge=True)
+    # Its preprocessing fails on a model that has metadata.
+    del model.metadata_props[:]
+    onnx.save(model, prepared := output.with_suffix(".prepared"))
     qnn.qnn_preprocess_model(prepared, prepared, fuse_layernorm=True)
     left = iter(feeds)
     reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda self: next(left, None)})()

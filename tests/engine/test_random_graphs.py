@@ -1,5 +1,10 @@
 """Random small graphs: every result loads and is close to float, and every float rewrite is exact."""
 
+import json
+import tempfile
+from pathlib import Path
+
+import awkward
 import nets
 import numpy as np
 import oracles
@@ -61,14 +66,21 @@ STEPS = {
     ),
     "transpose": lambda net, x, other: net.Transpose(x, perm=[0, 1, 3, 2]),
     "identity": lambda net, x, other: net.Identity(x),
+    "einsum": lambda net, x, other: net.Einsum(x, net.weights(C, C), equation="bchw,oc->bohw"),
+    "left": lambda net, x, other: net.MatMul(net.weights(8, 8), x),
+    "sequence": lambda net, x, other: net.ConcatFromSequence(net.SplitToSequence(x, axis=1), axis=1),
+    "magnitude": lambda net, x, other: net.Sqrt(net.Add(net.Pow(net.conv(x, C, C, 1), 2.0), 1e-4)),
+    "trained": lambda net, x, other: awkward.trained_conv(net, x, C, C),
 }
 
 
 @st.composite
-def graphs(draw):
+def graphs(draw, without=()):
     net = nets.Net(draw(st.integers(0, 99)))
     values = [net.conv(net.input("x", ["batch", C, 8, 8]), C, C)]
-    for step in draw(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=7)):
+    for step in draw(
+        st.lists(st.sampled_from([step for step in STEPS if step not in without]), min_size=2, max_size=7)
+    ):
         values.append(STEPS[step](net, values[-1], draw(st.sampled_from(values))))
     last = net.conv(values[-1], C, C) if draw(st.booleans()) else values[-1]
     return net.model(*dict.fromkeys([last, draw(st.sampled_from([last, *values]))]))
@@ -83,7 +95,8 @@ SCHEMES = [
     {"activation_type": "uint16", "method": "percentile"},
     {"exclude": ["*[13]"], "quant_format": "qoperator"},
     {"target": "arm", "quant_format": "qoperator"},
-    *({"target": target} for target in ("arm", "tensorrt", "directml", "openvino", "qnn")),
+    *({"target": target} for target in ("arm", "vnni", "tensorrt", "directml", "openvino", "qnn")),
+    {"target": "qnn", "activation_type": "uint16"},
 ]
 
 
@@ -105,8 +118,29 @@ def test_dynamic_results_load_and_are_close(model, options):
     assert oracles.sqnr(model, quantized, nets.feeds_for(model)) > 20
 
 
+MIXES = {
+    "cpu": ("default", "float", "stored", "dynamic", "per-token", "16-bit"),
+    "qnn": ("default", "float", "16-bit"),
+    "tensorrt": ("default", "float", "stored"),
+}
+
+
+@settings(max_examples=60)
+@given(graphs(), st.sampled_from(list(MIXES)), st.data())
+def test_any_mix_of_precisions_loads_and_is_close(model, target, data):
+    options = {"data": nets.feeds_for(model, 32), "target": target, "force": True}
+    with tempfile.TemporaryDirectory() as folder:
+        quantkit.quantize_static(model, save_plan=(path := Path(folder, "plan.json")), **options)
+        plan = json.loads(path.read_text())
+        plan["nodes"] = {name: data.draw(st.sampled_from(MIXES[target])) for name in plan["nodes"]}
+        path.write_text(json.dumps(plan))
+        quantized = quantkit.quantize_static(model, plan=path, **options).model
+    oracles.assert_sound(model, quantized)
+    assert oracles.sqnr(model, quantized, nets.feeds_for(model, seed=1), simulated=target != "cpu") > 18
+
+
 @settings(max_examples=100)
-@given(graphs())
+@given(graphs(without=["trained"]))
 def test_rewrites_leave_the_float_model_as_it_was(model):
     feeds = nets.feeds_for(model)
     job = open_job(load(model), choose_scheme("qdq", {}), Selection(), Runtime())

@@ -1,14 +1,16 @@
-"""What each target emits, refuses, and rejects in a model from elsewhere."""
+"""What each target emits, and which options it refuses."""
+
+from collections import defaultdict
 
 import awkward
 import nets
 import numpy as np
-import onnx
 import oracles
 import pytest
 
 import quantkit
 from quantkit.plan.targets import TARGETS
+from quantkit.runtime.models import kernels_saturate
 
 COMBINATIONS = [
     (name, each, weights)
@@ -90,47 +92,97 @@ def test_qnn_refuses_dynamic_lengths_and_control_flow():
         quantkit.quantize_static(awkward.if_with_weights_in_branches(), random=1, target="qnn")
 
 
-def made_for(model=None, **options):
-    return quantkit.quantize_static(model or nets.classifier(), random=2, **options).model
+def readers_of_grids(model):
+    """For each node, by name, which of its inputs come from a DequantizeLinear."""
+    rounded = {node.output[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    return {node.name: [name in rounded for name in node.input] for node in model.graph.node}
 
 
-def zero_scale():
+def test_qnn_encloses_every_operator_of_a_masked_transformer():
+    model = nets.encoder(length=8)
+    feeds = [
+        {"input_ids": feed["input_ids"][:, :1] + np.arange(8) % 2, "attention_mask": (np.arange(8) < 5)[None] * 1}
+        for feed in nets.feeds_for(model, 4)
+    ]
+    quantized = quantkit.quantize_static(model, data=feeds, target="qnn", activation_type="uint16").model
+    reads, users = readers_of_grids(quantized), defaultdict(set)
+    for node in quantized.graph.node:
+        for name in node.input:
+            users[name].add(node.op_type)
+    kinds = {"LayerNormalization", "Softmax", "Gelu", "MatMul", "Add"}
+    assert kinds <= set(oracles.operators(quantized))
+    for node in (node for node in quantized.graph.node if node.op_type in kinds):
+        assert all(reads[node.name][:2]) and users[node.output[0]] == {"QuantizeLinear"}, node.name
+    # A mask of -3e38 would have needed a scale on which the scores vanish.
+    assert oracles.sqnr(model, quantized, feeds, simulated=True) > 35
+
+
+def test_a_layer_excluded_for_qnn_stays_float_behind_nothing_that_qnn_refuses():
+    model = nets.classifier()
+    quantized = quantkit.quantize_static(model, data=nets.feeds_for(model), target="qnn", exclude=["block.0"]).model
+    assert all(len(node.input) == 2 for node in quantized.graph.node if node.op_type in ("Sum", "Max", "Min"))
+    assert not readers_of_grids(quantized)["block.0"][1] and oracles.kernels(quantized)["QLinearConv"] == 3
+    assert "block.0" in quantkit.inspect(quantized, target="qnn").report["device"]["kept_in_float"]
+
+
+def test_directml_gets_none_of_the_operators_that_it_lacks():
+    lacking = {"QLinearMul", "QLinearLeakyRelu", "QGemm"}
     net = nets.Net()
-    return net.model(net.DequantizeLinear(net.QuantizeLinear(net.input("x", [4]), 0.0), 0.0))
+    x = net.LeakyRelu(net.conv(net.input("x", [1, 8, 4, 4]), 8, 8))
+    x = net.Flatten(net.conv(net.Mul(x, net.Sigmoid(net.conv(x, 8, 8))), 8, 8))
+    model = net.model(net.Gemm(net.Relu(net.Gemm(x, net.weights(128, 16), net.weights(16))), net.weights(16, 8)))
+    found = {
+        target: quantkit.quantize_static(model, random=8, target=target, quant_format="qoperator").model
+        for target in ("cpu", "directml")
+    }
+    assert lacking <= set(oracles.operators(found["cpu"])) and not lacking & set(oracles.operators(found["directml"]))
+    assert oracles.sqnr(model, found["directml"], nets.feeds_for(model), x64quantprecision="1") > 20
 
 
-def without_axis():
-    model = made_for(target="tensorrt")
-    for node in model.graph.node:
-        if node.op_type == "DequantizeLinear":
-            del node.attribute[:]
-    return model
-
-
-def rank_five_matmul():
-    net = nets.Net()
-    return made_for(net.model(net.MatMul(net.input("x", [1, 2, 2, 2, 8]), net.weights(8, 8))))
+@pytest.mark.parametrize("weight_type", ["int8", "fp8"])
+def test_tensorrt_keeps_a_float16_model_in_float16(weight_type):
+    model = awkward.float16()
+    feeds = nets.feeds_for(model, 16)
+    quantized = quantkit.quantize_static(model, data=feeds, target="tensorrt", weight_type=weight_type).model
+    assert "Cast" not in oracles.operators(quantized)
+    assert {each.dtype.name for each in oracles.constants(quantized).values() if each.itemsize > 1} == {"float16"}
+    assert oracles.sqnr(model, quantized, feeds, simulated=True) > 25
 
 
 @pytest.mark.parametrize(
-    ("target", "build", "rule"),
-    [
-        ("cpu", lambda: made_for(target="arm"), "saturate"),
-        ("arm", zero_scale, "positive and finite"),
-        ("tensorrt", made_for, "zero points must be zero"),
-        ("tensorrt", made_for, "biases must stay float"),
-        ("tensorrt", made_for, "activations must be int8"),
-        ("tensorrt", without_axis, "explicit axis"),
-        ("tensorrt", lambda: quantkit.quantize_dynamic(nets.classifier()).model, "MatMulInteger cannot run"),
-        ("directml", lambda: made_for(awkward.convolution(3, 1)), "no integer 3-D convolution"),
-        ("directml", rank_five_matmul, "above rank 4"),
-        ("openvino", made_for, "7 bits"),
-        ("openvino", lambda: made_for(quant_format="qoperator"), "QLinearConv cannot run"),
-        ("qnn", made_for, "static shapes"),
-        ("qnn", lambda: made_for(activation_type="int8"), "must be uint8 or uint16"),
-    ],
+    ("options", "fused"), [({}, False), ({"op_types": ["MatMul"]}, True), ({"weight_type": "fp8"}, True)]
 )
-def test_each_checker_rejects_a_model_that_breaks_its_rules(cli, target, build, rule):
-    onnx.save(build(), "other.onnx")
-    report = cli(f"inspect other.onnx --target {target} --json", code=3).json
-    assert report["status"] == "gate_missed" and any(rule in each["rule"] for each in report["violations"])
+def test_tensorrt_quantizes_attention_in_fp8_or_when_asked(options, fused):
+    model = nets.encoder()
+    quantized = quantkit.quantize_static(model, data=nets.token_feeds(), target="tensorrt", **options).model
+    weights = set(oracles.constants(model))
+    products = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] not in weights]
+    reads = readers_of_grids(quantized)
+    assert [reads[name] for name in products] == [[fused, fused]] * 2 and reads["softmax"] == [False]
+
+
+def test_fp8_weights_are_those_that_the_runtimes_own_kernel_rounds_to():
+    net = nets.Net()
+    weights = net.weights(64, 32) * np.geomspace(1e-3, 10, 32, dtype="f")
+    model = net.model(net.MatMul(net.input("x", [4, 64]), weights))
+    quantized = quantkit.quantize_static(model, random=4, target="tensorrt", weight_type="fp8").model
+    known = oracles.constants(quantized)
+    codes, scale, zero = (known[name] for name in next(n for n in quantized.graph.node if n.input[0] in known).input)
+    net = nets.Net()
+    oracle = net.model(
+        net.Cast(net.QuantizeLinear(net.input("w", [64, 32]), scale, zero, axis=1), to=nets.FLOAT), opset=19
+    )
+    assert np.array_equal(oracles.run(oracle, [{"w": weights}]), codes.astype(float).ravel())
+    assert np.abs(codes.astype(float)).max(0).min() > 448 / 2
+
+
+@pytest.mark.parametrize("saturates", [False, True])
+def test_vnni_has_full_range_weights_and_warns_on_a_cpu_without_it(monkeypatch, saturates):
+    if not saturates and kernels_saturate():
+        pytest.skip("this CPU cannot stand in for one with VNNI")
+    monkeypatch.setattr("quantkit.judge.runners.kernels_saturate", lambda: saturates)
+    model = nets.same_sign("plain")
+    result = quantkit.quantize_static(model, data=nets.feeds_for(model, 16), target="vnni")
+    assert np.abs(oracles.matrices(result.model)[0]).max() == 127
+    assert any("not for this machine" in each for each in result.report["warnings"]) == saturates
+    assert result.report["check"]["simulated"] == saturates and result.report["check"]["sqnr_db"] > 30

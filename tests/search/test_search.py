@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import nets
 import numpy as np
@@ -10,6 +11,12 @@ import oracles
 import pytest
 
 import quantkit
+from quantkit.engine.job import open_job
+from quantkit.graph.load import load
+from quantkit.plan.scheme import choose_scheme
+from quantkit.plan.selection import Selection
+from quantkit.runtime.providers import Runtime
+from quantkit.search.timing import NodeTimes, node_times
 
 
 def fragile():
@@ -114,3 +121,23 @@ def test_prelus_between_convolutions_stay_on_integers():
         oracles.kernels(result)["QuantizeLinear"] == 1
         and oracles.sqnr(model, result, nets.feeds_for(model, seed=1)) > 28
     )
+
+
+def test_a_search_returns_to_float_what_is_slower_on_integers(monkeypatch):
+    """The clock is a fake, on which only the layer named `slow` loses."""
+    net = nets.Net()
+    x = net.Softsign(net.conv(net.input("x", [1, 8, 8, 8]), 8, 8, name="slow"))
+    model = net.model(net.conv(x, 8, 8, name="fast"))
+    times, speeds = NodeTimes({"slow": 1, "fast": 4}, {"slow": 3, "fast": 1}, 4), iter([1.2, 2.5])
+    monkeypatch.setattr("quantkit.search.ladder.node_times", lambda *given: times)
+    monkeypatch.setattr("quantkit.search.ladder.speed_against_float", lambda *_: SimpleNamespace(speedup=next(speeds)))
+    result = quantkit.quantize_static(model, data=nets.feeds_for(model, 40), min_sqnr=10, search=True)
+    assert modes(result) == {"slow": "stored"}
+
+
+def test_the_profile_is_booked_to_the_models_own_layers():
+    job = open_job(load(nets.classifier()), choose_scheme("qdq", {}), Selection(), Runtime())
+    feeds = nets.feeds_for(nets.classifier())
+    built = SimpleNamespace(model=load(quantkit.quantize_static(nets.classifier(), data=feeds).model).model)
+    times = node_times(job, job.plan(), built, feeds[0])
+    assert {"stem", "block.0", "depthwise", "head"} <= times.floats.keys() & times.integers.keys()
