@@ -27,7 +27,7 @@ test-consumers: .venv-consumers/ready .venv-provider/ready .venv-plugins/ready
 	.venv-provider/bin/pytest -m consumers tests/runtime/test_provider.py
 	.venv-plugins/bin/pytest -m consumers tests/runtime/test_plugins.py
 
-# Needs qemu-user and micromamba on x86 Linux.
+# Needs qemu-user.
 test-arm:
 	tests/arm.sh $(CURDIR)/.venv-arm
 

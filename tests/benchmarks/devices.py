@@ -74,6 +74,11 @@ def with_qnn_config(model, feeds, activation_type, output):
     for value in model.graph.input:
         for size, fixed in zip(value.type.tensor_type.shape.dim, feeds[0][value.name].shape, strict=True):
             size.dim_value = fixed
+    # Its users soften an attention mask by hand, since no grid holds -3e38 beside the scores.
+    held = (each.t for node in model.graph.node for each in node.attribute if each.HasField("t"))
+    for tensor in (*model.graph.initializer, *held):
+        if tensor.data_type == tensor.FLOAT and (array := onnx.numpy_helper.to_array(tensor)).min(initial=0) < -100:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.maximum(array, np.float32(-100)), tensor.name))
     # Its preprocessing fails on a model that has metadata.
     del model.metadata_props[:]
     onnx.save(model, prepared := output.with_suffix(".prepared"))

@@ -6,7 +6,7 @@ The suite is a TOML file with a table for each model; its paths are relative to 
     model = "resnet18.onnx"
     data = "photos/calibration"
     eval_data = "photos/evaluation"
-    preset = "imagenet"   # for images
+    images = { preset = "imagenet" }   # or any other keywords that prepare images
     limit = 128           # optional, and so is eval_limit
     transformer = false   # whether the peers get their settings for transformers
     detector = false      # whether the peers are told to leave the head in float
@@ -37,7 +37,7 @@ def read_suite(path):
 
 
 def data_of(entry):
-    return {key: entry[key] for key in ("data", "preset", "limit") if key in entry}
+    return {key: entry[key] for key in ("data", "limit") if key in entry} | entry.get("images", {})
 
 
 def peer_inputs(entry):
@@ -106,7 +106,7 @@ TOOLS = {
 
 
 def eval_options(entry):
-    options = {"data": entry["eval_data"], "preset": entry.get("preset"), "limit": entry.get("eval_limit")}
+    options = {"data": entry["eval_data"], "limit": entry.get("eval_limit"), **entry.get("images", {})}
     return {key: value for key, value in options.items() if value is not None}
 
 
