@@ -11,6 +11,12 @@ if [ ! -e "$root/ready" ]; then
   $apt update
   $apt install --download-only --no-install-recommends python3 libstdc++6
   for package in "$root"/cache/archives/*.deb; do dpkg -x "$package" "$root"; done
+  # The runtime crashes on the host's description of its CPU, so qemu is given that of a Neoverse N1.
+  mkdir -p "$root/proc"
+  for core in $(seq 0 $(($(nproc --all) - 1))); do
+    printf 'processor\t: %d\nFeatures\t: fp asimd fphp asimdhp asimdrdm asimddp\nCPU implementer\t: 0x41\n' "$core"
+    printf 'CPU architecture: 8\nCPU variant\t: 0x3\nCPU part\t: 0xd0c\nCPU revision\t: 1\n\n'
+  done > "$root/proc/cpuinfo"
   # Tests that start Python again find this script as their interpreter.
   cat > "$root/usr/bin/python" <<END
 #!/bin/sh

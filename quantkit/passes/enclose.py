@@ -16,7 +16,7 @@ from quantkit.graph.nodes import (
     only_moves_values,
     op,
 )
-from quantkit.graph.roles import is_gate
+from quantkit.graph.roles import is_valve
 from quantkit.graph.shapes import infer_shapes
 from quantkit.passes.draft import Changes, Draft
 from quantkit.plan.placement import ENCLOSED
@@ -34,7 +34,9 @@ def enclose(draft: Draft) -> Changes:
         if is_constant(value):
             return is_finite(value) and float(np.abs(array_of(value)).max(initial=0)) < LARGEST_SIGNAL
         stats = draft.statistics.get(name_of(value))
-        return value.dtype == ir.DataType.FLOAT and (value in written or is_gate(value) or bool(stats and stats.usable))
+        return value.dtype == ir.DataType.FLOAT and (
+            value in written or is_valve(value) or bool(stats and stats.usable)
+        )
 
     for node, own in plan.placements.items():
         is_open = own in (ENCLOSED, Placement()) and op(node) in plan.scheme.target.npu_ops

@@ -21,7 +21,7 @@ from quantkit.graph.nodes import (
     size_along,
 )
 from quantkit.graph.operators import Gain
-from quantkit.graph.roles import is_gate, is_spatial_mean
+from quantkit.graph.roles import is_spatial_mean, is_valve
 from quantkit.passes.channels import can_rescale, input_stats
 from quantkit.plan.plan import Plan
 
@@ -108,14 +108,14 @@ class _Tracer:
             if passes := alike and (axis == -1 or self._rank(inputs[0]) == self._rank(inputs[1])):
                 self._same_gain.append((tensors[inputs[0]], tensors[inputs[1]]))
         elif kind == "Mul":
-            gated = [value for value in inputs if not is_gate(value)]
+            valved = [value for value in inputs if not is_valve(value)]
             if (
-                passes := len(gated) == 1
-                and gated[0] in tensors
-                and self._size(output, axes[gated[0]]) == len(tensors[gated[0]])
+                passes := len(valved) == 1
+                and valved[0] in tensors
+                and self._size(output, axes[valved[0]]) == len(tensors[valved[0]])
             ):
-                self._all.fixed += [tensors[value] for value in inputs if is_gate(value) and value in tensors]
-                gains, axis = tensors[gated[0]], axes[gated[0]]
+                self._all.fixed += [tensors[value] for value in inputs if is_valve(value) and value in tensors]
+                gains, axis = tensors[valved[0]], axes[valved[0]]
         elif first is not inputs[0]:
             passes = False
         elif kind in ("Flatten", "Reshape", "Squeeze", "ReduceMean"):

@@ -28,7 +28,7 @@ from quantkit.graph.nodes import (
     readers,
     sole_reader,
 )
-from quantkit.graph.roles import channel_axes, gated_result, is_gate
+from quantkit.graph.roles import channel_axes, is_valve, swish_result
 from quantkit.graph.weighted import find_products
 from quantkit.numerics.formats import TensorFormat
 from quantkit.plan.assignment import Assignment
@@ -43,7 +43,7 @@ _LARGEST_CONSTANT = 1e4
 
 def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle: Obstacle = lambda value: None) -> Plan:
     def blocked(value: ir.Value) -> Reason | None:
-        return None if is_constant(value) or is_gate(value) else obstacle(value)
+        return None if is_constant(value) or is_valve(value) else obstacle(value)
 
     def layer_obstacle(layer: Layer) -> Reason | None:
         needs_output = needs_output_grid(layer.node, scheme.target)
@@ -64,7 +64,7 @@ def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle:
 
 def needs_output_grid(node: ir.Node, target: Target) -> bool:
     # A matrix product may have a float output, but is not fused if a Relu or Clip comes next.
-    if target.fuses_gated_curves and gated_result(node.outputs[0]):
+    if target.fuses_swish and swish_result(node.outputs[0]):
         return False
     clipped = op(sole_reader(node.outputs[0])) in ("Relu", "Clip")
     return op(node) in target.output_grids or (clipped and bool(target.output_grids))
@@ -123,8 +123,8 @@ class _Placer:
 
     def _leave_curve_to_the_kernel(self, node: ir.Node) -> None:
         """Its readers then put the curve's result on a grid, as if the node had written it there."""
-        result, form = gated_result(node.outputs[0]), self._placements[node].precision.activations
-        if self._target.fuses_gated_curves and result and form and self._can_quantize(result):
+        result, form = swish_result(node.outputs[0]), self._placements[node].precision.activations
+        if self._target.fuses_swish and result and form and self._can_quantize(result):
             self._placements |= dict.fromkeys(readers(node.outputs[0]), Placement(reason=Reason.IN_KERNEL))
             self._produced[result] = form
 
@@ -195,7 +195,7 @@ class _Placer:
         return (
             value in self._produced
             or value in self._sources
-            or is_gate(value)
+            or is_valve(value)
             or (is_constant(value) and self._can_quantize(value))
         )
 

@@ -50,7 +50,7 @@ class Target:
     # Other operators that run on integers between weighted ones.
     other_ops: frozenset[str] = _ON_GRIDS
     # Whether a convolution's kernel also computes a SiLU or a hard swish, so that the grid belongs behind that.
-    fuses_gated_curves: bool = False
+    fuses_swish: bool = False
     # Whether the skip branch of a residual Add gets a grid, although the Add's output does not.
     residual_grids: bool = False
     # Whether attention's two products can read grids, and the activation types for which they do so unasked.
@@ -160,7 +160,7 @@ TARGETS: dict[TargetName, Target] = {
             # Its kernels saturate without VNNI as well, but sum in another order than MLAS.
             weight_limit="7-bit",
             weighted_ops=_MATRIX | {"ConvTranspose"},
-            fuses_gated_curves=True,
+            fuses_swish=True,
             dynamic_ops=frozenset({"Gemm", "MatMul"}),
             weight_only=True,
             # ORT: providers/openvino/ov_versions/data_ops.cc.
