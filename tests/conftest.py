@@ -12,6 +12,7 @@ from onnxruntime.quantization import CalibrationDataReader
 from PIL import Image
 
 from quantkit.cli.main import main
+from quantkit.measure.latency import time_in_turns
 
 # The cases are small already, and shrinking one would outlast the time limit and hide its error.
 settings.register_profile(
@@ -23,6 +24,16 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """Every quantized model is twice as fast as float, so that no warning and no search depends on this machine."""
+
+    def timed(models, runs, warmup):
+        return np.full_like(time_in_turns(models, runs, warmup), [2.0, 1.0])
+
+    monkeypatch.setattr("quantkit.judge.speed.time_in_turns", timed)
 
 
 @dataclass

@@ -51,8 +51,8 @@ def is_spatial_mean(node: ir.Node) -> bool:
     return rank_of(input_of(node)) == 4 and sorted(axis % 4 for axis in axes) == [2, 3]
 
 
-def is_valve(value: ir.Value) -> bool:
-    """Whether it lies in 0..1 by construction, and only multiplies others. Papers say gate, which here is a check."""
+def is_multiplier(value: ir.Value) -> bool:
+    """Whether it lies in 0..1 by construction, and only multiplies others. Here, a gate is something else."""
     producer = value.producer()
     bounded = op(producer) in ("Sigmoid", "HardSigmoid") or clip_bounds(producer) == (0, 1)
     return bounded and not value.is_graph_output() and all(op(node) == "Mul" for node in readers(value))
@@ -66,7 +66,7 @@ def response_to(value: ir.Value) -> ResponseSpec:
         nodes = readers(current)
         if current.is_graph_output():
             return LINEAR
-        if curve := _own_valve_curve(current, nodes):
+        if curve := _self_multiplied(current, nodes):
             found.add((curve, *LINEAR[1:]))
             continue
         for node in nodes:
@@ -88,27 +88,31 @@ def _response_of(node: ir.Node, value: ir.Value) -> ResponseSpec:
     return operator_of(node).curve or "linear", *LINEAR[1:]
 
 
-def _own_valve_curve(value: ir.Value, nodes: list[ir.Node]) -> str | None:
-    """The curve of x * valve(x), where those two nodes are all that read x."""
+def _self_multiplied(value: ir.Value, nodes: list[ir.Node]) -> str | None:
+    """The curve of x * multiplier(x), where those two nodes are all that read x."""
     if len(nodes) != 2:
         return None
-    for valve, product in (nodes, nodes[::-1]):
+    for multiplier, product in (nodes, nodes[::-1]):
         if op(product) != "Mul":
             continue
-        if op(valve) == "Div" and is_constant(valve.inputs[1]) and op(sole_reader(valve.outputs[0])) == "Erf":
-            return "gelu" if abs((scalar_of(valve.inputs[1]) or 0) - math.sqrt(2)) < 1e-3 else None
-        if other_input(product, value) is valve.outputs[0] and sole_reader(valve.outputs[0]) is product:
-            if op(valve) == "Sigmoid":
+        if (
+            op(multiplier) == "Div"
+            and is_constant(multiplier.inputs[1])
+            and op(sole_reader(multiplier.outputs[0])) == "Erf"
+        ):
+            return "gelu" if abs((scalar_of(multiplier.inputs[1]) or 0) - math.sqrt(2)) < 1e-3 else None
+        if other_input(product, value) is multiplier.outputs[0] and sole_reader(multiplier.outputs[0]) is product:
+            if op(multiplier) == "Sigmoid":
                 return "silu"
-            if op(valve) == "HardSigmoid" and abs(attribute(valve, "alpha", 0.2) - 1 / 6) < 1e-4:
-                return "hardswish" if attribute(valve, "beta", 0.5) == 0.5 else None
+            if op(multiplier) == "HardSigmoid" and abs(attribute(multiplier, "alpha", 0.2) - 1 / 6) < 1e-4:
+                return "hardswish" if attribute(multiplier, "beta", 0.5) == 0.5 else None
     return None
 
 
 def swish_result(value: ir.Value) -> ir.Value | None:
-    """x * valve(x), where a SiLU or a hard swish is all that reads x."""
+    """x * multiplier(x), where a SiLU or a hard swish is all that reads x."""
     nodes = readers(value)
-    if value.is_graph_output() or _own_valve_curve(value, nodes) not in ("silu", "hardswish"):
+    if value.is_graph_output() or _self_multiplied(value, nodes) not in ("silu", "hardswish"):
         return None
     return next(node.outputs[0] for node in nodes if op(node) == "Mul")
 
@@ -122,5 +126,5 @@ def is_rectified(value: ir.Value) -> bool:
             return min(scalar_of(each) or 0 for each in node.inputs if each not in factors) > 0 and is_rectified(
                 factors[0]
             )
-        return any(_own_valve_curve(each, readers(each)) == "gelu" for each in factors)
+        return any(_self_multiplied(each, readers(each)) == "gelu" for each in factors)
     return op(node) == "Relu" or operator_of(node).curve == "gelu"

@@ -38,7 +38,7 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import SIMULATED, Settings
 
-# An equalised tensor comes first: its old name may have gone to a copy that only a valve reads.
+# An equalised tensor comes first: its old name may have gone to a copy that only a multiplier reads.
 _SUFFIXES = ("_equalized", "_equalized_quantized", "", "_smoothed", "_quantized")
 _HISTOGRAM_BINS = 96
 _FEWEST_POINTS = 4

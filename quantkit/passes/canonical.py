@@ -48,14 +48,14 @@ def canonicalise(draft: Draft) -> Changes:
 
 
 def write_hard_swish(editor: Editor, source: ir.Value, last: ir.Node) -> ir.Node:
-    """Put x * HardSigmoid(x) in the place of the node that ends a hard swish. Returns the valve."""
-    valve = editor.node("HardSigmoid", [source], f"{last.name}_gate", {"alpha": 1 / 6, "beta": 0.5})
-    inherit_names(valve, last)
-    inherit_type(valve, last)
-    output = insert(last, valve)
+    """Put x * HardSigmoid(x) in the place of the node that ends a hard swish. Returns the multiplier."""
+    multiplier = editor.node("HardSigmoid", [source], f"{last.name}_gate", {"alpha": 1 / 6, "beta": 0.5})
+    inherit_names(multiplier, last)
+    inherit_type(multiplier, last)
+    output = insert(last, multiplier)
     output.type, output.shape = source.type, source.shape
     replace(last, editor.node("Mul", [source, output], name_of(last)))
-    return valve
+    return multiplier
 
 
 def _unfuse_activation(editor: Editor, node: ir.Node) -> None:

@@ -16,7 +16,7 @@ from quantkit.graph.nodes import (
     only_moves_values,
     op,
 )
-from quantkit.graph.roles import is_valve
+from quantkit.graph.roles import is_multiplier
 from quantkit.graph.shapes import infer_shapes
 from quantkit.passes.draft import Changes, Draft
 from quantkit.plan.placement import ENCLOSED
@@ -35,7 +35,7 @@ def enclose(draft: Draft) -> Changes:
             return is_finite(value) and float(np.abs(array_of(value)).max(initial=0)) < LARGEST_SIGNAL
         stats = draft.statistics.get(name_of(value))
         return value.dtype == ir.DataType.FLOAT and (
-            value in written or is_valve(value) or bool(stats and stats.usable)
+            value in written or is_multiplier(value) or bool(stats and stats.usable)
         )
 
     for node, own in plan.placements.items():

@@ -9,7 +9,7 @@ from quantkit.calibration.statistics import TensorStats
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
 from quantkit.graph.nodes import clip_bounds, name_of, op
-from quantkit.graph.roles import is_valve
+from quantkit.graph.roles import is_multiplier
 from quantkit.numerics.balance import Balance, balance
 from quantkit.numerics.responses import Response
 from quantkit.passes.channels import (
@@ -128,7 +128,7 @@ def _restore(
     if axis == 1 and all(node in plan.grid_inputs for node in nodes) and "Conv" in plan.scheme.target.output_grids:
         undo = scaling_conv(editor, value, factors, np.zeros(len(factors)), f"{producer.name}_restore")
         changes.placements[undo] = scaling_placement(plan, nodes[0])
-        if all(op(node) == "Sigmoid" and is_valve(node.outputs[0]) for node in nodes):
+        if all(op(node) == "Sigmoid" and is_multiplier(node.outputs[0]) for node in nodes):
             changes.statistics[name] = replace(statistics[name], response=Response("sigmoid"))
     else:
         constant = editor.constant(along_axis(factors, axis, len(statistics[name].shape)), f"{name}_gains")

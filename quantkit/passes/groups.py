@@ -21,7 +21,7 @@ from quantkit.graph.nodes import (
     size_along,
 )
 from quantkit.graph.operators import Gain
-from quantkit.graph.roles import is_spatial_mean, is_valve
+from quantkit.graph.roles import is_multiplier, is_spatial_mean
 from quantkit.passes.channels import can_rescale, input_stats
 from quantkit.plan.plan import Plan
 
@@ -108,14 +108,14 @@ class _Tracer:
             if passes := alike and (axis == -1 or self._rank(inputs[0]) == self._rank(inputs[1])):
                 self._same_gain.append((tensors[inputs[0]], tensors[inputs[1]]))
         elif kind == "Mul":
-            valved = [value for value in inputs if not is_valve(value)]
+            multiplied = [value for value in inputs if not is_multiplier(value)]
             if (
-                passes := len(valved) == 1
-                and valved[0] in tensors
-                and self._size(output, axes[valved[0]]) == len(tensors[valved[0]])
+                passes := len(multiplied) == 1
+                and multiplied[0] in tensors
+                and self._size(output, axes[multiplied[0]]) == len(tensors[multiplied[0]])
             ):
-                self._all.fixed += [tensors[value] for value in inputs if is_valve(value) and value in tensors]
-                gains, axis = tensors[valved[0]], axes[valved[0]]
+                self._all.fixed += [tensors[value] for value in inputs if is_multiplier(value) and value in tensors]
+                gains, axis = tensors[multiplied[0]], axes[multiplied[0]]
         elif first is not inputs[0]:
             passes = False
         elif kind in ("Flatten", "Reshape", "Squeeze", "ReduceMean"):

@@ -72,9 +72,9 @@ def _recognise_hard_swish(editor: Editor, clip: ir.Node) -> bool:
     source = other_input(add, three)
     steps = {_step(second, clip.outputs[0], source), _step(last, second.outputs[0], source)}
     if steps == {"times x", "a sixth"}:
-        valve = write_hard_swish(editor, source, last)
+        multiplier = write_hard_swish(editor, source, last)
         for node in (add, clip, second):
-            inherit_names(valve, node)
+            inherit_names(multiplier, node)
         return True
     return False
 

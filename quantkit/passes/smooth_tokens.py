@@ -1,7 +1,7 @@
 """Smoothing for matrix products whose input is scaled at run time, chosen on the very rows that they read.
 
 Channels are centred and evened out, and each token keeps a scale of its own only where that pays. The gains go into
-the norm or the layer behind a valve that makes the tensor where that is possible, and into nodes of their own where it pays.
+the norm or the GLU that makes the tensor where that is possible, and into nodes of their own where it pays.
 """
 
 from collections.abc import Mapping, Sequence
@@ -120,8 +120,8 @@ class _Home:
     """What can take a tensor's gains at no cost."""
 
     norm: tuple[Site, Site | None] | None = None
-    # The layer whose output a valve multiplies to make the tensor.
-    valved: Layer | None = None
+    # In a GLU, the layer whose output is multiplied to make the tensor.
+    multiplied: Layer | None = None
 
 
 def _home(source: ir.Value, layers: Sequence[Layer], makers: Mapping[ir.Value, Layer]) -> _Home:
@@ -138,8 +138,10 @@ def _home(source: ir.Value, layers: Sequence[Layer], makers: Mapping[ir.Value, L
         if product and op(product) == "Mul"
         else ()
     )
-    valved = (makers[value] for value in factors if value in makers and not value.is_graph_output())
-    return _Home(valved=next((layer for layer in valved if layer.owns_weight and layer.weight.rows == channels), None))
+    multiplied = (makers[value] for value in factors if value in makers and not value.is_graph_output())
+    return _Home(
+        multiplied=next((layer for layer in multiplied if layer.owns_weight and layer.weight.rows == channels), None)
+    )
 
 
 def _choose(
@@ -155,7 +157,7 @@ def _choose(
     levels = form.type.steps / 2 if form.block_size else _WEIGHT_LEVELS
     source, layers = next(iter(group.items()))
     home = homes[source]
-    nodes_to_gain = not (home.norm or home.valved)
+    nodes_to_gain = not (home.norm or home.multiplied)
     nodes_to_shift = (not (home.norm and home.norm[1])) + sum(not layer.bias_site() for layer in layers)
 
     def cost(each: Smoothing) -> float:
@@ -190,10 +192,10 @@ def _transform(
     if home.norm:
         fold_into_norm(editor, source, home.norm, gains, smoothing.shift)
         gains, shift = np.ones_like(gains), shift * (home.norm[1] is None)
-    elif home.valved:
-        _scale_lazily(home.valved.weight.value, home.valved.weight.broadcast(gains))
-        if home.valved.bias_site():
-            home.valved.write_bias(editor, home.valved.bias() * gains)
+    elif home.multiplied:
+        _scale_lazily(home.multiplied.weight.value, home.multiplied.weight.broadcast(gains))
+        if home.multiplied.bias_site():
+            home.multiplied.write_bias(editor, home.multiplied.bias() * gains)
         rename(editor, source, "smoothed")
         gains = np.ones_like(gains)
     smoothed, producer = source, source.producer()

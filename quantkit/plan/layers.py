@@ -10,7 +10,7 @@ from quantkit.core.modes import Mode
 from quantkit.graph.layers import Layer, Weight
 from quantkit.graph.nodes import array_of, attribute, is_convolution, is_finite, op, optional_input, rank_of, readers
 from quantkit.graph.operators import Family
-from quantkit.graph.roles import is_valve
+from quantkit.graph.roles import is_multiplier
 from quantkit.plan.assignment import Assignment, Choice
 from quantkit.plan.plan import Placement
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
@@ -122,7 +122,7 @@ def _decoded_values(model: ir.Model, layers: dict[ir.Node, Layer]) -> set[ir.Val
     """What is computed from probabilities, up to the next weighted node."""
     decoded: set[ir.Value] = set()
     for node in model.graph.all_nodes():
-        starts = op(node) in ("Softmax", "Sigmoid") and not is_valve(node.outputs[0])
+        starts = op(node) in ("Softmax", "Sigmoid") and not is_multiplier(node.outputs[0])
         if starts or (node not in layers and any(value in decoded for value in node.inputs)):
             decoded.update(node.outputs)
     return decoded

@@ -28,7 +28,7 @@ from quantkit.graph.nodes import (
     readers,
     sole_reader,
 )
-from quantkit.graph.roles import channel_axes, is_valve, swish_result
+from quantkit.graph.roles import channel_axes, is_multiplier, swish_result
 from quantkit.graph.weighted import find_products
 from quantkit.numerics.formats import TensorFormat
 from quantkit.plan.assignment import Assignment
@@ -43,7 +43,7 @@ _LARGEST_CONSTANT = 1e4
 
 def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle: Obstacle = lambda value: None) -> Plan:
     def blocked(value: ir.Value) -> Reason | None:
-        return None if is_constant(value) or is_valve(value) else obstacle(value)
+        return None if is_constant(value) or is_multiplier(value) else obstacle(value)
 
     def layer_obstacle(layer: Layer) -> Reason | None:
         needs_output = needs_output_grid(layer.node, scheme.target)
@@ -195,7 +195,7 @@ class _Placer:
         return (
             value in self._produced
             or value in self._sources
-            or is_valve(value)
+            or is_multiplier(value)
             or (is_constant(value) and self._can_quantize(value))
         )
 

@@ -21,7 +21,7 @@ from quantkit.graph.nodes import (
     sole_reader,
 )
 from quantkit.graph.operators import Family
-from quantkit.graph.roles import is_valve
+from quantkit.graph.roles import is_multiplier
 from quantkit.numerics.formats import TensorFormat
 from quantkit.plan.assignment import Assignment
 from quantkit.plan.precision import IN_FLOAT, Precision, Reason
@@ -135,7 +135,7 @@ class Plan:
         return [
             value
             for value in self.owners
-            if not is_constant(value) and not is_valve(value) and (value in sources or value not in moved)
+            if not is_constant(value) and not is_multiplier(value) and (value in sources or value not in moved)
         ]
 
     def _assign_owners(self) -> None:
@@ -160,7 +160,7 @@ class Plan:
         if len(bounds) == 1 and (shared := bounds.pop()):
             self.bounds[output] = shared
         for value in inputs:
-            is_computed = value in self.writers or (value.producer() is not None and not is_valve(value))
+            is_computed = value in self.writers or (value.producer() is not None and not is_multiplier(value))
             own = is_computed and self.owners[value] is value and sole_reader(value) is concat
             if own and self.bounds.get(value) == self.bounds.get(output):
                 self.owners[value] = output

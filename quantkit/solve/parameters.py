@@ -15,7 +15,7 @@ from quantkit.core.parallel import ordered_map
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
-from quantkit.graph.roles import is_valve
+from quantkit.graph.roles import is_multiplier
 from quantkit.graph.trained import trained_grid, trained_weights
 from quantkit.numerics.blocks import quantize_blocks
 from quantkit.numerics.formats import UINT16, TensorFormat
@@ -82,7 +82,7 @@ def _grid(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistic
         low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
     elif trained:
         low, high = trained.low * trained.scale, trained.high * trained.scale
-    elif is_valve(owner):
+    elif is_multiplier(owner):
         low, high = 0.0, 1.0
     else:
         low, high = choose_range(statistics[name_of(owner)], method, form.type.steps, form.symmetric)

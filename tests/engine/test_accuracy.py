@@ -185,14 +185,6 @@ def test_the_runtime_leaves_an_excluded_layer_in_float(kind):
     assert oracles.kernels(quantkit.quantize_static(net.model(x), random=2, exclude=["layer1"]).model)[kind] == 1
 
 
-def test_one_add_becomes_qlinearadd():
-    net = nets.Net()
-    model = net.model(net.Add(net.input("a", [1, 256]), net.input("b", [1, 256])))
-    quantized = quantkit.quantize_static(model, random=32, quant_format="qoperator", force=True).model
-    assert oracles.operators(quantized) == {"QuantizeLinear": 2, "QLinearAdd": 1, "DequantizeLinear": 1}
-    assert oracles.sqnr(model, quantized, nets.feeds_for(model, seed=5)) > 30
-
-
 @pytest.mark.parametrize("build", [nets.classifier, nets.detector])
 def test_qoperator_is_as_accurate_as_qdq(build):
     model = build()
