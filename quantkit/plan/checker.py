@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.core.types import Array, shape_text
+from quantkit.core.types import Array
+from quantkit.core.wording import shape_text
 from quantkit.graph.nodes import (
     KEPT_FLOAT,
     array_of,

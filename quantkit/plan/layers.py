@@ -47,6 +47,8 @@ def decide_layers(
         match asked.mode:
             case Mode.INTEGER if target.spares_output_grids and _embeds_patches(layer, total):
                 hindrance: Reason | None = Reason.PATCH_EMBEDDING
+            case Mode.INTEGER if _is_too_wide_for_fp8(layer, asked, target):
+                return Placement(IN_FLOAT, Reason.NO_FP8_KERNEL)
             case Mode.INTEGER:
                 hindrance = _no_kernel(layer, target, target.weighted_ops) or obstacle(layer)
             case Mode.DYNAMIC:
@@ -83,6 +85,11 @@ def _embeds_patches(layer: Layer, matmul_weights: int) -> bool:
     whole_patches = max(layer.kernel, default=1) > 1 and tuple(attribute(layer.node, "strides", ())) == layer.kernel
     to_tokens = all(op(node) in ("Reshape", "Flatten", "Transpose") for node in readers(layer.node.outputs[0]))
     return whole_patches and to_tokens and math.prod(layer.weight.shape) < _CHEAP_SHARE * matmul_weights
+
+
+def _is_too_wide_for_fp8(layer: Layer, asked: Precision, target: Target) -> bool:
+    in_fp8 = asked.weights is not None and asked.weights.type.is_float
+    return in_fp8 and math.prod(layer.kernel) > (target.largest_fp8_window or math.inf)
 
 
 def _no_blocks(layer: Layer, layers: dict[ir.Node, Layer], assignment: Assignment) -> Reason | None:

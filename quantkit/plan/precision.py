@@ -55,6 +55,7 @@ class Reason(Enum):
     TIED = "its weights are tied to another kind of node"
     NO_KERNEL = "{target} has no integer kernel for it"
     NO_KERNEL_AT_RANK = "{target} has no integer kernel for it at this rank"
+    NO_FP8_KERNEL = "{target} has no fp8 kernel for so large a window"
     WEIGHTS_FIRST = "its weights are its first operand"
     COMPUTED_BIAS = "its bias is computed"
     UNUSUAL_SETTINGS = "the integer kernel lacks some of its settings"

@@ -62,6 +62,8 @@ class Target:
     expands_inner_softmax: bool = False
     conv_ranks: tuple[int, ...] = (3, 4, 5)
     largest_matmul_rank: int | None = None
+    # How many taps a convolution's window may have in fp8.
+    largest_fp8_window: int | None = None
     dynamic_ops: frozenset[str] = frozenset()
     qoperator: bool = False
     weight_only: bool = False
@@ -124,6 +126,8 @@ TARGETS: dict[TargetName, Target] = {
             # NVIDIA/Model-Optimizer, onnx/quantization/graph_selection.py: Q/DQ on both inputs of both products.
             fuses_attention=True,
             attention_pays_in=("fp8",),
+            # The same file, find_nodes_from_convs_to_exclude.
+            largest_fp8_window=32,
             folds_casts=False,
             # A strongly typed network computes in the types that the model has.
             keeps_float16=True,

@@ -161,6 +161,14 @@ def test_tensorrt_quantizes_attention_in_fp8_or_when_asked(options, fused):
     assert [reads[name] for name in products] == [[fused, fused]] * 2 and reads["softmax"] == [False]
 
 
+@pytest.mark.parametrize(("weight_type", "modes"), [("int8", ["integer"] * 2), ("fp8", ["float", "integer"])])
+def test_tensorrt_has_no_fp8_kernel_for_a_7x7_window(weight_type, modes):
+    net = nets.Net()
+    model = net.model(net.conv(net.conv(net.input("x", [1, 16, 8, 8]), 16, 16, 7), 16, 16, 5))
+    report = quantkit.quantize_static(model, random=2, target="tensorrt", weight_type=weight_type).report
+    assert [node["mode"] for node in report["nodes"]] == modes
+
+
 def test_fp8_weights_are_those_that_the_runtimes_own_kernel_rounds_to():
     net = nets.Net()
     weights = net.weights(64, 32) * np.geomspace(1e-3, 10, 32, dtype="f")
