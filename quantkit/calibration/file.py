@@ -3,24 +3,25 @@
 import io
 import json
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
+from quantkit.calibration.manifest import check_contents
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats, merge_into
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.options import Method
 from quantkit.core.text import read_bytes
 from quantkit.core.types import Array
 from quantkit.core.version import VERSION
 from quantkit.numerics.histogram import BINS, Histogram
-from quantkit.numerics.responses import CURVE_NAMES, Response
+from quantkit.numerics.responses import Response
 
 FORMAT = "quantkit-calibration"
 FORMAT_VERSION = 2
@@ -139,6 +140,8 @@ def read_calibration(source: Path | bytes) -> Calibration:
         TypeError,
         RuntimeError,
         MemoryError,
+        SyntaxError,
+        tokenize.TokenError,
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
@@ -148,23 +151,11 @@ def read_calibration(source: Path | bytes) -> Calibration:
 
 
 def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, histograms: Array) -> Calibration:
-    tensors = manifest["tensors"]
-    channels = sum(tensor["channels"] for tensor in tensors)
-    if (low.shape, high.shape, sums.shape, histograms.shape) != (
-        (channels,),
-        (channels,),
-        (6, channels),
-        (len(tensors), BINS),
-    ):
-        raise ValueError("its arrays do not fit its list of tensors")
-    if not all(np.isfinite(array).all() for array in (low, high, sums)) or manifest["method"] not in get_args(Method):
-        raise ValueError("it holds impossible values")
-    statistics, start = {}, 0
+    check_contents(manifest, low, high, sums, histograms)
+    tensors, statistics, start = manifest["tensors"], {}, 0
     for tensor, counts in zip(tensors, histograms, strict=True):
         own = slice(start, start := start + tensor["channels"])
         curve, floor, ceiling = tensor["response"]
-        if curve not in CURVE_NAMES or min(tensor["channels"], tensor["count"], tensor["runs"]) < 1:
-            raise ValueError("it holds impossible values")
         statistics[str(tensor["name"])] = TensorStats(
             low[own],
             high[own],

@@ -4,7 +4,7 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import CalibrateOptions
-from quantkit.core.wording import counted, size_text
+from quantkit.core.wording import counted, shape_text, size_text
 from quantkit.results.calibrations import Calibrated, CalibrationFacts
 
 
@@ -23,9 +23,8 @@ def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[
         numbers = ", ".join(
             f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std")
         )
-        rows.append(
-            ("Images", f"{steps['resize']} to {steps['size'][0]}x{steps['size'][1]}, {steps['color']}, {numbers}")
-        )
+        fit = "each in its own shape" if steps["edges"] else f"{steps['resize']} to {shape_text(steps['size'])}"
+        rows.append(("Images", f"{fit}, {steps['color']}, {numbers}"))
     return rows
 
 

@@ -62,9 +62,3 @@ def as_record(entries: Mapping[Any, Any] | Sequence[Any]) -> Array:
 def rows_of(outputs: Outputs, count: int) -> list[Outputs]:
     """A batch's outputs, as those of each of its first rows."""
     return [{name: each[row : row + 1] for name, each in outputs.items()} for row in range(count)]
-
-
-def shape_text(shape: Sequence[int | str | None] | None) -> str:
-    if shape is None:
-        return "any shape"
-    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

@@ -1,5 +1,7 @@
 """Figures as words, the same in the terminal and on the report page."""
 
+from collections.abc import Sequence
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -30,3 +32,9 @@ def decibel_text(figure: float | None) -> str:
 
 def milliseconds_text(figure: float) -> str:
     return f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}" if figure >= 0.1 else f"{figure:.3f}"
+
+
+def shape_text(shape: Sequence[int | str | None] | None) -> str:
+    if shape is None:
+        return "any shape"
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

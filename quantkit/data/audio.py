@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.types import Array, Feed, shape_text
+from quantkit.core.types import Array, Feed
+from quantkit.core.wording import shape_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.unreadable import Unreadable
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.core.conformance import wrong_field
 from quantkit.core.errors import QuantkitError
 from quantkit.core.options import Color, Interpolation, Layout, PadSide, Resize
-from quantkit.core.types import InputSpec, shape_text
+from quantkit.core.types import InputSpec
+from quantkit.core.wording import shape_text
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
+        if (wrong := wrong_field(dict(stored), cls)) is not None:
+            raise QuantkitError(
+                f"The calibration file is damaged: its preprocessing has a wrong {wrong!r}. "
+                "Run `quantkit calibrate` again."
+            )
         fields: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
         }

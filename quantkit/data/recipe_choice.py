@@ -10,7 +10,8 @@ from quantkit.core.declaration import declared
 from quantkit.core.errors import QuantkitError, UsageError, one_line
 from quantkit.core.events import note, warn
 from quantkit.core.options import DataOptions, ImageOptions
-from quantkit.core.types import InputSpec, shape_text
+from quantkit.core.types import InputSpec
+from quantkit.core.wording import shape_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.processor_config import hugging_face_recipe
 from quantkit.data.recipe import PRESETS, Recipe, image_input, pair

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, suggestion
-from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record, shape_text
+from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
+from quantkit.core.wording import shape_text
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.types import Array, Feed, InputSpec, Outputs, shape_text
+from quantkit.core.types import Array, Feed, InputSpec, Outputs
+from quantkit.core.wording import shape_text
 from quantkit.data.generated import is_cache
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import input_specs, size_along

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line, suggestion
 from quantkit.core.events import warn
-from quantkit.core.types import shape_text
+from quantkit.core.wording import shape_text
 from quantkit.graph.nodes import all_values, input_specs, name_of
 from quantkit.graph.skeleton import skeleton
 from quantkit.runtime.models import symbolic_shapes

@@ -16,7 +16,7 @@ from quantkit.graph.fingerprint import fingerprint, semantics
 from quantkit.graph.load import ModelSource, load
 from quantkit.graph.nodes import all_values, name_of
 from quantkit.passes.prepare import prepared
-from quantkit.pipeline.inputs import RANDOM_DATA_WARNING, dataset_of, method_of, require_data, runtime_of
+from quantkit.pipeline.inputs import RANDOM_DATA_WARNING, dataset_of, method_of, recipe_of, require_data, runtime_of
 from quantkit.pipeline.made import Made
 from quantkit.results.calibrations import Calibrated, CalibrationFacts
 
@@ -73,7 +73,7 @@ def describe(calibration: Calibration) -> CalibrationFacts:
         calibration.samples,
         calibration.real_data,
         calibration.shard,
-        calibration.preprocessing,
+        asdict(recipe) if (recipe := recipe_of(calibration)) else None,
         len(calibration.statistics),
         [name for name, stats in calibration.statistics.items() if not stats.finite],
     )

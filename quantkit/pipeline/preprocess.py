@@ -8,7 +8,8 @@ from quantkit.core.atomic import writable
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import PreprocessOptions, StrPath
-from quantkit.core.types import InputSpec, shape_text
+from quantkit.core.types import InputSpec
+from quantkit.core.wording import shape_text
 from quantkit.data.generated import generated_feed, generated_samples
 from quantkit.graph.load import ModelSource, Source, load
 from quantkit.graph.nodes import input_specs, is_random, opset_of

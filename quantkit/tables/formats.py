@@ -47,7 +47,7 @@ def read_table(path: Path) -> Table:
         found = next(filter(None, (read(content) for read, _ in _FORMATS.values())), None)
     except UnicodeError:
         found = None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise QuantkitError(f"{path}: is a damaged table ({one_line(error, 100)}). Export it again.") from error
     if found is None or not found.ranges:
         raise QuantkitError(

@@ -8,7 +8,8 @@ from typing import Any
 from quantkit.core.errors import QuantkitError, UsageError, one_line
 from quantkit.core.hooks import user_callable
 from quantkit.core.options import TaskName
-from quantkit.core.types import Feed, Outputs, rows_of, shape_text
+from quantkit.core.types import Feed, Outputs, rows_of
+from quantkit.core.wording import shape_text
 from quantkit.tasks import classify, ctc, detect, embed, segment, tag
 from quantkit.tasks.task import Evidence, Task, TaskKind
 

@@ -88,6 +88,49 @@ def test_damaged_and_newer_files_get_a_clear_error(cli, tmp_path):
     assert "Upgrade quantkit" in cli("inspect new.calib", code=1).err
 
 
+def with_member(name, change):
+    """The fixture of version 2, with one member's bytes changed."""
+    with zipfile.ZipFile(FIXTURES / "v2.calib") as given, zipfile.ZipFile("bad.calib", "w") as archive:
+        for each in given.namelist():
+            archive.writestr(each, change(given.read(each)) if each == name else given.read(each))
+    return f"quantize-static {FIXTURES / 'v1.onnx'} --calibration bad.calib -o q.onnx"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("input_shapes", 0),
+        ("input_shapes", {"x": [2**40, 3]}),
+        ("samples", []),
+        ("preprocessing", 0.5),
+        ("preprocessing", {"mean": "x"}),
+        ("shard", [1, 0.5]),
+        ("shard", [1, 2**40]),
+        ("percentile", 10**400),
+        ("exponent", 0.5),
+        ("exponent", 5000),
+    ],
+    ids=lambda each: str(each)[:20],
+)
+def test_a_field_of_the_wrong_kind_is_damage(cli, key, value):
+    def change(content):
+        manifest = json.loads(content)
+        (manifest if key in manifest else manifest["tensors"][0])[key] = value
+        return json.dumps(manifest)
+
+    assert "damaged" in cli(with_member("calibration.json", change), code=1).err
+
+
+@pytest.mark.parametrize("old_and_new", [(b"<f4", b"<i4"), (b"), }", b"    ")])
+def test_an_array_with_a_wrong_header_is_damage(cli, old_and_new):
+    assert "damaged" in cli(with_member("low.npy", lambda content: content.replace(*old_and_new, 1)), code=1).err
+
+
+def test_a_number_too_large_for_a_float_is_a_damaged_table(cli):
+    Path("t.json").write_text(json.dumps({"x": [0, 10**400]}))
+    assert "damaged table" in cli("export-table t.json -o t --format trt", code=1).err
+
+
 def test_shards_merge_in_any_order_to_the_ranges_of_one_run(cli, project):
     (project / "shards").mkdir()
     line = "calibrate model.onnx --data photos --preset imagenet --limit 10"
