@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from peers import data_of, eval_options, peer_inputs, read_suite, with_nncf
+from peers import data_of, eval_options, nncf_quantized, peer_inputs, read_suite
 from processes import header, row
 
 import quantkit
@@ -25,13 +25,13 @@ from quantkit.runtime.providers import Runtime
 
 
 class OpenVino:
-    def __init__(self, path):
+    def __init__(self, model, names):
         import openvino
 
-        self.names = [each.name for each in onnx.load(path, load_external_data=False).graph.output]
+        self.names = names
         # Without the hint, a CPU that has bfloat16 would compute the float layers in that.
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-        self.request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+        self.request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
 
     def run(self, feed):
         return dict(zip(self.names, self.request.infer(feed).to_tuple(), strict=True))
@@ -49,16 +49,20 @@ def median_times(runners, feeds, turns=60):
 
 
 def on_openvino(suite, folder):
+    import openvino
+
     header("Model", "Tool", "SQNR, dB", "Agreement, %", "Speed over float")
     for name, entry in suite.items():
-        with_nncf(entry, folder / "nncf.onnx")
+        # NNCF is at its best on OpenVINO's own form of the model.
+        theirs = nncf_quantized(entry, lambda model: openvino.Core().read_model(model.SerializeToString()))
         quantkit.quantize_static(entry["model"], folder / "ours.onnx", **data_of(entry), target="openvino")
         source, options = load(entry["model"]), eval_options(entry)
         reference = Reference(
             lambda model=source.model: open_runner(model, Runtime(), "float"), dataset_of(source, options)
         )
         judge = open_judge(reference, facts_of(source, options), options)
-        runners = [OpenVino(path) for path in (entry["model"], folder / "nncf.onnx", folder / "ours.onnx")]
+        names = [each.name for each in onnx.load(entry["model"], load_external_data=False).graph.output]
+        runners = [OpenVino(model, names) for model in (entry["model"], theirs, folder / "ours.onnx")]
         checks = [judge.compare(runner).check() for runner in runners[1:]]
         times = median_times(runners, [sample.load() for sample in judge.dataset.samples[:8]])
         for tool, check, own in zip(("NNCF", "quantkit"), checks, times[1:], strict=True):

@@ -42,8 +42,6 @@ def data_of(entry):
 
 def peer_inputs(entry):
     """The model at opset 13 or more, which per-channel scales need, and the very samples that quantkit gets."""
-    import onnx
-
     from quantkit.graph.load import load
     from quantkit.pipeline.inputs import dataset_of
 
@@ -79,9 +77,8 @@ def head_of(model):
     return head
 
 
-def with_nncf(entry, output):
+def nncf_quantized(entry, convert=lambda model: model):
     import nncf
-    import onnx
 
     model, samples = peer_inputs(entry)
     settings = {
@@ -92,12 +89,12 @@ def with_nncf(entry, output):
     if entry.get("detector"):
         settings["ignored_scope"] = nncf.IgnoredScope(names=head_of(model), validate=False)
     dataset = nncf.Dataset(samples, lambda sample: sample.load())
-    onnx.save(nncf.quantize(model, dataset, subset_size=len(samples), **settings), output)
+    return nncf.quantize(convert(model), dataset, subset_size=len(samples), **settings)
 
 
 TOOLS = {
     "ONNX Runtime": with_onnxruntime,
-    "NNCF": with_nncf,
+    "NNCF": lambda entry, output: onnx.save(nncf_quantized(entry), output),
     "quantkit": lambda entry, output: quantkit.quantize_static(entry["model"], output, **data_of(entry)),
     "quantkit, high": lambda entry, output: quantkit.quantize_static(
         entry["model"], output, **data_of(entry), effort="high"
