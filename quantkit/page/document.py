@@ -1,6 +1,7 @@
 """The report as one HTML page, with no script and nothing to fetch. Every text from a report is escaped."""
 
 import difflib
+import re
 import shlex
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
@@ -147,10 +148,11 @@ def _changes(page: Page) -> str:
 
 
 def _marked(before: str, after: str) -> tuple[str, str]:
-    """Both texts as HTML, with what differs marked."""
+    """Both texts as HTML, with what differs marked: whole words and numbers, and other characters one by one."""
     sides = ["", ""]
-    for change, *spans in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
-        for side, part in enumerate((before[spans[0] : spans[1]], after[spans[2] : spans[3]])):
+    old, new = (re.findall(r"\w+|.", text, re.ASCII | re.DOTALL) for text in (before, after))
+    for change, *spans in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        for side, part in enumerate(map("".join, (old[spans[0] : spans[1]], new[spans[2] : spans[3]]))):
             sides[side] += escape(part) if change == "equal" or not part else f"<mark>{escape(part)}</mark>"
     return sides[0], sides[1]
 

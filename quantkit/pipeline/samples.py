@@ -59,11 +59,6 @@ def split_samples(
             raise UsageError("A gate needs samples that are kept out of fitting. Pass more than one, or --eval-data.")
         data, evaluation = real.split(max(1, round(len(real.samples) / 5)), options.get("seed", 0))
     checked = evaluation or real
-    scored = (
-        needs_real_samples(options)
-        or "metric" in options
-        or bool(evaluation and evaluation.texts and evaluation.texts.labels)
-    )
-    if checked and not scored:
+    if checked and not (evaluation or needs_real_samples(options) or "metric" in options):
         checked = checked.spread(UNGATED_SAMPLES)
     return data if fits else None, checked, fits and evaluation is None and real is not None

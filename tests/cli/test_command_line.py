@@ -105,7 +105,8 @@ def test_a_missed_gate_exits_3_and_writes_only_the_page(cli, project):
 def test_gates_never_change_the_model(cli, project):
     assert cli(f"{STATIC} --json").json["check"]["samples"] == 8
     ungated = Path("q.onnx").read_bytes()
-    assert cli(f"{STATIC} --eval-data samples.npy --min-sqnr 10 --json").json["check"]["samples"] == 20
+    for gate in ("--min-sqnr 10", ""):
+        assert cli(f"{STATIC} --eval-data samples.npy {gate} --json").json["check"]["samples"] == 20
     assert Path("q.onnx").read_bytes() == ungated
 
 

@@ -105,7 +105,7 @@ def test_ctc_text_against_float_and_the_truth(cli):
     assert report["check"]["agreement"]["percent"] == pytest.approx(100 - 100 * naive_edits("aab cd", "aab dc") / 6)
     scores = [side["characters"]["percent"] for side in report["accuracy"].values()]
     assert scores == pytest.approx([100 - 100 * naive_edits("aab cdd", each) / 7 for each in ("aab cd", "aab dc")])
-    assert "<mark>" in Path("page.html").read_text()
+    assert "<td>aab <mark>cd</mark></td><td>aab <mark>dc</mark></td>" in Path("page.html").read_text()
 
 
 @pytest.mark.parametrize(
