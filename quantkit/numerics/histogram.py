@@ -41,7 +41,8 @@ class Histogram:
             return self.counts
         factor = min(1 << (exponent - self.exponent), _HALF)
         counts = np.zeros(BINS, np.int64)
-        counts[_HALF - _HALF // factor : _HALF + _HALF // factor] = self.counts.reshape(-1, factor).sum(1)
+        # On rows this short, einsum takes well under half the time of sum.
+        counts[_HALF - _HALF // factor : _HALF + _HALF // factor] = np.einsum("bf->b", self.counts.reshape(-1, factor))
         return counts
 
     def merged(self, other: "Histogram") -> "Histogram":
