@@ -112,6 +112,18 @@ def test_a_slower_model_is_never_silent(monkeypatch):
     assert report["speed"]["speedup"] == 0.5 and "slower" in report["warnings"][0]
 
 
+@pytest.mark.parametrize(("settled_ms", "warned"), [(2.2, True), (2.0, False)])
+def test_a_noisy_timing_is_repeated_before_it_warns(monkeypatch, settled_ms, warned):
+    timings = iter([[2.0], [1.6, 1.7, 2.2, 2.8, 2.9], [settled_ms]])
+    monkeypatch.setattr(
+        "quantkit.judge.speed.time_in_turns",
+        lambda models, runs, warmup: np.column_stack([np.full(runs, 2.0), np.resize(next(timings), runs)]),
+    )
+    report = quantkit.quantize_dynamic(nets.classifier()).report
+    assert report["speed"]["speedup"] == pytest.approx(2 / settled_ms, abs=0.01)
+    assert any("slower" in warning for warning in report["warnings"]) == warned
+
+
 def test_prelus_between_convolutions_stay_on_integers():
     net = nets.Net()
     x = net.PRelu(net.conv(net.input("x", [1, 8, 8, 8]), 8, 8), net.rng.uniform(-0.3, 0.9, (8, 1, 1)))
