@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantkit.results.models import Compared, LayerError, Quantized
-from quantkit.results.timings import Machine, Timing
-from quantkit.results.verdict import Sides
+from quantkit.results.timings import Machine
+from quantkit.results.verdict import Sides, Speed
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Page:
     result: Quantized | Compared
     machine: Machine
     warnings: Sequence[str]
-    speed: Sides[Timing] | None = None
+    speed: Speed | None = None
     layers: Sequence[LayerError] = ()
     changes: Sequence[SideBySide] = ()
     # Some inputs by name, and the steps that made them.

@@ -87,10 +87,8 @@ def _cards(page: Page) -> str:
     sizes, check = page.result.bytes, page.result.verdict.check
     cards = [("Size", size_text(sizes.quantized), f"{sizes.quantized / sizes.float:.0%} of {size_text(sizes.float)}")]
     if speed := page.speed:
-        times = " to ".join(milliseconds_text(each.median_ms) for each in (speed.float, speed.quantized))
-        cards.append(
-            ("Speed", f"{speed.quantized.speedup:.2f}x", f"{times} ms here{', not on the target' * check.simulated}")
-        )
+        times = " to ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
+        cards.append(("Speed", f"{speed.speedup:.2f}x", f"{times} ms here{', not on the target' * check.simulated}"))
     if check.sqnr_db is not None:
         cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
     if check.agreement and check.agreement.percent is not None:

@@ -15,7 +15,8 @@ from quantkit.folders.bundle import Bundle
 from quantkit.graph.load import Source
 from quantkit.judge.comparison import ChangedSample, Comparison
 from quantkit.judge.judge import UNGATED_SAMPLES, Judge
-from quantkit.measure.latency import machine, summarise, time_in_turns
+from quantkit.judge.speed import speed_against_float
+from quantkit.measure.latency import machine
 from quantkit.measure.layers import layer_errors
 from quantkit.page.content import Page, SideBySide
 from quantkit.page.document import render_page
@@ -30,7 +31,6 @@ from quantkit.tasks.layouts import image_size
 from quantkit.tasks.segment import Mask
 
 _PICTURES = 6
-_TIMED_RUNS = 15
 
 
 def errors_by_layer(source: Source, quantized: ir.Model, dataset: Dataset, runtime: Runtime) -> list[LayerError]:
@@ -51,13 +51,10 @@ def write_page(
     runtime: Runtime,
     shown: Dataset | None = None,
 ) -> None:
-    speed, layers = None, (result.layers if isinstance(result, Compared) else None) or []
+    speed, layers = result.verdict.speed, (result.layers if isinstance(result, Compared) else None) or []
     source, quantized = bundle.entry, next(iter(models.values()))
-    if comparison is not None and not bundle.chains:
-        feed = judge.reference.first()[1]
-        calls = [[open_session(model, runtime, source.label).bound(feed)] for model in (source.model, quantized)]
-        speed = Sides(*summarise(time_in_turns(calls, _TIMED_RUNS, warmup=2), [1, 1]))
-        del calls
+    if speed is None and comparison is not None and not bundle.chains:
+        speed = speed_against_float(judge.reference, open_session(quantized, runtime, source.label))
     if judge.dataset.real and not layers and not bundle.chains:
         layers = errors_by_layer(source, quantized, judge.dataset, runtime)
     dataset = shown if shown and shown.recipe else judge.dataset

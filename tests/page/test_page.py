@@ -69,3 +69,13 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(cli, project, read, c
     ]
     assert sorted(headings, key=page.text.index) == headings
     assert f"head{HOSTILE}" in page.text and "0<b>.png" in page.text
+
+
+def test_the_page_gives_the_speed_that_the_summary_gave(cli, project):
+    summary = cli("quantize-static model.onnx -o q.onnx --random 8 --html page.html").out
+    assert "2.00x float's" in summary and "Speed2.00x" in Document((project / "page.html").read_text()).text
+
+
+def test_the_page_says_that_a_devices_model_was_not_timed_on_the_device(cli, project):
+    cli("quantize-static model.onnx -o q.onnx --data photos --preset imagenet --target tensorrt --html page.html")
+    assert "ms here, not on the target" in Document((project / "page.html").read_text()).text
