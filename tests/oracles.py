@@ -72,7 +72,9 @@ def narrow_share(model):
 
 
 def interface(model):
-    opened = session(model)
+    # No CPU kernel takes fp8, yet ONNX Runtime 1.24 would fuse it into the integer ones.
+    is_fp8 = any(tensor.data_type == onnx.TensorProto.FLOAT8E4M3FN for tensor in model.graph.initializer)
+    opened = session(model, simulated=is_fp8)
     return [(each.name, each.type) for each in (*opened.get_inputs(), *opened.get_outputs())]
 
 
