@@ -12,7 +12,7 @@ from onnxruntime.quantization import CalibrationDataReader
 from PIL import Image
 
 from quantkit.cli.main import main
-from quantkit.measure.latency import time_in_turns
+from quantkit.evaluate.latency import time_in_turns
 
 # The cases are small already, and shrinking one would outlast the time limit and hide its error.
 settings.register_profile(
@@ -33,7 +33,7 @@ def steady_clock(monkeypatch):
     def timed(models, runs, warmup):
         return np.full_like(time_in_turns(models, runs, warmup), [2.0, 1.0])
 
-    monkeypatch.setattr("quantkit.judge.speed.time_in_turns", timed)
+    monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", timed)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, cast, get_type_hints
 import onnx
 import onnx_ir as ir
 
+from quantkit.commands.result import CommandResult
 from quantkit.core.declaration import declared
 from quantkit.core.errors import GateError, QuantkitError, UsageError, suggestion
 from quantkit.core.events import Journal, listening
@@ -14,8 +15,7 @@ from quantkit.core.ledger import keeping_ledger
 from quantkit.core.options import StrPath
 from quantkit.core.version import SCHEMA
 from quantkit.graph.save import to_proto
-from quantkit.pipeline.made import Made
-from quantkit.results.serialise import to_json
+from quantkit.report.serialise import to_json
 from quantkit.runtime.custom_ops import using_custom_ops
 
 P = ParamSpec("P")
@@ -29,7 +29,7 @@ class Result:
         #: The bytes of the calibration file or table, from `calibrate` and `export_table`.
         self.content = content
         self._model = model
-        self._made: Made | None = None
+        self._command_result: CommandResult | None = None
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -41,17 +41,17 @@ class Result:
         return to_proto(self._model)
 
 
-def result_of(made: Made) -> Result:
+def result_of(made: CommandResult) -> Result:
     result = Result(to_json(made.outcome), made.model, made.content)
-    result._made = made
+    result._command_result = made
     return result
 
 
 def outcome_of(ending: Result | GateError) -> object:
     """The typed result behind a report, which the command line renders."""
     result = ending._result if isinstance(ending, GateError) else ending
-    assert isinstance(result, Result) and result._made is not None
-    return result._made.outcome
+    assert isinstance(result, Result) and result._command_result is not None
+    return result._command_result.outcome
 
 
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
@@ -72,7 +72,7 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
             libraries = cast(Sequence[StrPath], kwargs.get("custom_ops", ()))
             with listening(journal), keeping_ledger(), using_custom_ops(libraries):
                 result = function(*args, **kwargs)
-            missed = result._made.missed if result._made else None
+            missed = result._command_result.missed if result._command_result else None
             result.report = (
                 {
                     "schema": SCHEMA,

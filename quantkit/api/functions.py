@@ -7,6 +7,13 @@ from typing import Unpack, cast
 import onnx
 
 from quantkit.api.command import Result, command, result_of
+from quantkit.commands import bench as benching
+from quantkit.commands import calibrate as calibrating
+from quantkit.commands import compare as comparing
+from quantkit.commands import export_table as exporting
+from quantkit.commands import inspection
+from quantkit.commands import preprocess as preprocessing
+from quantkit.commands.quantize import quantize
 from quantkit.core.options import (
     TABLE_FORMAT,
     BenchOptions,
@@ -22,14 +29,7 @@ from quantkit.core.options import (
     TableOptions,
 )
 from quantkit.graph.load import ModelSource
-from quantkit.pipeline import bench as benching
-from quantkit.pipeline import calibrate as calibrating
-from quantkit.pipeline import compare as comparing
-from quantkit.pipeline import export_table as exporting
-from quantkit.pipeline import inspection
-from quantkit.pipeline import preprocess as preprocessing
-from quantkit.pipeline.quantize import quantize
-from quantkit.plan.scheme import choose_scheme
+from quantkit.quantize.plan.scheme import choose_scheme
 
 
 @command(StaticOptions)

@@ -9,11 +9,11 @@ import onnx_ir as ir
 
 from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
+from quantkit.core.numerics.tokens import Rows, RowSource
 from quantkit.core.spool import Spool
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.graph.nodes import name_of
 from quantkit.graph.taps import Taps
-from quantkit.numerics.tokens import Rows, RowSource
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
 

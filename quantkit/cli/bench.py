@@ -8,7 +8,7 @@ from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import gate_rows
 from quantkit.core.options import BenchOptions
 from quantkit.core.wording import counted, milliseconds_text, size_text
-from quantkit.results.timings import Benchmarked, Timed
+from quantkit.report.timings import Benchmarked, Timed
 
 _OPERATORS_SHOWN = 12
 

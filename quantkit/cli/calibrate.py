@@ -5,7 +5,7 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import CalibrateOptions
 from quantkit.core.wording import counted, shape_text, size_text
-from quantkit.results.calibrations import Calibrated, CalibrationFacts
+from quantkit.report.calibrations import Calibrated, CalibrationFacts
 
 
 def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[str, str]]:

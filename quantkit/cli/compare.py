@@ -16,8 +16,8 @@ from quantkit.cli.summary import (
 )
 from quantkit.core.options import CompareOptions
 from quantkit.core.wording import decibel_text
-from quantkit.results.models import Compared
-from quantkit.results.wording import by_reason, output_cells
+from quantkit.report.models import Compared
+from quantkit.report.wording import by_reason, output_cells
 
 _LAYERS_SHOWN = 8
 

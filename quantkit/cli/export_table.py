@@ -5,7 +5,7 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import TABLE_FORMAT, TableOptions
 from quantkit.core.wording import counted
-from quantkit.results.calibrations import ExportedTable
+from quantkit.report.calibrations import ExportedTable
 
 
 def _render(report: ExportedTable, verbose: bool) -> list[Block]:

@@ -10,9 +10,9 @@ from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import FactRows, listed, reason_lines
 from quantkit.core.options import InspectOptions
 from quantkit.core.wording import amount_text, counted, size_text
-from quantkit.results.calibrations import InspectedCalibration
-from quantkit.results.models import InspectedFolder, InspectedModel, Offload
-from quantkit.results.wording import by_reason
+from quantkit.report.calibrations import InspectedCalibration
+from quantkit.report.models import InspectedFolder, InspectedModel, Offload
+from quantkit.report.wording import by_reason
 
 _NODES_SHOWN = 10
 

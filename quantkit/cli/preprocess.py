@@ -5,7 +5,7 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
 from quantkit.core.options import PreprocessOptions
 from quantkit.core.wording import decibel_text, size_text
-from quantkit.results.models import Preprocessed
+from quantkit.report.models import Preprocessed
 
 
 def _render(report: Preprocessed, verbose: bool) -> list[Block]:

@@ -19,9 +19,9 @@ from quantkit.cli.summary import (
 from quantkit.core.modes import Mode
 from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import counted, decibel_text, milliseconds_text
-from quantkit.results.models import Planned, Quantized
-from quantkit.results.verdict import Basis
-from quantkit.results.wording import TRADE_OFF_HEADER, by_reason, trade_off_cells
+from quantkit.report.models import Planned, Quantized
+from quantkit.report.verdict import Basis
+from quantkit.report.wording import TRADE_OFF_HEADER, by_reason, trade_off_cells
 
 _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 

@@ -47,7 +47,7 @@ class Operator:
     # Whether its outputs hold only values of its first input, and so share that one's grid.
     moves_values: bool = False
     # Whether runtimes run it on integers between weighted nodes, and the operator that then takes its place.
-    runs_on_grids: bool = False
+    runs_quantized: bool = False
     integer_form: str | None = None
     channels: Channels | None = None
     gain: Gain | None = None
@@ -67,9 +67,9 @@ def microsoft(op_type: str) -> str:
 
 
 _KEEPS_AXES = Operator(channels=Channels.AS_INPUT)
-_MOVER = Operator(moves_values=True, runs_on_grids=True)
-_ACTIVATION = replace(_KEEPS_AXES, runs_on_grids=True)
-_POOL = Operator(runs_on_grids=True, channels=Channels.FIRST, gain=Gain.ON_FEATURE_MAPS)
+_MOVER = Operator(moves_values=True, runs_quantized=True)
+_ACTIVATION = replace(_KEEPS_AXES, runs_quantized=True)
+_POOL = Operator(runs_quantized=True, channels=Channels.FIRST, gain=Gain.ON_FEATURE_MAPS)
 
 
 def _integer(family: Family, slot: int = 1) -> Operator:

@@ -10,7 +10,7 @@ TRAINED = "quantkit.trained"
 
 
 @dataclass(frozen=True)
-class TrainedGrid:
+class TrainedQParams:
     scale: float
     # The lowest and the highest code, less the zero point.
     low: int
@@ -22,12 +22,12 @@ class TrainedWeights:
     """One entry, or one for each channel. The largest codes find the scales again after a BatchNorm is folded in."""
 
     scales: Array
-    largest_codes: Array
+    largest_qvalues: Array
 
 
-def trained_grid(value: ir.Value) -> TrainedGrid | None:
+def trained_qparams(value: ir.Value) -> TrainedQParams | None:
     found = value.meta.get(TRAINED)
-    return found if isinstance(found, TrainedGrid) else None
+    return found if isinstance(found, TrainedQParams) else None
 
 
 def trained_weights(value: ir.Value) -> TrainedWeights | None:

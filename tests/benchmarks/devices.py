@@ -16,11 +16,11 @@ from peers import data_of, eval_options, nncf_quantized, peer_inputs, read_suite
 from processes import header, row
 
 import quantkit
+from quantkit.commands.inputs import dataset_of, facts_of
+from quantkit.evaluate.evaluator import open_evaluator
+from quantkit.evaluate.reference import Reference
+from quantkit.evaluate.runners import open_runner
 from quantkit.graph.load import load
-from quantkit.judge.judge import open_judge
-from quantkit.judge.reference import Reference
-from quantkit.judge.runners import open_runner
-from quantkit.pipeline.inputs import dataset_of, facts_of
 from quantkit.runtime.providers import Runtime
 
 
@@ -60,7 +60,7 @@ def on_openvino(suite, folder):
         reference = Reference(
             lambda model=source.model: open_runner(model, Runtime(), "float"), dataset_of(source, options)
         )
-        judge = open_judge(reference, facts_of(source, options), options)
+        judge = open_evaluator(reference, facts_of(source, options), options)
         names = [each.name for each in onnx.load(entry["model"], load_external_data=False).graph.output]
         runners = [OpenVino(model, names) for model in (entry["model"], theirs, folder / "ours.onnx")]
         checks = [judge.compare(runner).check() for runner in runners[1:]]

@@ -6,17 +6,17 @@ import oracles
 from quantkit.calibration.collect import collect
 from quantkit.calibration.methods import RangeMethod
 from quantkit.core.modes import Mode
+from quantkit.core.numerics.formats import INT4, INT8, UINT16, Granularity, TensorFormat
 from quantkit.core.types import Sample
-from quantkit.engine.build import build
-from quantkit.engine.job import open_job
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
-from quantkit.numerics.formats import INT4, INT8, UINT16, Granularity, TensorFormat
-from quantkit.passes.draft import Draft
-from quantkit.plan.assignment import Choice
-from quantkit.plan.precision import IN_FLOAT, Precision
-from quantkit.plan.scheme import choose_scheme
-from quantkit.plan.selection import Selection
+from quantkit.quantize.build import build
+from quantkit.quantize.draft import Draft
+from quantkit.quantize.job import open_job
+from quantkit.quantize.plan.assignment import Choice
+from quantkit.quantize.plan.precision import IN_FLOAT, Precision
+from quantkit.quantize.plan.scheme import choose_scheme
+from quantkit.quantize.plan.selection import Selection
 from quantkit.runtime.providers import Runtime
 
 WIDE = Precision(Mode.INTEGER, TensorFormat(UINT16), TensorFormat(INT8, Granularity.CHANNEL, True))

@@ -15,13 +15,13 @@ import quantkit
 from quantkit.calibration.collect import collect, float_activations
 from quantkit.calibration.methods import RangeMethod
 from quantkit.core.types import Sample
-from quantkit.engine.job import open_job
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
-from quantkit.passes.draft import Draft
-from quantkit.passes.rewrite import rewrite
-from quantkit.plan.scheme import choose_scheme
-from quantkit.plan.selection import Selection
+from quantkit.quantize.draft import Draft
+from quantkit.quantize.job import open_job
+from quantkit.quantize.plan.scheme import choose_scheme
+from quantkit.quantize.plan.selection import Selection
+from quantkit.quantize.rewrite import rewrite
 from quantkit.runtime.providers import Runtime
 
 C = 8

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.calibration.statistics import observe
-from quantkit.numerics.blocks import quantize_blocks
-from quantkit.numerics.compensated import factor, regress, round_compensated
-from quantkit.numerics.grids import fit_grid
-from quantkit.numerics.histogram import histogram_of
-from quantkit.numerics.ranges import divergences, least_error_range
-from quantkit.numerics.responses import Response
-from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest
+from quantkit.core.numerics.blocks import quantize_blocks
+from quantkit.core.numerics.gptq import factor, gptq_round, regress
+from quantkit.core.numerics.histogram import histogram_of
+from quantkit.core.numerics.qparams import fit_qparams
+from quantkit.core.numerics.ranges import divergences, least_error_range
+from quantkit.core.numerics.responses import Response
+from quantkit.core.numerics.rounding import fit_scales, round_across_kernel, round_nearest
 
 
 def normal(*shape, seed=0):
@@ -97,7 +97,7 @@ def test_histograms_merge_exactly_in_any_order(exponents):
 
 @given(st.floats(-1e15, 1e15), st.floats(0, 1e15), st.sampled_from(["uint8", "int8", "uint16", "int16"]), st.booleans())
 def test_a_grid_holds_zero_and_covers_its_range(low, width, dtype, symmetric):
-    grid = fit_grid(low, low + width, dtype, symmetric and dtype[0] == "i")
+    grid = fit_qparams(low, low + width, dtype, symmetric and dtype[0] == "i")
     values = np.array([0, low, low + width])
     restored = (grid.quantize(values).astype(float) - grid.zero_point) * grid.scale
     assert 0 < grid.scale < np.inf and restored[0] == 0
@@ -124,7 +124,7 @@ def test_every_rounding_keeps_the_pair_limit(seed, channels, offset):
     for codes in (
         round_nearest(weights, scales, "pairs"),
         round_across_kernel(weights, scales, "pairs", (3, 3)),
-        round_compensated(weights[None], 0.8 * scales[None], "pairs", feedback)[0][0],
+        gptq_round(weights[None], 0.8 * scales[None], "pairs", feedback)[0][0],
     ):
         assert abs(codes).max() <= 127 and abs(codes[:, :-1:2] + codes[:, 1::2]).max() <= 128
 
@@ -136,7 +136,7 @@ def test_compensated_rounding_beats_nearest_on_correlated_inputs():
     def error(rounded):
         return np.square(unseen @ (rounded - weights).T).mean()
 
-    compensated = round_compensated(weights[None], scales[None], "full", feedback)[0][0] * scales[:, None]
+    compensated = gptq_round(weights[None], scales[None], "full", feedback)[0][0] * scales[:, None]
     assert error(compensated) < 0.2 * error(round_nearest(weights, scales, "full") * scales[:, None])
     assert error(quantize_blocks(weights, 4, 32, feedback).dequantized()) < 0.2 * error(
         quantize_blocks(weights, 4, 32).dequantized()

@@ -8,7 +8,7 @@ import pytest
 import quantkit
 from quantkit.graph.nodes import op, operator_of
 from quantkit.graph.operators import UNKNOWN
-from quantkit.plan.placement import make_plan
+from quantkit.quantize.plan.placement import make_plan
 
 
 @pytest.mark.parametrize(("axis", "exclude", "kept"), [(1, [], 0), (-3, [], 0), (-1, [], 1), (1, ["soft"], 1)])
@@ -35,7 +35,7 @@ def test_a_convolution_that_a_pass_adds_is_not_counted_as_a_layer(quant_format):
 
 def test_a_default_run_plans_once(monkeypatch):
     calls = []
-    monkeypatch.setattr("quantkit.engine.job.make_plan", lambda *given: calls.append(given) or make_plan(*given))
+    monkeypatch.setattr("quantkit.quantize.job.make_plan", lambda *given: calls.append(given) or make_plan(*given))
     quantkit.quantize_static(nets.detector(), random=2)
     assert len(calls) == 1
 

@@ -8,22 +8,22 @@ from decoders import Decoder
 
 import quantkit
 from quantkit.calibration.methods import RangeMethod
+from quantkit.commands.ranges import Ranges
+from quantkit.core.numerics.blocks import quantize_blocks
+from quantkit.core.numerics.formats import INT4, Granularity, TensorFormat
+from quantkit.core.numerics.tokens import Rows
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
-from quantkit.engine.job import open_job
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
-from quantkit.numerics.blocks import quantize_blocks
-from quantkit.numerics.formats import INT4, Granularity, TensorFormat
-from quantkit.numerics.tokens import Rows
-from quantkit.passes.rewrite import rewrite
-from quantkit.pipeline.fit import measure
-from quantkit.pipeline.ranges import Ranges
-from quantkit.plan.scheme import choose_scheme
-from quantkit.plan.selection import Selection
-from quantkit.plan.weight_formats import WeightFormat
+from quantkit.quantize.algorithms.gptq import Gptq
+from quantkit.quantize.job import open_job
+from quantkit.quantize.plan.scheme import choose_scheme
+from quantkit.quantize.plan.selection import Selection
+from quantkit.quantize.plan.weight_formats import WeightFormat
+from quantkit.quantize.rewrite import rewrite
 from quantkit.runtime.providers import Runtime
-from quantkit.solve.compensate import Compensation
+from quantkit.tuning.fit import measure
 
 
 @pytest.mark.parametrize("opset", [13, 18])
@@ -43,7 +43,7 @@ def test_one_huge_token_does_not_cost_the_others_their_precision(opset):
 
 
 def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_computes(monkeypatch):
-    monkeypatch.setattr("quantkit.passes.smooth_tokens._PRICE_OF_A_NODE", 0)
+    monkeypatch.setattr("quantkit.quantize.algorithms.smoothquant_tokens._PRICE_OF_A_NODE", 0)
     model = Decoder().model(cached=False)
     feeds = [
         {"input_ids": ids, "attention_mask": np.ones_like(ids)}
@@ -57,13 +57,13 @@ def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_c
 
 
 def test_a_layer_of_any_width_is_compensated(monkeypatch):
-    monkeypatch.setattr("quantkit.solve.compensate._WIDEST_PART", 256)
+    monkeypatch.setattr("quantkit.quantize.algorithms.gptq._WIDEST_PART", 256)
     rng = np.random.default_rng(0)
     rows, matrix = (
         rng.standard_normal((2000, 40), "f") @ rng.standard_normal((40, 600), "f"),
         rng.standard_normal((8, 600), "f"),
     )
     form = WeightFormat(None, TensorFormat(INT4, Granularity.BLOCK, block_size=32), "full")
-    fitted, plain = Compensation(Rows(rows, np.zeros(1, int))).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
+    fitted, plain = Gptq(Rows(rows, np.zeros(1, int))).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
     errors = [np.square(rows @ (each.dequantized()[:, :600] - matrix).T).sum() for each in (fitted, plain)]
     assert errors[0] < 0.4 * errors[1]

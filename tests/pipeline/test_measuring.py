@@ -13,9 +13,9 @@ from nets import passing_on
 from PIL import Image
 
 import quantkit
+from quantkit.evaluate.tasks.boxes import AveragePrecision, Boxes
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
-from quantkit.tasks.boxes import AveragePrecision, Boxes
 
 
 def stock_quantized(project, **options):
@@ -216,7 +216,7 @@ def test_inputs_bound_to_a_device_give_the_same_outputs(project):
 
 
 def test_a_table_is_handed_to_tensorrt_as_flatbuffers(tmp_path):
-    from quantkit.pipeline.bench import with_tensorrt_table
+    from quantkit.commands.bench import with_tensorrt_table
 
     options = with_tensorrt_table(Runtime(), Path(__file__).parents[1] / "fixtures" / "v1.calib", tmp_path).options
     assert (options["trt_int8_enable"], options["trt_int8_use_native_calibration_table"]) == ("True", "False")

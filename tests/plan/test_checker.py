@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import quantkit
-from quantkit.plan.checker import Rule
+from quantkit.quantize.plan.checker import Rule
 
 
 def made_for(model=None, **options):

@@ -9,7 +9,7 @@ import oracles
 import pytest
 
 import quantkit
-from quantkit.plan.targets import TARGETS
+from quantkit.quantize.plan.targets import TARGETS
 from quantkit.runtime.models import kernels_saturate
 
 COMBINATIONS = [
@@ -188,7 +188,7 @@ def test_fp8_weights_are_those_that_the_runtimes_own_kernel_rounds_to():
 def test_vnni_has_full_range_weights_and_warns_on_a_cpu_without_it(monkeypatch, saturates):
     if not saturates and kernels_saturate():
         pytest.skip("this CPU cannot stand in for one with VNNI")
-    monkeypatch.setattr("quantkit.judge.runners.kernels_saturate", lambda: saturates)
+    monkeypatch.setattr("quantkit.evaluate.runners.kernels_saturate", lambda: saturates)
     model = nets.same_sign("plain")
     result = quantkit.quantize_static(model, data=nets.feeds_for(model, 16), target="vnni")
     assert np.abs(oracles.matrices(result.model)[0]).max() == 127

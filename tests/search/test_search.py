@@ -11,12 +11,12 @@ import oracles
 import pytest
 
 import quantkit
-from quantkit.engine.job import open_job
 from quantkit.graph.load import load
-from quantkit.plan.scheme import choose_scheme
-from quantkit.plan.selection import Selection
+from quantkit.quantize.job import open_job
+from quantkit.quantize.plan.scheme import choose_scheme
+from quantkit.quantize.plan.selection import Selection
 from quantkit.runtime.providers import Runtime
-from quantkit.search.timing import NodeTimes, node_times
+from quantkit.tuning.node_times import NodeTimes, node_times
 
 
 def fragile():
@@ -106,7 +106,7 @@ def test_a_whole_budget_can_free_more_than_half_of_the_layers():
 
 def test_a_slower_model_is_never_silent(monkeypatch):
     monkeypatch.setattr(
-        "quantkit.judge.speed.time_in_turns", lambda models, runs, warmup: np.tile([2.0, 4.0], (runs, 1))
+        "quantkit.evaluate.speed.time_in_turns", lambda models, runs, warmup: np.tile([2.0, 4.0], (runs, 1))
     )
     report = quantkit.quantize_dynamic(nets.classifier()).report
     assert report["speed"]["speedup"] == 0.5 and "slower" in report["warnings"][0]
@@ -116,7 +116,7 @@ def test_a_slower_model_is_never_silent(monkeypatch):
 def test_a_noisy_timing_is_repeated_before_it_warns(monkeypatch, settled_ms, warned):
     timings = iter([[2.0], [1.6, 1.7, 2.2, 2.8, 2.9], [settled_ms]])
     monkeypatch.setattr(
-        "quantkit.judge.speed.time_in_turns",
+        "quantkit.evaluate.speed.time_in_turns",
         lambda models, runs, warmup: np.column_stack([np.full(runs, 2.0), np.resize(next(timings), runs)]),
     )
     report = quantkit.quantize_dynamic(nets.classifier()).report
@@ -141,8 +141,8 @@ def test_a_search_returns_to_float_what_is_slower_on_integers(monkeypatch):
     x = net.Softsign(net.conv(net.input("x", [1, 8, 8, 8]), 8, 8, name="slow"))
     model = net.model(net.conv(x, 8, 8, name="fast"))
     times, speeds = NodeTimes({"slow": 1, "fast": 4}, {"slow": 3, "fast": 1}, 4), iter([1.2, 2.5])
-    monkeypatch.setattr("quantkit.search.ladder.node_times", lambda *given: times)
-    monkeypatch.setattr("quantkit.search.ladder.speed_against_float", lambda *_: SimpleNamespace(speedup=next(speeds)))
+    monkeypatch.setattr("quantkit.tuning.search.node_times", lambda *given: times)
+    monkeypatch.setattr("quantkit.tuning.search.speed_against_float", lambda *_: SimpleNamespace(speedup=next(speeds)))
     result = quantkit.quantize_static(model, data=nets.feeds_for(model, 40), min_sqnr=10, search=True)
     assert modes(result) == {"slow": "stored"}
 

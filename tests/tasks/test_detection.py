@@ -10,9 +10,9 @@ from PIL import Image
 import quantkit
 from quantkit.data.image_labels import read_outlines
 from quantkit.data.recipe import Recipe
-from quantkit.tasks.boxes import AveragePrecision, Boxes, overlaps, to_corners
-from quantkit.tasks.choose import choose_task
-from quantkit.tasks.task import Evidence
+from quantkit.evaluate.tasks.boxes import AveragePrecision, Boxes, overlaps, to_corners
+from quantkit.evaluate.tasks.choose import choose_task
+from quantkit.evaluate.tasks.task import Evidence
 
 SIDE, CLASSES, ROWS = 64, 3, 84
 # Centre, size, score and class.

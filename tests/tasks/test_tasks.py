@@ -11,7 +11,7 @@ from nets import passing_on
 from PIL import Image
 
 import quantkit
-from quantkit.tasks.statistics import edit_distance
+from quantkit.evaluate.tasks.statistics import edit_distance
 
 RNG = np.random.default_rng(0)
 

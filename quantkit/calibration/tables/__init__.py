@@ -1,0 +1,1 @@
+"""Tables of ranges, as TensorRT and ONNX Runtime read them."""

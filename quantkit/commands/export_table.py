@@ -1,0 +1,59 @@
+"""quantkit export-table"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from quantkit.calibration.file import Calibration
+from quantkit.calibration.methods import RangeMethod, choose_range
+from quantkit.calibration.tables.formats import write_table
+from quantkit.calibration.tables.table import Table
+from quantkit.commands.inputs import method_of, open_calibration
+from quantkit.commands.result import CommandResult
+from quantkit.core.atomic import writable, write_bytes
+from quantkit.core.errors import UsageError
+from quantkit.core.events import warn
+from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
+from quantkit.core.wording import counted
+from quantkit.report.calibrations import ExportedTable
+
+# TensorRT refuses a scale of zero, which a tensor that was always zero would get.
+_LEAST_AMAX = 1e-12
+
+
+def export_table(
+    calibration: CalibrationSource | Sequence[CalibrationSource],
+    output: StrPath | None,
+    format: TableFormat,
+    options: TableOptions,
+) -> CommandResult:
+    if "trt_version" in options and format != "trt":
+        raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
+    destination = writable(output)
+    found = open_calibration(calibration)
+    method, symmetric = method_of(options, found), format not in ("json", "ort-json")
+    table = table_of(found, method, symmetric) if isinstance(found, Calibration) else found
+    content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)
+    if destination:
+        write_bytes(destination, content)
+    written = str(destination) if destination else None
+    return CommandResult(ExportedTable(written, format, table.method, len(table.ranges), len(content)), content=content)
+
+
+def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
+    own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
+    if masks := [name for name, stats in own.items() if not stats.usable]:
+        warn(
+            f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, "
+            f"such as {masks[0]!r}."
+        )
+    ranges = {
+        name: choose_range(stats, method, 254 if symmetric else 255, symmetric)
+        for name, stats in own.items()
+        if stats.usable
+    }
+    if symmetric:
+        ranges = {
+            name: (low, high) if max(-low, high) >= _LEAST_AMAX else (0.0, _LEAST_AMAX)
+            for name, (low, high) in ranges.items()
+        }
+    return Table(ranges, method.name)

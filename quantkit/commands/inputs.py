@@ -1,0 +1,112 @@
+"""Opening what a command was given: its runtime, its data, and its calibration."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from quantkit.calibration.file import Calibration, is_calibration_file, merge_shards
+from quantkit.calibration.methods import RangeMethod
+from quantkit.calibration.tables.formats import read_table
+from quantkit.calibration.tables.table import Table
+from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.events import note
+from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes
+from quantkit.core.types import InputSpec
+from quantkit.data.dataset import Dataset, open_dataset
+from quantkit.data.facts import ModelFacts
+from quantkit.data.recipe import Recipe
+from quantkit.graph.load import Source
+from quantkit.graph.nodes import input_specs, rank_of
+from quantkit.graph.shapes import check_input_shapes
+from quantkit.quantize.plan.targets import Target
+from quantkit.runtime.providers import Runtime, choose_runtime
+
+RANDOM_DATA_WARNING = (
+    "Random data calibrates poorly: the result is fit for timing, but its accuracy is unknown. Use --data."
+)
+
+
+def runtime_of(options: RuntimeOptions) -> Runtime:
+    return choose_runtime(options.get("provider", "cpu"), options.get("provider_option"), options.get("threads"))
+
+
+def method_of(options: MethodOptions, stored: Calibration | Table | None = None) -> RangeMethod:
+    if isinstance(stored, Table):
+        if options.keys() & {"method", "percentile"}:
+            raise UsageError(
+                "A table holds finished ranges, so --method cannot apply. Pass a file from `quantkit calibrate`."
+            )
+        return RangeMethod("minmax")
+    recorded = stored.method if stored else RangeMethod()
+    name = options.get("method", "percentile" if "percentile" in options else recorded.name)
+    if "percentile" in options and name != "percentile":
+        raise UsageError(f"--percentile has no effect on --method {name}. Use --method percentile, or drop it.")
+    if "percentile" in options and "method" not in options and recorded.name != name:
+        note("--percentile was given, so the method is percentile.")
+    return RangeMethod(name, options.get("percentile", recorded.percentile))
+
+
+def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
+    """The model's inputs, narrowed to the shapes that the data is to have."""
+    check_input_shapes(source.model, shapes)
+    return [
+        replace(spec, shape=tuple(shapes[spec.name])) if spec.name in shapes else spec
+        for spec in input_specs(source.model)
+    ]
+
+
+def static_shapes(source: Source, options: DataOptions, target: Target) -> Shapes | None:
+    """The shapes to fix in the model, for a target that needs them."""
+    if not target.static_shapes:
+        return None
+    shapes = {}
+    for spec in data_specs(source, options.get("input_shape", {})):
+        if spec.shape is None or None in spec.shape[1:]:
+            raise UsageError(
+                f"The {target.name} target needs static shapes. Fix the input's with --input-shape {spec.name}=1x..."
+            )
+        if None in spec.shape:
+            note(f"The dynamic batch of {spec.name!r} is fixed at 1, because {target.name} needs static shapes.")
+        shapes[spec.name] = tuple(1 if size is None else size for size in spec.shape)
+    return shapes
+
+
+def facts_of(source: Source, options: DataOptions) -> ModelFacts:
+    folder, model = source.path.absolute().parent if source.path else None, source.model
+    specs = data_specs(source, options.get("input_shape", {}))
+    return ModelFacts(specs, model.metadata_props, folder, rank_of(model.graph.outputs[0]))
+
+
+def dataset_of(source: Source, options: DataOptions, recorded: Recipe | None = None) -> Dataset | None:
+    return open_dataset(options, facts_of(source, options), recorded)
+
+
+def recipe_of(recorded: Calibration | None) -> Recipe | None:
+    return Recipe.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
+
+
+def require_data(options: DataOptions, also: str = "") -> None:
+    if not options.keys() & {"data", "random", "reader"}:
+        raise UsageError(f"No samples were given. Pass --data PATH{also}, --reader FILE.py:FUNCTION or --random N.")
+
+
+def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> Calibration | Table:
+    """Calibration files merged into one, or a single table of ranges."""
+    sources: list[Path | bytes] = []
+    for each in [given] if isinstance(given, str | bytes | PathLike) else given:
+        if isinstance(each, bytes):
+            sources.append(each)
+        elif (path := Path(each)).is_dir():
+            found = [file for file in sorted(path.rglob("[!.]*")) if is_calibration_file(file)]
+            if not found:
+                raise QuantkitError(f"{path}: holds no calibration files. Make them with `quantkit calibrate`.")
+            sources += found
+        elif not path.exists():
+            raise QuantkitError(f"{path}: no such file. Make it with `quantkit calibrate`.")
+        else:
+            sources.append(path)
+    tables = [each for each in sources if isinstance(each, Path) and not is_calibration_file(each)]
+    if not sources or (tables and len(sources) > 1):
+        raise UsageError("Pass the calibration files of one run, or a single table: tables cannot be merged.")
+    return read_table(tables[0]) if tables else merge_shards(sources)

@@ -1,0 +1,130 @@
+"""quantkit inspect"""
+
+import math
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+
+import onnx_ir as ir
+
+from quantkit.calibration.file import is_calibration_file, read_calibration
+from quantkit.commands.calibrate import describe
+from quantkit.commands.inputs import data_specs
+from quantkit.commands.result import CommandResult
+from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.events import warn
+from quantkit.core.options import InspectOptions
+from quantkit.core.wording import counted
+from quantkit.data.generated import generated_feed
+from quantkit.evaluate.kernels import integer_share, kernel_census
+from quantkit.graph.costs import count_macs
+from quantkit.graph.load import ModelSource, Source
+from quantkit.graph.nodes import dims, input_of, name_of, op, opset_of
+from quantkit.graph.passes.products import weights_to_the_right
+from quantkit.graph.shapes import infer_shapes
+from quantkit.graph.weighted import constant_behind, find_products, parameter_count, users_products
+from quantkit.quantize.plan.checker import check_target
+from quantkit.quantize.plan.offload import device_kernels, offload
+from quantkit.quantize.plan.precision import Reason
+from quantkit.quantize.plan.targets import TARGETS, Target
+from quantkit.quantize.provenance import recorded_options, recorded_target
+from quantkit.report.calibrations import InspectedCalibration
+from quantkit.report.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
+from quantkit.workloads.bundle import open_bundle
+
+
+def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResult:
+    if isinstance(model, bytes) or (isinstance(model, str | PathLike) and is_calibration_file(Path(model))):
+        if options:
+            raise UsageError("--target and --input-shape are for models, and this is a calibration file.")
+        calibration = read_calibration(model if isinstance(model, bytes) else Path(model))
+        ranges = {name: stats.extremes for name, stats in calibration.statistics.items()}
+        return CommandResult(InspectedCalibration(describe(calibration), ranges))
+    bundle, target = open_bundle(model, generates=False), options.get("target")
+    parts = [_describe_model(source, options) for source in bundle.parts.values()]
+    broken = sum(len(part.violations) for part in parts)
+    missed = (
+        f"{bundle.label}: {counted(broken, 'violation')} of the rules of {target}. "
+        f"Quantize the float model with --target {target}."
+    )
+    return CommandResult(
+        InspectedFolder(bundle.label, bundle.size, parts) if bundle.folder else parts[0],
+        missed=missed if broken else None,
+    )
+
+
+def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
+    graph = source.model.graph
+    bytes_by_type: Counter[str] = Counter()
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
+    target = TARGETS[options["target"]] if "target" in options else None
+    plain = _without_einsums(source.model)
+    costs = _costs(source, plain, options, target or recorded_target(source.model))
+    macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
+    return InspectedModel(
+        source.label,
+        source.size,
+        opset_of(source.model),
+        list(map(_interface, graph.inputs)),
+        list(map(_interface, graph.outputs)),
+        dict(Counter(node.op_type for node in graph.all_nodes()).most_common()),
+        _parameters(plain),
+        dict(bytes_by_type.most_common()),
+        recorded_options(source.model) or None,
+        costs,
+        target.name if target else None,
+        [BrokenRule(each.where, each.text) for each in check_target(source.model, target)] if target else [],
+        offload(source.model, target, macs) if target else None,
+    )
+
+
+def _without_einsums(model: ir.Model) -> ir.Model:
+    """To be counted, an Einsum with weights is written as the MatMul that it is."""
+    if any(op(node) == "Einsum" for node in model.graph.all_nodes()):
+        infer_shapes(model := model.clone())
+        weights_to_the_right(model)
+    return model
+
+
+def _type_name(dtype: ir.DataType | None) -> str:
+    return "other" if dtype is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
+
+
+def _interface(value: ir.Value) -> Port:
+    shape = None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
+    return Port(name_of(value), _type_name(value.dtype), shape)
+
+
+def _parameters(model: ir.Model) -> int:
+    """Weights and embedding tables, each once. Biases and scales are left out, since quantizing adds some."""
+    counts = {product.weight: parameter_count(product) for product in find_products(model)}
+    tables = (constant_behind(input_of(node))[0] for node in model.graph.all_nodes() if op(node) == "Gather")
+    counts |= {
+        table: math.prod(dims(table))
+        for table in tables
+        if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1
+    }
+    return sum(counts.values())
+
+
+def _costs(source: Source, plain: ir.Model, options: InspectOptions, target: Target) -> Costs:
+    specs = data_specs(source, options.get("input_shape", {}))
+    macs, kernels, shapes = None, None, None
+    try:
+        on_cpu = target.runs_on_cpu_provider
+        kernels = kernel_census(source.model, source.label) if on_cpu else device_kernels(source.model, target)
+        feed = generated_feed(specs)
+        macs, shapes = count_macs(plain, feed, source.label), {name: array.shape for name, array in feed.items()}
+    except QuantkitError as error:
+        warn(f"{'MACs' if kernels is not None else 'Kernels and MACs'} are not counted: {error}")
+    by_name = {entry.name: entry for entry in kernels or ()}
+    nodes = []
+    for product in users_products(plain):
+        name, weighted = name_of(product.node), product.weight is not None
+        reason = None if product.integer or weighted else Reason.NO_WEIGHTS.value
+        runs_as = by_name.get(name) or Kernel(name, product.node.op_type, product.integer, None, reason)
+        nodes.append(NodeCost(runs_as, weighted, parameter_count(product), macs[name] if macs else None))
+    total = None if macs is None else sum(macs.values())
+    return Costs(total, shapes, None if kernels is None else integer_share(kernels), nodes, target.name)

@@ -1,0 +1,86 @@
+"""Gathering what the HTML report shows beyond a command's own result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+from PIL import Image
+
+from quantkit.core.atomic import write_bytes
+from quantkit.core.events import messages_so_far
+from quantkit.core.types import Sample
+from quantkit.data.dataset import Dataset, feeds
+from quantkit.data.images import to_picture
+from quantkit.evaluate.comparison import ChangedSample, Comparison
+from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
+from quantkit.evaluate.latency import machine
+from quantkit.evaluate.layer_errors import layer_errors
+from quantkit.evaluate.speed import speed_against_float
+from quantkit.evaluate.tasks.box_layouts import image_size
+from quantkit.evaluate.tasks.boxes import Boxes
+from quantkit.evaluate.tasks.pictures import as_jpeg, drawn_on
+from quantkit.evaluate.tasks.segment import Mask
+from quantkit.graph.load import Source
+from quantkit.graph.passes.prepare import prepared, simplify
+from quantkit.report.models import Compared, LayerError, Quantized
+from quantkit.report.page.content import Page, SideBySide
+from quantkit.report.page.document import render_page
+from quantkit.report.verdict import Sides
+from quantkit.runtime.models import open_session
+from quantkit.runtime.providers import Runtime
+from quantkit.workloads.bundle import Bundle
+
+_PICTURES = 6
+
+
+def errors_by_layer(source: Source, quantized: ir.Model, dataset: Dataset, runtime: Runtime) -> list[LayerError]:
+    original = prepared(source.model)
+    simplify(original)
+    return layer_errors(
+        original, quantized, [feed for _, feed in feeds(dataset.spread(UNGATED_SAMPLES).samples)], runtime
+    )
+
+
+def write_page(
+    path: Path,
+    result: Quantized | Compared,
+    bundle: Bundle,
+    models: Mapping[str, ir.Model],
+    evaluator: Evaluator,
+    comparison: Comparison | None,
+    runtime: Runtime,
+    shown: Dataset | None = None,
+) -> None:
+    speed, layers = result.verdict.speed, (result.layers if isinstance(result, Compared) else None) or []
+    source, quantized = bundle.entry, next(iter(models.values()))
+    if speed is None and comparison is not None and not bundle.chains:
+        speed = speed_against_float(evaluator.reference, open_session(quantized, runtime, source.label))
+    if evaluator.dataset.real and not layers and not bundle.chains:
+        layers = errors_by_layer(source, quantized, evaluator.dataset, runtime)
+    dataset = shown if shown and shown.recipe else evaluator.dataset
+    samples = dataset.spread(_PICTURES).samples if dataset.recipe else ()
+    pictures = [(each.names[0], as_jpeg(picture)) for each in samples if (picture := _picture(dataset, each, 0))]
+    changes = [_side_by_side(each, evaluator) for each in comparison.changed] if comparison and evaluator.task else []
+    steps = dataset.recipe.describe() if dataset.recipe else None
+    page = Page(result, machine(), messages_so_far("warning"), speed, layers, changes, pictures, steps)
+    write_bytes(path, render_page(page).encode(errors="replace"))
+
+
+def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
+    if dataset.recipe is None or (feed := sample.load()) is None:
+        return None
+    pixels = max(feed.values(), key=lambda array: (array.ndim, array.size))
+    return to_picture(pixels[row] if pixels.ndim == 4 else pixels, dataset.recipe)
+
+
+def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
+    assert evaluator.task is not None
+    dataset, answers = evaluator.dataset, (changed.answers.float, changed.answers.quantized)
+    picture = _picture(dataset, changed.sample, changed.row)
+    text = " | ".join(dataset.texts.texts.get(changed.name, ())) if dataset.texts else ""
+    if isinstance(answers[0], Boxes | Mask):
+        size = image_size(changed.sample.load() or {})
+        backdrop = picture or Image.new("RGB", size[::-1], "gray")
+        return SideBySide(changed.name, text, None, Sides(*(as_jpeg(drawn_on(backdrop, each)) for each in answers)))
+    words = answers if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
+    return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes](*words))

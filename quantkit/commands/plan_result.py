@@ -1,0 +1,42 @@
+"""The plan that was emitted, told in the user's own nodes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from quantkit.core.modes import Mode
+from quantkit.graph.layers import find_layers
+from quantkit.graph.nodes import name_of
+from quantkit.graph.weighted import find_products
+from quantkit.quantize.job import Job
+from quantkit.quantize.plan.plan import Placement
+from quantkit.report.models import Planned, PlannedNode
+
+
+def plan_result(
+    parts: Sequence[tuple[Job, Mapping[str, Placement]]], label: str, destination: Path | None, dry_run: bool = False
+) -> Planned:
+    scheme = parts[0][0].scheme
+    nodes = [node for job, placements in parts for node in _nodes(job, placements)]
+    others = Counter(node.reason or "" for node in nodes if not node.weighted and node.mode is Mode.FLOAT)
+    return Planned(
+        label,
+        str(destination) if destination else None,
+        scheme.target.name,
+        scheme.kind,
+        None if scheme.kind == "weight-only" else scheme.activation_type,
+        scheme.weight_type,
+        dry_run,
+        [node for node in nodes if dry_run or node.weighted],
+        dict(others.most_common()),
+    )
+
+
+def _nodes(job: Job, placements: Mapping[str, Placement]) -> Iterator[PlannedNode]:
+    weighted = {product.node for product in find_products(job.base) if product.weight is not None}
+    weighted |= find_layers(job.base).keys()
+    for node in job.base.graph.all_nodes():
+        # One that is absent was needed by nothing.
+        if placement := placements.get(name_of(node)):
+            reason = placement.reason.text(job.scheme.target.name) if placement.reason else None
+            yield PlannedNode(name_of(node), node.op_type, placement.precision.mode, reason, node in weighted)

@@ -1,0 +1,1 @@
+"""Quantization parameters, ranges and rounding, in pure numpy."""

@@ -1,0 +1,111 @@
+"""Rows of a tensor that matrix products read, and the rounding noise that they predict."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.core.types import Array
+
+_STRENGTHS = (0.0, 0.25, 0.5, 0.7)
+_LARGEST_GAIN = 64.0
+# Compensated rounding leaves about this share of plain rounding's error.
+_LEFT_BY_GPTQ = 0.5
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Tokens as [tokens, channels], and the index at which each run's tokens start."""
+
+    values: Array
+    starts: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        offsets = np.cumsum([0, *(len(part.values) for part in parts)])
+        starts = [part.starts + offset for part, offset in zip(parts, offsets, strict=False)]
+        return (
+            parts[0]
+            if len(parts) == 1
+            else cls(np.concatenate([part.values for part in parts]), np.concatenate(starts))
+        )
+
+    def worth(self) -> Array:
+        """What each token's squared error counts for, in sum 1.
+
+        A few tokens, such as a text's first, are far larger than the rest. Each counts as one usual token.
+        """
+        energy = np.einsum("tc,tc->t", self.values, self.values)
+        each = 1 / np.maximum(energy, max(float(np.median(energy)), 1e-20))
+        shares: Array = (each / each.sum()).astype(np.float32)
+        return shares
+
+    def second_moments(self, columns: slice) -> Array:
+        weighted = self.values[:, columns] * np.sqrt(self.worth())[:, None]
+        moments: Array = weighted.T @ weighted
+        return moments
+
+    def first(self, count: int) -> "Rows":
+        return Rows(self.values[:count], self.starts[self.starts < count])
+
+
+# Rows stay on disk until they are needed.
+RowSource = Callable[[], Rows]
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """The tensor is to become (x + shift) * gains. Noise is a share of the signal's power."""
+
+    gains: Array
+    shift: Array
+    noise: float
+    # For each source, the noise that a scale for each token removes.
+    saved_by_tokens: Sequence[float]
+
+
+def smoothings(
+    sources: Sequence[Rows], weights: Array, block: int, levels: float, centred: bool
+) -> Iterator[Smoothing]:
+    """Gains of rising strength, for tensors that the same weights read. `block` is zero for a scale a row."""
+    pooled = Rows.joined(sources)
+    worth = pooled.worth()
+    mean = worth @ pooled.values
+    shift = -mean if centred else np.zeros_like(mean)
+    power, energy = worth @ np.square(pooled.values + shift), np.square(weights).sum(0)
+    signal = float(energy @ (worth @ np.square(pooled.values - mean))) + 1e-30
+    # A channel that was quiet in the samples may not stay so.
+    wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(power + 0.1 * np.median(power) + 1e-30)
+    width = block or len(power)
+    ends = np.cumsum([len(each.values) for each in sources])[:-1]
+    for strength in _STRENGTHS:
+        gains = np.clip(np.exp((wish - np.median(wish)) * strength / 2), 1 / _LARGEST_GAIN, _LARGEST_GAIN).astype(
+            np.float32
+        )
+        edges = np.arange(0, len(power), width)
+        steps = np.maximum.reduceat(np.abs(weights / gains), edges, axis=1) / levels
+        noise = _LEFT_BY_GPTQ * float(np.square(steps).sum(0) @ np.add.reduceat(power * gains**2, edges)) / 12
+        if block:  # the kernel scales each block of each token by itself
+            yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
+            continue
+        by_token, by_run = (
+            worth * each * float(energy @ gains**-2) / 12 for each in _squared_steps(pooled, gains, shift)
+        )
+        saved = [
+            float(part.sum() / share.sum()) / signal
+            for part, share in zip(np.split(by_run - by_token, ends), np.split(worth, ends), strict=True)
+        ]
+        yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
+
+
+def _squared_steps(rows: Rows, gains: Array, shift: Array) -> tuple[Array, Array]:
+    """The step of each token's 8-bit grid: with a scale for each token, and with one for its whole run."""
+    values, lengths = (rows.values + shift) * gains, np.diff([*rows.starts, len(rows.values)])
+    low, high = np.minimum(values.min(1), 0), np.maximum(values.max(1), 0)
+    peak = np.maximum(np.maximum(high, -low), 1e-20)
+
+    def step(low: Array, high: Array) -> Array:
+        spans: Array = (np.maximum.reduceat(high, rows.starts) - np.minimum.reduceat(low, rows.starts)) / 255
+        return np.repeat(spans, lengths)
+
+    return np.square(peak * step(low / peak, high / peak)), np.square(step(low, high))

@@ -1,1 +1,0 @@
-"""From a plan and its parameters to a quantized graph."""

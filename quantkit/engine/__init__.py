@@ -1,1 +1,0 @@
-"""From a float model and an assignment to a quantized one."""

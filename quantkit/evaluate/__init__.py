@@ -1,0 +1,1 @@
+"""Holding a model against float: fidelity, tasks, gates and speed."""

@@ -1,0 +1,1 @@
+"""A file for each task, which recognises, decodes and scores a model's answers."""

@@ -1,0 +1,71 @@
+"""A class for each token. The standard form is [tokens, classes] of scores, with no padding."""
+
+import numpy as np
+
+from quantkit.core.types import Array, Feed, Outputs
+from quantkit.evaluate.tasks.statistics import are_probabilities, divergence, log_probabilities
+from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, Task
+from quantkit.report.verdict import Agreement, Measure
+
+
+def real_tokens(feed: Feed, shape: tuple[int, ...]) -> Array:
+    """Which of a batch's tokens are not padding."""
+    masks = (array for name, array in feed.items() if "mask" in name.lower() and array.shape == shape[:2])
+    real: Array = next(masks, np.ones(shape[:2])) != 0
+    return real
+
+
+def has_tokens(feed: Feed, output: Array) -> bool:
+    return any(array.dtype.kind in "iu" and array.shape == output.shape[:2] for array in feed.values())
+
+
+def recognise(evidence: Evidence, asked: bool) -> Task | None:
+    if (name := evidence.first(3)) is None:
+        return None
+    probabilities = are_probabilities(evidence.rows(name))
+    why = evidence.head("TokenClassification", "MaskedLM") if "hidden" not in name else None
+    if not why and (probabilities or name == "logits"):
+        why = "it scores each token's classes"
+    if not (asked or (why and has_tokens(evidence.feed, evidence.arrays[name]))):
+        return None
+
+    def scores(outputs: Outputs, feed: Feed) -> list[Array]:
+        return [row[real] for row, real in zip(outputs[name], real_tokens(feed, outputs[name].shape), strict=True)]
+
+    return _task(evidence, why or ASKED, scores, probabilities)
+
+
+def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
+    feed, outputs = evidence.runs[0]
+    return _task(evidence, POSTPROCESSED, results, are_probabilities(np.asarray(results(outputs, feed)[0])))
+
+
+def _task(evidence: Evidence, why: str, scores: Decoder, probabilities: bool) -> Task:
+    names = dict(enumerate(evidence.class_names))
+
+    def decode(outputs: Outputs, feed: Feed) -> list[Array]:
+        return [log_probabilities(np.asarray(row), probabilities) for row in scores(outputs, feed)]
+
+    def describe(logs: Array) -> str:
+        return " ".join(names.get(best, str(best)) for best in logs.argmax(-1).ravel().tolist())
+
+    return Task("tag", why, decode, TokenTally, describe=describe, has_distributions=True)
+
+
+class TokenTally:
+    def __init__(self) -> None:
+        self._tokens = self._same = 0
+        self._kl = 0.0
+
+    def add(self, expected: Array, actual: Array, label: None) -> float:
+        same, kl = expected.argmax(-1) == actual.argmax(-1), float(divergence(expected, actual).sum())
+        self._tokens, self._same, self._kl = self._tokens + same.size, self._same + int(same.sum()), self._kl + kl
+        return float((~same).sum() + kl) / max(same.size, 1)
+
+    def agreement(self) -> Agreement:
+        if not self._tokens:
+            return Agreement(Measure.TOKENS, None)
+        return Agreement(Measure.TOKENS, 100 * self._same / self._tokens, self._kl / self._tokens, self._tokens)
+
+    def accuracy(self) -> None:
+        return None

@@ -1,1 +1,0 @@
-"""Models as they are exported: one file, or a folder of parts that generate text together."""

@@ -1,0 +1,1 @@
+"""Rewrites of a float model that need no plan and no statistics."""

@@ -1,0 +1,41 @@
+"""A float16 model, made to compute in float32 between the same inputs and outputs. Integer kernels need that."""
+
+import onnx_ir as ir
+
+from quantkit.graph.editor import Editor, retype_attributes, set_constant
+from quantkit.graph.nodes import IN_FLOAT32, all_values, name_of
+from quantkit.graph.passes.folding import lazy_cast
+
+_HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+
+
+def widen_float16(model: ir.Model) -> int:
+    values = [value for value in all_values(model) if value.dtype == _HALF]
+    if not values:
+        return 0
+    editor = Editor(model)
+    for node in model.graph.all_nodes():
+        node.meta[IN_FLOAT32] = any(value.dtype == _FLOAT for value in node.outputs)
+    inputs = [value for value in model.graph.inputs if value.dtype == _HALF]
+    outputs = [value for value in model.graph.outputs if value.dtype == _HALF and value.producer()]
+    for value in values:
+        if value.const_value is not None:
+            set_constant(value, lazy_cast(value.const_value, _FLOAT))
+        elif isinstance(value.type, ir.SequenceType | ir.OptionalType):
+            value.type = type(value.type)(ir.TensorType(_FLOAT))
+        elif value not in inputs:
+            value.type = ir.TensorType(_FLOAT)
+    for node in model.graph.all_nodes():
+        retype_attributes(node, _HALF, _FLOAT)
+    for value in inputs:
+        uses = list(value.uses())
+        wide = editor.before(model.graph[0], "Cast", [value], f"{name_of(value)}_float32", to=_FLOAT)
+        wide.type, wide.shape = ir.TensorType(_FLOAT), value.shape
+        for node, index in uses:
+            node.replace_input_with(index, wide)
+    for value in dict.fromkeys(outputs):
+        uses = list(value.uses())
+        editor.after(value, "Cast", [], "float16", to=_HALF).outputs[0].type = ir.TensorType(_HALF)
+        for node, index in uses:
+            node.replace_input_with(index, value)
+    return len(values)

@@ -1,1 +1,0 @@
-"""Latency, fidelity, task metrics and error by layer."""

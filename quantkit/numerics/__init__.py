@@ -1,1 +1,0 @@
-"""Grids, range methods and rounding, in pure numpy."""

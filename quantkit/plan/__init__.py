@@ -1,1 +1,0 @@
-"""Targets, placement rules and the target checker."""

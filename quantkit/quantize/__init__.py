@@ -1,0 +1,1 @@
+"""From a float model and its assignment to a quantized model."""

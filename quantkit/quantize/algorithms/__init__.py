@@ -1,0 +1,1 @@
+"""SmoothQuant, cross-layer equalization, GPTQ and bias correction."""

@@ -1,0 +1,79 @@
+"""From a plan and statistics to a quantized model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from quantkit.calibration.statistics import Statistics
+from quantkit.core.events import warn
+from quantkit.core.wording import counted
+from quantkit.data.dataset import Dataset
+from quantkit.graph.nodes import name_of
+from quantkit.graph.trained import is_trained
+from quantkit.quantize.algorithms.refit import refit
+from quantkit.quantize.draft import Draft
+from quantkit.quantize.emit.model import emit
+from quantkit.quantize.job import Job
+from quantkit.quantize.plan.parameters import Parameters
+from quantkit.quantize.plan.plan import Placement, Plan
+from quantkit.quantize.plan.precision import Reason
+from quantkit.quantize.rewrite import obstacles, rewrite
+from quantkit.quantize.solve import solve_parameters
+
+
+@dataclass(frozen=True)
+class Built:
+    model: ir.Model
+    # How each node was emitted, by its name.
+    placements: Mapping[str, Placement]
+    # How many places each accuracy step changed.
+    steps: Mapping[str, int]
+    # Whether this run stored any of the user's weights in fewer bits.
+    has_quantized_weights: bool
+
+
+@dataclass(frozen=True)
+class Solved:
+    """A rewritten float model with all its numbers. Emitting uses it up."""
+
+    plan: Plan
+    parameters: Parameters
+    steps: Mapping[str, int]
+
+    def emitted(self) -> Built:
+        placements = self.plan.by_name()
+        tables = any(each.reason is Reason.TABLE for each in placements.values())
+        any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
+        return Built(emit(self.plan, self.parameters), placements, self.steps, any_weights)
+
+
+def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:
+    """The draft's plan is made again only if the job has been given another assignment."""
+    if measured.plan.assignment is not job.assignment:
+        measured = replace(measured, model=job.base, planned=job.plan(measured.statistics))
+        if any(name_of(layer.source) not in measured.rows for layer in measured.plan.fitted_on_rows()):
+            measured = replace(measured, rows={**measured.token_rows(), **measured.rows})
+    draft, steps = rewrite(measured)
+    parameters = solve_parameters(draft)
+    if fit_on is not None:
+        parameters = refit(draft.plan, parameters, fit_on.samples, job.runtime)
+    return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)})
+
+
+def build(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Built:
+    return solve(job, measured, fit_on).emitted()
+
+
+def as_measured(job: Job, plan: Plan, statistics: Statistics) -> Plan:
+    """The plan itself, unless calibration met a tensor that no grid can hold."""
+    obstacle = obstacles(statistics)
+    if not any(map(obstacle, plan.measured())):
+        return plan
+    revised = job.plan(statistics)
+    if lost := [node for node in revised.layers if revised.placements[node].reason is Reason.UNBOUNDED]:
+        warn(
+            f"The model itself computes non-finite or enormous values around {counted(len(lost), 'weighted node')}, "
+            f"such as {lost[0].name!r}, so they compute in float."
+        )
+    return revised

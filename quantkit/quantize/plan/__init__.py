@@ -1,0 +1,1 @@
+"""How each node will run, and why."""

@@ -1,0 +1,89 @@
+"""The precision that is asked of each node. Flags make one assignment, and a search makes others from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from quantkit.core.modes import Mode
+from quantkit.graph.attention import find_attention
+from quantkit.graph.fragile import fragile_nodes
+from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.nodes import is_convolution, name_of
+from quantkit.graph.operators import Family
+from quantkit.graph.trained import is_trained
+from quantkit.quantize.plan.precision import IN_FLOAT, Precision, Reason
+from quantkit.quantize.plan.scheme import Scheme
+from quantkit.quantize.plan.selection import Selection
+
+# Shares of a model's weights.
+_MOSTLY, _NEARLY_ALL = 0.5, 0.9
+_WIDE = 512
+
+
+@dataclass(frozen=True)
+class Choice:
+    precision: Precision
+    # Why it differs from the default.
+    reason: Reason | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A node goes by its name in the normalised model, where each has a name of its own."""
+
+    default: Precision
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+
+    def of(self, node: ir.Node) -> Choice:
+        return self.choices.get(name_of(node)) or Choice(self.default)
+
+    def refusal(self, node: ir.Node) -> Reason | None:
+        """Why the node is to be left as it is, if it is."""
+        choice = self.of(node)
+        return choice.reason if choice.precision.mode is Mode.FLOAT else None
+
+    def changed(self, choices: Mapping[str, Choice]) -> "Assignment":
+        return replace(self, choices={**self.choices, **choices})
+
+
+def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> Assignment:
+    choices, default, layers = {}, scheme.precision, find_layers(model)
+    scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
+    # What --include names, and what was trained so, is asked for as it is.
+    fragile = set() if selection.include or is_trained(model) else fragile_nodes(model)
+    for node in model.graph.all_nodes():
+        if refusal := selection.refusal(node) or (Reason.FRAGILE if node in fragile else None):
+            choices[name_of(node)] = Choice(IN_FLOAT, refusal)
+        elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
+            choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
+        elif scales_tokens and node in layers and layers[node].reads_tokens and _is_worth_scaling(layers[node]):
+            choices[name_of(node)] = Choice(default.dynamic(per_token=True))
+    # Naming their type, or themselves, asks for attention's products.
+    asked = "MatMul" in selection.op_types or selection.include
+    if scheme.target.fuses_attention and (asked or scheme.activation_type in scheme.target.attention_pays_in):
+        for attention in find_attention(model):
+            names = name_of(attention.scores), name_of(attention.context)
+            if choices.keys().isdisjoint(names):
+                choices |= dict.fromkeys(names, Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION))
+    return Assignment(default, choices)
+
+
+def _is_worth_scaling(layer: Layer) -> bool:
+    """For want of data. Huge tokens arise in feed-forward layers, and beside a wide layer scaling costs little."""
+    narrow, wide = sorted((layer.weight.rows, layer.weight.columns))
+    return wide >= 2 * narrow or narrow >= _WIDE
+
+
+def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
+    """A static assignment, changed for a model that is mostly products of tokens. No one grid suits all tokens."""
+    layers = [layer for layer in find_layers(model).values() if layer.family is not Family.TABLE]
+    of_tokens = sum(layer.weight.size for layer in layers if layer.reads_tokens)
+    share = of_tokens / max(sum(layer.weight.size for layer in layers), 1)
+    choices = {}
+    for layer in (layer for layer in layers if share > _MOSTLY and not assignment.refusal(layer.node)):
+        if layer.family is Family.MATRIX:
+            choices[name_of(layer.node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)
+        elif share > _NEARLY_ALL and is_convolution(layer.node):
+            choices[name_of(layer.node)] = Choice(assignment.default.stored(), Reason.MINOR)
+    return assignment.changed(choices)

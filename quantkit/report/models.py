@@ -1,0 +1,247 @@
+"""What the commands that make, describe or compare models found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from quantkit.core.modes import Mode
+from quantkit.core.options import Effort
+from quantkit.report.serialise import INLINE, UNLISTED
+from quantkit.report.verdict import Sides, Verdict
+
+# How weights were rounded: in one pass, fitted on a search's samples, fitted on all samples, or by --effort high.
+Rounding = Literal["default", "fitted", "all", "high"]
+
+
+@dataclass(frozen=True)
+class IntegerShare:
+    integer: int
+    weighted: int
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How the CPU provider runs a weighted node."""
+
+    name: str
+    op: str
+    integer: bool
+    kernel: str | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class PlannedNode:
+    name: str
+    op: str
+    mode: Mode
+    reason: str | None
+    weighted: bool
+
+
+@dataclass(frozen=True)
+class Planned:
+    model: str
+    output: str | None
+    target: str
+    format: str
+    activation_type: str | None
+    weight_type: str
+    dry_run: bool
+    # Except on a dry run, nodes that have no weights are only counted, by their reason.
+    nodes: Sequence[PlannedNode]
+    other_float_nodes: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """What both efforts reached on the samples held out from fitting."""
+
+    held_out_samples: int
+    default_db: float | None
+    high_db: float | None
+    kept: Effort
+
+
+@dataclass(frozen=True)
+class Budget:
+    allowed_percent: float
+    float_percent: float
+    exclude: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Repair:
+    nodes: Sequence[str]
+    # On samples that did not choose those nodes.
+    before_db: float
+    after_db: float
+    estimated_slowdown_percent: float
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """A model that a search tried."""
+
+    changed_nodes: int
+    fitted: bool
+    speedup: float | None
+    sqnr_db: float | None
+    agreement_percent: float | None
+    meets_gates: bool
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Fitting:
+    samples: int | None
+    skipped_images: int = 0
+    method: str | None = None
+    effort: Effort = "default"
+    # How many places each accuracy step changed.
+    steps: Mapping[str, int] = field(default_factory=dict)
+    high_effort: Contest | None = None
+    budget: Budget | None = None
+    repair: Repair | None = None
+    search: Sequence[TradeOff] | None = None
+    rounding: Rounding = field(default="default", metadata=UNLISTED)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    plan: Planned = field(metadata=INLINE)
+    fitting: Fitting = field(metadata=INLINE)
+    bytes: Sides[int]
+    integer_kernels: IntegerShare | None
+    verdict: Verdict = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class TensorHistogram:
+    tensor: str
+    span: tuple[float, float]
+    # What the tensor's grid covers.
+    range: tuple[float, float]
+    counts: Sequence[int]
+
+
+@dataclass(frozen=True)
+class LayerError:
+    name: str
+    op: str
+    accumulated_db: float
+    own_db: float | None
+    histogram: TensorHistogram | None
+
+
+@dataclass(frozen=True)
+class Advice:
+    flags: Sequence[str]
+    why: str
+
+
+@dataclass(frozen=True)
+class Compared:
+    model: str
+    quantized_model: str
+    bytes: Sides[int]
+    integer_kernels: IntegerShare | None
+    float_kernels: Sequence[Kernel]
+    skipped_images: int
+    verdict: Verdict = field(metadata=INLINE)
+    layers: Sequence[LayerError] | None
+    advice: Sequence[Advice] | None
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    type: str
+    shape: Sequence[int | str | None] | None
+
+
+@dataclass(frozen=True)
+class NodeCost:
+    runs_as: Kernel = field(metadata=INLINE)
+    weighted: bool
+    parameters: int
+    macs: int | None
+
+
+@dataclass(frozen=True)
+class Costs:
+    macs: int | None
+    macs_at: Mapping[str, Sequence[int]] | None
+    integer_kernels: IntegerShare | None
+    nodes: Sequence[NodeCost]
+    # The target whose kernels are meant.
+    kernels_of: str
+
+
+@dataclass(frozen=True)
+class BrokenRule:
+    where: str
+    rule: str
+
+
+@dataclass(frozen=True)
+class Fallback:
+    name: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Offload:
+    """What a device would take of a model, by its rules. The shares are of the multiply-accumulates."""
+
+    percent: float | None
+    quantized_percent: float | None
+    pieces: int
+    fallbacks: Sequence[Fallback]
+    # On an NPU, the nodes that were left outside Q/DQ on purpose. It runs them in float16, if it can.
+    kept_in_float: Sequence[str]
+
+
+@dataclass(frozen=True)
+class InspectedModel:
+    model: str
+    bytes: int
+    opset: int
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    operators: Mapping[str, int]
+    parameters: int
+    bytes_by_type: Mapping[str, int]
+    quantkit_options: Mapping[str, Any] | None
+    costs: Costs = field(metadata=INLINE)
+    target: str | None
+    violations: Sequence[BrokenRule]
+    device: Offload | None
+    kind: str = "model"
+
+
+@dataclass(frozen=True)
+class InspectedFolder:
+    model: str
+    bytes: int
+    parts: Sequence[InspectedModel]
+    kind: str = "folder"
+
+
+@dataclass(frozen=True)
+class Change:
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    model: str
+    output: str | None
+    opset: Change
+    nodes: Change
+    inputs: Mapping[str, str]
+    shape_inference: Literal["symbolic", "onnx"]
+    sqnr_db: float | None
+    bytes: int

@@ -1,0 +1,61 @@
+"""What `bench` found."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantkit.report.models import IntegerShare
+from quantkit.report.serialise import INLINE
+from quantkit.report.verdict import Gate
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: str
+    cores: int
+    # None where the system does not list them.
+    int8_features: Sequence[str] | None
+    onnxruntime: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    samples_per_second: float
+    speedup: float
+    speedup_interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    model: str
+    threads: int | None
+    batch_size: int
+    bytes: int
+    load_ms: float
+    peak_memory_bytes: int | None
+    integer_kernels: IntegerShare | None
+    fallback_nodes: int | None
+    profile_ms: Mapping[str, float] | None
+    # For a model that generates text: "prompt" or "decoding". Its samples are then tokens.
+    phase: str | None = None
+
+
+@dataclass(frozen=True)
+class Timed:
+    footprint: Footprint = field(metadata=INLINE)
+    timing: Timing = field(metadata=INLINE)
+
+
+@dataclass(frozen=True)
+class Benchmarked:
+    provider: str
+    machine: Machine
+    inputs: Literal["real", "generated"]
+    runs: int
+    warmup: int
+    results: Sequence[Timed]
+    gates: Sequence[Gate]
+    failures: Sequence[str]

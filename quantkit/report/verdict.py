@@ -1,0 +1,149 @@
+"""How a quantized model compares with its float original, and whether that is good enough."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Generic, TypeVar
+
+from quantkit.report.serialise import UNLISTED
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sides(Generic[T]):
+    float: T
+    quantized: T
+
+
+@dataclass(frozen=True)
+class WorstSlice:
+    axis: int
+    index: int
+    sqnr_db: float
+    # Whether it is lost in most samples, and not only by chance in a few.
+    collapsed: bool
+
+
+@dataclass(frozen=True)
+class OutputFigures:
+    """An output has an SQNR, or a share that matches, or no figure where it gave no evidence."""
+
+    name: str
+    sqnr_db: float | None = None
+    cosine: float | None = None
+    worst_slice: WorstSlice | None = None
+    match_percent: float | None = None
+    new_non_finite: int = 0
+    float_non_finite: int = 0
+
+
+class Measure(StrEnum):
+    TOP_1 = "top-1"
+    TOKENS = "tokens"
+    DETECTION = "detection"
+    MASKS = "masks"
+    COSINE = "cosine"
+    CHARACTERS = "characters"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    kind: Measure
+    # None where float found nothing to agree on.
+    percent: float | None
+    kl: float | None = None
+    # How many tokens or characters the figure rests on.
+    count: int | None = None
+    layout: str | None = None
+    float_detections: int | None = None
+    quantized_detections: int | None = None
+    neighbours_percent: float | None = None
+    perplexity: Sides[float] | None = None
+    word_error_percent: float | None = None
+
+
+class Basis(StrEnum):
+    """What a check ran on."""
+
+    REAL = "real"
+    RANDOM = "random"
+    SMOKE = "smoke"
+    LOAD = "load"
+    # Text that the float model wrote itself.
+    SAMPLED = "sampled"
+
+
+@dataclass(frozen=True)
+class Check:
+    kind: Basis
+    simulated: bool = False
+    samples: int = 0
+    fitted_on: bool = False
+    task: str = "none"
+    task_evidence: str | None = None
+    sqnr_db: float | None = None
+    agreement: Agreement | None = None
+    outputs: Sequence[OutputFigures] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    percent: float
+    interval: tuple[float, float]
+    # As top-5 is among five classes.
+    is_trivial: bool = field(default=False, metadata=UNLISTED)
+
+
+class GateName(StrEnum):
+    MIN_SQNR = "min-sqnr"
+    MIN_AGREEMENT = "min-agreement"
+    MAX_DROP = "max-drop"
+    MAX_KL = "max-kl"
+    MIN_SPEEDUP = "min-speedup"
+
+
+@dataclass(frozen=True)
+class Gate:
+    gate: GateName
+    least: float | None
+    most: float | None
+    value: float | None
+    passed: bool
+    # The output or the score that set the value, where there are several.
+    subject: str | None = None
+
+    @classmethod
+    def held(cls, name: GateName, limit: float, value: float | None, subject: str | None = None) -> "Gate":
+        value = value if value is not None and math.isfinite(value) else None
+        if name in (GateName.MAX_DROP, GateName.MAX_KL):
+            # A drop of exactly the limit must not fail by float arithmetic.
+            return cls(name, None, limit, value, value is not None and value <= limit + 1e-9, subject)
+        return cls(name, limit, None, value, value is not None and value >= limit, subject)
+
+    @property
+    def limit(self) -> float:
+        return self.most or self.least or 0.0
+
+
+@dataclass(frozen=True)
+class Speed:
+    speedup: float
+    interval: tuple[float, float]
+    median_ms: Sides[float]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: Check
+    # By metric; the first is the task's own score.
+    accuracy: Sides[Mapping[str, Score]] | None = None
+    metrics: Sides[Mapping[str, float]] | None = None
+    gates: Sequence[Gate] = ()
+    ruined: Sequence[str] = ()
+    # Why the command exits 3, and what to do about that.
+    failures: Sequence[str] = ()
+    remedy: str | None = None
+    # Over float, where the target runs here.
+    speed: Speed | None = None

@@ -1,0 +1,158 @@
+"""Results as words, the same in the terminal and on the report page."""
+
+import math
+from collections.abc import Iterable
+
+from quantkit.core.modes import Mode
+from quantkit.core.wording import counted, decibel_text
+from quantkit.report.models import Kernel, PlannedNode, TradeOff
+from quantkit.report.verdict import Agreement, Basis, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
+
+SCORE_NAMES = {
+    "top1": "Top-1",
+    "top5": "Top-5",
+    "map": "mAP 0.50:0.95",
+    "mean_iou": "Mean IoU",
+    "characters": "100 less CER",
+}
+_GATE_WORDS = {
+    GateName.MIN_SQNR: ("SQNR", " dB"),
+    GateName.MIN_AGREEMENT: ("agreement", "%"),
+    GateName.MAX_DROP: ("the drop", " points"),
+    GateName.MAX_KL: ("KL", " nats"),
+    GateName.MIN_SPEEDUP: ("speed-up", "x"),
+}
+
+
+def agreement_text(found: Agreement) -> str:
+    """It starts with the figure, where there is one."""
+    if found.percent is None:
+        return "unknown: the float model finds nothing in these samples"
+    kl = "" if found.kl is None else f", KL {found.kl:.4f}"
+    match found.kind:
+        case Measure.TOP_1:
+            return f"{found.percent:.1f}% of top-1 classes{kl}"
+        case Measure.TOKENS:
+            text = f"{found.percent:.1f}% of {counted(found.count or 0, 'token')}{kl}"
+            if found.perplexity:
+                text += f", perplexity {found.perplexity.float:.2f} to {found.perplexity.quantized:.2f}"
+            return (
+                text
+                if found.word_error_percent is None
+                else f"{text}; {found.word_error_percent:.1f}% of words changed"
+            )
+        case Measure.DETECTION:
+            return (
+                f"{found.percent:.1f} mAP against float's {found.float_detections} detections "
+                f"({found.quantized_detections} found)"
+            )
+        case Measure.MASKS:
+            return f"{found.percent:.1f} mean IoU against float's masks"
+        case Measure.COSINE:
+            overlap = found.neighbours_percent
+            kept = "" if overlap is None else f"; {overlap:.1f}% of the ten nearest neighbours kept"
+            return f"{found.percent:.2f}% mean cosine{kept}"
+        case Measure.CHARACTERS:
+            return f"{found.percent:.1f}% of float's {counted(found.count or 0, 'character')}"
+
+
+def basis_text(check: Check) -> str:
+    seen = "that it was fitted on" if check.fitted_on else ""
+    if check.kind is Basis.SAMPLED:
+        return f"{counted(check.samples, 'text')} that the float model sampled itself"
+    return f"{counted(check.samples, 'sample')} {seen}".rstrip()
+
+
+def task_text(check: Check) -> str:
+    if check.task_evidence:
+        return f"{check.task}, because {check.task_evidence}"
+    return "none, so there is no agreement figure; --task names one"
+
+
+def gate_figure(gate: Gate) -> str:
+    return (
+        "not measurable" if gate.value is None else f"{gate.value:{'.3g' if gate.gate is GateName.MAX_KL else '.2f'}}"
+    )
+
+
+def gate_failures(gates: Iterable[Gate]) -> list[str]:
+    failures = []
+    for gate in (gate for gate in gates if not gate.passed):
+        name, unit = _GATE_WORDS[gate.gate]
+        subject = f" of {gate.subject!r}" if gate.subject else ""
+        figure = "cannot be measured on these samples" if gate.value is None else f"is {gate_figure(gate)}{unit}"
+        failures.append(
+            f"{name}{subject} {figure}, {'short of' if gate.most is None else 'past'} --{gate.gate} {gate.limit:g}"
+        )
+    return failures
+
+
+def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
+    """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
+    remarks = {Mode.STORED: " (its weights are stored in 8 bits)"}
+    groups: dict[str, list[str]] = {}
+    for node in nodes:
+        mode = node.mode if isinstance(node, PlannedNode) else Mode.FLOAT
+        if node.reason and mode is not Mode.QUANTIZED:
+            groups.setdefault(node.reason + remarks.get(mode, ""), []).append(node.name)
+    return groups
+
+
+def output_cells(output: OutputFigures) -> tuple[str, str, str, str]:
+    """An output's name, SQNR, cosine and worst slice."""
+    if output.cosine is None:
+        return (
+            output.name,
+            "no evidence" if output.match_percent is None else f"{output.match_percent:.1f}% match",
+            "-",
+            "-",
+        )
+    part = output.worst_slice
+    worst = f"{decibel_text(part.sqnr_db)} (axis {part.axis}, index {part.index})" if part else "-"
+    return output.name, decibel_text(output.sqnr_db), f"{output.cosine:.5f}", worst
+
+
+def score_tables(verdict: Verdict) -> list[tuple[tuple[str, ...], list[tuple[str, ...]]]]:
+    """The header and the rows of the scores against labels, and of the user's metrics."""
+
+    def interval(score: Score) -> str:
+        return "{:.1f} ({:.1f} to {:.1f})".format(score.percent, *score.interval)
+
+    tables: list[tuple[tuple[str, ...], list[tuple[str, ...]]]] = []
+    if (scores := verdict.accuracy) and scores.float:
+        header = ("Accuracy", "Float (95% interval)", "Quantized")
+        tables.append(
+            (
+                header,
+                [
+                    (SCORE_NAMES[key], interval(each), interval(scores.quantized[key]))
+                    for key, each in scores.float.items()
+                    if not each.is_trivial
+                ],
+            )
+        )
+    if metrics := verdict.metrics:
+        header = ("Metric", "Float", "Quantized")
+        tables.append(
+            (
+                header,
+                [
+                    (key, f"{each:.6g}", f"{metrics.quantized.get(key, math.nan):.6g}")
+                    for key, each in metrics.float.items()
+                ],
+            )
+        )
+    return tables
+
+
+TRADE_OFF_HEADER = ("Nodes changed", "Speed-up", "SQNR", "Agreement", "Gates")
+
+
+def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
+    return (
+        f"{each.changed_nodes}{', fitted' * each.fitted}",
+        "-" if each.speedup is None else f"{each.speedup:.2f}x",
+        decibel_text(each.sqnr_db),
+        "-" if each.agreement_percent is None else f"{each.agreement_percent:.1f}",
+        ("met" if each.meets_gates else "missed") + ", chosen" * each.chosen,
+    )

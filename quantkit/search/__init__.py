@@ -1,1 +1,0 @@
-"""Choosing among quantized models by measuring them."""

@@ -1,1 +1,0 @@
-"""From a plan and statistics to float rewrites and quantization parameters."""

@@ -1,1 +1,0 @@
-"""Range tables that other tools read and write; a file a format."""

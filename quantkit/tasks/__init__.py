@@ -1,1 +1,0 @@
-"""The jobs that models do, a file each: how one is recognised, decoded, compared with float and scored."""

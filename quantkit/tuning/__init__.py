@@ -1,0 +1,1 @@
+"""The ordered accuracy steps, and whatever measures a model and then edits its assignment."""

@@ -1,0 +1,221 @@
+"""From where the error arises to the changes of precision that remove it, cheapest first.
+
+Time is estimated from the graph, in integer multiply-accumulates, so that the same model always gets the same cures.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from quantkit.core.modes import Mode
+from quantkit.core.types import Feed
+from quantkit.graph.costs import count_elements, count_macs
+from quantkit.graph.layers import find_layers
+from quantkit.graph.nodes import input_of, is_constant, name_of, op
+from quantkit.quantize.job import Job
+from quantkit.quantize.plan.assignment import Choice
+from quantkit.quantize.plan.plan import Plan
+from quantkit.quantize.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
+from quantkit.tuning.node_times import NodeTimes
+from quantkit.tuning.sensitivity import Switch
+
+# What a float multiply-accumulate costs, and what reading or writing one number does.
+_FLOAT_MAC, _ELEMENT = 2.0, 16.0
+# Of the layer's own time: for scaling its tokens, and for 16-bit activations.
+_TOKEN_SCALES, _SIXTEEN_BITS = 0.15, 0.8
+# A float weight takes three more bytes. Growing the model by a third counts as much as doubling its time.
+_SIZE_FOR_TIME = 3.0
+_MOST_HOPS = 4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A point on the way from the default to float. Its choices include those of the steps before it."""
+
+    choices: Mapping[str, Choice]
+    # Shares of the default's error, of its time, and of the model's multiply-accumulates.
+    removed: float
+    slowdown: float
+    float_macs: float
+
+
+class Fallbacks:
+    """With `plain_float`, every cure is one that --exclude repeats."""
+
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        feed: Feed,
+        reason: Reason,
+        plain_float: bool = False,
+        times: NodeTimes | None = None,
+    ) -> None:
+        self._plan, self._reason, self._plain_float = plan, reason, plain_float
+        self._own = {name_of(node) for node in job.base.graph.all_nodes()}
+        # Judged before the rewrites, which may have made a matrix product of a convolution.
+        self._read_tokens = {name_of(node) for node, layer in find_layers(job.base).items() if layer.reads_tokens}
+        self._macs = count_macs(plan.model, feed, job.source.label)
+        self.all_macs = sum(self._macs.values()) or 1
+        nodes = [node for node in plan.placements if node in plan.quantized_inputs or node in plan.layers]
+        ends = {node: (input_of(node), next(value for value in node.outputs if value.name)) for node in nodes}
+        watched = list(dict.fromkeys(value for pair in ends.values() for value in pair if not is_constant(value)))
+        sizes = count_elements(plan.model, watched, feed, job.source.label)
+        self._traffic = {
+            name_of(node): _ELEMENT * sum(sizes.get(name_of(value), 0) for value in pair) for node, pair in ends.items()
+        }
+        self._time = sum(self._macs.values()) + sum(self._traffic.values()) + 1
+        self._weights = {name_of(node): layer.weight.size for node, layer in plan.layers.items()}
+
+        # What a layer's float kernel measurably takes longer than its integer one, in the estimate's units.
+        self._measured = {
+            name: max(times.floats[name] - own, 0) * self._time / times.total
+            for name, own in (times.integers.items() if times else ())
+            if times and name in times.floats
+        }
+
+    def steps(
+        self,
+        damage: Mapping[Switch, float],
+        most_slowdown: float = math.inf,
+        most_macs: float = 1.0,
+        only: Mode | None = None,
+        ends_in_float: bool = False,
+    ) -> list[Candidate]:
+        """Each step adds the cure that removes the most error for what it adds to the cost.
+
+        With `ends_in_float`, what the cheap cures touched goes on to float once they are used up.
+        """
+        cures = {
+            switch: cure
+            for switch in damage
+            if damage[switch] > 0
+            and (cure := self._cure(switch))
+            and all(only in (None, choice.precision.mode) for choice in cure.values())
+        }
+        in_float = Choice(IN_FLOAT, self._reason)
+        later = {switch: dict.fromkeys(cure, in_float) for switch, cure in cures.items() if ends_in_float}
+        chosen, steps, total = dict[str, Choice](), list[Candidate](), sum(damage.values()) or 1.0
+        slowdown = removed = float_macs = 0.0
+        all_weights = sum(self._weights.values()) or 1
+
+        def added(switch: Switch) -> dict[str, Choice]:
+            return {name: choice for name, choice in cures[switch].items() if _rank(choice) > _rank(chosen.get(name))}
+
+        def extra_time(more: Mapping[str, Choice]) -> float:
+            return (
+                sum(self._delay(name, choice) - self._delay(name, chosen.get(name)) for name, choice in more.items())
+                / self._time
+            )
+
+        def worth(switch: Switch) -> float:
+            more = added(switch)
+            growth = sum(
+                3 * self._weights.get(name, 0) for name, each in more.items() if each.precision.mode is Mode.FLOAT
+            )
+            return damage[switch] / (max(extra_time(more), 0) + _SIZE_FOR_TIME * growth / all_weights + 1e-4)
+
+        while cures or later:
+            if not cures:
+                cures, later = later, {}
+            # Ranking again for each cure would be quadratic, so a few of the best are taken at a time.
+            for switch in sorted(cures, key=worth, reverse=True)[: 1 + len(damage) // 200]:
+                more = added(switch)
+                del cures[switch]
+                macs = sum(self._macs.get(name, 0) for name in more if name not in chosen) / self.all_macs
+                if slowdown + extra_time(more) > most_slowdown or float_macs + macs > most_macs + 1e-9:
+                    continue
+                if all(
+                    _rank(more.get(name) or chosen.get(name)) == _rank(Choice(IN_FLOAT))
+                    for name in self._weights.keys() & self._own
+                ):
+                    continue  # that would be no quantized model
+                slowdown, removed, float_macs = (
+                    slowdown + extra_time(more),
+                    min(removed + damage[switch] / total, 1.0),
+                    float_macs + macs,
+                )
+                chosen |= more
+                if more or steps:
+                    steps[len(steps) - (not more) :] = [Candidate(dict(chosen), removed, slowdown, float_macs)]
+        return steps
+
+    def _delay(self, name: str, choice: Choice | None) -> float:
+        if choice is None:
+            return 0.0
+        macs, traffic = self._macs.get(name, 0), self._traffic.get(name, 0)
+        match choice.precision.mode:
+            case Mode.DYNAMIC:
+                return _TOKEN_SCALES * (macs + traffic)
+            case Mode.INTEGER:
+                return _SIXTEEN_BITS * (macs + traffic)
+        # A layer's tensors also have to be converted at the edge of the integer part.
+        return self._measured.get(name, (_FLOAT_MAC - 1) * macs) + traffic * (name in self._weights) / 2
+
+    def _cure(self, switch: Switch) -> dict[str, Choice]:
+        plan, target = self._plan, self._plan.scheme.target
+        if isinstance(switch, ir.Node):
+            own = plan.precision(switch)
+            if own.mode is Mode.BLOCKS and not self._plain_float:
+                return self._named(
+                    {switch: own.dynamic(plan.layers[switch].reads_tokens) if target.dynamic_ops else own.stored()}
+                )
+            if self._scales_tokens(switch):
+                return self._named({switch: own.dynamic(per_token=True)})  # its weights are then fitted on its rows
+            return {} if target.npu_ops and not self._plain_float else self._named({switch: IN_FLOAT})
+        writer = plan.writers.get(switch)
+        nodes = [
+            node
+            for node, slot in switch.uses()
+            if slot in plan.quantized_inputs.get(node, ()) or (slot == 0 and plan.mode(node) is Mode.DYNAMIC)
+        ]
+        nodes += [writer] if writer else []
+        if target.npu_ops and not self._plain_float:
+            wide = SIXTEEN_BITS
+            layers = [*(node for node in nodes if self._sets_format(node)), *self._layers_behind(switch, _MOST_HOPS)]
+            return self._named(
+                {
+                    node: replace(plan.assignment.default, activations=wide)
+                    for node in layers
+                    if plan.activations(node) != wide
+                }
+            )
+        return self._named({node: self._unrounded(node) for node in nodes})
+
+    def _unrounded(self, node: ir.Node) -> Precision:
+        if node not in self._plan.layers or self._plain_float:
+            return IN_FLOAT
+        own = self._plan.precision(node)
+        return own.dynamic(per_token=True) if self._scales_tokens(node) else own.stored()
+
+    def _scales_tokens(self, node: ir.Node) -> bool:
+        """Whether a scale for each token is open to it, and would be new."""
+        scheme, own = self._plan.scheme, self._plan.precision(node)
+        allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
+        return allowed and name_of(node) in self._read_tokens and own != own.dynamic(per_token=True)
+
+    def _sets_format(self, node: ir.Node) -> bool:
+        return (node in self._plan.layers or op(node) == "MatMul") and name_of(node) in self._own
+
+    def _layers_behind(self, value: ir.Value, hops: int) -> Iterator[ir.Node]:
+        """The layers whose format a tensor has, through the nodes that follow their inputs'."""
+        if (node := self._plan.writers.get(value)) is not None and hops:
+            if self._sets_format(node):
+                yield node
+            else:
+                for slot in self._plan.quantized_inputs[node]:
+                    yield from self._layers_behind(input_of(node, slot), hops - 1)
+
+    def _named(self, precisions: Mapping[ir.Node, Precision]) -> dict[str, Choice]:
+        """A node that a pass added has no say of its own; it goes when those around it do."""
+        return {
+            name_of(node): Choice(each, self._reason) for node, each in precisions.items() if name_of(node) in self._own
+        }
+
+
+def _rank(choice: Choice | None) -> int:
+    return (
+        0 if choice is None else 1 + (Mode.INTEGER, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT).index(choice.precision.mode)
+    )

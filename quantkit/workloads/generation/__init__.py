@@ -1,0 +1,1 @@
+"""Models that generate text through a cache."""

@@ -1,0 +1,128 @@
+"""A chain of parts, run as it is in real use: the encoder once, a prompt at once, and then a token at a time."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from quantkit.core.errors import QuantkitError
+from quantkit.core.types import Array, Feed, Runner
+from quantkit.data.facts import ModelFacts
+from quantkit.workloads.bundle import Bundle, Chain
+from quantkit.workloads.generation.decoder import Context, Decoder
+
+# A sample's keys: its text, how many of those tokens are given and not predicted, and a mark that dice chose the rest.
+TOKENS, PROMPT, SAMPLED = "quantkit.tokens", "quantkit.prompt", "quantkit.sampled"
+# At the end of a text that is read, this many tokens go through the cache one by one.
+_SINGLE_STEPS = 6
+_LONGEST_ANSWER = 96
+
+
+class Generator:
+    """As a Runner, it follows a sample's tokens, and gives the logits that predict each."""
+
+    def __init__(self, bundle: Bundle, chain: Chain, open_part: Callable[[str], Runner]) -> None:
+        facts = ModelFacts((), {}, bundle.entry.path.absolute().parent if bundle.entry.path else None)
+        config = facts.settings("config.json")
+        own = config.get("decoder") if isinstance(config.get("decoder"), dict) else config
+        self.settings: dict[str, Any] = {
+            key: each
+            for layer in (own, config, facts.settings("generation_config.json"))
+            for key, each in (layer or {}).items()
+            if each is not None
+        }
+        self.chain = chain
+        self._decoders = {
+            name: Decoder(bundle.parts[name], own or {}) for name in (chain.first_step, chain.later_steps)
+        }
+        self._open = cache(open_part)
+        self.decoder = self._decoders[chain.first_step]
+        self._ends = set(np.ravel(self.settings.get("eos_token_id", [])).tolist())
+        if chain.encoder and "decoder_start_token_id" not in self.settings:
+            raise QuantkitError(
+                f"{bundle.label}: its config.json lacks decoder_start_token_id. "
+                f"Use the config that was exported with this model."
+            )
+
+    def begin(self, feed: Feed, batch: int = 1) -> Context:
+        context = Context(np.zeros((batch, 0), np.int64))
+        if self.chain.encoder:
+            states = next(
+                iter(
+                    self._open(self.chain.encoder)
+                    .run({name: each for name, each in feed.items() if name not in (TOKENS, PROMPT, SAMPLED)})
+                    .values()
+                )
+            )
+            mask = feed.get("attention_mask", np.ones(states.shape[:2], np.int64))
+            context.encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
+        return context
+
+    def step(self, context: Context, new: Array) -> Array:
+        """The logits after each of the new tokens, as [batch, tokens, vocabulary]."""
+        name = self.chain.later_steps if context.cache else self.chain.first_step
+        decoder = self._decoders[name]
+        if decoder.takes_one_token and new.shape[1] > 1:
+            return np.concatenate([self.step(context, column[:, None]) for column in new.T], 1)
+        outputs = self._open(name).run(decoder.feed(context, new))
+        decoder.advance(context, new, outputs, self._decoders[self.chain.later_steps])
+        logits: Array = outputs["logits"][:, -new.shape[1] :]
+        return logits
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        tokens, prompt, context = feed[TOKENS], int(feed[PROMPT]), self.begin(feed)
+        encoded, count = context.encoded, tokens.shape[1] - 1
+        at_once = prompt if self.chain.encoder else max(count - _SINGLE_STEPS, 1)
+        pieces = [tokens[:, :at_once], *(tokens[:, index : index + 1] for index in range(at_once, count))]
+        logits = np.concatenate([self.step(context, piece)[0] for piece in pieces])[prompt - 1 :]
+        if not self.chain.encoder:
+            return {"logits": logits}
+        answer = tokens[0, prompt:]
+        if SAMPLED not in feed and not np.array_equal(self._allowed(logits).argmax(1), answer):
+            answer = self.continued(Context(tokens[:, :0], encoded=encoded), tokens[:, :prompt])[0]
+        return {"logits": logits, "answer": answer}
+
+    def prompt(self, context: Context) -> Array:
+        """What an encoder-decoder starts with. It picks a token that is left open, as Whisper's language is."""
+        settings, tokens = self.settings, [self.settings["decoder_start_token_id"]]
+        forced = dict(settings.get("forced_decoder_ids") or ()) or (
+            {1: settings["forced_bos_token_id"]} if "forced_bos_token_id" in settings else {}
+        )
+        if settings.get("lang_to_id") and not forced:
+            forced = {1: None, 2: settings["task_to_id"]["transcribe"]}
+        for _, token in sorted(forced.items()):
+            if token is None:
+                logits = self.step(Context(context.tokens, encoded=context.encoded), np.array([tokens]))[0, -1]
+                token = max(settings.get("lang_to_id", {}).values() or range(len(logits)), key=logits.__getitem__)
+            tokens.append(token)
+        plain = settings.get("no_timestamps_token_id")
+        return np.array([tokens + [plain] * (plain is not None and plain not in tokens)])
+
+    def continued(
+        self, context: Context, prompt: Array, length: int = _LONGEST_ANSWER, rng: np.random.Generator | None = None
+    ) -> Array:
+        """The likeliest tokens up to the text's end; or with dice, sampled ones that never end it."""
+        new, answer = prompt, list[Array]()
+        while len(answer) < min(length, self.longest - prompt.shape[1]) and (
+            rng or not answer or new.item() not in self._ends
+        ):
+            logits = self._allowed(self.step(context, new)[:, -1])
+            if rng:
+                logits[:, [each for each in self._ends if each < logits.shape[1]]] = -np.inf
+                shares = np.cumsum(np.exp(logits - logits.max(1, keepdims=True)), 1)
+                logits = shares >= rng.random((len(shares), 1), np.float32) * shares[:, -1:]
+            answer.append(new := logits.argmax(1)[:, None])
+        return np.hstack(answer)
+
+    def _allowed(self, logits: Array) -> Array:
+        allowed = logits.astype(np.float32)
+        allowed[:, self.settings.get("suppress_tokens", [])] = -np.inf
+        if "no_timestamps_token_id" in self.settings:
+            allowed[:, self.settings["no_timestamps_token_id"] :] = -np.inf
+        return allowed
+
+    @property
+    def longest(self) -> int:
+        keys = ("max_target_positions", "max_position_embeddings", "n_positions")
+        return int(next((self.settings[key] for key in keys if key in self.settings), 1 << 30))
