@@ -13,6 +13,7 @@ from quantkit.commands import compare as comparing
 from quantkit.commands import export_table as exporting
 from quantkit.commands import inspection
 from quantkit.commands import preprocess as preprocessing
+from quantkit.commands.config import resolve
 from quantkit.commands.quantize import quantize
 from quantkit.core.options import (
     TABLE_FORMAT,
@@ -35,7 +36,8 @@ from quantkit.quantize.plan.scheme import choose_scheme
 @command(StaticOptions)
 def quantize_static(model: ModelSource, output: StrPath | None = None, **options: Unpack[StaticOptions]) -> Result:
     """Quantize weights and activations, from data or a calibration, and check the result against float."""
-    return result_of(quantize(model, output, choose_scheme(options.get("quant_format", "qdq"), options), options))
+    scheme = choose_scheme(options.get("quant_format", "qdq"), options)
+    return result_of(quantize(resolve(model, output, scheme, options)))
 
 
 @command(DynamicOptions)
@@ -44,7 +46,7 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
     scheme = choose_scheme(
         "weight-only" if options.get("weight_only") else "dynamic", options, options.get("block_size")
     )
-    return result_of(quantize(model, output, scheme, cast(StaticOptions, options)))
+    return result_of(quantize(resolve(model, output, scheme, cast(StaticOptions, options))))
 
 
 @command(CompareOptions)

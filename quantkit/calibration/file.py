@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,9 @@ from quantkit.core.types import Array
 from quantkit.core.version import VERSION
 
 FORMAT = "quantkit-calibration"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Version 3 only adds parts, so the file of a single model is still one that the last release reads.
+_WITHOUT_PARTS = 2
 _MANIFEST = "calibration.json"
 _LARGEST_UNPACKED = 8 << 30
 
@@ -45,7 +47,17 @@ class Calibration:
     shard: tuple[int, int] = (1, 1)
     # The hash of opsets and types, which version 1 lacks.
     semantics: str | None = None
-    version: int = FORMAT_VERSION
+    version: int = _WITHOUT_PARTS
+    # The files of a folder with several. Each tensor's name then starts with its part's.
+    parts: tuple[str, ...] = ()
+
+    def statistics_of(self, part: str) -> Statistics:
+        prefix = tensor_name(part, "") if self.parts else ""
+        return {name.removeprefix(prefix): each for name, each in self.statistics.items() if name.startswith(prefix)}
+
+
+def tensor_name(part: str, name: str) -> str:
+    return f"{PurePosixPath(part).name}:{name}"
 
 
 def is_calibration_file(path: Path) -> bool:
@@ -56,7 +68,8 @@ def encode(calibration: Calibration) -> bytes:
     tensors = calibration.statistics
     manifest = {
         "format": FORMAT,
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if calibration.parts else _WITHOUT_PARTS,
+        **({"parts": calibration.parts} if calibration.parts else {}),
         "written_by": f"quantkit {VERSION}",
         "fingerprint": calibration.fingerprint,
         "semantics": calibration.semantics,
@@ -182,6 +195,7 @@ def _decode(manifest: dict[str, Any], low: Array, high: Array, sums: Array, hist
         (index, total),
         manifest.get("semantics"),
         manifest["version"],
+        tuple(manifest.get("parts", ())),
     )
 
 
@@ -200,6 +214,11 @@ def merge_shards(sources: Sequence[Path | bytes]) -> Calibration:
             "preprocessing": "preprocessing",
             "method": "method",
         }
+        if shard.version != first.version:
+            raise QuantkitError(
+                f"{path} and {first_path} were written in formats {shard.version} and {first.version}. "
+                "Calibrate every shard with the same version of quantkit."
+            )
         differing = [word for word, key in facts.items() if getattr(shard, key) != getattr(first, key)]
         if differing or shard.shard[1] != first.shard[1]:
             raise QuantkitError(

@@ -30,6 +30,7 @@ class _Tensor(TypedDict):
 class _Manifest(TypedDict):
     format: str
     version: int
+    parts: list[str]
     written_by: str
     fingerprint: str
     semantics: str | None

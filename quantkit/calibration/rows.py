@@ -1,6 +1,6 @@
 """A bounded sample of the very rows that matrix products read, kept on disk."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -11,13 +11,18 @@ from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
 from quantkit.core.numerics.tokens import Rows, RowSource
 from quantkit.core.spool import Spool
-from quantkit.core.types import Array, Feed, Sample
+from quantkit.core.spread import evenly, spread_indices
+from quantkit.core.types import Array, Feed
+from quantkit.data.dataset import Dataset, feeds
 from quantkit.graph.nodes import name_of
 from quantkit.graph.taps import Taps
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
 
-_MOST_ROWS, _FEWEST_ROWS_A_RUN = 8192, 192
+# A few times a wide layer's columns, which is what GPTQ's covariance needs.
+_MOST_ROWS = 8192
+# A run's first token is always among its rows, and must not be most of them.
+_FEWEST_ROWS_A_RUN = 8
 
 
 class _Store:
@@ -25,12 +30,10 @@ class _Store:
 
     def __init__(self) -> None:
         self._spool, self._runs = Spool(), defaultdict[str, list[Callable[[], Feed]]](list)
-        self._counts: Counter[str] = Counter()
 
     def add(self, name: str, rows: Array) -> None:
         peaks = np.abs(rows).max(1, keepdims=True, initial=1e-30)
-        if len(rows) and self._counts[name] < _MOST_ROWS and peaks.max() < LARGEST_SIGNAL:
-            self._counts[name] += len(rows)
+        if len(rows) and peaks.max() < LARGEST_SIGNAL:
             self._runs[name].append(self._spool.put({"rows": (rows / peaks).astype(np.float16), "peaks": peaks}))
 
     def sources(self) -> dict[str, RowSource]:
@@ -42,16 +45,19 @@ class _Store:
 
 
 def collect_rows(
-    model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Sample], runtime: Runtime, label: str
+    model: ir.Model, tensors: Sequence[ir.Value], data: Dataset, runtime: Runtime, label: str
 ) -> dict[str, RowSource]:
     if not tensors:
         return {}
-    store, taps = _Store(), Taps(model, map(name_of, tensors), runtime, label, Settings(plan_memory=False))
-    quota = max(_FEWEST_ROWS_A_RUN, _MOST_ROWS // len(samples))
-    for sample in track(samples, "Calibrating", len(samples)):
-        feed = sample.load()
-        for name, arrays in taps.run(feed).items() if feed is not None else ():
-            for rows in (array.reshape(-1, array.shape[-1]) for array in arrays):
-                # An even spread that starts with the first token, which is often the largest.
-                store.add(name, rows[np.arange(min(quota, len(rows))) * len(rows) // max(min(quota, len(rows)), 1)])
+    store = _Store()
+    taps = Taps(model, map(name_of, tensors), runtime, label, Settings(plan_memory=False))
+    samples = data.spread(_MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
+    quota = _MOST_ROWS // len(samples)
+    for _, feed in feeds(track(samples, "Calibrating", len(samples))):
+        for name, arrays in taps.run(feed).items():
+            # A tensor in a loop comes once for each turn.
+            for array in evenly(arrays, max(1, quota // _FEWEST_ROWS_A_RUN)):
+                rows = array.reshape(-1, array.shape[-1])
+                # The spread starts with the first token, which is often the largest.
+                store.add(name, rows[spread_indices(len(rows), max(quota // len(arrays), _FEWEST_ROWS_A_RUN))])
     return store.sources()

@@ -29,7 +29,7 @@ _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 def _scheme(plan: Planned) -> str:
     form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
     if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
-        form = f"{form} and dynamic" if any(node.mode is Mode.INTEGER for node in plan.nodes) else "dynamic"
+        form = f"{form} and dynamic"
     return f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
 
 
@@ -71,7 +71,11 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])
     rows += [*gate_rows(verdict.gates), *_making_rows(result, verbose)]
     repeat: list[Block] = []
-    if fitting.budget and (flags := " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude)):
+    if (
+        fitting.budget
+        and not (fitting.repair or fitting.search)
+        and (flags := " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude))
+    ):
         repeat = ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
     if fitting.search:
         repeat = [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
@@ -121,8 +125,7 @@ dynamic = Command(
     "quantize-dynamic",
     "Quantize weights, with no need for data.",
     "Matrix products run on integers, with ranges found at run time; convolutions keep float speed at a quarter of "
-    "the size. Data, if given, checks the result, and also guides the rounding of block-wise weights and of a model "
-    "that generates text.",
+    "the size. Data, if given, guides the rounding and checks the result.",
     [
         "quantkit quantize-dynamic bert.onnx -o int8.onnx",
         "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4",

@@ -38,13 +38,16 @@ def check_rows(check: Check) -> FactRows:
     rows = [("Agreement", agreement_text(check.agreement))] if check.agreement else []
     if check.sqnr_db is not None:
         rows.append(("SQNR", decibel_text(check.sqnr_db) + " on the worst output" * (len(check.outputs) > 1)))
+    changed = (each for each in check.outputs if each.length_changes)
+    rows += listed("Lengths", [f"{each.name} differs on {counted(each.length_changes, 'sample')}" for each in changed])
     rows.append(("Check", f"against float on {basis_text(check)}{how}"))
     return rows if check.kind is Basis.RANDOM else [*rows, ("Task", task_text(check))]
 
 
 def gate_rows(gates: Sequence[Gate]) -> FactRows:
     lines = [
-        f"--{gate.gate} {gate.limit:g}: {'met' if gate.passed else 'MISSED'} ({gate_figure(gate)})" for gate in gates
+        f"--{gate.gate} {gate.limit:g}: {'met' if gate.passed else 'MISSED'} ({gate_figure(gate, with_spread=True)})"
+        for gate in gates
     ]
     return listed("Gates", lines)
 

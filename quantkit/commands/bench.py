@@ -1,41 +1,39 @@
 """quantkit bench"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from quantkit.calibration.file import Calibration
 from quantkit.calibration.tables.formats import write_table
 from quantkit.commands.export_table import table_of
-from quantkit.commands.inputs import data_specs, dataset_of, open_calibration
+from quantkit.commands.inputs import given_samples, open_calibration
 from quantkit.commands.result import CommandResult
 from quantkit.core.atomic import scratch_folder
-from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.options import BenchOptions, JudgeOptions, StrPath
-from quantkit.core.types import Feed
-from quantkit.data.dataset import feeds
-from quantkit.data.generated import generated_feed
+from quantkit.core.errors import UsageError
+from quantkit.core.options import BenchOptions, StrPath
+from quantkit.data.config import DataConfig
+from quantkit.data.iterables import given_feeds
 from quantkit.evaluate.kernels import integer_share, kernel_census
-from quantkit.evaluate.latency import machine, summarise, time_by_operator, time_in_turns
+from quantkit.evaluate.latency import machine, summarise, time_in_turns
 from quantkit.evaluate.memory import peak_memory
-from quantkit.graph.load import ModelSource, Source
-from quantkit.graph.nodes import input_specs
+from quantkit.evaluate.profile import by_operator, profiling
+from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save
+from quantkit.report.models import IntegerShare, Kernel
 from quantkit.report.timings import Benchmarked, Footprint, Timed
 from quantkit.report.verdict import Gate, GateName
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.providers import CPU, Runtime, choose_runtime, short_name
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import open_bundle
-from quantkit.workloads.generation.phases import TEXT_RUNS, TEXT_WARMUP, time_generators
-from quantkit.workloads.generation.workload import generates
-
-_MOST_SAMPLES = 16
-DEFAULT_RUNS, DEFAULT_WARMUP = 50, 5
+from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.workload import Phase, Workload
 
 
 def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
@@ -46,33 +44,30 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     if "calibration" in options and short_name(options.get("provider", "cpu")) != "tensorrt":
         raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
     runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
-    thread_counts, batch_sizes = _sweep(options.get("threads")), _sweep(options.get("batch_size"))
-    bundles = [
-        open_bundle(model, generates(cast(JudgeOptions, options)) and "input_shape" not in options) for model in given
-    ]
-    generative = any(bundle.chains for bundle in bundles)
-    if generative and not all(bundle.chains for bundle in bundles):
-        raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
-    runs = options.get("runs", TEXT_RUNS if generative else DEFAULT_RUNS)
-    warmup, rows = options.get("warmup", TEXT_WARMUP if generative else DEFAULT_WARMUP), []
+    bundles = [open_bundle(model) for model in given]
+    data, whole_feeds = brings_whole_feeds(bundles[0], DataConfig.of(options))
+    # Shapes for a decoder's other inputs ask for that one step.
+    whole_feeds = whole_feeds or bool(data.input_shape.keys() - {"input_ids"})
+    if data.path is None and data.data is not None:
+        data = replace(data, data=list(islice(given_feeds(data), data.limit)))  # every model reads it
+    workloads = [choose_workload(bundle, runtime, data, whole_feeds=whole_feeds) for bundle in bundles]
+    runs = options.get("runs", workloads[0].bench_runs[0])
+    warmup = options.get("warmup", workloads[0].bench_runs[1])
+    rows: list[Timed] = []
     with scratch_folder() as folder:
         if "calibration" in options:
             runtime = with_tensorrt_table(runtime, options["calibration"], folder)
-        entries = [
-            _Entry(bundles.pop(0).entry, folder / f"{index}.onnx", options, batch_sizes, runtime)
-            for index in range(0 if generative else len(given))
-        ]
-        for threads in thread_counts:
-            if generative:
-                rows += time_generators(bundles, replace(runtime, threads=threads), runs, warmup, options)
-            for batch in batch_sizes if entries else ():
-                rows += _measure(
-                    entries, replace(runtime, threads=threads), batch, runs, warmup, options.get("profile", False)
-                )
+        entries = [_Entry(workload, folder / f"{index}.onnx") for index, workload in enumerate(workloads)]
+        for threads in _sweep(options.get("threads")):
+            for batch in _sweep(options.get("batch_size")):
+                threaded = replace(runtime, threads=threads)
+                rows += _measure(entries, threaded, batch, runs, warmup, options.get("profile", False))
     later = [row.timing.speedup for index, row in enumerate(rows) if index % len(given)]
     gates = [Gate.held(GateName.MIN_SPEEDUP, options["min_speedup"], min(later))] if "min_speedup" in options else []
-    failures, real = gate_failures(gates), bool(options.keys() & {"data", "reader"})
-    result = Benchmarked(runtime.name, machine(), "real" if real else "generated", runs, warmup, rows, gates, failures)
+    failures = gate_failures(gates)
+    result = Benchmarked(
+        runtime.name, machine(), "real" if data.is_real else "generated", runs, warmup, rows, gates, failures
+    )
     return CommandResult(result, missed=f"{failures[0]}. --profile shows where the time goes." if failures else None)
 
 
@@ -96,67 +91,73 @@ def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) ->
 
 
 class _Entry:
-    """A model as a file, with its feeds. The graph itself is not kept, so that it holds no memory while timing."""
+    """A model that is timed from its files, as a program would load it."""
 
-    def __init__(
-        self, source: Source, spare: Path, options: BenchOptions, batch_sizes: list[int | None], runtime: Runtime
-    ) -> None:
-        self.label, self.size, self.path = source.label, source.size, source.path or spare
-        if source.path is None:
-            save(source.model, spare)
-        dataset = dataset_of(source, options)
-        specs = data_specs(source, options.get("input_shape", {}))
-        self._feeds = (
-            [feed for _, feed in feeds(dataset.spread(_MOST_SAMPLES).samples)] if dataset else [generated_feed(specs)]
-        )
-        self._free = {
-            spec.name for spec in input_specs(source.model) if spec.shape is None or spec.shape[:1] == (None,)
-        }
-        batched = (array for name, array in self._feeds[0].items() if name in self._free or not self._free)
-        self.batch = next((len(array) for array in batched if array.ndim), 1)
-        if not self._free and (other := next((size for size in batch_sizes if size not in (None, self.batch)), None)):
-            raise QuantkitError(
-                f"{self.label}: has a fixed batch of {self.batch}, so --batch-size {other} cannot run. "
-                "Export it with a dynamic batch."
+    def __init__(self, workload: Workload, spare: Path) -> None:
+        self.workload = workload
+        self.samples = given_samples(workload)
+        self.paths = {name: part.path or spare for name, part in workload.bundle.parts.items()}
+        for part in workload.bundle.parts.values():
+            if part.path is None:
+                save(part.model, spare)
+        self._census: dict[str, list[Kernel]] = {}
+
+    def prepare(self, runtime: Runtime, batch: int | None, profile: bool) -> list[tuple[Footprint, Phase]]:
+        parts = self.workload.bundle.parts
+        sessions: dict[str, Session] = {}
+        load_ms = 0.0
+
+        @cache
+        def open_part(name: str) -> Session:
+            nonlocal load_ms
+            start = time.perf_counter()
+            sessions[name] = Session(self.paths[name], runtime, parts[name].label)
+            load_ms += 1000 * (time.perf_counter() - start)
+            return sessions[name]
+
+        phases = self.workload.phases(open_part, self.samples, batch)
+        for phase in phases:
+            phase.calls[0]()  # a part is opened when it first runs
+        fallen = [session.nodes_on_cpu() for session in sessions.values()]
+        rows = []
+        for index, phase in enumerate(phases):
+            footprint = Footprint(
+                self.workload.bundle.label,
+                runtime.threads,
+                phase.batch,
+                sum(parts[name].size for name in sessions),
+                load_ms,
+                peak_memory(self.paths[next(iter(sessions))], runtime, phase.feed) if phase.feed else None,
+                self._kernels(sessions) if runtime.provider == CPU else None,
+                None if None in fallen else sum(filter(None, fallen)),
+                self._profile(runtime, batch, index) if profile else None,
+                phase.name,
             )
-        self.kernels = integer_share(kernel_census(source.model, self.label)) if runtime.provider == CPU else None
+            rows.append((footprint, phase))
+        return rows
 
-    def feeds(self, batch: int | None) -> list[Feed]:
-        if batch is None:
-            return self._feeds
-        return [
-            {
-                name: np.resize(array, (batch, *array.shape[1:])) if name in self._free else array
-                for name, array in feed.items()
-            }
-            for feed in self._feeds
-        ]
+    def _kernels(self, names: Collection[str]) -> IntegerShare:
+        for name in set(names) - self._census.keys():
+            part = self.workload.bundle.parts[name]
+            self._census[name] = kernel_census(part.model, part.label)
+        return integer_share([entry for name in names for entry in self._census[name]])
+
+    def _profile(self, runtime: Runtime, batch: int | None, phase: int) -> dict[str, float]:
+        with profiling(runtime) as profiler:
+            open_part = cache(lambda name: profiler.open(self.paths[name], self.workload.bundle.parts[name].label))
+            return by_operator(profiler.time(self.workload.phases(open_part, self.samples, batch)[phase].calls[0]))
 
 
 def _measure(
     entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
 ) -> list[Timed]:
-    rows = []
-    calls = []
-    for entry in entries:
-        own = entry.feeds(batch)
-        start = time.perf_counter()
-        session = Session(entry.path, runtime, entry.label)
-        load_ms = 1000 * (time.perf_counter() - start)
-        calls.append([session.bound(feed) for feed in own])
-        memory = peak_memory(entry.path, runtime, own[0])
-        spent = time_by_operator(entry.path, entry.label, runtime, own[0]) if profile else None
-        rows.append(
-            Footprint(
-                entry.label,
-                runtime.threads,
-                batch or entry.batch,
-                entry.size,
-                load_ms,
-                memory,
-                entry.kernels,
-                session.nodes_on_cpu(),
-                spent,
-            )
-        )
-    return list(map(Timed, rows, summarise(time_in_turns(calls, runs, warmup), [row.batch_size for row in rows])))
+    """The rows of every model's first phase, and then those of the next."""
+    prepared = [entry.prepare(runtime, batch, profile) for entry in entries]
+    if len({len(each) for each in prepared}) > 1:
+        raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
+    rows: list[Timed] = []
+    for sides in zip(*prepared, strict=True):
+        times = time_in_turns([phase.calls for _, phase in sides], runs, warmup)
+        timings = summarise(times, [phase.count for _, phase in sides])
+        rows += map(Timed, (footprint for footprint, _ in sides), timings)
+    return rows

@@ -2,66 +2,94 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import cache
 
 from quantkit.calibration.collect import collect, float_activations
-from quantkit.calibration.file import Calibration, encode
-from quantkit.commands.inputs import RANDOM_DATA_WARNING, dataset_of, method_of, recipe_of, require_data, runtime_of
+from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode, tensor_name
+from quantkit.calibration.statistics import Statistics
+from quantkit.commands.inputs import RANDOM_DATA_WARNING, given_samples, method_of, open_workload, runtime_of
 from quantkit.commands.result import CommandResult
 from quantkit.core.atomic import writable, write_bytes
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import CalibrateOptions, StrPath
 from quantkit.core.wording import counted
-from quantkit.data.dataset import feeds
-from quantkit.graph.fingerprint import fingerprint, semantics
-from quantkit.graph.load import ModelSource, load
+from quantkit.data.config import DataConfig
+from quantkit.data.dataset import Dataset, feeds
+from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
+from quantkit.graph.load import ModelSource
 from quantkit.graph.nodes import all_values, name_of
 from quantkit.graph.passes.prepare import prepared
 from quantkit.report.calibrations import Calibrated, CalibrationFacts
+from quantkit.tuning.ranges import recipe_of
+from quantkit.workloads.workload import Workload
 
 
 def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOptions) -> CommandResult:
-    require_data(options)
-    method, runtime = method_of(options), runtime_of(options)
+    DataConfig.of(options).require_samples()
+    method = method_of(options)
     index, shards = options.get("shard", (1, 1))
     if not 1 <= index <= shards:
         raise UsageError(f"--shard {index}/{shards}: I counts from 1 to N.")
-    destination, source = writable(output), load(model)
-    dataset = dataset_of(source, options)
-    assert dataset is not None
+    destination = writable(output)
+    workload = open_workload(model, options, runtime_of(options))
+    open_float = cache(workload.open_float)
+    given = given_samples(workload)
+    dataset = given or workload.stand_ins(open_float, {}, to_fit=False)[1]
     if not dataset.real:
         warn(RANDOM_DATA_WARNING)
-    samples = dataset.samples[index - 1 :: shards]
-    ready = prepared(source.model)
-    statistics = collect(ready, float_activations(ready), samples, runtime, source.label)
-    if unbounded := [name for name, stats in statistics.items() if not stats.finite]:
-        warn(
-            f"{counted(len(unbounded), 'tensor')} held non-finite values and will stay float, such as {unbounded[0]!r}."
-        )
+    share = replace(dataset, samples=dataset.samples[index - 1 :: shards])
+    fed = workload.part_feeds(workload.completed(share, open_float) if given else share, open_float)
+    open_float.cache_clear()
+    statistics, internal = _statistics(workload, fed)
     # Shards merge only if this is the same in all, so it covers what the samples hold and not only their names.
-    identity = [dataset.names, options.get("seed", 0), *([dataset.digest()] if shards > 1 else [])]
-    _, first = next(feeds(samples), (None, {}))
+    identity = [dataset.names, workload.data.seed, *([dataset.digest()] if shards > 1 else [])]
+    parts = workload.bundle.parts
+    _, first = next(feeds(next(iter(fed.values())).samples), (None, {}))
     calibration = Calibration(
         statistics,
-        fingerprint(source.model),
+        joined_hash(fingerprint(part.model) for part in parts.values()),
         method,
-        replace(dataset, samples=samples).count,
+        share.count,
         hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16],
         dataset.real,
         asdict(dataset.recipe) if dataset.recipe else None,
         {name: list(array.shape) for name, array in first.items()},
-        frozenset(statistics) - {name_of(value) for value in all_values(source.model)},
+        internal,
         (index, shards),
-        semantics(source.model),
+        joined_hash(semantics(part.model) for part in parts.values()),
     )
+    if len(parts) > 1:
+        calibration = replace(calibration, version=FORMAT_VERSION, parts=tuple(parts))
     content = encode(calibration)
     if destination:
         write_bytes(destination, content)
     written = str(destination) if destination else None
-    return CommandResult(
-        Calibrated(source.label, written, len(content), describe(calibration), len(dataset.skipped)), content=content
-    )
+    outcome = Calibrated(workload.bundle.label, written, len(content), describe(calibration), len(dataset.skipped))
+    return CommandResult(outcome, content=content)
+
+
+def _statistics(workload: Workload, fed: Mapping[str, Dataset]) -> tuple[Statistics, frozenset[str]]:
+    """With the names of the tensors that only the normalised model has."""
+    statistics, internal = {}, set()
+    parts = workload.bundle.parts
+    for part, data in fed.items():
+        source = parts[part]
+        ready = prepared(source.model)
+        own = {name_of(value) for value in all_values(source.model)}
+        for name, stats in collect(
+            ready, float_activations(ready), data.samples, workload.runtime, source.label
+        ).items():
+            key = tensor_name(part, name) if len(parts) > 1 else name
+            statistics[key] = stats
+            internal |= set() if name in own else {key}
+    if unbounded := [name for name, stats in statistics.items() if not stats.finite]:
+        warn(
+            f"{counted(len(unbounded), 'tensor')} held non-finite values and will stay float, such as {unbounded[0]!r}."
+        )
+    return statistics, frozenset(internal)
 
 
 def describe(calibration: Calibration) -> CalibrationFacts:

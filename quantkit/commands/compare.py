@@ -1,22 +1,23 @@
 """quantkit compare"""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache
 from pathlib import PurePosixPath
 
-from quantkit.commands.examine import judge_every_chain
-from quantkit.commands.inputs import dataset_of, facts_of, require_data, runtime_of
+from quantkit.commands.examine import evaluate_each
+from quantkit.commands.idle_options import warn_of_idle_task_options
+from quantkit.commands.inputs import given_samples, runtime_of
 from quantkit.commands.page import errors_by_layer, write_page
 from quantkit.commands.result import CommandResult
 from quantkit.core.atomic import writable
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.options import CompareOptions
-from quantkit.data.dataset import open_dataset
+from quantkit.data.config import DataConfig
+from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import fault_of_the_data
-from quantkit.evaluate.evaluator import Evaluator, needs_real_samples, open_evaluator
+from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.kernels import integer_share, kernel_census
-from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import is_simulated, open_quantized
 from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import name_of
@@ -25,38 +26,38 @@ from quantkit.quantize.plan.targets import Target
 from quantkit.quantize.provenance import recorded_options, recorded_target
 from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
-from quantkit.runtime.providers import Runtime
 from quantkit.workloads.bundle import Bundle, open_bundle
-from quantkit.workloads.generation.generator import Generator
-from quantkit.workloads.generation.texts import as_texts, sampled_texts
-from quantkit.workloads.generation.workload import assemble, float_opener, generates, generative_judge, text_facts
-
-_SAMPLED_TEXTS = 16
+from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.workload import Workload
 
 
 def compare(float_model: ModelSource, quantized_model: ModelSource, options: CompareOptions) -> CommandResult:
-    runtime, page = runtime_of(options), writable(options.get("html"))
-    original, quantized = (open_bundle(each, generates(options)) for each in (float_model, quantized_model))
+    runtime = runtime_of(options)
+    page = writable(options.get("html"))
+    config = EvaluationConfig.of(options)
+    original, quantized = open_bundle(float_model), open_bundle(quantized_model)
     twins = _twins(original, quantized)
-    original = replace(original, chains=tuple(chain for chain in original.chains if twins.keys() >= set(chain.parts)))
-    evaluator, target = _judge(original, runtime, options), recorded_target(quantized.entry.model)
-    dataset, simulated = evaluator.dataset, is_simulated(target, runtime)
+    shared = replace(original, parts={name: original.parts[name] for name in twins})
+    data, whole_feeds = brings_whole_feeds(shared, DataConfig.of(options))
+    workload = choose_workload(shared, runtime, data, config.task, whole_feeds)
+    evaluator = _evaluator(workload, config)
+    first = next(iter(twins.values()))
+    target = recorded_target(first.model)
+    simulated = is_simulated(target, runtime)
     if simulated:
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
-    verdict, comparison = judge_every_chain(
-        original,
-        lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label),
-        evaluator,
-        simulated,
+    runners = workload.runners(
+        cache(lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label))
     )
+    verdict, comparison = evaluate_each(runners, evaluator, simulated)
     verdict = _with_ruin(verdict)
+    del runners
     evaluator.reference.release()
-    census = (
-        [entry for each in twins.values() for entry in kernel_census(each.model, each.label)]
-        if target.runs_on_cpu_provider
-        else None
-    )
-    layers = errors_by_layer(original.entry, quantized.entry.model, dataset, runtime) if options.get("layers") else None
+    models = {name: each.model for name, each in twins.items()}
+    census = None
+    if target.runs_on_cpu_provider:
+        census = [entry for each in twins.values() for entry in kernel_census(each.model, each.label)]
+    layers = errors_by_layer(workload, models, evaluator.dataset) if options.get("layers") else None
     if layers == []:
         warn("No layer could be matched: the two models share no tensor names, or the samples are too few.")
     result = Compared(
@@ -65,15 +66,13 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         Sides(original.size, quantized.size),
         None if census is None else integer_share(census),
         [entry for entry in census or () if not entry.integer],
-        len(dataset.skipped),
+        len(evaluator.dataset.skipped),
         verdict,
         layers,
-        None if layers is None else [] if fault_of_the_data(verdict) else _advice(quantized.entry, target),
+        None if layers is None else [] if fault_of_the_data(verdict) else _advice(first, target),
     )
     if page:
-        write_page(
-            page, result, original, {name: each.model for name, each in twins.items()}, evaluator, comparison, runtime
-        )
+        write_page(page, result, workload, models, evaluator, comparison)
     return CommandResult(
         result, missed=f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None
     )
@@ -82,13 +81,13 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
 def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     """The quantized counterpart of each float part that has one."""
     if len(original.parts) == len(quantized.parts) == 1:
-        twins = {next(iter(original.parts)): quantized.entry}
+        twins = dict(zip(original.parts, quantized.parts.values(), strict=True))
     else:
         by_name = {PurePosixPath(name).name: part for name, part in quantized.parts.items()}
         twins = {
             name: by_name[PurePosixPath(name).name] for name in original.parts if PurePosixPath(name).name in by_name
         }
-        if not any(twins.keys() >= set(chain.parts) for chain in original.chains):
+        if len(twins) < min(2, len(original.parts)):
             raise QuantkitError(
                 f"{quantized.label} has the parts {', '.join(quantized.parts)}, but {original.label} has "
                 f"{', '.join(original.parts)}. Compare a model with its own quantized form."
@@ -98,30 +97,19 @@ def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     return twins
 
 
-def _judge(bundle: Bundle, runtime: Runtime, options: CompareOptions) -> Evaluator:
-    if bundle.chains:
-        if options.get("layers"):
-            raise UsageError("--layers is not available for a model that generates text. Drop it.")
-        facts, generator = (
-            text_facts(bundle, options),
-            Generator(bundle, bundle.chains[0], float_opener(bundle, runtime)),
-        )
-        given = None if "random" in options else open_dataset(options, facts)
-        texts = (
-            as_texts(given, generator)
-            if given
-            else sampled_texts(generator, facts, _SAMPLED_TEXTS, options.get("seed", 0) + 1)
-        )
-        return replace(generative_judge(bundle, texts, runtime, options), is_sampled=given is None)
-    require_data(options)
-    if "random" in options and needs_real_samples(options):
-        raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
-    dataset = dataset_of(bundle.entry, options)
-    assert dataset is not None
-    if not dataset.real:
+def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
+    open_float = cache(workload.open_float)
+    if not workload.samples_itself:
+        workload.data.require_samples()
+        if config.needs_real_samples and not workload.data.is_real:
+            raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
+    given = given_samples(workload, has_labels=bool(config.labels))
+    samples = workload.completed(given, open_float) if given else workload.stand_ins(open_float, {}, to_fit=False)[1]
+    if not samples.real:
         warn("Figures from random data say little about accuracy. Use --data.")
-    reference = Reference(partial(assemble, bundle, float_opener(bundle, runtime)), dataset)
-    return open_evaluator(reference, facts_of(bundle.entry, options), options)
+    evaluator = workload.evaluator(samples, config)
+    warn_of_idle_task_options(evaluator)
+    return evaluator
 
 
 def _with_ruin(verdict: Verdict) -> Verdict:

@@ -1,41 +1,39 @@
 """The checks that a quantized model passes before it is written."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import warn
 from quantkit.core.modes import Mode
-from quantkit.core.options import StaticOptions
 from quantkit.core.types import Feed, Runner
 from quantkit.core.wording import counted
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.kernels import integer_share, kernel_census
-from quantkit.evaluate.runners import QUANTIZED_LABEL, check_saturation, is_simulated, open_quantized
+from quantkit.evaluate.runners import QUANTIZED_LABEL, check_saturation, is_simulated
 from quantkit.evaluate.speed import speed_against_float, warn_if_slower
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import name_of
 from quantkit.graph.trained import trained_weights
+from quantkit.graph.weighted import has_weights
 from quantkit.quantize.build import Built
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.checker import UNQUANTIZED, Rule, check_target
-from quantkit.quantize.plan.scheme import Scheme
 from quantkit.report.models import IntegerShare, Kernel
 from quantkit.report.verdict import Basis, Check, Verdict
-from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import LoadFailure
-from quantkit.workloads.bundle import Bundle
-from quantkit.workloads.generation.workload import assemble
+from quantkit.tuning.state import State
 
+# Sound models keep far more than this, even on noise.
 _RUINED_SMOKE_DB = 6.0
 
 
-def check_against_target(parts: Sequence[tuple[Job, Built]]) -> IntegerShare | None:
+def check_against_target(state: State) -> IntegerShare | None:
     """Returns how many of the user's weighted nodes run on integers, where the target's runtime can be asked."""
-    census = [entry for job, built in parts for entry in _checked_kernels(job, built)]
-    return integer_share(census) if parts[0][0].scheme.target.runs_on_cpu_provider else None
+    census = [entry for part in state.parts.values() if part.built for entry in _checked_kernels(part.job, part.built)]
+    return integer_share(census) if state.scheme.target.runs_on_cpu_provider else None
 
 
 def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
@@ -63,41 +61,34 @@ def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
     return census
 
 
-def examine(
-    bundle: Bundle,
-    built: Mapping[str, Built],
-    scheme: Scheme,
-    runtime: Runtime,
-    evaluator: Evaluator,
-    options: StaticOptions,
-) -> tuple[Verdict, Comparison | None]:
+def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     """Load, run and compare the quantized model. The verdict's failures say why it must not be written."""
-    simulated, feed, parts = is_simulated(scheme.target, runtime), _runnable_feed(evaluator), list(built.values())
+    workload, scheme, evaluator = state.workload, state.scheme, state.samples.evaluator
+    simulated = is_simulated(scheme.target, workload.runtime)
+    feed = _runnable_feed(evaluator)
     if simulated and scheme.target.runs_on_cpu_provider:
         warn(
             "This CPU has neither VNNI nor AMX, so the model is not for this machine: its weights would saturate "
             "here. It is checked with kernels that cannot saturate. For a model that runs anywhere, use --target cpu."
         )
-    open_part = cache(lambda name: open_quantized(built[name].model, scheme.target, runtime))
+    open_part = cache(state.open_built)
     if feed is None:
-        assemble(bundle, open_part)
-        return concluded(Verdict(Check(Basis.LOAD, simulated)), parts, scheme, options), None
-    verdict, comparison = judge_every_chain(bundle, open_part, evaluator, simulated)
-    speed = None if simulated else speed_against_float(evaluator.reference, assemble(bundle, open_part))
+        for name in state.parts:
+            open_part(name)
+        return _concluded(Verdict(Check(Basis.LOAD, simulated)), state, force), None
+    runners = workload.runners(open_part)
+    verdict, comparison = evaluate_each(runners, evaluator, simulated)
+    speed = None if simulated else speed_against_float(evaluator.reference, runners[0])
     warn_if_slower(speed)
     evaluator.reference.release()
-    if (
-        scheme.target.weight_limit == "pairs"
-        and scheme.weight_type == "int8"
-        and scheme.kind != "weight-only"
-        and not bundle.chains
-    ):
-        check_saturation(parts[0].model, assemble(bundle, open_part), feed, runtime)
+    if scheme.target.weight_limit == "pairs" and scheme.weight_type == "int8" and scheme.kind != "weight-only":
+        models = {name: part.built.model for name, part in state.parts.items() if part.built}
+        check_saturation(models, workload.runner, runners[0], feed, workload.runtime)
     if not evaluator.dataset.real:
         _warn_of_noise(verdict.check)
         # Figures from generated inputs say nothing about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
-    return concluded(replace(verdict, speed=speed), parts, scheme, options), comparison
+    return _concluded(replace(verdict, speed=speed), state, force), comparison
 
 
 def _warn_of_noise(check: Check) -> None:
@@ -108,13 +99,10 @@ def _warn_of_noise(check: Check) -> None:
         )
 
 
-def judge_every_chain(
-    bundle: Bundle, open_part: Callable[[str], Runner], evaluator: Evaluator, simulated: bool
-) -> tuple[Verdict, Comparison]:
-    """A folder may hold a merged decoder and a split one. The first is reported, unless another fails."""
+def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:
+    """The first way to run the model is reported, unless another fails."""
     results = []
-    for chain in bundle.chains or [None]:
-        runner = assemble(bundle, open_part, chain)
+    for runner in runners:
         comparison = evaluator.compare(runner)
         results.append((evaluator.verdict(runner, comparison, simulated), comparison))
     return max(results, key=lambda each: bool(each[0].failures or each[0].ruined))
@@ -135,28 +123,38 @@ def _runnable_feed(evaluator: Evaluator) -> Feed | None:
     return feed
 
 
-def concluded(verdict: Verdict, parts: Sequence[Built], scheme: Scheme, options: StaticOptions) -> Verdict:
+def _concluded(verdict: Verdict, state: State, force: bool) -> Verdict:
     """With ruin counted as a failure, and with the advice that fits."""
-    ruin = list(verdict.ruined)
-    if not any(part.has_quantized_weights for part in parts):
-        ruin.append("nothing was quantized: no layer's weights became smaller (--dry-run shows why)")
-    if ruin and options.get("force"):
+    ruin = [*verdict.ruined, *_nothing_quantized(state)]
+    if ruin and force:
         warn(f"The result is ruined, and written only because of --force: {'; '.join(ruin)}.")
-    failures = [*verdict.failures, *([] if options.get("force") else ruin)]
-    remedy = verdict.remedy or (_remedy(verdict, scheme, options) if verdict.failures else "--force writes it anyway")
+    failures = [*verdict.failures, *([] if force else ruin)]
+    remedy = verdict.remedy or (_remedy(verdict, state) if verdict.failures else "--force writes it anyway")
     return replace(verdict, ruined=ruin, failures=failures, remedy=remedy if failures else None)
 
 
-def _remedy(verdict: Verdict, scheme: Scheme, options: StaticOptions) -> str:
-    if options.get("search"):
+def _nothing_quantized(state: State) -> list[str]:
+    parts = [part for part in state.parts.values() if part.built]
+    if any(part.built and part.built.has_quantized_weights for part in parts):
+        return []
+    if any(has_weights(part.job.base) for part in parts):
+        return ["nothing was quantized: no layer's weights became smaller (--dry-run shows why)"]
+    if not any(part.built and part.built.has_quantized_nodes for part in parts):
+        warn("The model has no weights, and none of its nodes was put on integers. --dry-run shows why.")
+    return []
+
+
+def _remedy(verdict: Verdict, state: State) -> str:
+    config = state.config
+    if any(gate.cause for gate in verdict.gates):
+        return "Use a gate that these outputs allow, or judge them with --task or --metric"
+    if config.max_float is not None:
+        return "Try a larger --max-float" if config.max_float < 100 else "Try a looser gate, or more samples"
+    if config.search:
         return "That is the closest that the search came. Try a looser gate, or more samples"
-    if scheme.weight_type == "int4":
+    if state.scheme.weight_type == "int4":
         return "Try --data to guide the rounding, a smaller --block-size, --search, or --weight-type int8"
-    if verdict.check.task == "generate":
-        return "Try --data with more text like that of real use, or --search"
-    if not scheme.is_static:
-        return "Try quantize-static, or --exclude"
-    if "max_float" in options:
-        return "Try a larger --max-float" if options["max_float"] < 100 else "Try a looser gate, or more samples"
-    fits = options.get("effort") == "high" or not options.keys() & {"data", "reader"}
-    return f"Try {'' if fits else '--effort high, or '}--search"
+    if not (state.workload.data.is_real or config.ranges.stored):
+        return "Try --data with samples like those of real use, or --search"
+    could_fit = config.effort != "high" and state.workload.data.is_real
+    return f"Try {'--effort high, or ' * could_fit}--search"

@@ -10,7 +10,7 @@ from quantkit.calibration.tables.table import Table
 from quantkit.commands.inputs import method_of, open_calibration
 from quantkit.commands.result import CommandResult
 from quantkit.core.atomic import writable, write_bytes
-from quantkit.core.errors import UsageError
+from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
 from quantkit.core.wording import counted
@@ -40,6 +40,11 @@ def export_table(
 
 
 def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
+    if calibration.parts:
+        raise QuantkitError(
+            f"The calibration is of {', '.join(calibration.parts)} together, and a table is for one model. "
+            "Calibrate that file by itself."
+        )
     own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
     if masks := [name for name, stats in own.items() if not stats.usable]:
         warn(

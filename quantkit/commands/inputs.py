@@ -1,7 +1,6 @@
 """Opening what a command was given: its runtime, its data, and its calibration."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -9,18 +8,18 @@ from quantkit.calibration.file import Calibration, is_calibration_file, merge_sh
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.tables.formats import read_table
 from quantkit.calibration.tables.table import Table
+from quantkit.commands.idle_options import warn_of_idle_data_options
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note
-from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes
-from quantkit.core.types import InputSpec
-from quantkit.data.dataset import Dataset, open_dataset
-from quantkit.data.facts import ModelFacts
-from quantkit.data.recipe import Recipe
-from quantkit.graph.load import Source
-from quantkit.graph.nodes import input_specs, rank_of
-from quantkit.graph.shapes import check_input_shapes
+from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes, TaskName
+from quantkit.data.config import DataConfig
+from quantkit.data.dataset import Dataset
+from quantkit.graph.load import ModelSource, Source
 from quantkit.quantize.plan.targets import Target
 from quantkit.runtime.providers import Runtime, choose_runtime
+from quantkit.workloads.bundle import data_specs, open_bundle
+from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.workload import Workload
 
 RANDOM_DATA_WARNING = (
     "Random data calibrates poorly: the result is fit for timing, but its accuracy is unknown. Use --data."
@@ -29,6 +28,18 @@ RANDOM_DATA_WARNING = (
 
 def runtime_of(options: RuntimeOptions) -> Runtime:
     return choose_runtime(options.get("provider", "cpu"), options.get("provider_option"), options.get("threads"))
+
+
+def open_workload(model: ModelSource, options: DataOptions, runtime: Runtime, task: TaskName = "auto") -> Workload:
+    bundle = open_bundle(model)
+    data, whole_feeds = brings_whole_feeds(bundle, DataConfig.of(options))
+    return choose_workload(bundle, runtime, data, task, whole_feeds)
+
+
+def given_samples(workload: Workload, has_labels: bool = False) -> Dataset | None:
+    samples = workload.open_samples(workload.data)
+    warn_of_idle_data_options(workload, [samples] if samples else [], has_labels)
+    return samples
 
 
 def method_of(options: MethodOptions, stored: Calibration | Table | None = None) -> RangeMethod:
@@ -47,21 +58,10 @@ def method_of(options: MethodOptions, stored: Calibration | Table | None = None)
     return RangeMethod(name, options.get("percentile", recorded.percentile))
 
 
-def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
-    """The model's inputs, narrowed to the shapes that the data is to have."""
-    check_input_shapes(source.model, shapes)
-    return [
-        replace(spec, shape=tuple(shapes[spec.name])) if spec.name in shapes else spec
-        for spec in input_specs(source.model)
-    ]
-
-
-def static_shapes(source: Source, options: DataOptions, target: Target) -> Shapes | None:
+def static_shapes(source: Source, given: Shapes, target: Target) -> Shapes:
     """The shapes to fix in the model, for a target that needs them."""
-    if not target.static_shapes:
-        return None
     shapes = {}
-    for spec in data_specs(source, options.get("input_shape", {})):
+    for spec in data_specs(source, given):
         if spec.shape is None or None in spec.shape[1:]:
             raise UsageError(
                 f"The {target.name} target needs static shapes. Fix the input's with --input-shape {spec.name}=1x..."
@@ -70,25 +70,6 @@ def static_shapes(source: Source, options: DataOptions, target: Target) -> Shape
             note(f"The dynamic batch of {spec.name!r} is fixed at 1, because {target.name} needs static shapes.")
         shapes[spec.name] = tuple(1 if size is None else size for size in spec.shape)
     return shapes
-
-
-def facts_of(source: Source, options: DataOptions) -> ModelFacts:
-    folder, model = source.path.absolute().parent if source.path else None, source.model
-    specs = data_specs(source, options.get("input_shape", {}))
-    return ModelFacts(specs, model.metadata_props, folder, rank_of(model.graph.outputs[0]))
-
-
-def dataset_of(source: Source, options: DataOptions, recorded: Recipe | None = None) -> Dataset | None:
-    return open_dataset(options, facts_of(source, options), recorded)
-
-
-def recipe_of(recorded: Calibration | None) -> Recipe | None:
-    return Recipe.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
-
-
-def require_data(options: DataOptions, also: str = "") -> None:
-    if not options.keys() & {"data", "random", "reader"}:
-        raise UsageError(f"No samples were given. Pass --data PATH{also}, --reader FILE.py:FUNCTION or --random N.")
 
 
 def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> Calibration | Table:

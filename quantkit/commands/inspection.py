@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import onnx_ir as ir
 
 from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.commands.calibrate import describe
-from quantkit.commands.inputs import data_specs
 from quantkit.commands.result import CommandResult
+from quantkit.core.declaration import flag_of
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import InspectOptions
+from quantkit.core.options import InspectOptions, Shapes
+from quantkit.core.types import InputSpec
 from quantkit.core.wording import counted
 from quantkit.data.generated import generated_feed
 from quantkit.evaluate.kernels import integer_share, kernel_census
@@ -30,18 +32,25 @@ from quantkit.quantize.plan.targets import TARGETS, Target
 from quantkit.quantize.provenance import recorded_options, recorded_target
 from quantkit.report.calibrations import InspectedCalibration
 from quantkit.report.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
-from quantkit.workloads.bundle import open_bundle
+from quantkit.runtime.providers import Runtime
+from quantkit.workloads.bundle import data_specs, open_bundle
 
 
 def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResult:
     if isinstance(model, bytes) or (isinstance(model, str | PathLike) and is_calibration_file(Path(model))):
         if options:
-            raise UsageError("--target and --input-shape are for models, and this is a calibration file.")
+            raise UsageError(f"{flag_of(next(iter(options)))} is for models, and this is a calibration file.")
         calibration = read_calibration(model if isinstance(model, bytes) else Path(model))
         ranges = {name: stats.extremes for name, stats in calibration.statistics.items()}
         return CommandResult(InspectedCalibration(describe(calibration), ranges))
-    bundle, target = open_bundle(model, generates=False), options.get("target")
-    parts = [_describe_model(source, options) for source in bundle.parts.values()]
+    bundle = open_bundle(model)
+    target = options.get("target")
+    shapes = options.get("input_shape", {})
+    runtime = Runtime(threads=options.get("threads"))
+    parts = [
+        _describe_model(source, TARGETS[target] if target else None, shapes, runtime)
+        for source in bundle.parts.values()
+    ]
     broken = sum(len(part.violations) for part in parts)
     missed = (
         f"{bundle.label}: {counted(broken, 'violation')} of the rules of {target}. "
@@ -53,15 +62,14 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResul
     )
 
 
-def _describe_model(source: Source, options: InspectOptions) -> InspectedModel:
+def _describe_model(source: Source, target: Target | None, shapes: Shapes, runtime: Runtime) -> InspectedModel:
     graph = source.model.graph
     bytes_by_type: Counter[str] = Counter()
     for value in graph.initializers.values():
         assert value.const_value is not None
         bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
-    target = TARGETS[options["target"]] if "target" in options else None
     plain = _without_einsums(source.model)
-    costs = _costs(source, plain, options, target or recorded_target(source.model))
+    costs = _costs(source, plain, data_specs(source, shapes), target or recorded_target(source.model), runtime)
     macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
     return InspectedModel(
         source.label,
@@ -109,14 +117,16 @@ def _parameters(model: ir.Model) -> int:
     return sum(counts.values())
 
 
-def _costs(source: Source, plain: ir.Model, options: InspectOptions, target: Target) -> Costs:
-    specs = data_specs(source, options.get("input_shape", {}))
+def _costs(source: Source, plain: ir.Model, specs: Sequence[InputSpec], target: Target, runtime: Runtime) -> Costs:
     macs, kernels, shapes = None, None, None
     try:
         on_cpu = target.runs_on_cpu_provider
         kernels = kernel_census(source.model, source.label) if on_cpu else device_kernels(source.model, target)
         feed = generated_feed(specs)
-        macs, shapes = count_macs(plain, feed, source.label), {name: array.shape for name, array in feed.items()}
+        macs, shapes = (
+            count_macs(plain, feed, source.label, runtime),
+            {name: array.shape for name, array in feed.items()},
+        )
     except QuantkitError as error:
         warn(f"{'MACs' if kernels is not None else 'Kernels and MACs'} are not counted: {error}")
     by_name = {entry.name: entry for entry in kernels or ()}

@@ -1,6 +1,7 @@
 """Gathering what the HTML report shows beyond a command's own result."""
 
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,48 +16,49 @@ from quantkit.evaluate.comparison import ChangedSample, Comparison
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
 from quantkit.evaluate.latency import machine
 from quantkit.evaluate.layer_errors import layer_errors
+from quantkit.evaluate.runners import QUANTIZED_LABEL, open_runner
 from quantkit.evaluate.speed import speed_against_float
 from quantkit.evaluate.tasks.box_layouts import image_size
 from quantkit.evaluate.tasks.boxes import Boxes
 from quantkit.evaluate.tasks.pictures import as_jpeg, drawn_on
 from quantkit.evaluate.tasks.segment import Mask
-from quantkit.graph.load import Source
 from quantkit.graph.passes.prepare import prepared, simplify
 from quantkit.report.models import Compared, LayerError, Quantized
 from quantkit.report.page.content import Page, SideBySide
 from quantkit.report.page.document import render_page
 from quantkit.report.verdict import Sides
-from quantkit.runtime.models import open_session
-from quantkit.runtime.providers import Runtime
-from quantkit.workloads.bundle import Bundle
+from quantkit.workloads.workload import Workload
 
 _PICTURES = 6
 
 
-def errors_by_layer(source: Source, quantized: ir.Model, dataset: Dataset, runtime: Runtime) -> list[LayerError]:
-    original = prepared(source.model)
-    simplify(original)
-    return layer_errors(
-        original, quantized, [feed for _, feed in feeds(dataset.spread(UNGATED_SAMPLES).samples)], runtime
-    )
+def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], samples: Dataset) -> list[LayerError]:
+    fed = workload.part_feeds(samples.spread(UNGATED_SAMPLES), cache(workload.open_float))
+    errors = []
+    for name in (name for name in fed if name in quantized):
+        original = prepared(workload.bundle.parts[name].model)
+        simplify(original)
+        some = [feed for _, feed in feeds(fed[name].spread(UNGATED_SAMPLES).samples)]
+        errors += layer_errors(original, quantized[name], some, workload.runtime)
+    return errors
 
 
 def write_page(
     path: Path,
     result: Quantized | Compared,
-    bundle: Bundle,
+    workload: Workload,
     models: Mapping[str, ir.Model],
     evaluator: Evaluator,
     comparison: Comparison | None,
-    runtime: Runtime,
     shown: Dataset | None = None,
 ) -> None:
-    speed, layers = result.verdict.speed, (result.layers if isinstance(result, Compared) else None) or []
-    source, quantized = bundle.entry, next(iter(models.values()))
-    if speed is None and comparison is not None and not bundle.chains:
-        speed = speed_against_float(evaluator.reference, open_session(quantized, runtime, source.label))
-    if evaluator.dataset.real and not layers and not bundle.chains:
-        layers = errors_by_layer(source, quantized, evaluator.dataset, runtime)
+    speed = result.verdict.speed
+    layers = (result.layers if isinstance(result, Compared) else None) or []
+    if speed is None and comparison is not None:
+        runner = workload.runner(lambda name: open_runner(models[name], workload.runtime, QUANTIZED_LABEL))
+        speed = speed_against_float(evaluator.reference, runner)
+    if evaluator.dataset.real and not layers:
+        layers = errors_by_layer(workload, models, evaluator.dataset)
     dataset = shown if shown and shown.recipe else evaluator.dataset
     samples = dataset.spread(_PICTURES).samples if dataset.recipe else ()
     pictures = [(each.names[0], as_jpeg(picture)) for each in samples if (picture := _picture(dataset, each, 0))]

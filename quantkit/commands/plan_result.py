@@ -10,6 +10,7 @@ from quantkit.graph.nodes import name_of
 from quantkit.graph.weighted import find_products
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.plan import Placement
+from quantkit.quantize.provenance import written_form
 from quantkit.report.models import Planned, PlannedNode
 
 
@@ -18,13 +19,14 @@ def plan_result(
 ) -> Planned:
     scheme = parts[0][0].scheme
     nodes = [node for job, placements in parts for node in _nodes(job, placements)]
+    form = written_form(scheme, (each for _, placements in parts for each in placements.values()))
     others = Counter(node.reason or "" for node in nodes if not node.weighted and node.mode is Mode.FLOAT)
     return Planned(
         label,
         str(destination) if destination else None,
         scheme.target.name,
-        scheme.kind,
-        None if scheme.kind == "weight-only" else scheme.activation_type,
+        form,
+        {"weight-only": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
         scheme.weight_type,
         dry_run,
         [node for node in nodes if dry_run or node.weighted],

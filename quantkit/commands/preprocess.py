@@ -4,38 +4,67 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from quantkit.commands.inputs import data_specs
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import writable
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import PreprocessOptions, StrPath
+from quantkit.core.options import PreprocessOptions, Shapes, StrPath
 from quantkit.core.types import InputSpec
 from quantkit.core.wording import shape_text
 from quantkit.data.generated import generated_feed, generated_samples
 from quantkit.evaluate.comparison import Comparison
-from quantkit.graph.load import ModelSource, Source, load
+from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import input_specs, is_random, opset_of
 from quantkit.graph.passes.prepare import LEAST_OPSET, normalised, simplify
-from quantkit.graph.save import save, saved_size
+from quantkit.graph.save import saved_size
 from quantkit.graph.shapes import infer_shapes, infer_symbolic_shapes
 from quantkit.report.models import Change, Preprocessed
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure
+from quantkit.workloads.bundle import data_specs, open_bundle
+from quantkit.workloads.output import save_bundle, writable_like
 
 # Folding reorders float arithmetic; in float16, that alone can cost this much.
 _SAME_DB = 35.0
 
 
 def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOptions) -> CommandResult:
-    destination, source = writable(output), load(model)
-    shapes, opset = options.get("input_shape", {}), options.get("opset", LEAST_OPSET)
-    if opset < max(LEAST_OPSET, opset_of(source.model) if "opset" in options else 0):
+    destination = writable_like(model, output)
+    bundle = open_bundle(model)
+    shapes = options.get("input_shape", {})
+    inputs = {name: {spec.name for spec in input_specs(part.model)} for name, part in bundle.parts.items()}
+    unknown = shapes.keys() - set().union(*inputs.values())
+    done = {
+        name: _preprocessed(
+            part, {key: shape for key, shape in shapes.items() if key in inputs[name] | unknown}, options.get("opset")
+        )
+        for name, part in bundle.parts.items()
+    }
+    models = {name: result for name, (result, _, _) in done.items()}
+    sources = bundle.parts.values()
+    outcome = Preprocessed(
+        bundle.label,
+        str(destination) if destination else None,
+        Change(min(opset_of(part.model) for part in sources), min(map(opset_of, models.values()))),
+        Change(
+            sum(part.node_count for part in sources), sum(len(list(each.graph.all_nodes())) for each in models.values())
+        ),
+        {spec.name: shape_text(spec.shape) for each in models.values() for spec in input_specs(each)},
+        "symbolic" if all(symbolic for _, symbolic, _ in done.values()) else "onnx",
+        min((sqnr for _, _, sqnr in done.values() if sqnr is not None), default=None),
+        save_bundle(bundle, models, destination) if destination else sum(map(saved_size, models.values())),
+    )
+    return CommandResult(outcome, next(iter(models.values())) if len(models) == 1 else None)
+
+
+def _preprocessed(source: Source, shapes: Shapes, asked: int | None) -> tuple[ir.Model, bool, float | None]:
+    """The model, whether its shapes are symbolic, and its SQNR against the original."""
+    opset = asked or LEAST_OPSET
+    if opset < max(LEAST_OPSET, opset_of(source.model) if asked else 0):
         raise UsageError(f"--opset can only raise the opset: give {max(LEAST_OPSET, opset_of(source.model))} or more.")
     specs = data_specs(source, shapes)
     result = normalised(source.model, opset, shapes)
-    if "opset" in options and opset_of(result) != opset:
+    if asked and opset_of(result) != opset:
         raise QuantkitError(f"{source.label}: cannot be converted to opset {opset}. Try a lower one.")
     simplify(result)
     infer_shapes(result)
@@ -48,18 +77,7 @@ def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOp
             raise
         sqnr, symbolic = _sameness(source, result, specs), False
         warn("Symbolic shape inference gave shapes that the runtime rejects; ONNX's own inference is used instead.")
-    result = annotated if symbolic else result
-    outcome = Preprocessed(
-        source.label,
-        str(destination) if destination else None,
-        Change(opset_of(source.model), opset_of(result)),
-        Change(source.node_count, sum(1 for _ in result.graph.all_nodes())),
-        {spec.name: shape_text(spec.shape) for spec in input_specs(result)},
-        "symbolic" if symbolic else "onnx",
-        sqnr,
-        save(result, destination, bool(source.side_files)) if destination else saved_size(result),
-    )
-    return CommandResult(outcome, result)
+    return annotated if symbolic else result, symbolic, sqnr
 
 
 def _sameness(source: Source, result: ir.Model, specs: Sequence[InputSpec]) -> float | None:

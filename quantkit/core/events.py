@@ -69,8 +69,10 @@ def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
     listener = _listener.get()
     listener.progress(label, 0, total)
     done = 0
-    for done, item in enumerate(items, 1):
-        yield item
-        listener.progress(label, done, total)
-    if done < total:
-        listener.progress(label, total, total)
+    try:
+        for done, item in enumerate(items, 1):
+            yield item
+            listener.progress(label, done, total)
+    finally:
+        if done < total:
+            listener.progress(label, total, total)

@@ -22,7 +22,7 @@ WeightType = Literal["int8", "uint8", "int4", "fp8"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]
 Step = Literal[
-    "pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "repair"
+    "pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "repair", "fuse"
 ]
 TableFormat = Literal["trt", "flatbuffers", "json", "ort-json", "ort-text"]
 Preset = Literal["imagenet", "inception", "yolo", "yolov3"]
@@ -127,14 +127,12 @@ class QuantOptions(TypedDict, total=False):
         Sequence[str],
         _quantization(_GLOBS, "Keep the nodes with these names in float. Repeatable; wins over --include."),
     ]
-    skip: Annotated[
-        Sequence[Step], _quantization(repeated(choice(Step, "STEP")), "Switch an accuracy step off. Repeatable.")
-    ]
+    skip: Annotated[Sequence[Step], _quantization(repeated(choice(Step, "STEP")), "Switch a step off. Repeatable.")]
     dry_run: Annotated[bool, _quantization(FLAG, "Print the plan for each node, and write nothing.")]
     force: Annotated[bool, _quantization(FLAG, "Write even a ruined result.")]
 
 
-class JudgeOptions(DataOptions, total=False):
+class EvaluationOptions(DataOptions, total=False):
     task: Annotated[
         TaskName, _task(choice(TaskName), "The model's job. The default, auto, names one only on evidence.")
     ]
@@ -182,7 +180,9 @@ class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
     ]
 
 
-class QuantizeOptions(JudgeOptions, QuantOptions, RuntimeOptions, total=False):
+class QuantizeOptions(EvaluationOptions, QuantOptions, RuntimeOptions, total=False):
+    effort: Annotated[Effort, _quantization(choice(Effort), "high reads the data again and fits each layer.")]
+    html: Annotated[StrPath, _HTML]
     search: Annotated[bool, _search(FLAG, "Write the fastest model that is found to meet the gates.")]
     save_plan: Annotated[StrPath, _search(FILE, "Also write each layer's precision, as JSON to review and commit.")]
     plan: Annotated[StrPath, _search(FILE, "Take each layer's precision from a saved plan, with no search or repair.")]
@@ -198,12 +198,10 @@ class StaticOptions(QuantizeOptions, MethodOptions, total=False):
         CalibrationSource | Sequence[CalibrationSource],
         _own(repeated(CALIBRATION), "In place of data: a calibration file, a folder of shards or a table. Repeatable."),
     ]
-    effort: Annotated[Effort, _quantization(choice(Effort), "high reads the data again and fits each layer.")]
     quant_format: Annotated[QuantFormat, _quantization(choice(QuantFormat), "Default: qdq.")]
     max_float: Annotated[
         float, _gates(number("PERCENT", 0, 100), "Let up to this share of MACs go back to float to meet a gate.")
     ]
-    html: Annotated[StrPath, _HTML]
 
 
 class DynamicOptions(QuantizeOptions, total=False):
@@ -240,11 +238,12 @@ class BenchOptions(DataOptions, ProviderOptions, total=False):
     ]
 
 
-class CompareOptions(JudgeOptions, RuntimeOptions, total=False):
+class CompareOptions(EvaluationOptions, RuntimeOptions, total=False):
     layers: Annotated[bool, _own(FLAG, "Rank the layers by error, and suggest flags.")]
     html: Annotated[StrPath, _HTML]
 
 
 class InspectOptions(LibraryOptions, total=False):
+    threads: Annotated[int, _runtime(_THREAD_COUNT, _THREADS)]
     target: Annotated[TargetName, _own(choice(TargetName), "Show what this device would take. Exit 3 if it refuses.")]
     input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import onnx
 
 from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
 from quantkit.core.text import read_bytes
@@ -149,6 +150,13 @@ def array_items(path: Path, name: str, specs: Sequence[InputSpec], alone: bool) 
     return [Item(f"{name}[{row}]", partial(_load, file, keys, specs, row), is_row) for row in range(counts.pop()[0])]
 
 
+def array_names(path: Path) -> set[str]:
+    """The names of the arrays in an .npz file or a test_data_set folder. Other files name none."""
+    if path.is_dir():
+        return {_read_tensor(file)[0] for file in path.glob("input_*.pb")}
+    return set(_ArrayFile(path).headers) if path.suffix.lower() == ".npz" else set()
+
+
 def _takes(spec: InputSpec, shape: tuple[int, ...]) -> bool:
     return (
         spec.fits(shape)
@@ -172,21 +180,19 @@ def onnx_test_item(folder: Path, name: str, specs: Sequence[InputSpec]) -> Item:
     """A folder of input_0.pb, input_1.pb and so on, matched by name where they have the names, else by order."""
 
     def load() -> Feed:
-        import onnx
-
-        named = {}
-        for index in range(len(specs)):
-            path = folder / f"input_{index}.pb"
-            try:
-                tensor = onnx.load_tensor_from_string(read_bytes(path))
-                named[index] = tensor.name, onnx.numpy_helper.to_array(tensor, str(folder))
-            except QuantkitError:
-                raise
-            except Exception as error:  # protobuf's and numpy's errors have no common type
-                raise QuantkitError(f"{path}: is not an ONNX tensor ({one_line(error, 100)}).") from error
+        named = {index: _read_tensor(folder / f"input_{index}.pb") for index in range(len(specs))}
         feed = dict(named.values())
         if set(feed) != {spec.name for spec in specs}:
             feed = {spec.name: named[index][1] for index, spec in enumerate(specs)}
         return as_feed(name, feed, specs)
 
     return Item(name, load, is_row=False)
+
+
+def _read_tensor(path: Path) -> tuple[str, Array]:
+    content = read_bytes(path)
+    try:
+        tensor = onnx.load_tensor_from_string(content)
+        return tensor.name, onnx.numpy_helper.to_array(tensor, str(path.parent))
+    except Exception as error:  # protobuf's and numpy's errors have no common type
+        raise QuantkitError(f"{path}: is not an ONNX tensor ({one_line(error, 100)}).") from error

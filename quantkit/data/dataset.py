@@ -5,24 +5,22 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from os import PathLike
+from itertools import chain, islice
 from pathlib import Path
 
-from quantkit.core.declaration import declared, flag_of
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.hooks import user_callable, user_code
-from quantkit.core.ledger import watching_user_code
-from quantkit.core.options import DataOptions, ImageOptions
+from quantkit.core.spread import evenly
 from quantkit.core.text import read_bytes
 from quantkit.core.types import Feed, Sample
-from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, onnx_test_item
+from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, array_names, onnx_test_item
 from quantkit.data.audio import AUDIO_SUFFIXES, AudioReader
+from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.discovery import find_files, holds_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
-from quantkit.data.iterables import iterable_items
+from quantkit.data.iterables import given_feeds, iterable_items
 from quantkit.data.recipe import Recipe
 from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.samples import Item, batched, limited
@@ -33,6 +31,7 @@ from quantkit.data.text import Texts, read_texts, text_items
 class Dataset:
     samples: Sequence[Sample]
     real: bool = True
+    kind: SampleKind = SampleKind.ARRAYS
     recipe: Recipe | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     texts: Texts | None = None
@@ -61,9 +60,7 @@ class Dataset:
 
     def spread(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
-        total = len(self.samples)
-        kept = min(count, total)
-        return replace(self, samples=[self.samples[index * total // kept] for index in range(kept)])
+        return replace(self, samples=evenly(self.samples, count))
 
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The samples to fit on, and a seeded choice that is kept from them."""
@@ -78,38 +75,47 @@ def feeds(samples: Iterable[Sample]) -> Iterator[tuple[Sample, Feed]]:
     return ((sample, feed) for sample in samples if (feed := sample.load()) is not None)
 
 
-def open_dataset(options: DataOptions, model: ModelFacts, recorded: Recipe | None = None) -> Dataset | None:
-    """The samples that the options name, or None if they name none."""
-    sources = [key for key in ("data", "random", "reader") if key in options]
-    if len(sources) > 1:
-        raise UsageError(f"--{sources[0]} and --{sources[1]} both give the samples. Pass one of them.")
-    if not sources:
+def open_dataset(config: DataConfig, model: ModelFacts, recorded: Recipe | None = None) -> Dataset | None:
+    """The samples that the config names, or None if it names none."""
+    specs = model.specs
+    if config.random is not None:
+        count = min(config.random, config.limit or config.random)
+        return Dataset(generated_samples(specs, count, config.seed), real=False)
+    if not config.is_real:
         return None
-    specs, limit, seed = model.specs, options.get("limit"), options.get("seed", 0)
-    if "random" in options:
-        return Dataset(generated_samples(specs, min(options["random"], limit or options["random"]), seed), real=False)
-    source, texts = options.get("data"), None
-    if "reader" in options:
-        function = user_callable(options["reader"])
-        with user_code(options["reader"]):
-            items = iterable_items(function(), specs, limit)
-    elif not isinstance(source, str | PathLike):
-        with watching_user_code():
-            items = iterable_items(source, specs, limit)
-    elif tokenizer := _tokenizer_for(Path(source), options, model):
-        texts = read_texts(Path(source), options)
+    texts = None
+    if config.path is None:
+        items = iterable_items(given_feeds(config), specs, config.limit)
+    elif tokenizer := _tokenizer_for(config.path, config, model):
+        texts = read_texts(config.path, config)
         items = text_items(texts, tokenizer, specs)
     else:
-        return _from_files(Path(source), options, model, recorded)
+        return _from_files(config.path, config, model, recorded)
     if not items:
         raise QuantkitError("The data holds no samples. Pass at least one.")
-    return Dataset(batched(limited(items, limit, seed), specs), texts=texts)
+    samples = batched(limited(items, config.limit, config.seed), specs)
+    return Dataset(samples, kind=SampleKind.TEXTS if texts else SampleKind.ARRAYS, texts=texts)
 
 
-def _tokenizer_for(path: Path, options: DataOptions, model: ModelFacts) -> Path | None:
+def first_input_names(config: DataConfig) -> tuple[DataConfig, set[str]]:
+    """The names of the arrays in the first sample, and a config that still yields that sample."""
+    if not config.is_real:
+        return config, set()
+    if config.path is None:
+        given = given_feeds(config)
+        first = list(islice(given, 1))
+        names = set(first[0]) if first and isinstance(first[0], Mapping) else set()
+        return replace(config, data=chain(first, given), reader=None), names
+    if config.tokenizer or not config.path.exists() or holds_text(config.path):
+        return config, set()
+    file = next(iter(find_files(config.path).values()), None)
+    return config, array_names(file) if file else set()
+
+
+def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | None:
     """None where the data is not text."""
-    if "tokenizer" in options:
-        return Path(options["tokenizer"])
+    if config.tokenizer:
+        return Path(config.tokenizer)
     if any(spec.dtype.kind == "f" or len(spec.shape or ()) > 2 for spec in model.specs) or not holds_text(path):
         return None
     if (found := model.beside("tokenizer.json")) is None:
@@ -117,30 +123,31 @@ def _tokenizer_for(path: Path, options: DataOptions, model: ModelFacts) -> Path 
     return found
 
 
-def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: Recipe | None) -> Dataset:
+def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Recipe | None) -> Dataset:
     files, specs = find_files(path), model.specs
     images = {name: file for name, file in files.items() if file.suffix.lower() in IMAGE_SUFFIXES and not file.is_dir()}
-    limit, seed = options.get("limit"), options.get("seed", 0)
     clips = {name: file for name, file in files.items() if file.suffix.lower() in AUDIO_SUFFIXES and not file.is_dir()}
 
-    def decoded(own: dict[str, Path], noun: str, reader: ImageReader | AudioReader, recipe: Recipe | None) -> Dataset:
+    def decoded(
+        own: dict[str, Path], kind: SampleKind, reader: ImageReader | AudioReader, recipe: Recipe | None
+    ) -> Dataset:
         if len(own) < len(files):
-            warn(f"{path}: holds samples of several kinds; only its {len(own)} {noun} are used.")
-        chosen = limited([Item(name, partial(reader.read, file)) for name, file in own.items()], limit, seed)
+            warn(f"{path}: holds samples of several kinds; only its {len(own)} {kind.name.lower()} are used.")
+        chosen = limited(
+            [Item(name, partial(reader.read, file)) for name, file in own.items()], config.limit, config.seed
+        )
         reader.unreadable.total = len(chosen)
-        return Dataset(batched(chosen, specs), recipe=recipe, files=own, skipped=reader.unreadable.files)
+        return Dataset(batched(chosen, specs), kind=kind, recipe=recipe, files=own, skipped=reader.unreadable.files)
 
     # Clips often lie beside the arrays that were made from them, for a model whose features quantkit does not have.
     if clips and (len(clips) == len(files) or "sampling_rate" in model.settings("preprocessor_config.json")):
-        return decoded(clips, "clips", AudioReader(model), None)
+        return decoded(clips, SampleKind.CLIPS, AudioReader(model), None)
     files = {name: file for name, file in files.items() if name not in clips}
     if images and len(images) * 2 >= len(files):
-        recipe = choose_recipe(options, model, recorded)
-        return decoded(images, "images", ImageReader(recipe, specs), recipe)
+        recipe = choose_recipe(config.images, model, recorded)
+        return decoded(images, SampleKind.IMAGES, ImageReader(recipe, specs), recipe)
     if images:
         warn(f"{path}: holds both images and arrays; only its arrays are used.")
-    if ignored := [flag_of(key) for key in declared(ImageOptions) if key in options and files]:
-        warn(f"{path}: arrays are fed as they are, so {', '.join(ignored)} has no effect on them.")
     items: list[Item] = []
     for name, file in files.items():
         if file.is_dir():
@@ -151,4 +158,4 @@ def _from_files(path: Path, options: DataOptions, model: ModelFacts, recorded: R
         raise QuantkitError(
             f"{path}: holds no images, audio, .npy or .npz samples, or test_data_set folders. Check the path."
         )
-    return Dataset(batched(limited(items, limit, seed), specs), files=files)
+    return Dataset(batched(limited(items, config.limit, config.seed), specs), files=files)

@@ -23,6 +23,14 @@ class ModelFacts:
         places = [self.folder, self.folder.parent][: 1 + (self.folder.name == "onnx")] if self.folder else []
         return next((place / name for place in places if (place / name).is_file()), None)
 
+    def pooling(self) -> str:
+        """How sentence-transformers makes one vector of a text's tokens: mean, cls, lasttoken, max and so on."""
+        config = self.settings("1_Pooling/config.json")
+        chosen = (key for key, value in config.items() if key.startswith("pooling_mode_") and value is True)
+        modes = [key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token") for key in chosen]
+        named = config.get("pooling_mode")
+        return "+".join(modes or ([named] if isinstance(named, str) else named) or ["mean"])
+
     def settings(self, name: str) -> dict[str, Any]:
         """A JSON file that came with the model; empty if there is none."""
         path = self.beside(name)

@@ -6,27 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.core.declaration import declared
 from quantkit.core.errors import QuantkitError, UsageError, one_line
 from quantkit.core.events import note, warn
-from quantkit.core.options import DataOptions, ImageOptions
 from quantkit.core.types import InputSpec
 from quantkit.core.wording import shape_text
+from quantkit.data.config import ImageConfig
 from quantkit.data.facts import ModelFacts
 from quantkit.data.processor_config import hugging_face_recipe
 from quantkit.data.recipe import PRESETS, Recipe, image_input, pair
 
 
-def choose_recipe(options: DataOptions, model: ModelFacts, recorded: Recipe | None) -> Recipe:
+def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | None) -> Recipe:
     spec = image_input(model.specs)
-    steps: dict[str, Any] = {
-        key: value for key, value in options.items() if key in declared(ImageOptions) and key != "preset"
-    }
+    steps = replace(config, preset=None).given()
     if "pad_value" in steps:
         steps["pad"] = steps.pop("pad_value")
-    found = None if "preset" in options else _inherited(model, recorded)
-    if "preset" in options:
-        base = PRESETS[options["preset"]]
+    found = None if config.preset else _inherited(model, recorded)
+    if config.preset:
+        base = PRESETS[config.preset]
     elif found:
         base = found[0]
     elif spec.dtype.kind in "iu" or steps.keys() & {"scale", "mean", "std"}:

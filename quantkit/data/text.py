@@ -8,10 +8,10 @@ from pathlib import Path
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import DataOptions
 from quantkit.core.text import read_lines
 from quantkit.core.types import Feed, InputSpec
 from quantkit.core.wording import counted
+from quantkit.data.config import DataConfig
 from quantkit.data.samples import Item
 from quantkit.data.table import TABLE_SUFFIXES, cell, column_named, headed, read_rows
 from quantkit.data.tokenizer import Tokenizer
@@ -24,22 +24,23 @@ _FIELDS = (("mask", "mask"), ("type", "types"), ("segment", "types"), ("position
 class Texts:
     """By the sample's name: one text or a pair, and the label that the table has for it."""
 
+    path: Path
     texts: dict[str, tuple[str, ...]]
     labels: dict[str, str] = field(default_factory=dict)
 
 
-def read_texts(path: Path, options: DataOptions) -> Texts:
+def read_texts(path: Path, config: DataConfig) -> Texts:
     if not path.is_file():
         raise QuantkitError(f"{path}: is no file. Texts come as one file with a sample a line, or as a table.")
-    if path.suffix.lower() not in TABLE_SUFFIXES and not options.keys() & {"text_column", "label_column"}:
-        return Texts({f"line {number}": (line,) for number, line in read_lines(path)})
+    if path.suffix.lower() not in TABLE_SUFFIXES and not (config.text_column or config.label_column):
+        return Texts(path, {f"line {number}": (line,) for number, line in read_lines(path)})
     header, rows = headed(read_rows(path))
     if not rows:
         raise QuantkitError(f"{path}: holds no rows of text. A table needs a header, and a row for each sample.")
     label = None
-    if "label_column" in options or "label" in map(str.casefold, header):
-        label = column_named(path, header, options.get("label_column", "label"), "--label-column")
-    columns = [column_named(path, header, name, "--text-column") for name in options.get("text_column", ())]
+    if config.label_column or "label" in map(str.casefold, header):
+        label = column_named(path, header, config.label_column or "label", "--label-column")
+    columns = [column_named(path, header, name, "--text-column") for name in config.text_column]
     if len(columns) > 2:
         raise UsageError("--text-column names one text, or the two of a pair. Pass it at most twice.")
     if not columns:
@@ -57,6 +58,7 @@ def read_texts(path: Path, options: DataOptions) -> Texts:
     if len(named) < len(rows):
         warn(f"{path}: passed over {counted(len(rows) - len(named), 'row')} with no text.")
     return Texts(
+        path,
         {name: tuple(cell(row, column) for column in columns) for name, row in named.items()},
         {} if label is None else {name: cell(row, label) for name, row in named.items()},
     )

@@ -1,19 +1,23 @@
 """A quantized model's outputs against the float model's, sample by sample, in bounded memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import warn
-from quantkit.core.types import Feed, Outputs, Sample
+from quantkit.core.types import Array, Feed, Outputs, Sample
 from quantkit.evaluate.fidelity import OutputFidelity
-from quantkit.evaluate.tasks.task import Task
-from quantkit.report.verdict import Basis, Check, Score, Sides
+from quantkit.evaluate.tasks.task import Tally, Task
+from quantkit.report.verdict import Basis, Check, Score, Sides, Verdict
 
 _MOST_CHANGES = 6
+# Enough shares of the samples to tell a spread from, and few enough that each has a figure of its own.
+_FOLDS = 8
 # A sample's label, by its name.
 Labels = Callable[[str], Any]
 
@@ -28,32 +32,48 @@ class ChangedSample:
     answers: Sides[Any]
 
 
+@dataclass
+class _Fold:
+    """What every eighth sample added."""
+
+    tally: Tally | None
+    sums: defaultdict[str, Array] = field(default_factory=lambda: defaultdict(lambda: np.zeros(4)))
+    answers: int = 0
+
+
 class Comparison:
-    def __init__(self, task: Task | None = None, labels: Labels | None = None) -> None:
-        self.task, self._labels, self._tally = task, labels, task.tally() if task else None
+    def __init__(self, task: Task | None = None, labels: Labels | None = None, with_folds: bool = False) -> None:
+        self.task = task
+        self._labels = labels
+        self._tally = task.tally() if task else None
         self._outputs: dict[str, OutputFidelity] = {}
         self._samples = 0
+        self._folds = [_Fold(task.tally() if task else None) for _ in range(_FOLDS * with_folds)]
+        self._turns = cycle(self._folds)
         # The samples whose answers changed most, worst first.
         self.changed: list[ChangedSample] = []
 
     def add(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs) -> None:
         """Rows that only pad the sample's batch count for SQNR alone."""
         task = self.task
+        fold = next(self._turns, None)
         with np.errstate(all="ignore"):  # what is not finite is counted, and fails every gate
             before, after = task.align(expected, actual, feed) if task and task.align else (expected, actual)
             for name, output in before.items():
                 fidelity = self._outputs.setdefault(name, OutputFidelity(name))
                 was_sound = not fidelity.float_non_finite
+                earlier = fidelity.sums()
                 fidelity.add(output, after[name])
+                if fold:
+                    fold.sums[name] += fidelity.sums() - earlier
                 if was_sound and fidelity.float_non_finite:
                     warn(
                         f"{sample.names[0]}: the float model's output {name!r} holds NaN or infinity, so nothing can "
-                        f"be "
-                        "measured against it. Check this sample and its preprocessing."
+                        "be measured against it. Check this sample and its preprocessing."
                     )
-            self._samples += self._add_answers(sample, feed, expected, actual) if task else len(sample.names)
+            self._samples += self._add_answers(sample, feed, expected, actual, fold) if task else len(sample.names)
 
-    def _add_answers(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs) -> int:
+    def _add_answers(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs, fold: _Fold | None) -> int:
         assert self.task is not None and self._tally is not None
         rows = len(sample.names) if sample.padded else None
         pairs = list(zip(*(self.task.decode(each, feed)[:rows] for each in (expected, actual)), strict=True))
@@ -61,7 +81,11 @@ class Comparison:
             raise QuantkitError("Labels are one a file, but these files hold whole batches. Save a sample a file.")
         for row, answers in enumerate(pairs):
             name = sample.names[min(row, len(sample.names) - 1)]
-            change = self._tally.add(answers[0], answers[1], self._labels(name) if self._labels else None)
+            label = self._labels(name) if self._labels else None
+            change = self._tally.add(answers[0], answers[1], label)
+            if fold and fold.tally:
+                fold.tally.add(answers[0], answers[1], label)
+                fold.answers += 1
             if change > (self.changed[-1].change if len(self.changed) == _MOST_CHANGES else 0):
                 shown = map(self.task.describe, answers) if self.task.describe else answers
                 self.changed.append(ChangedSample(change, name, sample, row, Sides(*shown)))
@@ -77,6 +101,16 @@ class Comparison:
             return check
         worst = min((output.sqnr_db for output in outputs if output.sqnr_db is not None), default=None)
         return replace(check, sqnr_db=worst, agreement=self._tally.agreement() if self._tally else None)
+
+    def folds(self, with_accuracy: bool) -> list[Verdict]:
+        """The figures of each share of the samples."""
+        verdicts = []
+        for fold in (fold for fold in self._folds if fold.sums and self.is_sound):
+            tally = fold.tally if fold.answers else None
+            outputs = [self._outputs[name].figures_of(sums) for name, sums in fold.sums.items()]
+            check = Check(Basis.REAL, agreement=tally.agreement() if tally else None, outputs=outputs)
+            verdicts.append(Verdict(check, tally.accuracy() if tally and with_accuracy else None))
+        return verdicts
 
     @property
     def is_sound(self) -> bool:

@@ -2,13 +2,17 @@
 
 from quantkit.core.events import warn
 from quantkit.evaluate.fidelity import COLLAPSED_DB
-from quantkit.report.verdict import Check, Verdict
+from quantkit.evaluate.gates import NEXT_TO_NOTHING
+from quantkit.report.verdict import Check, Measure, Verdict
+from quantkit.report.wording import agreement_text
 
 # A detector is ruined if it keeps less than this share of at least this many detections.
 _FEWEST_DETECTIONS, _LEAST_DETECTION_SHARE = 3, 0.2
 # Above this agreement, a lost slice is not one that the task needs.
 _HARMLESS_PERCENT = 60
-_NEXT_TO_NOTHING = 5
+# Below this agreement, on at least this many answers, a model does some other job than float does.
+_RUINOUS_PERCENT = 20
+_FEWEST_ANSWERS = 5
 # In nats. Perplexity is then about half again as high as float's.
 _RUINOUS_KL = 0.4
 
@@ -34,6 +38,10 @@ def signs_of_ruin(check: Check) -> list[str]:
     expected, kept = (found.float_detections or 0, found.quantized_detections or 0) if found else (0, 0)
     if expected >= _FEWEST_DETECTIONS and kept < _LEAST_DETECTION_SHARE * expected:
         signs.append(f"the detector finds {kept} objects where the float model finds {expected}")
+    elif found and found.percent is not None and found.percent < _RUINOUS_PERCENT and not signs:
+        answers = expected if found.kind is Measure.DETECTION else found.count or check.samples
+        if answers >= (_FEWEST_DETECTIONS if found.kind is Measure.DETECTION else _FEWEST_ANSWERS):
+            signs.append(f"its answers are not float's ({agreement_text(found)})")
     return signs
 
 
@@ -46,6 +54,6 @@ def fault_of_the_data(verdict: Verdict) -> str | None:
     if check.agreement and check.agreement.percent is None:
         return f"The float model finds nothing in these samples. {advice}"
     score = next(iter(verdict.accuracy.float.values()), None) if verdict.accuracy else None
-    if score and score.percent < _NEXT_TO_NOTHING:
+    if score and score.percent < NEXT_TO_NOTHING:
         return f"The float model itself scores only {score.percent:.1f}. {advice}, the labels and --task"
     return None

@@ -34,10 +34,11 @@ class OutputFidelity:
     def __init__(self, name: str) -> None:
         self._name = name
         self._signal = self._noise = self._product = 0.0
-        self._new_non_finite = self._matching = self._total = self._masked = 0
+        self._new_non_finite = self._matching = self._total = 0
         # NaN and +inf in the float model's own output, against which nothing can be measured.
         self.float_non_finite = 0
         self._comparable = True
+        self._length_changes = 0
         # By axis: each slice's signal, noise and peak, the runs in which it is lost, and the runs. An axis whose size
         # varies is dropped.
         self._slices: dict[int, Array | None] = {}
@@ -49,6 +50,8 @@ class OutputFidelity:
                     self.add(*pair)
             elif isinstance(expected, dict) and isinstance(actual, dict):
                 self.add(np.array(list(expected.values())), np.array([actual.get(key, 0) for key in expected]))
+            elif isinstance(expected, list) and isinstance(actual, list):
+                self._length_changes += 1
             else:
                 self._count(int(expected is None and actual is None), 1)
         elif expected.dtype.kind == "f" and expected.shape == actual.shape:
@@ -58,7 +61,7 @@ class OutputFidelity:
         elif expected.shape == actual.shape:
             self._count(int((expected == actual).sum()), expected.size)
         else:
-            self._count(_shared_rows(expected, actual), max(expected.size, actual.size))
+            self._length_changes += 1
 
     def _count(self, matching: int, total: int) -> None:
         self._comparable = False
@@ -72,7 +75,6 @@ class OutputFidelity:
             signal, broken = size < _LARGEST_SIGNAL, ~(np.abs(actual) < _LARGEST_SIGNAL)
             self.float_non_finite += _undefined(expected)
             self._new_non_finite += int((signal & broken).sum())
-            self._masked += int((~signal).sum())
             # Where float has a mask, so must the other.
             if lost := int((~signal & ~(broken & (np.sign(actual) == np.sign(expected)))).sum()):
                 self._count(-lost, 0)
@@ -96,9 +98,23 @@ class OutputFidelity:
             known[2] = np.maximum(known[2], size.max(others))
             self._slices[axis] = known
 
+    def sums(self) -> Array:
+        """The signal, the noise, the values that match and all values so far."""
+        return np.array([self._signal, self._noise, self._matching, self._total])
+
+    def figures_of(self, sums: Array) -> OutputFigures:
+        """For a share of the samples, from what they added to the sums."""
+        signal, noise, matching, total = sums.tolist()
+        if self._comparable:
+            return OutputFigures(self._name, decibels(signal, noise) if signal else None)
+        return OutputFigures(self._name, match_percent=100 * matching / total if total else None)
+
     def figures(self) -> OutputFigures:
         counts = OutputFigures(self._name, new_non_finite=self._new_non_finite, float_non_finite=self.float_non_finite)
-        if self.float_non_finite or not self._total or (self._comparable and self._masked == self._total):
+        if self._length_changes:
+            return replace(counts, length_changes=self._length_changes)
+        is_silent = self._comparable and not (self._signal or self._noise or self._new_non_finite)
+        if self.float_non_finite or not self._total or is_silent:
             return counts
         if not self._comparable:
             return replace(counts, match_percent=100 * self._matching / self._total)
@@ -125,19 +141,3 @@ class OutputFidelity:
 
 def _undefined(values: Array) -> int:
     return int((np.isnan(values) | np.isposinf(values)).sum())
-
-
-def _shared_rows(expected: Array, actual: Array) -> int:
-    """How many values of two lists of rows, such as detections, lie in a row that the other list has too."""
-    if not expected.size or not actual.size or expected.ndim != actual.ndim:
-        return 0
-    axis = next(axis for axis in range(expected.ndim) if expected.shape[axis] != actual.shape[axis])
-    left, right = (np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1) for array in (expected, actual))
-    if left.shape[1] != right.shape[1]:
-        return 0
-    if expected.dtype.kind != "f":
-        present = {tuple(row) for row in right.tolist()}
-        shared = sum(tuple(row) in present for row in left.tolist())
-    else:
-        shared = sum(bool(np.isclose(right, row, rtol=0.02, atol=0.01).all(1).any()) for row in left)
-    return int(min(shared, len(right)) * left.shape[1])

@@ -1,69 +1,121 @@
-"""Holding figures to the gates. A gate never passes on evidence that is missing."""
+"""Holding figures to the gates. A gate that could not be measured is missed, with its cause."""
 
 import math
+import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from quantkit.core.events import warn
-from quantkit.core.options import JudgeOptions
 from quantkit.core.wording import counted
-from quantkit.evaluate.fidelity import decibels
-from quantkit.report.verdict import Check, Gate, GateName, Measure, Verdict
+from quantkit.evaluate.config import Gates
+from quantkit.evaluate.fidelity import EXACT_DB, decibels
+from quantkit.report.verdict import ROUNDING, Check, Gate, GateName, Measure, Verdict
 
-_GATES = ("min_sqnr", "min_agreement", "max_drop", "max_kl")
 # A mean of errors settles on few samples, and a count of changed answers does not.
-_FEWEST_FOR_A_MEAN, _FEWEST_FOR_A_COUNT = 8, 20
+_FEWEST_FOR_A_MEAN = 8
+_FEWEST_FOR_A_COUNT = 20
+# In percent. Labels that belong to other classes or other samples still match by chance about this often.
+NEXT_TO_NOTHING = 5
 
 
-def is_gated(options: JudgeOptions) -> bool:
-    return any(key in options for key in _GATES)
+@dataclass(frozen=True)
+class _Figure:
+    value: float | None
+    # The output or the score that set it, where there are several.
+    subject: str | None = None
+    # Why there is no value.
+    cause: str | None = None
 
 
-def hold_to_gates(verdict: Verdict, options: JudgeOptions) -> list[Gate]:
-    check, gates = verdict.check, []
-    if "min_sqnr" in options:
-        gates.append(Gate.held(GateName.MIN_SQNR, options["min_sqnr"], *worst_output(check)))
-    if "min_agreement" in options:
-        percent = check.agreement.percent if check.agreement else None
-        gates.append(Gate.held(GateName.MIN_AGREEMENT, options["min_agreement"], percent))
-    if "max_drop" in options:
-        gates.append(Gate.held(GateName.MAX_DROP, options["max_drop"], *_largest_drop(verdict)))
-    if "max_kl" in options:
-        gates.append(Gate.held(GateName.MAX_KL, options["max_kl"], check.agreement.kl if check.agreement else None))
-    if any(output.float_non_finite or output.new_non_finite for output in check.outputs):
-        return [replace(gate, value=None, passed=False, subject=None) for gate in gates]
-    return gates
+def hold_to_gates(verdict: Verdict, gates: Gates, folds: Sequence[Verdict] = ()) -> list[Gate]:
+    """`folds` are verdicts on disjoint shares of the same samples, whose differences give each figure's spread."""
+    held = []
+    for name, limit, measure in (
+        (GateName.MIN_SQNR, gates.min_sqnr, _worst_output),
+        (GateName.MIN_AGREEMENT, gates.min_agreement, _agreement),
+        (GateName.MAX_DROP, gates.max_drop, _largest_drop),
+        (GateName.MAX_KL, gates.max_kl, _divergence),
+    ):
+        if limit is not None:
+            figure = _unsound(verdict.check) or measure(verdict)
+            gate = Gate.held(name, limit, figure.value, figure.subject)
+            spread = None if gate.value is None else _standard_error([measure(fold).value for fold in folds])
+            held.append(replace(gate, cause=figure.cause, spread=spread))
+    return held
 
 
-def worst_output(check: Check) -> tuple[float | None, str | None]:
-    """The least SQNR, and whose it is. An output that matches or not counts its share of mismatches as its error."""
-    figures = {}
+def _standard_error(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None and abs(value) < EXACT_DB]
+    return statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
+
+
+def _unsound(check: Check) -> _Figure | None:
     for output in check.outputs:
+        if output.float_non_finite or output.new_non_finite:
+            side = "float" if output.float_non_finite else "quantized"
+            return _Figure(None, cause=f"the {side} model's {output.name!r} holds NaN or infinity")
+    return None
+
+
+def _worst_output(verdict: Verdict) -> _Figure:
+    """An output that matches or not counts its share of mismatches as its error."""
+    outputs = verdict.check.outputs
+    figures = {}
+    for output in outputs:
+        if output.length_changes:
+            changes = counted(output.length_changes, "sample")
+            return _Figure(None, cause=f"the two models' {output.name!r} differ in length on {changes}")
         if output.match_percent is not None:
             figures[output.name] = decibels(1, (1 - output.match_percent / 100) ** 2)
         elif output.sqnr_db is not None:
             figures[output.name] = output.sqnr_db
-    name = min(figures, key=figures.__getitem__, default=None)
-    return (None, None) if name is None else (figures[name], name if len(check.outputs) > 1 else None)
+    if not figures:
+        return _Figure(None, cause="no output holds a value other than zero")
+    name = min(figures, key=figures.__getitem__)
+    return _Figure(figures[name], name if len(outputs) > 1 else None)
 
 
-def _largest_drop(verdict: Verdict) -> tuple[float | None, str | None]:
+def _agreement(verdict: Verdict) -> _Figure:
+    found = verdict.check.agreement
+    if found is None or found.percent is None:
+        return _Figure(None, cause="the float model finds nothing")
+    return _Figure(found.percent)
+
+
+def _divergence(verdict: Verdict) -> _Figure:
+    found = verdict.check.agreement
+    if found is None or found.kl is None:
+        return _Figure(None, cause="the float model gives no probabilities")
+    return _Figure(found.kl)
+
+
+def _largest_drop(verdict: Verdict) -> _Figure:
     if metrics := verdict.metrics:
         drops = {name: figure - metrics.quantized.get(name, math.nan) for name, figure in metrics.float.items()}
-        name = max(drops, key=lambda each: math.inf if math.isnan(drops[each]) else drops[each], default=None)
-        return (None, None) if name is None else (drops[name], name)
-    if (scores := verdict.accuracy) and (name := next(iter(scores.float), None)):
-        return scores.float[name].percent - scores.quantized[name].percent, None
-    return None, None
+        if undefined := next((name for name, drop in drops.items() if not math.isfinite(drop)), None):
+            return _Figure(None, undefined, "--metric gives no finite number")
+        if not any(metrics.float.values()) and max(drops.values(), default=0) <= 0:
+            return _Figure(None, cause="--metric gives the float model 0, so there is no score that could fall")
+        worst = max(drops, key=drops.__getitem__)
+        return _Figure(drops[worst], worst)
+    scores = verdict.accuracy
+    if not scores or not scores.float:
+        return _Figure(None, cause="the labels hold nothing to find")
+    name, score = next(iter(scores.float.items()))
+    if score.percent < NEXT_TO_NOTHING:
+        return _Figure(None, cause=f"the float model itself scores only {score.percent:.1f} on the labels")
+    return _Figure(score.percent - scores.quantized[name].percent)
 
 
-def margin(gate: Gate) -> float:
-    """By how much a gate is met, in points or dB; negative where it is missed."""
+def margin(gate: Gate) -> tuple[float, float]:
+    """By how much a gate is met, which is negative where it is missed, and the spread of that: in points or dB."""
+    spread = gate.spread or 0.0
     if gate.value is None:
-        return -math.inf
+        return -math.inf, 0.0
     if gate.gate is GateName.MAX_KL:
-        return decibels(gate.limit, gate.value)
-    return gate.value - gate.limit if gate.most is None else gate.limit + 1e-9 - gate.value
+        return decibels(gate.limit, gate.value), decibels(gate.value + spread, gate.value) if spread else 0.0
+    room = gate.value - gate.limit if gate.most is None else gate.limit - gate.value
+    return room + ROUNDING, spread
 
 
 def warn_of_weak_gates(check: Check, gates: Sequence[Gate]) -> None:
@@ -83,5 +135,6 @@ def warn_of_weak_gates(check: Check, gates: Sequence[Gate]) -> None:
                 f"Did you mean {100 * gate.limit:g}?"
             )
     for output in check.outputs if gates else ():
-        if output.sqnr_db is None and output.match_percent is None and not output.float_non_finite:
-            warn(f"The output {output.name!r} held no value in any sample, so the gates say nothing of it.")
+        has_figure = output.sqnr_db is not None or output.match_percent is not None
+        if not (has_figure or output.float_non_finite or output.length_changes):
+            warn(f"The output {output.name!r} held no value other than zero, so the gates say nothing of it.")

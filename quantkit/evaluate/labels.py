@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
-from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +11,25 @@ import numpy as np
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import track, warn
 from quantkit.core.hooks import user_callable
-from quantkit.core.options import JudgeOptions
+from quantkit.core.options import StrPath
 from quantkit.core.text import read_json, read_text
 from quantkit.core.types import Array, Outputs, Runner, rows_of
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
-from quantkit.data.image_labels import label_files, read_mask, read_outlines
+from quantkit.data.image_labels import IGNORED, label_files, read_mask, read_outlines
 from quantkit.data.labels import as_class, class_labels, is_class, text_labels
 from quantkit.evaluate.comparison import Labels
+from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.tasks.boxes import Boxes, to_corners
 from quantkit.evaluate.tasks.task import Evidence, LabelKind, Task
 
 
-def open_labels(task: Task | None, evidence: Evidence, dataset: Dataset, options: JudgeOptions) -> Labels | None:
+def open_labels(
+    task: Task | None, evidence: Evidence, dataset: Dataset, config: EvaluationConfig, model: ModelFacts
+) -> Labels | None:
     """From --labels, or else from the table that the texts came in."""
     kind, table = task.label_kind if task else None, dataset.texts.labels if dataset.texts else {}
-    path = Path(options["labels"]) if "labels" in options else None
+    path = Path(config.labels) if config.labels else None
     if path is None and not (table and kind is LabelKind.CLASS):
         return None
     if task is None or kind is None:
@@ -35,12 +37,13 @@ def open_labels(task: Task | None, evidence: Evidence, dataset: Dataset, options
         raise UsageError(f"--labels cannot be used, because {has}. Name another with --task, or use --metric.")
     if path is not None and not path.exists():
         raise QuantkitError(f"{path}: no such file or folder. Check the path.")
-    column, classes, source = options.get("label_column"), evidence.class_names, options.get("data")
+    column = config.label_column
+    classes = evidence.class_names
     if kind is LabelKind.CLASS:
-        if path is None or (table and isinstance(source, str | PathLike) and path.samefile(source)):
+        if path is None or (table and dataset.texts and path.samefile(dataset.texts.path)):
             if (
                 path is None
-                and "max_drop" not in options
+                and config.gates.max_drop is None
                 and not all(is_class(each, classes) for each in table.values())
             ):
                 warn("The table's labels are not all classes of this model, so they are not used.")
@@ -58,16 +61,25 @@ def open_labels(task: Task | None, evidence: Evidence, dataset: Dataset, options
     assert path is not None
     if kind is LabelKind.TEXT:
         return text_labels(path, dataset.names, column).__getitem__
-    return _masks(path, dataset) if kind is LabelKind.MASK else _boxes(path, dataset, kind)
+    if kind is LabelKind.MASK:
+        processor = model.settings("preprocessor_config.json")
+        return _masks(path, dataset, bool(processor.get("do_reduce_labels", processor.get("reduce_labels"))))
+    return _boxes(path, dataset, kind)
 
 
-def _masks(folder: Path, dataset: Dataset) -> Labels:
+def _masks(folder: Path, dataset: Dataset, reduces: bool) -> Labels:
+    """Where labels are reduced, as for ADE20K, 0 is unlabelled and the classes count from 1."""
     found, recipe = label_files(folder, dataset, (".png", ".bmp", ".tif", ".tiff", ".gif", ".pgm")), dataset.recipe
     files = {name: file for name, file in found.items() if file}
     if missing := next((name for name in found if name not in files), None):
         raise QuantkitError(f"{folder}: has no mask for {missing!r}. Give each image one under its own name.")
     assert recipe is not None
-    return lambda name: read_mask(files[name], recipe)
+
+    def read(name: str) -> Array:
+        mask = read_mask(files[name], recipe)
+        return np.where((mask > 0) & (mask != 255), mask - 1, IGNORED) if reduces else mask
+
+    return read
 
 
 def _boxes(folder: Path, dataset: Dataset, kind: LabelKind) -> Labels:
@@ -90,10 +102,10 @@ def _turned_box(corners: Array) -> list[float]:
     return [*corners.mean(0), math.hypot(*along), math.hypot(*across), math.atan2(along[1], along[0])]
 
 
-def read_vocabulary(options: JudgeOptions, model: ModelFacts) -> list[str]:
+def read_vocabulary(given: StrPath | None, model: ModelFacts) -> list[str]:
     """A CTC model's symbols, in the order of its classes. PaddleOCR's exports carry theirs."""
-    if "vocabulary" in options:
-        path = Path(options["vocabulary"])
+    if given:
+        path = Path(given)
     elif "character" in model.metadata:
         return model.metadata["character"].splitlines()
     elif any(str(name).endswith("CTC") for name in model.settings("config.json").get("architectures") or ()) and (

@@ -1,7 +1,7 @@
 """Opening a model to be judged."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -68,13 +68,20 @@ def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
     return {input_of(each.node).dtype for each in find_products(model) if each.integer}
 
 
-def check_saturation(model: ir.Model, runner: Runner, feed: Feed, runtime: Runtime) -> None:
+def check_saturation(
+    models: Mapping[str, ir.Model],
+    assemble: Callable[[Callable[[str], Runner]], Runner],
+    runner: Runner,
+    feed: Feed,
+    runtime: Runtime,
+) -> None:
     """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
     on_x86 = runtime.provider == CPU and platform.machine().lower() in ("x86_64", "amd64")
-    if not on_x86 or _SIGNED in _kernel_input_types(model):
+    if not on_x86 or any(_SIGNED in _kernel_input_types(model) for model in models.values()):
         return
+    settings = Settings(config=UNSATURATED)
     try:
-        exact = open_runner(model, runtime, QUANTIZED_LABEL, Settings(config=UNSATURATED)).run(feed)
+        exact = assemble(lambda name: open_runner(models[name], runtime, QUANTIZED_LABEL, settings)).run(feed)
     except RuntimeFailure:
         note(
             "The runtime cannot load shared weights with its exact kernels, "

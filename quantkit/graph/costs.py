@@ -26,7 +26,7 @@ def count_elements(model: ir.Model, values: Sequence[ir.Value], feed: Feed, labe
     return {name: int(sum(seen[size])) for name, size in sizes.items()}
 
 
-def count_macs(model: ir.Model, feed: Feed, label: str) -> dict[str, int]:
+def count_macs(model: ir.Model, feed: Feed, label: str, runtime: Runtime) -> dict[str, int]:
     model = model.clone()
     editor, products = Editor(model), find_products(model)
     watched = {}
@@ -36,7 +36,7 @@ def count_macs(model: ir.Model, feed: Feed, label: str) -> dict[str, int]:
         values = input_of(node), input_of(node, product.slot), next(value for value in node.outputs if value.name)
         watched[product.node] = [name_of(editor.before(node.graph, "Shape", [value], "shape")) for value in values]
     names = [name for trio in watched.values() for name in trio]
-    seen = Taps(model, names, Runtime(), label, Settings("none", arena=False)).run(feed)
+    seen = Taps(model, names, runtime, label, Settings("none", arena=False)).run(feed)
     counts = {}
     for product in products:
         runs = zip(*(seen[name] for name in watched[product.node]), strict=True)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array
-from quantkit.graph.nodes import all_values, attribute, inherit_names, inherit_type, input_of, name_of
+from quantkit.graph.nodes import all_values, attribute, inherit_names, inherit_type, input_of, name_of, opset_of
 from quantkit.graph.trained import TRAINED
 
 
@@ -69,6 +69,12 @@ class Editor:
     ) -> ir.Value:
         """Add a node before another, or at the end of a graph."""
         return insert(anchor, self.node(op_type, inputs, name, attributes))
+
+    def reduced(self, anchor: ir.Node, op_type: str, value: ir.Value, axis: int, name: str) -> ir.Value:
+        """A ReduceMax or its like, whose axes became an input in opset 18."""
+        if opset_of(self.model) < 18:
+            return self.before(anchor, op_type, [value], name, axes=[axis])
+        return self.before(anchor, op_type, [value, self.constant(np.array([axis]), f"{name}_axes")], name)
 
     def after(
         self, value: ir.Value, op_type: str, inputs: Sequence[ir.Value | None], role: str, **attributes: Any

@@ -4,6 +4,7 @@ Calibration files hold these, so what goes into them must never change.
 """
 
 import hashlib
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -42,3 +43,9 @@ def semantics(model: ir.Model) -> str:
         if found.type == ir.AttributeType.TENSOR:
             digest.update(repr((int(found.value.dtype), tensor_array(found.value).tolist())).encode())
     return digest.hexdigest()
+
+
+def joined_hash(hashes: Iterable[str]) -> str:
+    """Of several parts, in order. That of a single part is its own."""
+    parts = list(hashes)
+    return parts[0] if len(parts) == 1 else hashlib.sha256("".join(parts).encode()).hexdigest()

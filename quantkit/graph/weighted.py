@@ -8,6 +8,8 @@ import onnx_ir as ir
 from quantkit.graph.nodes import HELPER, attribute, dims, input_of, is_constant, op, operator_of, optional_input
 from quantkit.graph.operators import Family, microsoft
 
+# A smaller constant is a bias or a setting.
+_SMALLEST_WEIGHTS = 1024
 _WRAPPERS = ("DequantizeLinear", "QuantizeLinear", "Cast", "Identity", "Transpose", "Reshape", "Mul", "Sub")
 
 
@@ -42,6 +44,12 @@ def find_products(model: ir.Model) -> list[Product]:
                 weight, wrappers = constant_behind(input_of(node))
             products.append(Product(node, family, slot, integer, weight, wrappers))
     return products
+
+
+def has_weights(model: ir.Model) -> bool:
+    """Whether any node multiplies by a constant matrix or filter, or the model holds a constant as large as one."""
+    is_large = (math.prod(dims(value)) >= _SMALLEST_WEIGHTS for value in model.graph.initializers.values())
+    return any(is_large) or any(product.weight is not None for product in find_products(model))
 
 
 def users_products(model: ir.Model) -> list[Product]:

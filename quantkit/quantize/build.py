@@ -11,7 +11,7 @@ from quantkit.core.wording import counted
 from quantkit.data.dataset import Dataset
 from quantkit.graph.nodes import name_of
 from quantkit.graph.trained import is_trained
-from quantkit.quantize.algorithms.refit import refit
+from quantkit.quantize.algorithms.refit import refit, refittable_layers
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.emit.model import emit
 from quantkit.quantize.job import Job
@@ -29,8 +29,9 @@ class Built:
     placements: Mapping[str, Placement]
     # How many places each accuracy step changed.
     steps: Mapping[str, int]
-    # Whether this run stored any of the user's weights in fewer bits.
+    # Whether this run stored any of the user's weights in fewer bits, and whether it put any node on integers.
     has_quantized_weights: bool
+    has_quantized_nodes: bool
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,27 @@ class Solved:
         placements = self.plan.by_name()
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
-        return Built(emit(self.plan, self.parameters), placements, self.steps, any_weights)
+        return Built(
+            emit(self.plan, self.parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs)
+        )
+
+
+def planned_for(job: Job, draft: Draft) -> Draft:
+    """The draft's plan is made again only if the job has been given another assignment."""
+    if draft.plan.assignment is job.assignment:
+        return draft
+    draft = replace(draft, model=job.base, planned=job.plan(draft.statistics))
+    if any(name_of(layer.source) not in draft.rows for layer in draft.plan.fitted_on_rows()):
+        return replace(draft, rows={**draft.token_rows(), **draft.rows})
+    return draft
 
 
 def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:
-    """The draft's plan is made again only if the job has been given another assignment."""
-    if measured.plan.assignment is not job.assignment:
-        measured = replace(measured, model=job.base, planned=job.plan(measured.statistics))
-        if any(name_of(layer.source) not in measured.rows for layer in measured.plan.fitted_on_rows()):
-            measured = replace(measured, rows={**measured.token_rows(), **measured.rows})
-    draft, steps = rewrite(measured)
-    parameters = solve_parameters(draft)
+    draft, steps = rewrite(planned_for(job, measured))
+    refitted = refittable_layers(draft.plan) if fit_on else []
+    parameters = solve_parameters(draft, {layer.weight.value for layer in refitted})
     if fit_on is not None:
-        parameters = refit(draft.plan, parameters, fit_on.samples, job.runtime)
+        parameters = refit(draft.plan, refitted, parameters, fit_on.samples, job.runtime)
     return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)})
 
 

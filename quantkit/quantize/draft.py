@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats
-from quantkit.core.numerics.tokens import RowSource
+from quantkit.core.numerics.tokens import RowSource, Smoothing
 from quantkit.graph.editor import prune
 from quantkit.quantize.plan.plan import Placement, Plan
 
@@ -22,8 +22,10 @@ class Draft:
     method: RangeMethod = field(default_factory=RangeMethod)
     # For the inputs of the layers that are scaled at run time.
     rows: Mapping[str, RowSource] = field(default_factory=dict)
-    # For every layer that reads tokens. They cost another pass, so they are collected when a cure first needs them.
+    # For every layer that reads tokens. They cost another pass, so they are collected when a fallback first needs them.
     token_rows: Callable[[], Mapping[str, RowSource]] = dict
+    # What SmoothQuant has chosen for each set of tensors, shared by all the builds from this draft.
+    smoothings: dict[tuple[object, ...], Smoothing | None] = field(default_factory=dict)
 
     @property
     def plan(self) -> Plan:

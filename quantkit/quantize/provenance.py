@@ -1,49 +1,68 @@
 """What a written model records of its making: no path and no time, so that the same run gives the same bytes."""
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 import onnx_ir as ir
 
 from quantkit.calibration.methods import RangeMethod
+from quantkit.core.modes import Mode
 from quantkit.core.version import VERSION
 from quantkit.data.recipe import Recipe
-from quantkit.quantize.plan.scheme import Scheme
-from quantkit.quantize.plan.selection import Selection
+from quantkit.quantize.job import Job
+from quantkit.quantize.plan.plan import Placement
+from quantkit.quantize.plan.precision import IN_FLOAT
+from quantkit.quantize.plan.scheme import Form, Scheme
+from quantkit.quantize.plan.selection import Selection, pattern_for
 from quantkit.quantize.plan.targets import TARGETS, Target
 from quantkit.report.models import Fitting
 
 _VERSION_KEY, _OPTIONS_KEY = "quantkit.version", "quantkit.options"
 
 
+def written_form(scheme: Scheme, placements: Iterable[Placement]) -> Form:
+    """What was really written: a static run whose layers are all scaled at run time writes no Q/DQ."""
+    modes = {each.precision.mode for each in placements}
+    return "dynamic" if scheme.is_static and Mode.DYNAMIC in modes and Mode.INTEGER not in modes else scheme.kind
+
+
 def stamp(
-    model: ir.Model, scheme: Scheme, selection: Selection, recipe: Recipe | None, fitting: Fitting, method: RangeMethod
+    model: ir.Model,
+    job: Job,
+    form: Form,
+    selection: Selection,
+    recipe: Recipe | None,
+    fitting: Fitting,
+    method: RangeMethod,
 ) -> None:
-    settings: dict[str, object] = {"samples": fitting.samples}
-    if scheme.is_static:
-        settings |= {"method": fitting.method, "effort": fitting.effort}
-    if method.name == "percentile":
-        settings["percentile"] = method.percentile
-    if fitting.budget:
-        selection = replace(selection, exclude=(*selection.exclude, *fitting.budget.exclude))
-    recorded = {
+    scheme = job.scheme
+    # However a layer came to stay in float, the record is the same, and so are the model's bytes.
+    floated = (name for name, each in job.assignment.choices.items() if each.is_pinned and each.precision == IN_FLOAT)
+    excluded = sorted({*selection.exclude, *map(pattern_for, floated)})
+    recorded = asdict(selection) | {
         "target": scheme.target.name,
-        "format": scheme.kind,
+        "format": form,
         "weight_type": scheme.weight_type,
         "per_channel": scheme.per_channel,
         "reduce_range": scheme.reduce_range,
         "skip": sorted(scheme.skip),
         "preprocessing": recipe and asdict(recipe),
-        **(
-            {"block_size": scheme.block_size}
-            if scheme.kind == "weight-only"
-            else {"activation_type": scheme.activation_type}
-        ),
-        **asdict(selection),
+        "exclude": excluded,
+        "samples": fitting.samples,
+        "effort": fitting.effort,
     }
+    if scheme.kind == "weight-only":
+        recorded["block_size"] = scheme.block_size
+    else:
+        recorded["activation_type"] = scheme.activation_type
+    if scheme.is_static:
+        recorded["method"] = fitting.method
+    if method.name == "percentile":
+        recorded["percentile"] = method.percentile
     model.metadata_props[_VERSION_KEY] = VERSION
-    model.metadata_props[_OPTIONS_KEY] = json.dumps(recorded | settings, sort_keys=True)
+    model.metadata_props[_OPTIONS_KEY] = json.dumps(recorded, sort_keys=True)
 
 
 def recorded_options(model: ir.Model) -> dict[str, Any]:

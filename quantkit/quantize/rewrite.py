@@ -1,5 +1,6 @@
 """The passes that follow calibration, in order."""
 
+from collections import Counter
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -35,7 +36,7 @@ _AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
     (settle_matmul_biases, None),
     (equalize, "equalize"),
     (smooth, "smooth"),
-    (smooth_tokens, None),
+    (smooth_tokens, "smooth"),
 )
 # Each does nothing unless the target's row asks for it.
 _FOR_A_TARGET: tuple[Pass, ...] = (lower_heads, expand_inner_softmaxes)
@@ -60,4 +61,7 @@ def rewrite(given: Draft) -> tuple[Draft, dict[str, int]]:
     chosen = {step: name for step, name in _AFTER_STATISTICS if name not in plan.scheme.skip}
     last = _FOR_AN_NPU if plan.scheme.target.npu_ops else _FOR_A_TARGET
     draft, places = run_passes(replace(given, model=plan.model, planned=plan), (*chosen, *last))
-    return draft, {name: places[step] for step, name in chosen.items() if name}
+    steps: Counter[str] = Counter()
+    for step, name in chosen.items():
+        steps.update({name: places[step]} if name else {})
+    return draft, dict(steps)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -45,10 +46,11 @@ _SMALLEST_FLOAT16_SCALE = 2.0**-16
 _FIXED_QPARAMS = {"Sigmoid": QParams(2.0**-16, 0, "uint16"), "Tanh": QParams(2.0**-15, 32768, "uint16")}
 
 
-def solve_parameters(draft: Draft) -> Parameters:
+def solve_parameters(draft: Draft, refitted: Collection[ir.Value] = ()) -> Parameters:
+    """Weights that will be refitted get plain rounding for now, so that GPTQ runs on each only once."""
     plan, statistics, method = draft.plan, draft.statistics, draft.method
     qparams = {qparams: _qparams(qparams[0], qparams[1], plan, statistics, method) for qparams in plan.qparams()}
-    parameters = Parameters(qparams, gptq_weights(plan, draft.rows), {})
+    parameters = Parameters(qparams, gptq_weights(plan, draft.rows, refitted), {})
     for value, form in plan.formats.items():
         if kept := trained_weights(value) and kept_weights(form):
             parameters.weights[value] = kept

@@ -9,6 +9,8 @@ from typing import Generic, TypeVar
 from quantkit.report.serialise import UNLISTED
 
 T = TypeVar("T")
+# A figure that is exactly at its limit must not fail by float arithmetic.
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class OutputFigures:
     match_percent: float | None = None
     new_non_finite: int = 0
     float_non_finite: int = 0
+    # The samples on which the two models put out other shapes, and so could not be compared.
+    length_changes: int = 0
 
 
 class Measure(StrEnum):
@@ -113,14 +117,17 @@ class Gate:
     passed: bool
     # The output or the score that set the value, where there are several.
     subject: str | None = None
+    # Why there is no value.
+    cause: str | None = None
+    # The standard error of the value, from how it varies between the samples.
+    spread: float | None = None
 
     @classmethod
     def held(cls, name: GateName, limit: float, value: float | None, subject: str | None = None) -> "Gate":
         value = value if value is not None and math.isfinite(value) else None
         if name in (GateName.MAX_DROP, GateName.MAX_KL):
-            # A drop of exactly the limit must not fail by float arithmetic.
-            return cls(name, None, limit, value, value is not None and value <= limit + 1e-9, subject)
-        return cls(name, limit, None, value, value is not None and value >= limit, subject)
+            return cls(name, None, limit, value, value is not None and value <= limit + ROUNDING, subject)
+        return cls(name, limit, None, value, value is not None and value >= limit - ROUNDING, subject)
 
     @property
     def limit(self) -> float:

@@ -69,10 +69,12 @@ def task_text(check: Check) -> str:
     return "none, so there is no agreement figure; --task names one"
 
 
-def gate_figure(gate: Gate) -> str:
-    return (
-        "not measurable" if gate.value is None else f"{gate.value:{'.3g' if gate.gate is GateName.MAX_KL else '.2f'}}"
-    )
+def gate_figure(gate: Gate, with_spread: bool = False) -> str:
+    if gate.value is None:
+        return "not measurable"
+    form = ".3g" if gate.gate is GateName.MAX_KL else ".2f"
+    spread = f", with a standard error of {gate.spread:{form}}" if with_spread and gate.spread else ""
+    return f"{gate.value:{form}}{spread}"
 
 
 def gate_failures(gates: Iterable[Gate]) -> list[str]:
@@ -80,10 +82,13 @@ def gate_failures(gates: Iterable[Gate]) -> list[str]:
     for gate in (gate for gate in gates if not gate.passed):
         name, unit = _GATE_WORDS[gate.gate]
         subject = f" of {gate.subject!r}" if gate.subject else ""
-        figure = "cannot be measured on these samples" if gate.value is None else f"is {gate_figure(gate)}{unit}"
-        failures.append(
-            f"{name}{subject} {figure}, {'short of' if gate.most is None else 'past'} --{gate.gate} {gate.limit:g}"
-        )
+        flag = f"--{gate.gate} {gate.limit:g}"
+        if gate.value is None:
+            cause = f", because {gate.cause}" if gate.cause else ""
+            failures.append(f"{name}{subject} cannot be measured for {flag}{cause}")
+        else:
+            side = "short of" if gate.most is None else "past"
+            failures.append(f"{name}{subject} is {gate_figure(gate)}{unit}, {side} {flag}")
     return failures
 
 
@@ -100,6 +105,8 @@ def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
 
 def output_cells(output: OutputFigures) -> tuple[str, str, str, str]:
     """An output's name, SQNR, cosine and worst slice."""
+    if output.length_changes:
+        return output.name, f"lengths differ on {counted(output.length_changes, 'sample')}", "-", "-"
     if output.cosine is None:
         return (
             output.name,

@@ -6,7 +6,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -64,6 +63,8 @@ class Session:
         self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None
     ) -> None:
         self.label, self._runtime = label, runtime
+        # How often it has run, which tells a profile's runs apart.
+        self.runs = 0
         settings = settings or Settings()
         options = _options(runtime, settings)
         source: str | bytes
@@ -104,6 +105,7 @@ class Session:
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.output_types)
+        self.runs += 1
         try:
             return dict(zip(names, self._session.run(names, self._unpacked(feed)), strict=True))
         except Exception as error:
@@ -116,9 +118,15 @@ class Session:
         """A call that runs this feed. On a GPU, inputs and outputs stay on the device, so that copies are not timed."""
         self.run(feed)
         device = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml"}.get(self._runtime.name)
-        if device is None:
-            return partial(self._session.run, None, self._unpacked(feed))
-        return self.bound_on(device, int(self._runtime.options.get("device_id", 0)), feed)
+        if device is not None:
+            return self.bound_on(device, int(self._runtime.options.get("device_id", 0)), feed)
+        unpacked = self._unpacked(feed)
+
+        def run() -> object:
+            self.runs += 1
+            return self._session.run(None, unpacked)
+
+        return run
 
     def bound_on(self, device: str, device_id: int, feed: Feed) -> Callable[[], object]:
         binding = self._session.io_binding()
@@ -128,6 +136,7 @@ class Session:
             binding.bind_output(name, device, device_id)
 
         def run() -> object:
+            self.runs += 1
             self._session.run_with_iobinding(binding)
             binding.synchronize_outputs()
             return binding

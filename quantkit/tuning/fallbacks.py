@@ -1,6 +1,6 @@
 """From where the error arises to the changes of precision that remove it, cheapest first.
 
-Time is estimated from the graph, in integer multiply-accumulates, so that the same model always gets the same cures.
+Time is estimated from the graph, in integer multiply-accumulates, so that a model always gets the same fallbacks.
 """
 
 import math
@@ -14,25 +14,29 @@ from quantkit.core.types import Feed
 from quantkit.graph.costs import count_elements, count_macs
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import input_of, is_constant, name_of, op
+from quantkit.quantize.algorithms.simulation import Switch
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.assignment import Choice
 from quantkit.quantize.plan.plan import Plan
 from quantkit.quantize.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
+from quantkit.runtime.providers import Runtime
 from quantkit.tuning.node_times import NodeTimes
-from quantkit.tuning.sensitivity import Switch
 
 # What a float multiply-accumulate costs, and what reading or writing one number does.
-_FLOAT_MAC, _ELEMENT = 2.0, 16.0
+_FLOAT_MAC = 2.0
+_ELEMENT = 16.0
 # Of the layer's own time: for scaling its tokens, and for 16-bit activations.
-_TOKEN_SCALES, _SIXTEEN_BITS = 0.15, 0.8
+_TOKEN_SCALES = 0.15
+_SIXTEEN_BITS = 0.8
 # A float weight takes three more bytes. Growing the model by a third counts as much as doubling its time.
 _SIZE_FOR_TIME = 3.0
+# How far back a tensor may have its format from.
 _MOST_HOPS = 4
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A point on the way from the default to float. Its choices include those of the steps before it."""
+    """A point on the way from the default to float. Its choices include those of the candidates before it."""
 
     choices: Mapping[str, Choice]
     # Shares of the default's error, of its time, and of the model's multiply-accumulates.
@@ -42,7 +46,7 @@ class Candidate:
 
 
 class Fallbacks:
-    """With `plain_float`, every cure is one that --exclude repeats."""
+    """With `plain_float`, every fallback is one that --exclude repeats."""
 
     def __init__(
         self,
@@ -57,7 +61,7 @@ class Fallbacks:
         self._own = {name_of(node) for node in job.base.graph.all_nodes()}
         # Judged before the rewrites, which may have made a matrix product of a convolution.
         self._read_tokens = {name_of(node) for node, layer in find_layers(job.base).items() if layer.reads_tokens}
-        self._macs = count_macs(plan.model, feed, job.source.label)
+        self._macs = count_macs(plan.model, feed, job.source.label, Runtime(threads=job.runtime.threads))
         self.all_macs = sum(self._macs.values()) or 1
         nodes = [node for node in plan.placements if node in plan.quantized_inputs or node in plan.layers]
         ends = {node: (input_of(node), next(value for value in node.outputs if value.name)) for node in nodes}
@@ -76,71 +80,67 @@ class Fallbacks:
             if times and name in times.floats
         }
 
-    def steps(
+    def candidates(
         self,
-        damage: Mapping[Switch, float],
+        errors: Mapping[Switch, float],
         most_slowdown: float = math.inf,
         most_macs: float = 1.0,
         only: Mode | None = None,
         ends_in_float: bool = False,
     ) -> list[Candidate]:
-        """Each step adds the cure that removes the most error for what it adds to the cost.
+        """Each candidate adds the fallback that removes the most error for what it adds to the cost.
 
-        With `ends_in_float`, what the cheap cures touched goes on to float once they are used up.
+        With `ends_in_float`, what the cheap fallbacks touched goes on to float once they are used up.
         """
-        cures = {
-            switch: cure
-            for switch in damage
-            if damage[switch] > 0
-            and (cure := self._cure(switch))
-            and all(only in (None, choice.precision.mode) for choice in cure.values())
+        offered = {switch: self._fallback(switch) for switch, error in errors.items() if error > 0}
+        cheap = {
+            switch: choices
+            for switch, choices in offered.items()
+            if choices and all(only in (None, choice.precision.mode) for choice in choices.values())
         }
-        in_float = Choice(IN_FLOAT, self._reason)
-        later = {switch: dict.fromkeys(cure, in_float) for switch, cure in cures.items() if ends_in_float}
-        chosen, steps, total = dict[str, Choice](), list[Candidate](), sum(damage.values()) or 1.0
-        slowdown = removed = float_macs = 0.0
-        all_weights = sum(self._weights.values()) or 1
+        in_float = {switch: dict.fromkeys(choices, Choice(IN_FLOAT, self._reason)) for switch, choices in cheap.items()}
+        total = sum(errors.values()) or 1.0
+        last = Candidate({}, 0.0, 0.0, 0.0)
+        found: list[Candidate] = []
+        for pending in (cheap, in_float) if ends_in_float else (cheap,):
+            while pending:
+                worth = {switch: errors[switch] / self._cost(each, last.choices) for switch, each in pending.items()}
+                # Ranking again for each fallback would be quadratic, so a few of the best are taken at a time.
+                for switch in sorted(worth, key=worth.__getitem__, reverse=True)[: 1 + len(errors) // 200]:
+                    following = self._extended(last, pending.pop(switch), errors[switch] / total)
+                    is_affordable = following.slowdown <= most_slowdown and following.float_macs <= most_macs + 1e-9
+                    if not is_affordable or self._leaves_no_layer(following):
+                        continue
+                    if following.choices != last.choices:
+                        found.append(following)
+                    elif found:
+                        found[-1] = following  # an earlier fallback has removed this error too
+                    last = following
+        return found
 
-        def added(switch: Switch) -> dict[str, Choice]:
-            return {name: choice for name, choice in cures[switch].items() if _rank(choice) > _rank(chosen.get(name))}
+    def _extended(self, earlier: Candidate, choices: Mapping[str, Choice], removed: float) -> Candidate:
+        added = _wider(choices, earlier.choices)
+        macs = sum(self._macs.get(name, 0) for name in added if name not in earlier.choices)
+        return Candidate(
+            {**earlier.choices, **added},
+            min(earlier.removed + removed, 1.0),
+            earlier.slowdown + self._extra_time(added, earlier.choices),
+            earlier.float_macs + macs / self.all_macs,
+        )
 
-        def extra_time(more: Mapping[str, Choice]) -> float:
-            return (
-                sum(self._delay(name, choice) - self._delay(name, chosen.get(name)) for name, choice in more.items())
-                / self._time
-            )
+    def _extra_time(self, added: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> float:
+        delays = (self._delay(name, choice) - self._delay(name, chosen.get(name)) for name, choice in added.items())
+        return sum(delays) / self._time
 
-        def worth(switch: Switch) -> float:
-            more = added(switch)
-            growth = sum(
-                3 * self._weights.get(name, 0) for name, each in more.items() if each.precision.mode is Mode.FLOAT
-            )
-            return damage[switch] / (max(extra_time(more), 0) + _SIZE_FOR_TIME * growth / all_weights + 1e-4)
+    def _cost(self, choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> float:
+        added = _wider(choices, chosen)
+        floated = sum(self._weights.get(name, 0) for name, each in added.items() if each.precision.mode is Mode.FLOAT)
+        growth = 3 * floated / (sum(self._weights.values()) or 1)
+        return max(self._extra_time(added, chosen), 0) + _SIZE_FOR_TIME * growth + 1e-4
 
-        while cures or later:
-            if not cures:
-                cures, later = later, {}
-            # Ranking again for each cure would be quadratic, so a few of the best are taken at a time.
-            for switch in sorted(cures, key=worth, reverse=True)[: 1 + len(damage) // 200]:
-                more = added(switch)
-                del cures[switch]
-                macs = sum(self._macs.get(name, 0) for name in more if name not in chosen) / self.all_macs
-                if slowdown + extra_time(more) > most_slowdown or float_macs + macs > most_macs + 1e-9:
-                    continue
-                if all(
-                    _rank(more.get(name) or chosen.get(name)) == _rank(Choice(IN_FLOAT))
-                    for name in self._weights.keys() & self._own
-                ):
-                    continue  # that would be no quantized model
-                slowdown, removed, float_macs = (
-                    slowdown + extra_time(more),
-                    min(removed + damage[switch] / total, 1.0),
-                    float_macs + macs,
-                )
-                chosen |= more
-                if more or steps:
-                    steps[len(steps) - (not more) :] = [Candidate(dict(chosen), removed, slowdown, float_macs)]
-        return steps
+    def _leaves_no_layer(self, candidate: Candidate) -> bool:
+        layers = self._weights.keys() & self._own
+        return all(name in candidate.choices and candidate.choices[name].precision == IN_FLOAT for name in layers)
 
     def _delay(self, name: str, choice: Choice | None) -> float:
         if choice is None:
@@ -154,7 +154,7 @@ class Fallbacks:
         # A layer's tensors also have to be converted at the edge of the integer part.
         return self._measured.get(name, (_FLOAT_MAC - 1) * macs) + traffic * (name in self._weights) / 2
 
-    def _cure(self, switch: Switch) -> dict[str, Choice]:
+    def _fallback(self, switch: Switch) -> dict[str, Choice]:
         plan, target = self._plan, self._plan.scheme.target
         if isinstance(switch, ir.Node):
             own = plan.precision(switch)
@@ -219,3 +219,8 @@ def _rank(choice: Choice | None) -> int:
     return (
         0 if choice is None else 1 + (Mode.INTEGER, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT).index(choice.precision.mode)
     )
+
+
+def _wider(choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> dict[str, Choice]:
+    """Those that give a node more precision than it has been given already."""
+    return {name: choice for name, choice in choices.items() if _rank(choice) > _rank(chosen.get(name))}

@@ -13,6 +13,7 @@ from quantkit.quantize.plan.precision import Reason
 
 # Of the block-wise weights. That makes the model about a twelfth larger.
 _SHARE = 0.11
+# A ranking needs only this many rows of the weights, and four times as many of the input.
 _TELLING_ROWS = 256
 
 
@@ -24,7 +25,7 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
         if layer.weight.value in harm or name_of(layer.source) not in draft.rows:
             continue
         rows, form = (
-            draft.rows[name_of(layer.source)]().first(4 * _TELLING_ROWS),
+            draft.rows[name_of(layer.source)]().spread(4 * _TELLING_ROWS),
             plan.formats[layer.weight.value].format,
         )
         matrix = layer.weight.matrix()[:: -(-layer.weight.rows // _TELLING_ROWS)]

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
 from quantkit.core.types import Feed
-from quantkit.evaluate.latency import time_by_kernel
+from quantkit.evaluate.profile import profiling
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import HELPER, name_of
 from quantkit.quantize.build import Built
@@ -46,7 +47,9 @@ def node_times(job: Job, plan: Plan, built: Built, feed: Feed) -> NodeTimes:
 
     def by_node(model: ir.Model, others: Mapping[str, str]) -> dict[str, float]:
         spent: defaultdict[str, float] = defaultdict(float)
-        for (name, _), milliseconds in time_by_kernel(hand_over(model), job.source.label, job.runtime, feed).items():
+        with profiling(job.runtime) as profiler:
+            times = profiler.time(partial(profiler.open(hand_over(model), job.source.label).run, feed))
+        for (name, _), milliseconds in times.items():
             stem = _SUFFIXES.sub("", name).removeprefix("fused ")
             spent[stem if stem in names else others.get(stem, stem)] += milliseconds
         return dict(spent)

@@ -52,7 +52,7 @@ def _entry(job: Job) -> dict[str, object]:
 
 
 def read_plan(path: Path, part: str, job: Job) -> tuple[dict[str, Choice], Rounding]:
-    """The choices in which it differs from what the flags assign."""
+    """What it says of each node, pinned. A node that the flags keep in float stays so."""
     content, words = read_json(path), _words(job.scheme)
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise QuantkitError(f"{path}: is not a plan. Make one with --save-plan.")
@@ -81,6 +81,9 @@ def read_plan(path: Path, part: str, job: Job) -> tuple[dict[str, Choice], Round
             raise QuantkitError(f"{path}: the model has no node {name!r}. {suggestion(name, nodes)}")
         if not isinstance(word, str) or word not in words:
             raise QuantkitError(f"{path}: {name!r} cannot be {word!r} here. Choose from {', '.join(words)}.")
-        if words[word] != job.assignment.of(nodes[name]).precision and not job.assignment.refusal(nodes[name]):
-            choices[name] = Choice(words[word], Reason.PLAN)
+        if not job.assignment.refusal(nodes[name]):
+            own = job.assignment.of(nodes[name])
+            choices[name] = Choice(
+                words[word], own.reason if own.precision == words[word] else Reason.PLAN, in_plan=True
+            )
     return choices, cast(Rounding, rounding)

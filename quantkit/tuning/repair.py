@@ -1,71 +1,95 @@
-"""Where a few roundings cause most of the error, giving those a better precision."""
+"""Repair: where a few roundings cause most of the error, giving those a better precision."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from quantkit.core.events import detail, listening
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.core.wording import counted
-from quantkit.data.dataset import Dataset
-from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.fidelity import decibels
-from quantkit.evaluate.runners import open_quantized
-from quantkit.quantize.build import Built, Solved, build, solve
-from quantkit.quantize.draft import Draft
+from quantkit.quantize.build import Solved, solve
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.precision import Reason
 from quantkit.report.models import Repair
 from quantkit.tuning.fallbacks import Candidate, Fallbacks
-from quantkit.tuning.sensitivity import SensitivityAnalysis, sensitivities
-
-_FIRST_GROUPS, _MOST_RUNS = 8, 48
-_MOST_SWITCHED_WEIGHTS = 1 << 24
-# A rounding is a culprit from this share of the error, and culprits are worth a second build from that share in all.
-_CULPRIT, _LESSER_CULPRIT, _MOST_OF_IT = 0.05, 0.005, 0.4
-# A model above this needs no repair, and a repair must gain that much.
-_HEALTHY_DB, _LEAST_GAIN_DB = 30.0, 1.0
-_MOST_SLOWDOWN = 0.1
-# Where the error is spread over many tensors, only a scale for each token is cheap enough, up to this slowdown.
-_SPREAD_SLOWDOWN, _SPREAD_REMOVED = 0.05, 0.2
-_CONFIRMING_SAMPLES = 6
+from quantkit.tuning.sensitivity import SensitivityAnalysis, SensitivitySettings
+from quantkit.tuning.state import State
 
 
-def repair(job: Job, draft: Draft, data: Dataset, evaluator: Evaluator) -> tuple[Job, Built, Repair | None]:
-    """One sample finds the culprits. Others, on the real kernels, say whether the cure is kept."""
-    solved, some = solve(job, draft), data.spread(1 + _CONFIRMING_SAMPLES).samples
-    feed = some[0].load()
-    steps = _proposal(job, solved, feed) if feed is not None and len(some) > 1 else []
-    default = solved.emitted()
-    if not steps:
-        return job, default, None
-    cured, referee = job.reassigned(steps[-1].choices), evaluator.on(replace(data, samples=some[1:]))
-    candidate = build(cured, draft)
+@dataclass(frozen=True)
+class RepairSettings:
+    # Few runs, since every default run of a weak model pays for them.
+    analysis: SensitivitySettings = SensitivitySettings(8, 48, 0.1, 1 << 24)  # noqa: RUF009
+    # A model above this does its job as float does, on every task measured.
+    healthy_db: float = 30.0
+    # A rounding is a culprit from this share of the error, and culprits are worth a second build from that share.
+    culprit_share: float = 0.05
+    culprits_share: float = 0.4
+    # Once the worst are gone, those from this share stand out, so they are taken along.
+    lesser_share: float = 0.005
+    # Of the model's time. People quantize for speed.
+    most_slowdown: float = 0.1
+    # Where the error is spread over many tensors, only token scales are cheap enough, if they remove this share.
+    spread_slowdown: float = 0.05
+    spread_share: float = 0.2
+    # On this many other samples, on the real kernels, a repair must gain more than chance would.
+    confirming_samples: int = 6
+    least_gain_db: float = 1.0
+
+
+_SETTINGS = RepairSettings()
+
+
+def repair(state: State) -> State:
+    """One sample finds the culprits. Others say whether the repair is kept."""
+    real = state.samples.real
+    if real is None or len(real.samples) < 2:
+        return state
+    parts, proposals = dict(state.parts), dict[str, Candidate]()
+    for name, part in state.parts.items():
+        data = state.samples.feeds.get(name)
+        feed = data.samples[0].load() if data and data.real else None
+        if feed is not None and part.draft.plan.integer_layers():
+            solved = solve(part.job, part.draft)
+            if proposal := _proposal(part.job, solved, feed, state.workload.signal_outputs(name)):
+                proposals[name] = proposal
+            parts[name] = replace(part, built=solved.emitted())
+    default = replace(state, parts=parts).built()
+    if not proposals:
+        return default
+    repaired = default.reassigned({name: each.choices for name, each in proposals.items()}).built()
+    others = replace(real, samples=real.spread(1 + _SETTINGS.confirming_samples).samples[1:])
+    referee = state.samples.evaluator.on(others)
     with listening():
-        before, after = (
-            referee.compare(open_quantized(each.model, job.scheme.target, job.runtime)).check().sqnr_db
-            for each in (default, candidate)
-        )
-    if before is None or after is None or after < before + _LEAST_GAIN_DB:
-        detail(f"A repair of {counted(len(steps[-1].choices), 'node')} did not help on other samples, and is not kept.")
-        return job, default, None
-    return cured, candidate, Repair(list(steps[-1].choices), before, after, 100 * steps[-1].slowdown)
+        before, after = (referee.compare(each.runner()).check().sqnr_db for each in (default, repaired))
+    nodes = [name for each in proposals.values() for name in each.choices]
+    if before is None or after is None or after < before + _SETTINGS.least_gain_db:
+        detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
+        return default
+    slowdown = max(each.slowdown for each in proposals.values())
+    return repaired.reporting(repair=Repair(nodes, before, after, 100 * slowdown))
 
 
-def _proposal(job: Job, solved: Solved, feed: Feed) -> list[Candidate]:
-    board = SensitivityAnalysis(solved.plan, solved.parameters, [feed], job.runtime, _MOST_SWITCHED_WEIGHTS)
-    if not board.switches or decibels(1, board.error(board.switches)) >= _HEALTHY_DB:
-        return []
-    damage = sensitivities(board, _FIRST_GROUPS, _MOST_RUNS, 2 * _CULPRIT)
-    del board
-    total = sum(damage.values())
+def _proposal(job: Job, solved: Solved, feed: Feed, outputs: Sequence[str]) -> Candidate | None:
+    settings = _SETTINGS
+    analysis = SensitivityAnalysis(solved, [feed], outputs, job.runtime, settings.analysis)
+    if not analysis.switches or decibels(1, analysis.error(analysis.switches)) >= settings.healthy_db:
+        return None
+    errors = analysis.sensitivities()
+    del analysis
+    total = sum(errors.values())
     if not total:
-        return []
-    if sum(error for error in damage.values() if error >= _CULPRIT * total) < _MOST_OF_IT * total:
-        if not any(layer.reads_tokens for layer in solved.plan.integer_layers()):
-            return []
-        steps = Fallbacks(job, solved.plan, feed, Reason.REPAIR).steps(damage, _SPREAD_SLOWDOWN, only=Mode.DYNAMIC)
-        return steps if steps and steps[-1].removed >= _SPREAD_REMOVED else []
-    # Once the worst are cured, lesser ones stand out.
-    culprits = {switch: error for switch, error in damage.items() if error >= _LESSER_CULPRIT * total}
-    steps = Fallbacks(job, solved.plan, feed, Reason.REPAIR).steps(culprits, _MOST_SLOWDOWN)
-    return steps if steps and steps[-1].removed * sum(culprits.values()) >= _MOST_OF_IT / 2 * total else []
+        return None
+    of_culprits = sum(error for error in errors.values() if error >= settings.culprit_share * total)
+    if of_culprits >= settings.culprits_share * total:
+        culprits = {switch: error for switch, error in errors.items() if error >= settings.lesser_share * total}
+        found = Fallbacks(job, solved.plan, feed, Reason.REPAIR).candidates(culprits, settings.most_slowdown)
+        needed = settings.culprits_share / 2 * total / sum(culprits.values())
+    elif any(layer.reads_tokens for layer in solved.plan.integer_layers()):
+        fallbacks = Fallbacks(job, solved.plan, feed, Reason.REPAIR)
+        found = fallbacks.candidates(errors, settings.spread_slowdown, only=Mode.DYNAMIC)
+        needed = settings.spread_share
+    else:
+        return None
+    return found[-1] if found and found[-1].removed >= needed else None

@@ -1,168 +1,176 @@
-"""Climbing from the default towards float, to the first model that meets the gates."""
+"""The mixed-precision search: from the default towards float, to the first model that surely meets the gates.
 
+--search times its candidates and takes the fastest. --max-float bounds the share of the work that leaves integers.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import cache
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.core.events import listening, note
-from quantkit.core.options import JudgeOptions
-from quantkit.core.wording import counted
-from quantkit.data.dataset import Dataset
-from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
+from quantkit.core.events import note, warn
+from quantkit.data.dataset import feeds
 from quantkit.evaluate.fidelity import decibels
-from quantkit.evaluate.gates import is_gated, margin
-from quantkit.evaluate.speed import speed_against_float
-from quantkit.quantize.build import Built, Solved, solve
+from quantkit.evaluate.runners import is_simulated
+from quantkit.quantize.build import solve
 from quantkit.quantize.plan.precision import Reason
-from quantkit.report.verdict import Check
+from quantkit.quantize.plan.selection import pattern_for
+from quantkit.report.models import Budget, TradeOff
 from quantkit.runtime.providers import CPU
 from quantkit.tuning.fallbacks import Candidate, Fallbacks
 from quantkit.tuning.node_times import node_times, slower_in_integers
-from quantkit.tuning.sensitivity import SensitivityAnalysis, Switch, sensitivities
-from quantkit.tuning.subject import Part, Subject
-
-RANKING_SAMPLES, _FIRST_GROUPS, _MOST_RUNS = 2, 32, 128
-_MOST_SWITCHED_WEIGHTS = 1 << 28
-_MOST_RUNGS = 32
-# Timings closer than this are noise, and the model with the fewest changes wins.
-SAME_SPEED = 0.95
-# Fewer held-out samples than this meet a gate too often by luck, so a model must also meet it on as many others.
-_TELLING_SAMPLES = 48
-# Samples that were fitted on are never clipped by surprise, and flatter a model by about this: in points, or in dB.
-_FLATTERY = 0.5
-# About this share of the weights' error outlives fitting, and fitting is trusted to repeat this share of its gain.
-_LEFT_BY_FITTING, _REPEATED_GAIN = 0.3, 0.9
+from quantkit.tuning.sensitivity import SensitivityAnalysis, SensitivitySettings
+from quantkit.tuning.state import State
+from quantkit.tuning.trials import TRIALS, Proposal, Trial, Trials
 
 
 @dataclass(frozen=True)
-class Trial:
-    step: Candidate
-    is_fitted: bool
-    built: Mapping[str, Built]
-    # On the held-out samples.
-    check: Check
-    # The least margin over the gates, which is negative where one is missed: on the held-out samples, and on all.
-    held_out_margin: float
-    margin: float
-    # Over float, where the search times its trials.
-    speedup: float | None = None
-
-    @property
-    def merit(self) -> tuple[bool, float]:
-        return self.held_out_margin >= 0, self.margin
+class SearchSettings:
+    # More runs than repair's, since the user has asked for the time to be spent.
+    analysis: SensitivitySettings = SensitivitySettings(32, 128, 0.002, 1 << 28)  # noqa: RUF009
+    # One sample's ranking would be mostly its own.
+    ranking_samples: int = 2
+    # A bisection of this many takes five builds.
+    most_candidates: int = 32
+    # About this share of the weights' error outlives fitting, and fitting is trusted to repeat that share of its gain.
+    left_by_fitting: float = 0.3
+    repeated_gain: float = 0.9
+    # In points or dB. Fitting that gains less is not tried again.
+    least_gain: float = 0.25
 
 
-class Ladder:
-    """Cures are ranked on samples that were fitted on, and each rung is judged on the held-out ones."""
+_SETTINGS = SearchSettings()
 
-    def __init__(self, subject: Subject, evaluator: Evaluator, times: bool) -> None:
-        self._subject, self._times, self._judges, real = subject, times, [evaluator], subject.data
-        evaluator.reference.memory = SEARCH_MEMORY
-        unlabelled = cast(
-            JudgeOptions, {key: each for key, each in evaluator.options.items() if key not in ("max_drop", "metric")}
+
+def search(state: State) -> State:
+    config, scheme = state.config, state.scheme
+    is_timed = config.search and not is_simulated(scheme.target, state.workload.runtime)
+    if config.search and not is_timed:
+        note(f"{scheme.target.name} does not run here, so the search goes by an estimate of time.")
+    state = state.built()
+    has_ranges = any(part.draft.plan.integer_layers() for part in state.parts.values())
+    may_fit = state.samples.real is not None and (config.effort == "high" or (config.search and has_ranges))
+    trials = Trials(state, is_timed)
+    default = trials.attempt(Proposal({}))
+    if default.margin < 0 or is_timed:
+        _climb_with_fitting(trials, _proposals(state, trials, default, may_fit), may_fit)
+    best = trials.best()
+    if config.effort == "high" and may_fit and best.proposal.nodes:
+        trials.attempt(best.proposal, fitted=True)
+        best = trials.best()
+    if best.margin < 0 <= best.held_out_margin:
+        warn("The gates are met, but by less than the samples vary, so other samples may miss them. Pass more samples.")
+    found = trials.state_of(best)
+    if config.max_float is not None:
+        patterns = list(dict.fromkeys(map(pattern_for, best.proposal.nodes)))
+        found = found.reporting(budget=Budget(config.max_float, 100 * best.proposal.float_macs, patterns))
+    return found.reporting(search=_trade_offs(trials.seen, best)) if config.search else found
+
+
+def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> list[Proposal]:
+    """The start comes first. Where the search times, it also tries float for what is slower on integers."""
+    config, start = state.config, default.proposal
+    climbs: dict[str, list[Candidate]] = {}
+    weights = []
+    for name, part in state.parts.items():
+        data = state.samples.feeds.get(name)
+        if data is None or not data.real:
+            checked = state.samples.evaluator.dataset.spread(_SETTINGS.ranking_samples)
+            data = state.workload.part_feeds(checked, cache(state.open_float)).get(name)
+        if data is None:
+            continue
+        some = [feed for _, feed in feeds(data.spread(_SETTINGS.ranking_samples).samples)]
+        job, solved = part.job, solve(part.job, part.draft)
+        times = None
+        if default.speedup and part.built and job.runtime.provider == CPU and state.workload.is_one_run:
+            times = node_times(job, solved.plan, part.built, some[0])
+            if slower := slower_in_integers(solved.plan, times):
+                trial = trials.attempt(Proposal({name: slower}, slowdown=-1e-6))
+                start = trial.proposal if TRIALS.same_speed * (trial.speedup or 0) > default.speedup else start
+        if trials.attempt(start).margin >= 0:
+            return [start]
+        analysis = SensitivityAnalysis(
+            solved, some, state.workload.signal_outputs(name), job.runtime, _SETTINGS.analysis
         )
-        if real and evaluator.dataset.count < _TELLING_SAMPLES and is_gated(unlabelled):
-            self._judges.append(evaluator.on(real.spread(_TELLING_SAMPLES), unlabelled))
-        self.trials: list[Trial] = []
-
-    def rungs(self, reason: Reason, plain_float: bool, may_fit: bool, most_macs: float = 1.0) -> list[Candidate]:
-        """The default comes first. Where the search times, it also tries float for what is slower on integers."""
-        start, climbs, weights = Candidate({}, 0, 0, 0), list[list[Candidate]](), list[int]()
-        default = self.attempt(start)
-        for name, part in self._subject.parts.items():
-            job, solved, times = part.job, solve(part.job, part.draft), None
-            damage = self._damage(part, solved, may_fit)
-            # A decoder's time is mostly that of single tokens, which a profile of one feed does not show.
-            if self._times and job.runtime.provider == CPU and not self._subject.generates:
-                times = node_times(job, solved.plan, default.built[name], part.feeds[0])
-                if (slower := slower_in_integers(solved.plan, times)) and default.speedup:
-                    trial = self.attempt(Candidate(slower, 0, -1e-6, 0))
-                    start = trial.step if SAME_SPEED * (trial.speedup or 0) > default.speedup else start
-            cures = Fallbacks(job, solved.plan, part.feeds[0], reason, plain_float, times)
-            climbs.append(cures.steps(damage, most_macs=most_macs, ends_in_float=not job.scheme.target.npu_ops))
-            weights.append(cures.all_macs)
-        return [start, *_side_by_side(start, climbs, weights)]
-
-    def _damage(self, part: Part, solved: Solved, may_fit: bool) -> dict[Switch, float]:
-        # A decoder's other outputs are its cache, which counts only through later logits.
-        outputs = 1 if self._subject.generates else None
-        board = SensitivityAnalysis(
-            solved.plan, solved.parameters, part.feeds, part.job.runtime, _MOST_SWITCHED_WEIGHTS, outputs
-        )
-        damage = sensitivities(board, _FIRST_GROUPS, _MOST_RUNS, 0.002) if board.switches else {}
-        return {
-            key: error * _LEFT_BY_FITTING ** (may_fit and isinstance(key, ir.Node)) for key, error in damage.items()
+        errors = {
+            switch: error * (_SETTINGS.left_by_fitting if may_fit and isinstance(switch, ir.Node) else 1)
+            for switch, error in analysis.sensitivities().items()
         }
-
-    def attempt(self, step: Candidate, fitted: bool = False) -> Trial:
-        if known := next((each for each in self.trials if each.step is step and each.is_fitted == fitted), None):
-            return known
-        built = self._subject.build(step.choices, fitting_set(self._subject.data) if fitted else None)
-        runner, margins, checks = self._subject.runner(built), list[float](), []
-        for evaluator in self._judges:
-            with listening():
-                verdict = evaluator.verdict(runner)
-            margins.append(min(map(margin, verdict.gates)) - _FLATTERY * bool(margins))
-            checks.append(verdict.check)
-        speed = speed_against_float(self._judges[0].reference, runner) if self._times else None
-        trial = Trial(step, fitted, built, checks[0], margins[0], min(margins), speed.speedup if speed else None)
-        note(
-            f"With {counted(len(step.choices), 'node')} changed{' and fitted' * fitted}, the gates' margin is "
-            f"{trial.margin:+.2f}."
-        )
-        self.trials.append(trial)
-        return trial
-
-    def climb(self, rungs: Sequence[Candidate], needed: float = 0.0) -> int:
-        """By bisection, the first rung above the default with this margin; or else the last."""
-        low, high = 0, len(rungs)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self.attempt(rungs[middle]).margin >= needed else (middle, high)
-        return min(high, len(rungs) - 1)
-
-    def climb_with_fitting(self, rungs: Sequence[Candidate], may_fit: bool) -> None:
-        """Fitting costs no speed and much time, so it is tried only at the default and where it should just suffice."""
-        default = self.attempt(rungs[0])
-        if default.margin >= 0:
-            return
-        gain = self.attempt(rungs[0], fitted=True).margin - default.margin if may_fit else 0.0
-        if default.margin + gain >= 0:
-            return
-        if gain > _FLATTERY / 2:
-            # Fitting removes a fixed amount of noise, which counts for more dB as the cures remove the rest.
-            removed = 10 ** (-default.margin / 10) * (1 - 10 ** (-gain / 10))
-            index = self.climb(rungs, decibels(1, 1 + _REPEATED_GAIN * removed))
-            if (
-                any(trial.margin >= 0 and trial.step is rungs[index] for trial in self.trials)
-                or self.attempt(rungs[index], fitted=True).margin >= 0
-            ):
-                return
-            rungs = rungs[index:]
-            gain = self.attempt(rungs[0], fitted=True).margin - self.attempt(rungs[0]).margin
-            if self.attempt(rungs[self.climb(rungs, -gain)], fitted=True).margin >= 0:
-                return
-        self.climb(rungs)
+        del analysis
+        reason = Reason.PLAN if config.search else Reason.BUDGET
+        fallbacks = Fallbacks(job, solved.plan, some[0], reason, plain_float=not config.search, times=times)
+        most_macs = 1.0 if config.max_float is None else config.max_float / 100
+        climbs[name] = fallbacks.candidates(errors, most_macs=most_macs, ends_in_float=not job.scheme.target.npu_ops)
+        weights.append(fallbacks.all_macs)
+    return [start, *_side_by_side(start, climbs, weights)]
 
 
-def _side_by_side(start: Candidate, climbs: Sequence[Sequence[Candidate]], weights: Sequence[int]) -> list[Candidate]:
-    """The parts climb together. The first cures do the most, so the rungs lie closest there."""
+def _side_by_side(start: Proposal, climbs: Mapping[str, Sequence[Candidate]], weights: Sequence[int]) -> list[Proposal]:
+    """The parts climb together. The first fallbacks do the most, so the proposals lie closest there."""
+    most = _SETTINGS.most_candidates
     heights = {
-        tuple(round(len(steps) ** (index / _MOST_RUNGS)) if steps else 0 for steps in climbs)
-        for index in range(_MOST_RUNGS + 1)
+        tuple(round(len(climb) ** (index / most)) if climb else 0 for climb in climbs.values())
+        for index in range(most + 1)
     }
-    rungs = []
+    proposals = []
     for height in sorted(filter(any, heights)):
-        steps = [steps[number - 1] if number else start for steps, number in zip(climbs, height, strict=True)]
-        choices = {name: choice for step in (start, *steps) for name, choice in step.choices.items()}
-        shares = np.average([(step.removed, step.slowdown, step.float_macs) for step in steps], 0, weights)
-        rungs.append(Candidate(choices, *shares.tolist()))
-    return rungs
+        reached = {
+            name: climb[number - 1] if number else Candidate({}, 0, 0, 0)
+            for (name, climb), number in zip(climbs.items(), height, strict=True)
+        }
+        choices = {name: {**start.choices.get(name, {}), **each.choices} for name, each in reached.items()}
+        shares = np.average([(each.slowdown, each.float_macs) for each in reached.values()], 0, weights)
+        proposals.append(Proposal(choices, *shares.tolist()))
+    return proposals
 
 
-def fitting_set(data: Dataset | None) -> Dataset | None:
-    """A search fits on fewer samples than high effort does, and a replayed plan on the same ones."""
-    return data.spread(_TELLING_SAMPLES) if data else None
+def _climb(trials: Trials, proposals: Sequence[Proposal], needed: float = 0.0) -> int:
+    """By bisection, the first proposal above the start with this margin; or else the last."""
+    low, high = 0, len(proposals)
+    while high - low > 1:
+        middle = (low + high) // 2
+        if trials.attempt(proposals[middle]).margin >= needed:
+            high = middle
+        else:
+            low = middle
+    return min(high, len(proposals) - 1)
+
+
+def _climb_with_fitting(trials: Trials, proposals: Sequence[Proposal], may_fit: bool) -> None:
+    """Fitting costs no speed and much time, so it is tried only at the start and where it should just suffice."""
+
+    def gain_at(proposal: Proposal) -> float:
+        return trials.attempt(proposal, fitted=True).margin - trials.attempt(proposal).margin
+
+    def suffices(proposal: Proposal) -> bool:
+        return trials.attempt(proposal).margin >= 0 or trials.attempt(proposal, fitted=True).margin >= 0
+
+    short = -trials.attempt(proposals[0]).margin
+    if short <= 0 or (may_fit and suffices(proposals[0])):
+        return
+    if may_fit and math.isfinite(short) and (gain := gain_at(proposals[0])) > _SETTINGS.least_gain:
+        # Fitting removes a fixed amount of noise, which counts for more dB as the fallbacks remove the rest.
+        removed = 10 ** (short / 10) * (1 - 10 ** (-gain / 10))
+        proposals = proposals[_climb(trials, proposals, decibels(1, 1 + _SETTINGS.repeated_gain * removed)) :]
+        if suffices(proposals[0]) or suffices(proposals[_climb(trials, proposals, -gain_at(proposals[0]))]):
+            return
+    _climb(trials, proposals)
+
+
+def _trade_offs(seen: Sequence[Trial], best: Trial) -> list[TradeOff]:
+    distinct = {(each.proposal.slowdown, len(each.proposal.nodes), each.is_fitted): each for each in (*seen, best)}
+    return [
+        TradeOff(
+            len(trial.proposal.nodes),
+            trial.is_fitted,
+            trial.speedup,
+            trial.check.sqnr_db,
+            trial.check.agreement.percent if trial.check.agreement else None,
+            trial.margin >= 0 or (trial is best and trial.held_out_margin >= 0),
+            trial is best,
+        )
+        for _, trial in sorted(distinct.items(), key=lambda item: item[0])
+    ]

@@ -7,12 +7,13 @@ from pathlib import Path, PurePosixPath
 
 import onnx_ir as ir
 
-from quantkit.core.atomic import drafting, drafting_folder
+from quantkit.core.atomic import drafting, drafting_folder, writable
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.ledger import note_output
 from quantkit.core.options import StrPath
+from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save
-from quantkit.workloads.bundle import Bundle
+from quantkit.workloads.bundle import Bundle, is_folder
 
 _MANIFEST = "quantkit-files.txt"
 # Weights in any framework's form are not carried over.
@@ -24,7 +25,20 @@ def _files(folder: Path) -> list[str]:
     return sorted(path.as_posix() for path in found)
 
 
-def writable_folder(output: StrPath | None, source: Path) -> Path | None:
+def writable_like(model: ModelSource, output: StrPath | None) -> Path | None:
+    """A folder's output is a folder."""
+    return _writable_folder(output, Path(str(model))) if is_folder(model) else writable(output)
+
+
+def save_bundle(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
+    """Returns the bytes of the models."""
+    if bundle.folder:
+        return _save_folder(bundle, models, destination)
+    [(name, model)] = models.items()
+    return save(model, destination, bool(bundle.parts[name].side_files))
+
+
+def _writable_folder(output: StrPath | None, source: Path) -> Path | None:
     if output is None:
         return None
     destination = Path(output)
@@ -52,8 +66,7 @@ def _require_ours(folder: Path) -> None:
         )
 
 
-def save_folder(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
-    """Returns the bytes of the models."""
+def _save_folder(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
     assert bundle.folder is not None
     weights = {file.resolve() for part in bundle.parts.values() for file in part.side_files}
     destination = destination.resolve()

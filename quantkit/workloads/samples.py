@@ -1,64 +1,71 @@
 """Which samples a quantize command fits on, and which it checks on."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, cast
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from quantkit.calibration.file import Calibration
-from quantkit.commands.inputs import RANDOM_DATA_WARNING, data_specs, dataset_of, facts_of, recipe_of
 from quantkit.core.errors import UsageError
-from quantkit.core.events import warn
-from quantkit.core.options import DataOptions, QuantizeOptions
+from quantkit.core.options import Shapes
 from quantkit.data.dataset import Dataset
-from quantkit.data.generated import generated_samples
-from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator, needs_real_samples, open_evaluator
-from quantkit.evaluate.gates import is_gated
-from quantkit.evaluate.reference import Reference
-from quantkit.evaluate.runners import open_runner
-from quantkit.quantize.job import Job
+from quantkit.evaluate.config import EvaluationConfig
+from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
+from quantkit.workloads.workload import OpenPart, Workload
 
-_SMOKE_SAMPLES = 2
-# For float's outputs on the samples that show its task, so that they are not computed twice.
-_REMEMBERED_BYTES = 32 << 20
+# The share of the data that a gate holds out of fitting.
+_HELD_OUT_SHARE = 0.2
+# Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
+_MOST_COMPLETED = 128
 
 
-def open_samples(job: Job, recorded: Calibration | None, options: QuantizeOptions) -> tuple[Dataset | None, Evaluator]:
-    source, scheme = job.source, job.scheme
-    data = dataset_of(source, options)
-    evaluation = evaluation_set(options, lambda given: dataset_of(source, given, recipe_of(recorded)))
-    if scheme.is_static and not (data.real if data else recorded is None or recorded.real_data):
-        warn(RANDOM_DATA_WARNING)
-    fits = scheme.is_static or (
-        scheme.kind == "weight-only" and bool(data and data.real) and "rounding" not in scheme.skip
-    )
-    fit_on, checked, fitted_on = split_samples(data, evaluation, fits, options)
-    if checked is None:
-        specs = data_specs(source, {**(recorded.input_shapes if recorded else {}), **options.get("input_shape", {})})
-        checked = Dataset(generated_samples(specs, _SMOKE_SAMPLES), real=False)
-    reference = Reference(partial(open_runner, source.model, job.runtime, source.label), checked, _REMEMBERED_BYTES)
-    return fit_on, open_evaluator(reference, facts_of(source, options), options, fitted_on)
+@dataclass(frozen=True)
+class GivenSamples:
+    """What the user gave, opened but not read yet."""
+
+    data: Dataset | None
+    evaluation: Dataset | None
+    # The shapes that a calibration file saw.
+    shapes: Shapes = field(default_factory=dict)
 
 
-def evaluation_set(options: QuantizeOptions, open_data: Callable[[DataOptions], Dataset | None]) -> Dataset | None:
-    """All of --eval-data or --eval-reader, prepared as the other data is."""
-    given: Mapping[str, Any] = options
-    sources = {key: given[f"eval_{key}"] for key in ("data", "reader") if f"eval_{key}" in given}
-    if len(sources) > 1:
-        raise UsageError("--eval-data and --eval-reader both give the samples to check on. Pass one of them.")
-    others = {key: value for key, value in given.items() if key not in ("data", "random", "reader", "limit")}
-    return open_data(cast(DataOptions, others | sources)) if sources else None
+@dataclass(frozen=True)
+class Samples:
+    # Whole uses of the model, to fit on, and what each part is fed in them.
+    fitting: Dataset | None
+    feeds: Mapping[str, Dataset]
+    evaluator: Evaluator
+
+    @property
+    def real(self) -> Dataset | None:
+        return self.fitting if self.fitting and self.fitting.real else None
 
 
-def split_samples(
-    data: Dataset | None, evaluation: Dataset | None, fits: bool, options: QuantizeOptions
+def draw_samples(
+    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, open_part: OpenPart
+) -> Samples:
+    """`open_part` opens the float parts, in any form that computes the same."""
+    fit_on, checked, is_fitted_on = _split(given, config, fits, workload.data.seed)
+    if fit_on and workload.samples_itself:
+        fit_on = fit_on.spread(_MOST_COMPLETED)
+    fit_on, checked = (each and workload.completed(each, open_part) for each in (fit_on, checked))
+    wants_more = fits and fit_on is None and workload.samples_itself
+    if checked is None or wants_more:
+        made_to_fit, made_to_check = workload.stand_ins(open_part, given.shapes, wants_more)
+        fit_on = fit_on or made_to_fit
+        checked = checked or made_to_check
+    evaluator = replace(workload.evaluator(checked, config), fitted_on=is_fitted_on)
+    return Samples(fit_on, workload.part_feeds(fit_on, open_part) if fit_on else {}, evaluator)
+
+
+def _split(
+    given: GivenSamples, config: EvaluationConfig, fits: bool, seed: int
 ) -> tuple[Dataset | None, Dataset | None, bool]:
     """The samples to fit on, the real ones to check on, and whether those are among the first."""
-    real = data if data and data.real else None
-    if is_gated(options) and evaluation is None and real is not None and fits:
-        if len(real.samples) < 2:
+    data = given.data
+    fit_on = data if fits else None
+    if given.evaluation or data is None or not data.real:
+        return fit_on, given.evaluation, False
+    if config.gates and fits:
+        if len(data.samples) < 2:
             raise UsageError("A gate needs samples that are kept out of fitting. Pass more than one, or --eval-data.")
-        data, evaluation = real.split(max(1, round(len(real.samples) / 5)), options.get("seed", 0))
-    checked = evaluation or real
-    if checked and not (evaluation or needs_real_samples(options) or "metric" in options):
-        checked = checked.spread(UNGATED_SAMPLES)
-    return data if fits else None, checked, fits and evaluation is None and real is not None
+        return *data.split(max(1, round(len(data.samples) * _HELD_OUT_SHARE)), seed), False
+    checks_all = config.needs_real_samples or config.metric
+    return fit_on, data if checks_all else data.spread(UNGATED_SAMPLES), fits

@@ -16,12 +16,15 @@ from peers import data_of, eval_options, nncf_quantized, peer_inputs, read_suite
 from processes import header, row
 
 import quantkit
-from quantkit.commands.inputs import dataset_of, facts_of
+from quantkit.data.config import DataConfig
+from quantkit.data.dataset import open_dataset
+from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import open_evaluator
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import open_runner
 from quantkit.graph.load import load
 from quantkit.runtime.providers import Runtime
+from quantkit.workloads.bundle import facts_of
 
 
 class OpenVino:
@@ -58,9 +61,10 @@ def on_openvino(suite, folder):
         quantkit.quantize_static(entry["model"], folder / "ours.onnx", **data_of(entry), target="openvino")
         source, options = load(entry["model"]), eval_options(entry)
         reference = Reference(
-            lambda model=source.model: open_runner(model, Runtime(), "float"), dataset_of(source, options)
+            lambda model=source.model: open_runner(model, Runtime(), "float"),
+            open_dataset(DataConfig.of(options), facts_of(source)),
         )
-        judge = open_evaluator(reference, facts_of(source, options), options)
+        judge = open_evaluator(reference, facts_of(source), EvaluationConfig.of(options))
         names = [each.name for each in onnx.load(entry["model"], load_external_data=False).graph.output]
         runners = [OpenVino(model, names) for model in (entry["model"], theirs, folder / "ours.onnx")]
         checks = [judge.compare(runner).check() for runner in runners[1:]]
@@ -117,7 +121,7 @@ def on_qnn(suite, folder):
 
         feeds, held_out = (
             fitted(peer_inputs(entry)[1]),
-            fitted(dataset_of(load(entry["model"]), eval_options(entry)).samples),
+            fitted(open_dataset(DataConfig.of(eval_options(entry)), facts_of(load(entry["model"]))).samples),
         )
         expected = real_outputs(oracles.session(entry["model"]), held_out)
         shapes = {key: array.shape for key, array in feeds[0].items()}

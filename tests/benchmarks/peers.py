@@ -42,10 +42,15 @@ def data_of(entry):
 
 def peer_inputs(entry):
     """The model at opset 13 or more, which per-channel scales need, and the very samples that quantkit gets."""
-    from quantkit.commands.inputs import dataset_of
+    from quantkit.data.config import DataConfig
+    from quantkit.data.dataset import open_dataset
     from quantkit.graph.load import load
+    from quantkit.workloads.bundle import facts_of
 
-    samples, model = dataset_of(load(entry["model"]), data_of(entry)).samples, onnx.load(entry["model"])
+    samples, model = (
+        open_dataset(DataConfig.of(data_of(entry)), facts_of(load(entry["model"]))).samples,
+        onnx.load(entry["model"]),
+    )
     return onnx.version_converter.convert_version(model, 13) if model.opset_import[0].version < 13 else model, samples
 
 

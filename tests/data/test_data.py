@@ -13,6 +13,7 @@ from PIL import Image
 
 import quantkit
 from quantkit.core.types import InputSpec
+from quantkit.data.config import DataConfig
 from quantkit.data.dataset import feeds, open_dataset
 from quantkit.data.facts import ModelFacts
 
@@ -25,7 +26,9 @@ def spec(*shape, name="x", dtype="f"):
 
 
 def dataset(source, *specs, metadata=None, folder=None, **options):
-    return open_dataset({"data": source, **options}, ModelFacts(specs or [spec(1, 3, 8, 8)], metadata or {}, folder))
+    return open_dataset(
+        DataConfig.of({"data": source, **options}), ModelFacts(specs or [spec(1, 3, 8, 8)], metadata or {}, folder)
+    )
 
 
 def load(*arguments, **options):

@@ -13,6 +13,7 @@ from conftest import save_tokenizer
 from PIL import Image
 
 import quantkit
+from quantkit.data.config import DataConfig
 from quantkit.data.images import to_array
 from quantkit.data.processor_config import hugging_face_recipe
 from quantkit.data.text import read_texts
@@ -37,15 +38,17 @@ TEXTS = ['a "cat", sat', "größer", "cat; cat"]
 )
 def test_tables_of_texts(tmp_path, name, content):
     (tmp_path / name).write_text(content, "utf-8", newline="")
-    found = read_texts(tmp_path / name, {})
+    found = read_texts(tmp_path / name, DataConfig())
     assert [text for (text,) in found.texts.values()] == TEXTS and list(found.labels.values()) == ["1", "0", "1"]
 
 
 def test_an_ambiguous_table_names_its_columns_and_the_flag(tmp_path):
     (path := tmp_path / "t.csv").write_text("premise,hypothesis,label\na cat,sat,1\n")
     with pytest.raises(quantkit.QuantkitError, match=r"'premise', 'hypothesis'.*--text-column"):
-        read_texts(path, {})
-    assert list(read_texts(path, {"text_column": ["hypothesis", "Premise"]}).texts.values()) == [("sat", "a cat")]
+        read_texts(path, DataConfig())
+    assert list(read_texts(path, DataConfig(text_column=["hypothesis", "Premise"])).texts.values()) == [
+        ("sat", "a cat")
+    ]
 
 
 def test_a_table_scores_and_gates_with_the_tokenizer_beside_the_model(cli, tmp_path):

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.core.numerics.rounding import PAIR_LIMITED_LEVELS
 from quantkit.core.types import Array
 
+# A channel that is quieter than this share of the loudest is as good as dead.
 _LARGEST_GAIN = 4096.0
-# A pair-limited row's largest code is about 100, and careful rounding makes its error that of a finer grid.
-_WEIGHT_LEVELS = 150.0
+# Rounding across the kernel and bias correction make a row's error that of half again as many levels.
+_WEIGHT_LEVELS = 1.5 * PAIR_LIMITED_LEVELS
 
 
 @dataclass(frozen=True)

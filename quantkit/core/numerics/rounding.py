@@ -11,6 +11,8 @@ from quantkit.core.numerics.qparams import SMALLEST_SCALE, Limit, as_fp8
 from quantkit.core.types import Array
 
 PAIR_SUM = 128
+# About the largest quantized value of a row that keeps to that limit.
+PAIR_LIMITED_LEVELS = 100.0
 # The correlation that is assumed between neighbouring positions of a feature map.
 _NEIGHBOUR_CORRELATION = 0.8
 

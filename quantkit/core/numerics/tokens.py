@@ -1,14 +1,20 @@
 """Rows of a tensor that matrix products read, and the rounding noise that they predict."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.core.spread import evenly, spread_indices
 from quantkit.core.types import Array
 
+# SmoothQuant's alpha: how much of a channel's size moves into the weights.
 _STRENGTHS = (0.0, 0.25, 0.5, 0.7)
+# A channel that was silent in the samples would otherwise get any gain.
 _LARGEST_GAIN = 64.0
+# Fewer rows would not show how the tokens of one run differ.
+_FEWEST_OF_A_RUN = 8
 # Compensated rounding leaves about this share of plain rounding's error.
 _LEFT_BY_GPTQ = 0.5
 
@@ -45,8 +51,14 @@ class Rows:
         moments: Array = weighted.T @ weighted
         return moments
 
-    def first(self, count: int) -> "Rows":
-        return Rows(self.values[:count], self.starts[self.starts < count])
+    def spread(self, count: int) -> "Rows":
+        """About this many, from all over the data. Each run that is kept keeps its first token."""
+        if len(self.values) <= count:
+            return self
+        runs = evenly(np.split(self.values, self.starts[1:]), max(1, count // _FEWEST_OF_A_RUN))
+        share = count / sum(map(len, runs))
+        kept = [run[spread_indices(len(run), math.ceil(share * len(run)))] for run in runs]
+        return Rows(np.concatenate(kept), np.cumsum([0, *map(len, kept[:-1])]))
 
 
 # Rows stay on disk until they are needed.

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 
 from quantkit.core.types import Array, Feed
+from quantkit.data.generated import is_cache
 from quantkit.evaluate.tasks.boxes import Boxes, to_corners
 from quantkit.evaluate.tasks.statistics import are_probabilities, log_softmax
 from quantkit.evaluate.tasks.task import Evidence
@@ -30,9 +31,15 @@ class BoxLayout:
     is_final: bool = False
 
 
+def image_shape(feed: Feed) -> tuple[int, ...] | None:
+    """That of the input that could be a batch of images, as a cache cannot."""
+    shapes = (array.shape for name, array in feed.items() if array.ndim == 4 and array.size and not is_cache(name))
+    return next(shapes, None)
+
+
 def image_size(feed: Feed) -> tuple[int, int]:
     """The height and width of the image input, or ones where there is none."""
-    shape = next((array.shape for array in feed.values() if array.ndim == 4), (1, 1, 1, 1))
+    shape = image_shape(feed) or (1, 1, 1, 1)
     return (shape[1], shape[2]) if shape[3] in (1, 3) and shape[1] not in (1, 3) else (shape[2], shape[3])
 
 
@@ -138,9 +145,7 @@ def _rows_of_scores(evidence: Evidence, name: str) -> BoxLayout | None:
 def _cells(size: tuple[int, int], strides: tuple[int, ...]) -> Array:
     """The column, row and stride of each cell of each grid."""
     grids = (np.indices((-(-size[0] // stride), -(-size[1] // stride))).reshape(2, -1) for stride in strides)
-    return np.vstack(
-        [np.c_[xs, ys, np.full(len(xs), stride)] for (ys, xs), stride in zip(grids, strides, strict=True)]
-    )
+    return np.vstack([np.c_[xs, ys, np.full(len(xs), stride)] for (ys, xs), stride in zip(grids, strides, strict=True)])
 
 
 def _columns_of_scores(evidence: Evidence, name: str) -> BoxLayout | None:

@@ -7,7 +7,12 @@ import numpy as np
 from quantkit.core.types import Array
 
 CONFIDENT = 0.25
-_LEAST_SCORE, _NMS_OVERLAP, _MOST_CANDIDATES, _MOST_DETECTIONS = 0.001, 0.6, 3000, 100
+# As detectors are validated: nearly every box counts, since mAP ranks them by score.
+_LEAST_SCORE = 0.001
+_NMS_OVERLAP = 0.6
+_MOST_CANDIDATES = 3000
+# pycocotools keeps this many for each class of an image.
+_MOST_OF_A_CLASS = 100
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
 
@@ -38,14 +43,28 @@ def best_boxes(boxes: Boxes, suppress: bool) -> Boxes:
     """By falling score, and if asked after suppression within each class."""
     likely = np.flatnonzero((boxes.scores > _LEAST_SCORE) & np.isfinite(boxes.corners).all(1))
     boxes = boxes.select(likely[np.argsort(-boxes.scores[likely], kind="stable")[:_MOST_CANDIDATES]])
-    alive, kept = np.ones(len(boxes.scores), bool), list[int]()
-    while alive.any() and len(kept) < _MOST_DETECTIONS:
-        kept.append(best := int(alive.argmax()))
-        if suppress:
-            rivals = np.flatnonzero(alive & (boxes.classes == boxes.classes[best]))
-            alive[rivals] = overlaps(boxes.select(np.array([best])), boxes.select(rivals))[0] < _NMS_OVERLAP
-        alive[best] = False
-    return boxes.select(np.array(kept, int))
+    kept: list[int] = []
+    for label in np.unique(boxes.classes):
+        own = np.flatnonzero(boxes.classes == label)
+        kept.extend(own[_survivors(boxes.select(own))] if suppress else own[:_MOST_OF_A_CLASS])
+    return boxes.select(np.array(sorted(kept), int))
+
+
+def _survivors(boxes: Boxes) -> list[int]:
+    """Of one class's boxes, by falling score, those that no better one overlaps."""
+    kept: list[int] = []
+    alive = np.arange(len(boxes.scores))
+    while len(alive) and len(kept) < _MOST_OF_A_CLASS:
+        # A batch of the best at a time, since a call for each box would take most of the time.
+        rows = alive[:_MOST_OF_A_CLASS]
+        is_clear = overlaps(boxes.select(rows), boxes.select(alive)) < _NMS_OVERLAP
+        is_alive = np.ones(len(alive), bool)
+        for place, index in enumerate(rows):
+            if is_alive[place]:
+                kept.append(index)
+                is_alive &= is_clear[place]
+        alive = alive[len(rows) :][is_alive[len(rows) :]]
+    return kept[:_MOST_OF_A_CLASS]
 
 
 def overlaps(first: Boxes, second: Boxes) -> Array:

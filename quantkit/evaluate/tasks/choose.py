@@ -29,6 +29,9 @@ def choose_task(evidence: Evidence, asked: TaskName, needs_one: bool) -> Task | 
     if asked == "none":
         return None
     if asked == "auto":
+        first = next(iter(evidence.arrays), None)
+        if first and evidence.is_waveform(first) and not evidence.head("Classification"):
+            return None
         found = next(filter(None, (kind.recognise(evidence, False) for kind in _KINDS.values())), None)
         return found or (classify.recognise(evidence, True) if needs_one else None)
     if asked == "generate":

@@ -24,6 +24,8 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
     name = evidence.first(2, 3, 4)
     if name is None or not 1 < (output := evidence.arrays[name]).shape[1] == output[0].size:
         return None
+    if not evidence.has_one_width(name, 1):
+        return None
     rows, chance = evidence.rows(name, 1), 1 / output.shape[1]
     probabilities = are_probabilities(rows)
     why = evidence.head("Classification")

@@ -19,7 +19,7 @@ Reading = str | tuple[int, ...]
 
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
-    if (name := evidence.first(3)) is None:
+    if (name := evidence.first(3)) is None or not evidence.has_one_width(name, -1):
         return None
     rows, shape = evidence.rows(name), evidence.arrays[name].shape
     batch = next((len(array) for array in evidence.feed.values() if array.ndim), 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantkit.core.types import Array
 from quantkit.data.image_labels import IGNORED
-from quantkit.evaluate.tasks.box_layouts import image_size
+from quantkit.evaluate.tasks.box_layouts import image_shape, image_size
 from quantkit.evaluate.tasks.statistics import are_probabilities, resampled_score
 from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, LabelKind, Task
 from quantkit.report.verdict import Agreement, Measure, Score, Sides
@@ -27,7 +27,7 @@ class Mask:
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
     name, output = next(iter(evidence.arrays.items()), ("", np.zeros(0)))
-    if output.ndim not in (3, 4) or not any(array.ndim == 4 for array in evidence.feed.values()):
+    if output.ndim not in (3, 4) or image_shape(evidence.feed) is None:
         return None
     height, width = image_size(evidence.feed)
 

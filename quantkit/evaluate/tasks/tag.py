@@ -20,7 +20,7 @@ def has_tokens(feed: Feed, output: Array) -> bool:
 
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
-    if (name := evidence.first(3)) is None:
+    if (name := evidence.first(3)) is None or not evidence.has_one_width(name, -1):
         return None
     probabilities = are_probabilities(evidence.rows(name))
     why = evidence.head("TokenClassification", "MaskedLM") if "hidden" not in name else None

@@ -11,6 +11,18 @@ import numpy as np
 from quantkit.core.types import Array, Feed, Outputs
 from quantkit.report.verdict import Agreement, Score, Sides
 
+# A frame of 16 ms at 16 kHz.
+_SHORTEST_WAVEFORM = 256
+# Neighbouring samples of speech correlate by 0.8 and more. Neighbouring classes of ImageNet, sorted by kind, by 0.55.
+_LEAST_CORRELATION = 0.7
+# The share of a sound's power that may lie in its mean.
+_LARGEST_OFFSET = 0.05
+
+
+def is_state(name: str) -> bool:
+    """Whether an output is a cache for the next run, which is no answer."""
+    return name.startswith("present")
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -22,6 +34,7 @@ class Evidence:
     # The config.json that came with it.
     config: Mapping[str, Any] = field(default_factory=dict)
     vocabulary: Sequence[str] = ()
+    pooling: str = "mean"
 
     @property
     def feed(self) -> Feed:
@@ -29,14 +42,34 @@ class Evidence:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """The first sample's outputs that are tensors."""
-        return {name: each for name, each in self.runs[0][1].items() if isinstance(each, np.ndarray)}
+        """The first sample's outputs that are tensors, without any cache."""
+        return {
+            name: each for name, each in self.runs[0][1].items() if isinstance(each, np.ndarray) and not is_state(name)
+        }
 
     def first(self, *ranks: int) -> str | None:
         """The name of the first output, if it is a float tensor of one of these ranks."""
         name, output = next(iter(self.runs[0][1].items()))
         fits = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim in ranks and output.size
-        return name if fits else None
+        return name if fits and not is_state(name) else None
+
+    def has_one_width(self, name: str, axis: int) -> bool:
+        """A model has as many classes for one sample as for another."""
+        return len({outputs[name].shape[axis] for _, outputs in self.runs}) == 1
+
+    def is_waveform(self, name: str) -> bool:
+        """Whether it is a long row or two that swing about zero, and in which neighbours are alike."""
+        alike = []
+        for _, outputs in self.runs:
+            output = outputs[name]
+            length = max(output.shape, default=0)
+            if output.dtype.kind != "f" or length < _SHORTEST_WAVEFORM or output[:1].size > 2 * length:
+                return False
+            row = np.moveaxis(output, output.shape.index(length), -1).reshape(-1, length)[0].astype(np.float64)
+            if power := row @ row:
+                is_centred = row.sum() ** 2 / length < _LARGEST_OFFSET * power
+                alike.append(is_centred and row[1:] @ row[:-1] > _LEAST_CORRELATION * power)
+        return bool(alike) and 2 * sum(alike) >= len(alike)
 
     def rows(self, name: str, axis: int = -1) -> Array:
         """An output of all the runs, as rows along an axis."""

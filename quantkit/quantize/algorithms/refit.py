@@ -1,7 +1,7 @@
 """High effort: each layer in turn is fitted to give the float model's output from the quantized model's input.
 
 A layer's weights first move to undo what they can of the error that reaches them. They are then rounded with
-compensation, and the bias takes up the mean of what is left.
+GPTQ, and the bias takes up the mean of what is left.
 """
 
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ import onnx_ir as ir
 
 from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
-from quantkit.core.numerics.blocks import quantize_blocks
-from quantkit.core.numerics.gptq import Feedback, factor, gptq_round, regress
+from quantkit.core.numerics.gptq import factor, regress
 from quantkit.core.numerics.qparams import BlockWeight, QuantizedWeight
-from quantkit.core.numerics.rounding import fit_scales, qvalue_type
+from quantkit.core.spread import evenly
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import is_constant
 from quantkit.graph.trained import trained_weights
+from quantkit.quantize.algorithms.gptq import Gptq
 from quantkit.quantize.algorithms.moments import Moments, measure_moments
 from quantkit.quantize.algorithms.simulation import Simulation
 from quantkit.quantize.algorithms.walker import Walker
@@ -31,22 +31,28 @@ from quantkit.runtime.providers import Runtime
 
 # For the tensors that both networks hold between layers. With more samples than fit, an even spread is used.
 _HELD_BYTES = 2 << 30
+# Its covariance takes half a gigabyte.
 _WIDEST_LAYER = 8192
 # For rows up to each length, the multiples of a row's unclipped scale to try. Long rows cost more and gain less.
 _SCALE_TRIALS = ((256, tuple(np.linspace(0.85, 1.1, 11))), (1600, (1.0, 0.92, 0.84)), (_WIDEST_LAYER, (1.0,)))
 
 
-def refit(plan: Plan, start: Parameters, samples: Sequence[Sample], runtime: Runtime) -> Parameters:
+def refittable_layers(plan: Plan) -> list[Layer]:
+    return [layer for layer in plan.layers.values() if _can_refit(layer, plan)]
+
+
+def refit(
+    plan: Plan, layers: list[Layer], start: Parameters, samples: Sequence[Sample], runtime: Runtime
+) -> Parameters:
     model = plan.model
     parameters = replace(start, weights=dict(start.weights), biases=dict(start.biases))
-    layers = [layer for layer in plan.layers.values() if _can_refit(layer, model, plan)]
     if not layers:
         return parameters
     for layer in layers:
         if takes_new_bias(layer, plan) and not plan.formats[layer.weight.value].blocks:
             parameters.biases.setdefault(layer.node, layer.bias())
     feeds = _affordable_feeds(model, layers, samples, runtime)
-    simulation = Simulation(model, plan, parameters)
+    simulation = Simulation(plan, parameters)
     exact, rounded = Walker(model, feeds, runtime), Walker(simulation.model, feeds, runtime)
     del feeds
     for layer in track(layers, "Fitting layers", len(layers)):
@@ -67,13 +73,15 @@ def refit(plan: Plan, start: Parameters, samples: Sequence[Sample], runtime: Run
     return parameters
 
 
-def _can_refit(layer: Layer, model: ir.Model, plan: Plan) -> bool:
-    # A layer that a cure moved to float arithmetic still has rounded weights.
-    cured = plan.placements[layer.node].reason in (Reason.REPAIR, Reason.PLAN) and plan.mode(layer.node) is Mode.STORED
-    fitted = (cured or plan.mode(layer.node) in (Mode.INTEGER, Mode.BLOCKS)) and layer.is_linear and layer.owns_weight
+def _can_refit(layer: Layer, plan: Plan) -> bool:
+    mode = plan.mode(layer.node)
+    # A layer that fell back to float arithmetic still has rounded weights.
+    fell_back = mode is Mode.STORED and plan.placements[layer.node].reason in (Reason.REPAIR, Reason.PLAN)
     return (
-        fitted
-        and layer.node.graph is model.graph
+        (fell_back or mode in (Mode.INTEGER, Mode.DYNAMIC, Mode.BLOCKS))
+        and layer.is_linear
+        and layer.owns_weight
+        and layer.node.graph is plan.model.graph
         and not is_constant(layer.source)
         and not trained_weights(layer.weight.value)
         and layer.weight.columns <= _WIDEST_LAYER
@@ -88,8 +96,7 @@ def _affordable_feeds(model: ir.Model, layers: list[Layer], samples: Sequence[Sa
     count = min(len(samples), max(1, _HELD_BYTES // (2 * trial.peak_bytes + 1)))
     if count < len(samples):
         note(f"To bound memory, layers are fitted on {count} of the {len(samples)} samples.")
-    chosen = (samples[index * len(samples) // count] for index in range(count))
-    return [feed for sample in chosen if (feed := sample.load()) is not None] or [first]
+    return [feed for sample in evenly(samples, count) if (feed := sample.load()) is not None] or [first]
 
 
 def _fit(
@@ -99,21 +106,10 @@ def _fit(
     original = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
     feedback = factor(moments.covariance, moments.count, layer.kernel)
     wanted = original + regress(feedback, moments.cross).swapaxes(1, 2)
+    trials = next(trials for longest, trials in _SCALE_TRIALS if layer.weight.columns <= longest)
+    least = least_scales([layer], plan, parameters.qparams, layer.weight.rows)
+    weight = Gptq([(slice(None), feedback)]).quantize(wanted.reshape(layer.weight.rows, -1), form, trials, least)
     if form.blocks:
-        return quantize_blocks(wanted[0], form.format.type.bits, form.format.block_size, feedback), layer.bias()
-    weight = _round(wanted, layer, plan, parameters, feedback)
+        return weight, layer.bias()
     moved = weight.dequantized().reshape(original.shape) - original
     return weight, layer.bias() + (moments.error_mean - np.einsum("grk,gkr->gr", moved, moments.mean)).reshape(-1)
-
-
-def _round(wanted: Array, layer: Layer, plan: Plan, parameters: Parameters, feedback: Feedback) -> QuantizedWeight:
-    """Try a few scales for each row, some of which clip, and keep the one whose error is least."""
-    form, (groups, rows, size) = plan.formats[layer.weight.value], wanted.shape
-    factors = next(factors for longest, factors in _SCALE_TRIALS if size <= longest) if form.per_channel else (1.0,)
-    least = least_scales([layer], plan, parameters.qparams, groups * rows).reshape(groups, rows)
-    scales = np.hstack([np.maximum(fit_scales(wanted, form.limit) * np.float32(each), least) for each in factors])
-    if not form.per_channel:
-        scales[:] = scales.max()
-    qvalues, cost = gptq_round(np.tile(wanted, (1, len(factors), 1)), scales, form.limit, feedback)
-    best = np.arange(groups)[:, None], cost.reshape(groups, -1, rows).argmin(1) * rows + np.arange(rows)
-    return QuantizedWeight(qvalues[best].reshape(-1, size).astype(qvalue_type(form.limit)), scales[best].reshape(-1))

@@ -1,59 +1,147 @@
-"""A float model that rounds as the quantized one will, and whose weights can still be changed."""
+"""A float model that rounds as the quantized one will. Its weights can be changed, and its roundings switched."""
+
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.core.modes import Mode
+from quantkit.core.numerics.formats import Granularity
 from quantkit.core.numerics.qparams import BlockWeight, QParams, QuantizedWeight
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
-from quantkit.graph.layers import find_layers
-from quantkit.graph.nodes import all_values, input_of, name_of
+from quantkit.graph.layers import Layer, Site, Weight, find_layers
+from quantkit.graph.nodes import all_values, dims, input_of, is_constant, name_of
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Plan
 
+# A quantized tensor, or the node of a layer for its weights.
+Switch = ir.Value | ir.Node
+SWITCHES = "quantkit.switches"
+
 
 class Simulation:
-    def __init__(self, model: ir.Model, plan: Plan, parameters: Parameters) -> None:
-        self.model, self._plan = model.clone(), plan
+    """With `switched`, each rounding has a place in one more input of the model, which turns it on.
+
+    Every run then copies the weights that have a switch, so those get one only as far as `has_switch` says.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        parameters: Parameters,
+        switched: bool = False,
+        has_switch: Callable[[Layer], bool] = lambda layer: True,
+    ) -> None:
+        self.model = plan.model.clone()
+        # In the order in which they are met.
+        self.switches: dict[Switch, int] = {}
+        self._plan = plan
         self._editor = Editor(self.model)
-        self._nodes = {name_of(node): node for node in self.model.graph.all_nodes()}
+        self._twins = dict(zip(plan.placements, self.model.graph.all_nodes(), strict=True))
         self._values = {name_of(value): value for value in all_values(self.model)}
         self._layers = find_layers(self.model)
-        for value, weight in parameters.weights.items():
-            self.set_weight(value, weight)
-        for node, bias in parameters.biases.items():
-            self.set_bias(node, bias)
         self._rounded: dict[tuple[ir.Value, QParams, ir.Graph | None], ir.Value] = {}
-        for node in model.graph.all_nodes():
-            for slot, read in enumerate(node.inputs):
-                if read is None:
-                    continue
-                rounding = [plan.writers.get(read), node if slot in plan.quantized_inputs.get(node, ()) else None]
-                for qparams in dict.fromkeys(plan.qparams_id(each, read) for each in rounding if each is not None):
-                    self._round_input(self._nodes[name_of(node)], slot, parameters.qparams[qparams])
-
-    def _round_input(self, node: ir.Node, slot: int, qparams: QParams) -> None:
-        editor, value = self._editor, input_of(node, slot)
-        if (key := (value, qparams, node.graph)) not in self._rounded:
-            constants = [
-                editor.constant(np.float32(qparams.scale), "scale"),
-                editor.constant(np.array(qparams.zero_point, qparams.dtype), "zero_point"),
-            ]
-            qvalues = editor.before(node, "QuantizeLinear", [value, *constants], "codes")
-            self._rounded[key] = editor.before(node, "DequantizeLinear", [qvalues, *constants], "rounded")
-        node.replace_input_with(slot, self._rounded[key])
+        self._states = ir.val(SWITCHES, ir.DataType.BOOL, [None]) if switched else None
+        if self._states is not None:
+            self.model.graph.inputs.append(self._states)
+        else:
+            for value, weight in parameters.weights.items():
+                self.set_weight(value, weight)
+            for node, bias in parameters.biases.items():
+                self.set_bias(node, bias)
+        for node in plan.placements:
+            self._round_inputs(node, parameters)
+            if switched and node in plan.layers and has_switch(plan.layers[node]):
+                self._switch_weights(node, parameters)
 
     def input_of(self, node: ir.Node) -> ir.Value:
         """What the twin of one of the plan's nodes reads."""
-        return input_of(self._nodes[name_of(node)])
+        return input_of(self._twins[node])
 
     def set_weight(self, value: ir.Value, quantized: QuantizedWeight | BlockWeight) -> None:
-        weight = self._plan.formats[value].weight
-
-        def dequantize() -> ir.Tensor[np.ndarray]:
-            return ir.Tensor(weight.tensor(quantized.dequantized()[:, : weight.columns]))
-
-        set_constant(self._values[name_of(value)], ir.LazyTensor(dequantize, ir.DataType.FLOAT, ir.Shape(weight.shape)))
+        set_constant(self._values[name_of(value)], _dequantized(self._plan.formats[value].weight, quantized))
 
     def set_bias(self, node: ir.Node, bias: Array) -> None:
-        self._layers[self._nodes[name_of(node)]].write_bias(self._editor, bias)
+        self._layers[self._twins[node]].write_bias(self._editor, bias)
+
+    def _round_inputs(self, node: ir.Node, parameters: Parameters) -> None:
+        plan, twin = self._plan, self._twins[node]
+        for slot, read in enumerate(node.inputs):
+            if read is None or (self._states is not None and is_constant(read)):
+                continue
+            # Where the writer and the reader have different formats, the tensor is rounded twice.
+            rounders = (plan.writers.get(read), node if slot in plan.quantized_inputs.get(node, ()) else None)
+            for key in dict.fromkeys(plan.qparams_id(each, read) for each in rounders if each is not None):
+                twin.replace_input_with(slot, self._calibrated(twin, slot, parameters.qparams[key], plan.owners[read]))
+        if node in plan.layers and plan.mode(node) is Mode.DYNAMIC:
+            rounded = self._at_run_time(twin, plan.activations(node).granularity is Granularity.TOKEN)
+            twin.replace_input_with(0, self._either(twin, input_of(node), rounded, input_of(twin)))
+
+    def _calibrated(self, reader: ir.Node, slot: int, qparams: QParams, switch: Switch) -> ir.Value:
+        editor, value = self._editor, input_of(reader, slot)
+        key = (value, qparams, reader.graph)
+        if key not in self._rounded:
+            scale = editor.constant(np.float32(qparams.scale), "scale")
+            zero_point = editor.constant(np.array(qparams.zero_point, qparams.dtype), "zero_point")
+            qvalues = editor.node("QuantizeLinear", [value, scale, zero_point], "quantized").outputs[0]
+            rounded = editor.node("DequantizeLinear", [qvalues, scale, zero_point], "rounded").outputs[0]
+            self._rounded[key] = self._either(reader, switch, rounded, value)
+        return self._rounded[key]
+
+    def _at_run_time(self, reader: ir.Node, by_token: bool) -> ir.Value:
+        editor, value = self._editor, input_of(reader)
+        peaks = None
+        if by_token:
+            peaks = editor.reduced(reader, "ReduceMax", editor.before(reader, "Abs", [value], "sizes"), -1, "peaks")
+            peaks = editor.before(reader, "Add", [peaks, editor.constant(np.float32(1e-20), "least")], "peaks")
+            value = editor.node("Div", [value, peaks], "by_token").outputs[0]
+        quantized = editor.node("DynamicQuantizeLinear", [value], "quantized", outputs=3).outputs
+        value = editor.node("DequantizeLinear", quantized, "rounded").outputs[0]
+        return value if peaks is None else editor.node("Mul", [value, peaks], "rounded").outputs[0]
+
+    def _switch_weights(self, node: ir.Node, parameters: Parameters) -> None:
+        layer, planned = self._layers[self._twins[node]], self._plan.layers[node]
+        for weight in planned.weights:
+            stored = self._plan.formats[weight.value].weight
+            rounded = self._editor.constant(_dequantized(stored, parameters.weights[weight.value]), "rounded_weights")
+            if weight.transposed:
+                rounded = self._editor.node("Transpose", [rounded], "rounded_weights", {"perm": [1, 0]}).outputs[0]
+            self._switch_input(node, (layer.node, weight.slot), rounded)
+        if node in parameters.biases and (site := layer.bias_site()):
+            bias = parameters.biases[node].astype(np.float32).reshape(dims(input_of(*site)))
+            self._switch_input(node, site, self._editor.constant(bias, "corrected_bias"))
+
+    def _switch_input(self, switch: Switch, site: Site, on: ir.Value) -> None:
+        site[0].replace_input_with(site[1], self._either(site[0], switch, on, input_of(*site)))
+
+    def _either(self, anchor: ir.Node, switch: Switch, on: ir.Value, off: ir.Value) -> ir.Value:
+        """`on` is made by nodes that are in no graph yet. In an If, they take no time while they are switched off."""
+        if self._states is None:
+            anchor.prepend(_loose_nodes(on))
+            return on
+        editor = self._editor
+        place = editor.constant(np.array(self.switches.setdefault(switch, len(self.switches))), "switch")
+        branches = {}
+        for side, value in (("then_branch", on), ("else_branch", off)):
+            last = editor.node("Identity", [value], "branch")
+            last.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
+            branches[side] = ir.Graph([], last.outputs, nodes=_loose_nodes(last.outputs[0]), name=side)
+        return editor.before(
+            anchor, "If", [editor.before(anchor, "Gather", [self._states, place], "state")], "switched", **branches
+        )
+
+
+def _loose_nodes(value: ir.Value) -> list[ir.Node]:
+    nodes: list[ir.Node] = []
+    while (maker := value.producer()) is not None and maker.graph is None:
+        nodes.insert(0, maker)
+        value = input_of(maker)
+    return nodes
+
+
+def _dequantized(weight: Weight, quantized: QuantizedWeight | BlockWeight) -> ir.TensorProtocol:
+    def dequantize() -> ir.Tensor[np.ndarray]:
+        return ir.Tensor(weight.tensor(quantized.dequantized()[:, : weight.columns]))
+
+    return ir.LazyTensor(dequantize, ir.DataType.FLOAT, ir.Shape(weight.shape))

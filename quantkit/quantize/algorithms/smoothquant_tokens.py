@@ -1,10 +1,10 @@
-"""Smoothing for matrix products whose input is scaled at run time, chosen on the very rows that they read.
+"""SmoothQuant (Xiao et al., 2023) for products that are scaled at run time, chosen on the very rows that they read.
 
 Channels are centred and evened out, and each token keeps a scale of its own only where that pays. The gains go into
 the norm or the GLU that makes the tensor where that is possible, and into nodes of their own where it pays.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from quantkit.core.events import track
 from quantkit.core.modes import Mode
+from quantkit.core.numerics.rounding import PAIR_LIMITED_LEVELS
 from quantkit.core.numerics.tokens import Rows, RowSource, Smoothing, smoothings
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
@@ -21,77 +22,113 @@ from quantkit.graph.nodes import dims, input_of, name_of, op, readers, sole_read
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.channels import fold_into_norm, rename
 from quantkit.quantize.draft import Changes, Draft
+from quantkit.quantize.plan.assignment import Choice
 from quantkit.quantize.plan.plan import Plan
 
 # The noise that one more node has to remove, as a share of the signal's power.
 _PRICE_OF_A_NODE = 1e-5
 # Scaling tokens takes this many nodes for a tensor, and one more for each layer that reads it.
 _NODES_TO_SCALE = 4
-_TELLING_ROWS, _TELLING_WEIGHT_ROWS, _FEWEST_ROWS = 2048, 512, 32
-# The largest code of a pair-limited row is about this.
-_WEIGHT_LEVELS = 100.0
+# The predicted noise settles on this many rows of the input, and of the weights.
+_TELLING_ROWS = 2048
+_TELLING_WEIGHT_ROWS = 512
+# With fewer, a channel's size is mostly chance.
+_FEWEST_ROWS = 32
 
-# The layers that read each tensor. Several tensors are one group where their layers share weights, as in an If.
-Group = dict[ir.Value, list[Layer]]
+
+@dataclass(frozen=True)
+class _Home:
+    """What can take a tensor's gains at no cost."""
+
+    norm: tuple[Site, Site | None] | None = None
+    # In a GLU, the layer whose output is multiplied to make the tensor.
+    multiplied: Layer | None = None
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Tensors that get the same gains, because their layers share weights, as in the branches of an If."""
+
+    readers: dict[ir.Value, list[Layer]]
+    homes: dict[ir.Value, _Home]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for readers in self.readers.values() for layer in readers]
+
+    @property
+    def weights(self) -> dict[ir.Value, Weight]:
+        return {layer.weight.value: layer.weight for layer in self.layers}
+
+    def key(self, plan: Plan) -> tuple[object, ...]:
+        """All that the choice of gains depends on, in any copy of the model."""
+        layers = ((name_of(layer.node), plan.formats[layer.weight.value].format) for layer in self.layers)
+        return (*layers, *((bool(home.norm), bool(home.multiplied)) for home in self.homes.values()))
 
 
 def smooth_tokens(draft: Draft) -> Changes:
-    if is_trained(draft.model):
-        return Changes()
-    editor, changes = Editor(draft.model), Changes()
-    groups = _groups(draft.plan) if draft.rows else []
-    makers = {layer.result: layer for layer in draft.plan.layers.values() if layer.is_linear}
-    for group in track(groups, "Smoothing", len(groups)) if groups else ():
-        _smooth_group(editor, group, makers, draft, changes)
+    editor = Editor(draft.model)
+    changes = Changes()
+    for group, smoothing in list(_smoothings(draft)):
+        if (smoothing.gains != 1).any() or smoothing.shift.any():
+            _apply(editor, group, smoothing, draft, changes)
+            changes.places += 1
     return changes
 
 
-def _groups(plan: Plan) -> list[Group]:
-    groups: dict[ir.Value, list[Layer]] = {}
+def token_scale_choices(draft: Draft) -> dict[str, Choice]:
+    """A scale for each token wherever it pays, and one for the tensor elsewhere. What was asked for stays."""
+    plan = draft.plan
+    choices = {}
+    for group, smoothing in _smoothings(draft):
+        seen = (source for source in group.readers if name_of(source) in draft.rows)
+        for source, saved in zip(seen, smoothing.saved_by_tokens, strict=True):
+            layers = group.readers[source]
+            pays = saved > _PRICE_OF_A_NODE * (_NODES_TO_SCALE + len(layers))
+            for layer in layers:
+                own = plan.assignment.of(layer.node)
+                precision = own.precision.dynamic(pays and "token-scales" not in plan.scheme.skip)
+                if own.precision.mode is Mode.DYNAMIC and not own.is_pinned:
+                    choices[name_of(layer.node)] = replace(own, precision=precision)
+    return choices
+
+
+def _smoothings(draft: Draft) -> Iterator[tuple[_Group, Smoothing]]:
+    groups = [] if is_trained(draft.model) or not draft.rows else _groups(draft.plan)
+    unknown = [group for group in groups if group.key(draft.plan) not in draft.smoothings]
+    for group in track(unknown, "Smoothing", len(unknown)) if unknown else ():
+        draft.smoothings[group.key(draft.plan)] = _choose(group, draft)
+    for group in groups:
+        if smoothing := draft.smoothings[group.key(draft.plan)]:
+            yield group, smoothing
+
+
+def _groups(plan: Plan) -> list[_Group]:
+    sharing: dict[ir.Value, list[Layer]] = {}
     for layer in plan.fitted_on_rows():
-        merged = [*groups.get(layer.source, ()), *groups.get(layer.weight.value, ()), layer]
-        members = list(dict.fromkeys(merged))
-        groups |= {key: members for each in members for key in (each.source, each.weight.value)}
-    found = []
-    for members in {id(each): each for each in groups.values()}.values():
-        found.append({each.source: [other for other in members if other.source is each.source] for each in members})
-    return found
+        members = list(dict.fromkeys([*sharing.get(layer.source, ()), *sharing.get(layer.weight.value, ()), layer]))
+        sharing |= {key: members for each in members for key in (each.source, each.weight.value)}
+    makers = {layer.result: layer for layer in plan.layers.values() if layer.is_linear}
+    groups = []
+    for members in {id(each): each for each in sharing.values()}.values():
+        readers = {each.source: [other for other in members if other.source is each.source] for each in members}
+        groups.append(_Group(readers, {source: _home(source, own, makers) for source, own in readers.items()}))
+    return groups
 
 
-def _smooth_group(
-    editor: Editor, group: Group, makers: Mapping[ir.Value, Layer], draft: Draft, changes: Changes
-) -> None:
-    plan, layers = draft.plan, [layer for readers in group.values() for layer in readers]
-    seen = {source: draft.rows[name_of(source)] for source in group if name_of(source) in draft.rows}
-    rows = [load().first(_TELLING_ROWS) for load in seen.values()]
-    if sum(len(each.values) for each in rows) < _FEWEST_ROWS:
-        return
-    weights = {layer.weight.value: layer.weight for layer in layers}
-    tables = _tables(weights, layers, plan)
-    homes = {source: _home(source, readers, makers) for source, readers in group.items()}
-    best = _choose(
-        rows, list(weights.values()), group, homes, plan, tables is not None and "smooth" not in plan.scheme.skip
-    )
-    for source, saved in zip(seen, best.saved_by_tokens, strict=True):
-        per_token = (
-            saved > _PRICE_OF_A_NODE * (_NODES_TO_SCALE + len(group[source])) and "token-scales" not in plan.scheme.skip
-        )
-        for layer in (layer for layer in group[source] if plan.mode(layer.node) is Mode.DYNAMIC):
-            own = plan.placements[layer.node]
-            changes.placements[layer.node] = replace(own, precision=own.precision.dynamic(per_token))
-    changes.places += 1
-    if (best.gains == 1).all() and not best.shift.any():
-        return
-    for layer in layers if best.shift.any() else ():
-        _add_to_bias(editor, layer, -(layer.weight.matrix() @ best.shift))
-    for weight in weights.values():
-        _scale_lazily(weight.value, (1 / best.gains).reshape((1, -1) if weight.order == (0, 1) else (-1, 1)))
+def _apply(editor: Editor, group: _Group, smoothing: Smoothing, draft: Draft, changes: Changes) -> None:
+    tables = _tables(group.weights, group.layers, draft.plan)
+    seen = {source: draft.rows.get(name_of(source)) for source in group.readers}
+    for layer in group.layers if smoothing.shift.any() else ():
+        _add_to_bias(editor, layer, -(layer.weight.matrix() @ smoothing.shift))
+    for weight in group.weights.values():
+        _scale_lazily(weight.value, (1 / smoothing.gains).reshape((1, -1) if weight.order == (0, 1) else (-1, 1)))
     for table in tables or ():
-        editor.after(table.outputs[0], "Mul", [editor.constant(best.gains, f"{table.name}_gains")], "restored")
-    for source, own_layers in group.items():
-        smoothed = _transform(editor, source, own_layers, homes[source], best)
-        if source in seen:
-            changes.rows[name_of(smoothed)] = partial(_transformed, seen[source], best)
+        editor.after(table.outputs[0], "Mul", [editor.constant(smoothing.gains, f"{table.name}_gains")], "restored")
+    for source, layers in group.readers.items():
+        smoothed = _transform(editor, source, layers, group.homes[source], smoothing)
+        if rows := seen[source]:
+            changes.rows[name_of(smoothed)] = partial(_transformed, rows, smoothing)
 
 
 def _transformed(load: RowSource, smoothing: Smoothing) -> Rows:
@@ -115,15 +152,6 @@ def _tables(weights: Mapping[ir.Value, Weight], layers: Sequence[Layer], plan: P
     )
 
 
-@dataclass(frozen=True)
-class _Home:
-    """What can take a tensor's gains at no cost."""
-
-    norm: tuple[Site, Site | None] | None = None
-    # In a GLU, the layer whose output is multiplied to make the tensor.
-    multiplied: Layer | None = None
-
-
 def _home(source: ir.Value, layers: Sequence[Layer], makers: Mapping[ir.Value, Layer]) -> _Home:
     if len(readers(source)) != len(layers) or source.is_graph_output():
         return _Home()
@@ -144,19 +172,19 @@ def _home(source: ir.Value, layers: Sequence[Layer], makers: Mapping[ir.Value, L
     )
 
 
-def _choose(
-    rows: Sequence[Rows],
-    weights: Sequence[Weight],
-    group: Group,
-    homes: Mapping[ir.Value, _Home],
-    plan: Plan,
-    may_change: bool,
-) -> Smoothing:
+def _choose(group: _Group, draft: Draft) -> Smoothing | None:
+    """None where too few rows were seen."""
+    plan = draft.plan
+    seen = (draft.rows[name_of(source)] for source in group.readers if name_of(source) in draft.rows)
+    rows = [load().spread(_TELLING_ROWS) for load in seen]
+    if sum(len(each.values) for each in rows) < _FEWEST_ROWS:
+        return None
+    weights = group.weights.values()
     matrix = np.vstack([each.matrix()[:: -(-each.rows // _TELLING_WEIGHT_ROWS)] for each in weights])
     form = plan.formats[max(weights, key=lambda each: each.size).value].format
-    levels = form.type.steps / 2 if form.block_size else _WEIGHT_LEVELS
-    source, layers = next(iter(group.items()))
-    home = homes[source]
+    levels = form.type.steps / 2 if form.block_size else PAIR_LIMITED_LEVELS
+    source, layers = next(iter(group.readers.items()))
+    home = group.homes[source]
     nodes_to_gain = not (home.norm or home.multiplied)
     nodes_to_shift = (not (home.norm and home.norm[1])) + sum(not layer.bias_site() for layer in layers)
 
@@ -166,6 +194,7 @@ def _choose(
         return each.noise + _PRICE_OF_A_NODE * nodes + min(max(each.saved_by_tokens), scaling)
 
     trials = (each for centred in (False, True) for each in smoothings(rows, matrix, form.block_size, levels, centred))
+    may_change = "smooth" not in plan.scheme.skip and _tables(group.weights, group.layers, plan) is not None
     return min(trials, key=cost) if may_change else next(trials)
 
 

@@ -1,6 +1,6 @@
 """The precision that is asked of each node. Flags make one assignment, and a search makes others from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
@@ -9,15 +9,17 @@ from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
-from quantkit.graph.nodes import is_convolution, name_of
+from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.quantize.plan.scheme import Scheme
 from quantkit.quantize.plan.selection import Selection
 
-# Shares of a model's weights.
-_MOSTLY, _NEARLY_ALL = 0.5, 0.9
+# Shares of a model's weights: where products of tokens set its speed, and where nothing else matters for it.
+_MOSTLY = 0.5
+_NEARLY_ALL = 0.9
+# From this width on, scaling the tokens is a small part of a product's time.
 _WIDE = 512
 
 
@@ -26,6 +28,13 @@ class Choice:
     precision: Precision
     # Why it differs from the default.
     reason: Reason | None = None
+    # Whether a saved plan names it.
+    in_plan: bool = False
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a plan or a measurement at the output chose it, so that no estimate may change it."""
+        return self.in_plan or self.reason in (Reason.PLAN, Reason.REPAIR, Reason.BUDGET)
 
 
 @dataclass(frozen=True)
@@ -75,15 +84,34 @@ def _is_worth_scaling(layer: Layer) -> bool:
     return wide >= 2 * narrow or narrow >= _WIDE
 
 
-def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
-    """A static assignment, changed for a model that is mostly products of tokens. No one grid suits all tokens."""
+def suits_run_time_scales(models: Sequence[ir.Model]) -> bool:
+    """Whether these parts are mostly products of tokens, in sequences that no calibration can cover.
+
+    Those are texts, and whatever else has a free length: their tokens differ too much for one calibrated range.
+    """
+
+    def reads_sequences(model: ir.Model) -> bool:
+        looks_tokens_up = any(layer.family is Family.TABLE for layer in find_layers(model).values())
+        return looks_tokens_up or any(None in (spec.shape or ())[1:] for spec in input_specs(model))
+
+    return any(_token_share(model) > _MOSTLY and reads_sequences(model) for model in models)
+
+
+def _token_share(model: ir.Model) -> float:
     layers = [layer for layer in find_layers(model).values() if layer.family is not Family.TABLE]
     of_tokens = sum(layer.weight.size for layer in layers if layer.reads_tokens)
-    share = of_tokens / max(sum(layer.weight.size for layer in layers), 1)
+    return of_tokens / max(sum(layer.weight.size for layer in layers), 1)
+
+
+def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
+    """A static assignment, with the matrix products of a part that is mostly those scaled at run time."""
+    share = _token_share(model)
     choices = {}
-    for layer in (layer for layer in layers if share > _MOSTLY and not assignment.refusal(layer.node)):
+    for node, layer in find_layers(model).items():
+        if share <= _MOSTLY or assignment.refusal(node):
+            continue
         if layer.family is Family.MATRIX:
-            choices[name_of(layer.node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)
-        elif share > _NEARLY_ALL and is_convolution(layer.node):
-            choices[name_of(layer.node)] = Choice(assignment.default.stored(), Reason.MINOR)
+            choices[name_of(node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)
+        elif share > _NEARLY_ALL and is_convolution(node):
+            choices[name_of(node)] = Choice(assignment.default.stored(), Reason.MINOR)
     return assignment.changed(choices)

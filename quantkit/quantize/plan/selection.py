@@ -1,5 +1,6 @@
 """Which nodes the user lets us quantize."""
 
+import glob
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -7,7 +8,6 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, suggestion
-from quantkit.core.options import QuantOptions
 from quantkit.graph.nodes import names_of, origins_of
 from quantkit.graph.operators import OPERATORS
 from quantkit.quantize.plan.precision import Reason
@@ -18,12 +18,6 @@ class Selection:
     op_types: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, options: QuantOptions) -> "Selection":
-        return cls(
-            tuple(options.get("op_types", ())), tuple(options.get("include", ())), tuple(options.get("exclude", ()))
-        )
 
     def refusal(self, node: ir.Node) -> Reason | None:
         if _any_match(names_of(node), self.exclude):
@@ -54,3 +48,8 @@ class Selection:
 def _any_match(names: Collection[str], patterns: tuple[str, ...]) -> bool:
     # A name may itself hold brackets, so it also matches as plain text.
     return any(pattern in names or any(fnmatchcase(name, pattern) for name in names) for pattern in patterns)
+
+
+def pattern_for(name: str) -> str:
+    """A character that cannot be printed cannot be pasted either, so a wildcard stands for it."""
+    return "".join(each if each.isprintable() else "?" for each in glob.escape(name))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.graph.editor import Editor, replace
-from quantkit.graph.nodes import attribute, input_of, name_of, op, opset_of, rank_of
+from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
 from quantkit.quantize.draft import Changes, Draft
 
 
@@ -28,10 +28,7 @@ def expand_inner_softmaxes(draft: Draft) -> Changes:
 def _expand(editor: Editor, node: ir.Node, axis: int) -> ir.Node:
     source, name = input_of(node), name_of(node)
     axes = editor.constant(np.array([axis]), f"{name}_axes")
-    if opset_of(editor.model) < 18:
-        peak = editor.before(node, "ReduceMax", [source], f"{name}_peak", axes=[axis])
-    else:
-        peak = editor.before(node, "ReduceMax", [source, axes], f"{name}_peak")
+    peak = editor.reduced(node, "ReduceMax", source, axis, f"{name}_peak")
     powers = editor.before(node, "Exp", [editor.before(node, "Sub", [source, peak], f"{name}_shifted")], f"{name}_exp")
     shares = editor.node("Div", [powers, editor.before(node, "ReduceSum", [powers, axes], f"{name}_sum")], name)
     replace(node, shares)

@@ -8,11 +8,11 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.types import Array, Feed, Runner
-from quantkit.data.facts import ModelFacts
-from quantkit.workloads.bundle import Bundle, Chain
+from quantkit.workloads.bundle import Bundle, facts_of
+from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context, Decoder
 
-# A sample's keys: its text, how many of those tokens are given and not predicted, and a mark that dice chose the rest.
+# A sample's keys: its text, how many of its tokens are given and not predicted, and a mark that the rest were sampled.
 TOKENS, PROMPT, SAMPLED = "quantkit.tokens", "quantkit.prompt", "quantkit.sampled"
 # At the end of a text that is read, this many tokens go through the cache one by one.
 _SINGLE_STEPS = 6
@@ -23,7 +23,7 @@ class Generator:
     """As a Runner, it follows a sample's tokens, and gives the logits that predict each."""
 
     def __init__(self, bundle: Bundle, chain: Chain, open_part: Callable[[str], Runner]) -> None:
-        facts = ModelFacts((), {}, bundle.entry.path.absolute().parent if bundle.entry.path else None)
+        facts = facts_of(bundle.parts[chain.first_step])
         config = facts.settings("config.json")
         own = config.get("decoder") if isinstance(config.get("decoder"), dict) else config
         self.settings: dict[str, Any] = {
@@ -102,7 +102,7 @@ class Generator:
     def continued(
         self, context: Context, prompt: Array, length: int = _LONGEST_ANSWER, rng: np.random.Generator | None = None
     ) -> Array:
-        """The likeliest tokens up to the text's end; or with dice, sampled ones that never end it."""
+        """The likeliest tokens up to the text's end; or with an rng, sampled ones that never end it."""
         new, answer = prompt, list[Array]()
         while len(answer) < min(length, self.longest - prompt.shape[1]) and (
             rng or not answer or new.item() not in self._ends

@@ -10,6 +10,7 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
 from quantkit.core.spool import Spool
 from quantkit.core.types import Array, Feed, Sample
+from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_feed
@@ -23,7 +24,7 @@ _SAMPLED_LENGTH, _SAMPLED_ANSWER, _BATCH = 128, 48, 16
 _COMMON_TOKENS = (300, 4000)
 
 
-def as_texts(given: Dataset, generator: Generator) -> Dataset:
+def as_texts(given: Dataset, generator: Generator, length: int | None) -> Dataset:
     """Each sample with the tokens to follow. Those of an encoder-decoder are float's own answer, found here."""
     samples = []
     for sample, feed in feeds(track(given.samples, "Reading", len(given.samples))):
@@ -36,7 +37,7 @@ def as_texts(given: Dataset, generator: Generator) -> Dataset:
             prompt = generator.prompt(context)
             text = {TOKENS: np.hstack([prompt, generator.continued(context, prompt)]), PROMPT: np.array(prompt.size)}
             samples.append(replace(sample, load=partial(_with_text, sample, text)))
-        elif (tokens := feed["input_ids"][:1, : min(_LONGEST_TEXT, generator.longest)]).size > 1:
+        elif (tokens := feed["input_ids"][:1, : min(length or _LONGEST_TEXT, generator.longest)]).size > 1:
             if tokens.max() >= (generator.decoder.vocabulary or math.inf):
                 raise QuantkitError(
                     f"{sample.names[0]}: has the token {tokens.max()}, which the model has not. "
@@ -53,7 +54,7 @@ def _with_text(sample: Sample, text: Feed) -> Feed | None:
     return feed and feed | text
 
 
-def sampled_texts(generator: Generator, model: ModelFacts, count: int, seed: int) -> Dataset:
+def sampled_texts(generator: Generator, model: ModelFacts, count: int, length: int | None, seed: int) -> Dataset:
     rng, vocabulary = (
         np.random.default_rng(seed),
         generator.decoder.vocabulary or generator.settings.get("vocab_size", 2),
@@ -78,11 +79,13 @@ def sampled_texts(generator: Generator, model: ModelFacts, count: int, seed: int
         marks = leading_marks(path) if path else []
         for _ in track(range(0, count, batch), "Sampling text", -(-count // batch)):
             prompt = np.hstack([np.tile(np.array(marks, np.int64), (batch, 1)), first_words((batch, 1))])
-            tokens = np.hstack([prompt, generator.continued(generator.begin({}, batch), prompt, _SAMPLED_LENGTH, rng)])
+            wanted = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
+            tokens = np.hstack([prompt, generator.continued(generator.begin({}, batch), prompt, wanted, rng)])
             found += [{TOKENS: row[None], PROMPT: np.array(1)} for row in tokens]
     spool = Spool()
     return Dataset(
-        [Sample(index, (f"sampled text {index}",), spool.put(feed)) for index, feed in enumerate(found[:count])]
+        [Sample(index, (f"sampled text {index}",), spool.put(feed)) for index, feed in enumerate(found[:count])],
+        kind=SampleKind.SAMPLED,
     )
 
 

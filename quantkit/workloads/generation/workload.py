@@ -1,117 +1,167 @@
-"""The samples and the judge of a model that generates text."""
+"""A decoder, or an encoder and a decoder, run as they are in real use."""
 
-import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
-from os import PathLike
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 
-from quantkit.commands.inputs import facts_of
+from quantkit.core.declaration import warn_of_no_effect
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import DataOptions, JudgeOptions, QuantizeOptions
+from quantkit.core.options import Shapes
 from quantkit.core.types import InputSpec, Runner
-from quantkit.data.dataset import Dataset, open_dataset
-from quantkit.data.discovery import holds_text
+from quantkit.data.config import DataConfig, SampleKind
+from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.facts import ModelFacts
+from quantkit.data.recipe import Recipe
 from quantkit.data.tokenizer import Tokenizer
+from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, require_measurable
 from quantkit.evaluate.reference import Reference
-from quantkit.evaluate.runners import open_runner
 from quantkit.evaluate.tasks.generate import generation_task
-from quantkit.report.models import Fitting
+from quantkit.graph.load import Source
 from quantkit.runtime.providers import Runtime
-from quantkit.workloads.bundle import Bundle, Chain
+from quantkit.runtime.session import Session
+from quantkit.workloads.bundle import Bundle, facts_of
+from quantkit.workloads.generation.chains import Chain
+from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
-from quantkit.workloads.generation.part_feeds import MOST_TEXTS, part_samples
-from quantkit.workloads.generation.texts import as_texts, sampled_texts
-from quantkit.workloads.samples import evaluation_set, split_samples
+from quantkit.workloads.generation.part_feeds import follow_texts
+from quantkit.workloads.generation.texts import as_texts, sampled_texts, stand_in
+from quantkit.workloads.workload import OpenPart, Phase, Workload
 
 # How many texts a model samples to be fitted on, and how many more to be checked on.
-_SAMPLED_TO_FIT, _SAMPLED_TO_CHECK = 40, 8
+_SAMPLED_TO_FIT = 40
+_SAMPLED_TO_CHECK = 8
+# What `compare` samples, where nothing is fitted.
+_SAMPLED_TO_COMPARE = 16
 _IDS = InputSpec("input_ids", np.dtype(np.int64), (None, None))
+# A short prompt and a short answer, which together fit the smallest contexts.
+_PROMPT_TOKENS = 96
+_DECODED_TOKENS = 16
 
 
-def generates(options: JudgeOptions) -> bool:
-    """Whether a lone decoder is run as a generator. Arrays and readers bring a cache of their own."""
-    source = options.get("data", cast(Mapping[str, Any], options).get("eval_data"))
-    brings_arrays = options.keys() & {"reader", "eval_reader", "calibration"} or not (
-        source is None
-        or (isinstance(source, str | PathLike) and (holds_text(Path(source)) or not Path(source).exists()))
-    )
-    return options.get("task", "auto") == "generate" or (options.get("task", "auto") == "auto" and not brings_arrays)
+class Generation(Workload):
+    samples_itself = True
+    has_static_shapes = False
+    is_one_run = False
+    bench_runs = (10, 1)
 
+    def __init__(self, bundle: Bundle, runtime: Runtime, data: DataConfig, chains: Sequence[Chain]) -> None:
+        super().__init__(bundle, runtime, data)
+        self._chains = chains
+        self._encoder = chains[0].encoder
 
-def assemble(bundle: Bundle, open_part: Callable[[str], Runner], chain: Chain | None = None) -> Runner:
-    """The whole model, from a way to open each of its parts."""
-    return (
-        Generator(bundle, chain or bundle.chains[0], open_part)
-        if bundle.chains
-        else open_part(next(iter(bundle.parts)))
-    )
+    @property
+    def entry(self) -> Source:
+        return self.bundle.parts[self._chains[0].parts[0]]
 
+    @property
+    def _facts(self) -> ModelFacts:
+        """A decoder's samples are only its tokens."""
+        facts = facts_of(self.entry, self.data.input_shape)
+        return facts if self._encoder else replace(facts, specs=[_IDS])
 
-def float_opener(bundle: Bundle, runtime: Runtime) -> Callable[[str], Runner]:
-    return lambda name: open_runner(bundle.parts[name].model, runtime, bundle.parts[name].label)
+    @property
+    def _length(self) -> int | None:
+        """What --input-shape says of the length of a decoder's texts."""
+        shape = None if self._encoder else self.data.input_shape.get(_IDS.name)
+        return shape[-1] if shape else None
 
+    def _generator(self, open_part: OpenPart) -> Generator:
+        return Generator(self.bundle, self._chains[0], open_part)
 
-def text_facts(bundle: Bundle, options: DataOptions) -> ModelFacts:
-    """A decoder's samples are only its tokens."""
-    facts = facts_of(bundle.entry, options)
-    return facts if bundle.chains[0].encoder else replace(facts, specs=[_IDS])
+    def runners(self, open_part: OpenPart) -> list[Runner]:
+        return [Generator(self.bundle, chain, open_part) for chain in self._chains]
 
+    def signal_outputs(self, part: str) -> list[str]:
+        # The other outputs are the cache, which counts only through later logits.
+        return super().signal_outputs(part)[:1]
 
-def generative_samples(
-    bundle: Bundle, runtime: Runtime, options: QuantizeOptions
-) -> tuple[dict[str, Dataset], Fitting, Evaluator]:
-    """What each part is fitted on, how many texts that is, and the judge."""
-    facts, open_float = text_facts(bundle, options), cache(float_opener(bundle, runtime))
-    generator = Generator(bundle, bundle.chains[0], open_float)
-    data = None if "random" in options else open_dataset(options, facts)
-    evaluation = evaluation_set(options, lambda given: open_dataset(given, facts))
-    if data is None:
-        sampled = sampled_texts(generator, facts, _SAMPLED_TO_FIT + _SAMPLED_TO_CHECK, options.get("seed", 0))
-        fit_on, checked = sampled.split(_SAMPLED_TO_CHECK, 0)
-        checked, fitted_on = as_texts(evaluation, generator) if evaluation else checked, False
-    else:
-        some, held_out, fitted_on = split_samples(data, evaluation, True, options)
-        assert some is not None and held_out is not None
-        fit_on, checked = as_texts(some.spread(MOST_TEXTS), generator), as_texts(held_out, generator)
-    parts = part_samples(bundle, fit_on, open_float)
-    if (
-        data is None
-        and (encoder := bundle.chains[0].encoder)
-        and not any(spec.name == _IDS.name for spec in facts.specs)
-    ):
-        parts[encoder] = replace(parts[encoder], real=False)  # it has seen only noise
-        warn(
-            "With no --data, the decoder is checked on what the encoder makes of noise. "
-            "Pass real samples for a figure that counts."
-        )
-    evaluator = generative_judge(bundle, checked, runtime, options)
-    evaluator.fitted_on, evaluator.is_sampled = fitted_on, data is None and evaluation is None
-    return parts, Fitting(fit_on.count, len(fit_on.skipped)), evaluator
+    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+        self._generator(self.open_float)  # a folder that cannot generate fails here, before any work
+        if not self._encoder:
+            others = [f"input_shape {name}" for name in data.input_shape if name != _IDS.name]
+            warn_of_no_effect(others, f"a decoder's other inputs follow from {_IDS.name}")
+        return open_dataset(data, self._facts, recipe) if data.is_real else None
 
+    def completed(self, samples: Dataset, open_part: OpenPart) -> Dataset:
+        return as_texts(samples, self._generator(open_part), self._length)
 
-def generative_judge(bundle: Bundle, texts: Dataset, runtime: Runtime, options: JudgeOptions) -> Evaluator:
-    if options.get("task", "auto") not in ("auto", "generate") or options.keys() & {"labels", "postprocess"}:
-        raise UsageError(
-            f"{bundle.label}: generates text, so another --task, --labels and --postprocess do not apply. "
-            f"Gate it with --max-kl."
-        )
-    path = Path(options["tokenizer"]) if "tokenizer" in options else facts_of(bundle.entry, {}).beside("tokenizer.json")
-    # Without the tokenizer, each token counts as a word.
-    text_of = (
-        Tokenizer(path).decode
-        if path and importlib.util.find_spec("tokenizers")
-        else lambda ids: " ".join(map(str, ids))
-    )
-    evidence = "it is an encoder and a decoder" if bundle.chains[0].encoder else "it is a decoder of tokens"
-    task = generation_task(lambda feed: feed[TOKENS][0], text_of, evidence)
-    evaluator = Evaluator(Reference(partial(assemble, bundle, float_opener(bundle, runtime)), texts), options, task)
-    require_measurable(evaluator)
-    return evaluator
+    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+        """Random tokens would say nothing, so --random N asks for N texts that the model samples itself."""
+        wanted = self.data.random or (_SAMPLED_TO_FIT if to_fit else _SAMPLED_TO_COMPARE)
+        wanted = min(wanted, self.data.limit or wanted)
+        count = wanted + _SAMPLED_TO_CHECK * to_fit
+        # Another seed for a comparison, so that it does not meet the texts that the model was fitted on.
+        seed = self.data.seed + (not to_fit)
+        texts = sampled_texts(self._generator(open_part), self._facts, count, self._length, seed)
+        if self._hears_noise(texts):
+            warn(
+                "With no --data, the decoder is checked on what the encoder makes of noise. "
+                "Pass real samples for a figure that counts."
+            )
+        return texts.split(_SAMPLED_TO_CHECK, 0) if to_fit else (None, texts)
+
+    def _hears_noise(self, texts: Dataset) -> bool:
+        reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
+        return texts.kind is SampleKind.SAMPLED and not reads_tokens
+
+    def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
+        fed = follow_texts(self.bundle, self._chains, samples, open_part)
+        if self._encoder and self._hears_noise(samples):
+            fed[self._encoder] = replace(fed[self._encoder], real=False)
+        return fed
+
+    def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
+        if config.task not in ("auto", "generate", "none") or config.labels or config.postprocess:
+            raise UsageError(
+                f"{self.bundle.label}: generates text, so another --task, --labels and --postprocess do not apply. "
+                "Gate it with --max-kl."
+            )
+        evidence = "it is an encoder and a decoder" if self._encoder else "it is a decoder of tokens"
+        task = generation_task(lambda feed: feed[TOKENS][0], self._text_reader(), evidence)
+        if config.task == "none":
+            warn_of_no_effect(["task none"], "these parts run only together, as a model that generates text")
+        evaluator = Evaluator(Reference(lambda: self.runner(self.open_float), samples), config, task)
+        require_measurable(evaluator)
+        return evaluator
+
+    def _text_reader(self) -> Callable[[Sequence[int]], str]:
+        path = Path(self.data.tokenizer) if self.data.tokenizer else self._facts.beside("tokenizer.json")
+        if path and (self.data.tokenizer or find_spec("tokenizers")):
+            return Tokenizer(path).decode
+        # Without the tokenizer, each token counts as a word.
+        return lambda ids: " ".join(map(str, ids))
+
+    def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
+        generator = self._generator(open_part)
+        length = min(self._length or _PROMPT_TOKENS, generator.longest - _DECODED_TOKENS)
+        ids = np.arange(length)[None] % (generator.decoder.vocabulary or 2)
+        rng = np.random.default_rng(self.data.seed)
+        one = next(feeds(samples.samples))[1] if samples else stand_in(self._facts, ids, rng, self.data.seed)
+        one_prompt = generator.prompt(generator.begin(one)) if self._encoder else one[_IDS.name][:, :length]
+        rows = batch or 1
+        feed = {name: np.repeat(array, rows, 0) for name, array in one.items()}
+        prompt = np.repeat(one_prompt, rows, 0)
+
+        def read_prompt() -> Context:
+            context = generator.begin(feed, rows)
+            generator.step(context, prompt)
+            return context
+
+        read = read_prompt()
+
+        def decode() -> None:
+            context = replace(read, cache=dict(read.cache))
+            for _ in range(_DECODED_TOKENS):
+                generator.step(context, prompt[:, -1:])
+
+        # An encoder's prompt is its input, in the positions that it turns that into.
+        tokens = read.encoded["encoder_hidden_states"].shape[1] if self._encoder else prompt.shape[1]
+        return [
+            Phase("prompt", [read_prompt], rows * tokens, rows),
+            Phase("decoding", [decode], rows * _DECODED_TOKENS, rows),
+        ]

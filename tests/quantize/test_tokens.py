@@ -8,7 +8,6 @@ from decoders import Decoder
 
 import quantkit
 from quantkit.calibration.methods import RangeMethod
-from quantkit.commands.ranges import Ranges
 from quantkit.core.numerics.blocks import quantize_blocks
 from quantkit.core.numerics.formats import INT4, Granularity, TensorFormat
 from quantkit.core.numerics.tokens import Rows
@@ -23,7 +22,8 @@ from quantkit.quantize.plan.selection import Selection
 from quantkit.quantize.plan.weight_formats import WeightFormat
 from quantkit.quantize.rewrite import rewrite
 from quantkit.runtime.providers import Runtime
-from quantkit.tuning.fit import measure
+from quantkit.tuning.ranges import Ranges
+from quantkit.tuning.steps import measured
 
 
 @pytest.mark.parametrize("opset", [13, 18])
@@ -51,7 +51,7 @@ def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_c
     ]
     job = open_job(load(model), choose_scheme("dynamic", {}), Selection(), Runtime())
     samples = [Sample(index, ("",), feed.copy) for index, feed in enumerate(feeds)]
-    draft, _ = rewrite(measure(job, job.plan(), Ranges(RangeMethod()), Dataset(samples), False)[1])
+    draft, _ = rewrite(measured(job, Ranges(RangeMethod()), "model.onnx", Dataset(samples)))
     assert sum("smoothed" in name for name in draft.rows) >= 7
     assert oracles.sqnr(model, to_proto(draft.model), feeds) > 90
 
@@ -64,6 +64,6 @@ def test_a_layer_of_any_width_is_compensated(monkeypatch):
         rng.standard_normal((8, 600), "f"),
     )
     form = WeightFormat(None, TensorFormat(INT4, Granularity.BLOCK, block_size=32), "full")
-    fitted, plain = Gptq(Rows(rows, np.zeros(1, int))).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
+    fitted, plain = Gptq.of_rows(Rows(rows, np.zeros(1, int))).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
     errors = [np.square(rows @ (each.dequantized()[:, :600] - matrix).T).sum() for each in (fitted, plain)]
     assert errors[0] < 0.4 * errors[1]

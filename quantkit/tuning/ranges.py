@@ -9,63 +9,62 @@ from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.calibration.tables.table import Table
-from quantkit.commands.inputs import method_of, open_calibration, recipe_of
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note, warn
-from quantkit.core.options import StaticOptions
 from quantkit.data.recipe import Recipe
-from quantkit.graph.fingerprint import fingerprint, semantics
-from quantkit.graph.load import Source
+from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
 from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
-from quantkit.graph.trained import is_trained, trained_qparams
+from quantkit.graph.trained import trained_qparams
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.plan import Plan
+from quantkit.workloads.bundle import Bundle
 
 
 @dataclass(frozen=True)
 class Ranges:
     method: RangeMethod
-    # None until the data has been run.
-    statistics: Statistics | None = None
-    recorded: Calibration | None = None
+    # None where they are to come from the data.
+    stored: Calibration | Table | None = None
+    # Whether there is no data either, so that only the scales from training are known.
+    only_trained: bool = False
 
     @property
     def method_name(self) -> str | None:
         """A table's ranges are finished, by a method that is not known."""
-        return None if self.statistics is not None and self.recorded is None else self.method.name
+        return None if isinstance(self.stored, Table) or self.only_trained else self.method.name
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.stored if isinstance(self.stored, Calibration) else None
 
     @property
     def recipe(self) -> Recipe | None:
-        return recipe_of(self.recorded)
+        return recipe_of(self.calibration)
 
-
-def open_ranges(job: Job, plan: Plan, options: StaticOptions) -> Ranges:
-    stored = open_calibration(options["calibration"]) if "calibration" in options else None
-    method = method_of(options, stored)
-    if "range-search" in job.scheme.skip and method.name == "auto":
-        method = RangeMethod("minmax")
-    if isinstance(stored, Calibration):
-        _require_same_model(stored, job.source)
-        return Ranges(method, with_responses(stored.statistics, job.base), stored)
-    if (
-        job.scheme.is_static
-        and not options.keys() & {"calibration", "data", "random", "reader", "dry_run"}
-        and is_trained(job.base)
-    ):
-        if not all(map(trained_qparams, plan.measured())):
+    def statistics_for(self, part: str, job: Job, plan: Plan) -> Statistics | None:
+        """None where the data has to be run."""
+        if isinstance(self.stored, Calibration):
+            return with_responses(self.stored.statistics_of(part), job.base)
+        if self.stored:
+            return _from_table(self.stored, plan, job.source.label)
+        if self.only_trained and not all(map(trained_qparams, plan.measured())):
             warn("Some layers need a range that training did not record, and so compute in float. Pass --data.")
-        return Ranges(method, {})
-    return Ranges(method, _from_table(stored, plan, job.source.label) if stored else None)
+        return {} if self.only_trained else None
 
 
-def _require_same_model(stored: Calibration, source: Source) -> None:
-    same_meaning = stored.semantics in (None, semantics(source.model))
-    if stored.fingerprint != fingerprint(source.model) or not same_meaning:
+def recipe_of(recorded: Calibration | None) -> Recipe | None:
+    return Recipe.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
+
+
+def require_same_model(stored: Calibration, bundle: Bundle) -> None:
+    models = [part.model for part in bundle.parts.values()]
+    same_meaning = stored.semantics in (None, joined_hash(map(semantics, models)))
+    if stored.fingerprint != joined_hash(map(fingerprint, models)) or not same_meaning:
         raise QuantkitError(
-            f"The calibration was made for another model than {source.label}. "
+            f"The calibration was made for another model than {bundle.label}. "
             f"Run `quantkit calibrate` on this very file."
         )
-    if stored.semantics is None and any(map(_changed_in_opset_13, source.model.graph.all_nodes())):
+    if stored.semantics is None and any(map(_changed_in_opset_13, models[0].graph.all_nodes())):
         warn(
             "This calibration file is of format 1, which does not record the opset, and the model has a Softmax whose "
             "meaning depends on it. If the model was exported again since, run `quantkit calibrate` again."

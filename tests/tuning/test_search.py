@@ -142,7 +142,7 @@ def test_a_search_returns_to_float_what_is_slower_on_integers(monkeypatch):
     model = net.model(net.conv(x, 8, 8, name="fast"))
     times, speeds = NodeTimes({"slow": 1, "fast": 4}, {"slow": 3, "fast": 1}, 4), iter([1.2, 2.5])
     monkeypatch.setattr("quantkit.tuning.search.node_times", lambda *given: times)
-    monkeypatch.setattr("quantkit.tuning.search.speed_against_float", lambda *_: SimpleNamespace(speedup=next(speeds)))
+    monkeypatch.setattr("quantkit.tuning.trials.speed_against_float", lambda *_: SimpleNamespace(speedup=next(speeds)))
     result = quantkit.quantize_static(model, data=nets.feeds_for(model, 40), min_sqnr=10, search=True)
     assert modes(result) == {"slow": "stored"}
 

@@ -1,0 +1,90 @@
+"""Where the samples come from and how they are prepared, as the options say it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from enum import Enum, auto
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from quantkit.core.declaration import picked
+from quantkit.core.errors import UsageError
+from quantkit.core.options import (
+    Color,
+    DataOptions,
+    DataSource,
+    Interpolation,
+    Layout,
+    PadSide,
+    Preset,
+    Resize,
+    Shapes,
+    StrPath,
+)
+
+
+class SampleKind(Enum):
+    IMAGES = auto()
+    CLIPS = auto()
+    TEXTS = auto()
+    ARRAYS = auto()
+    # Texts that the float model wrote itself.
+    SAMPLED = auto()
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    """What is None is left to the preset, or to what came with the model."""
+
+    preset: Preset | None = None
+    size: tuple[int, ...] | None = None
+    resize: Resize | None = None
+    pad_side: PadSide | None = None
+    pad_value: float | None = None
+    interpolation: Interpolation | None = None
+    scale: tuple[float, ...] | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    layout: Layout | None = None
+    color: Color | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    # At most one of these three gives the samples.
+    data: DataSource | None = None
+    random: int | None = None
+    reader: str | None = None
+    limit: int | None = None
+    seed: int = 0
+    input_shape: Shapes = field(default_factory=dict)
+    tokenizer: StrPath | None = None
+    text_column: Sequence[str] = ()
+    label_column: str | None = None
+    images: ImageConfig = field(default_factory=ImageConfig)
+
+    @classmethod
+    def of(cls, options: DataOptions) -> "DataConfig":
+        sources = [key for key in ("data", "random", "reader") if key in options]
+        if len(sources) > 1:
+            raise UsageError(f"--{sources[0]} and --{sources[1]} both give the samples. Pass one of them.")
+        return picked(cls, options, images=picked(ImageConfig, options))
+
+    @property
+    def is_real(self) -> bool:
+        return self.data is not None or self.reader is not None
+
+    @property
+    def is_given(self) -> bool:
+        return self.is_real or self.random is not None
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.data) if isinstance(self.data, str | PathLike) else None
+
+    def require_samples(self, also: str = "") -> None:
+        if not self.is_given:
+            raise UsageError(f"No samples were given. Pass --data PATH{also}, --reader FILE.py:FUNCTION or --random N.")

@@ -1,0 +1,36 @@
+"""What a model is held against, as the options say it."""
+
+from dataclasses import asdict, dataclass, field
+
+from quantkit.core.declaration import picked
+from quantkit.core.options import EvaluationOptions, StrPath, TaskName
+
+
+@dataclass(frozen=True)
+class Gates:
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    max_drop: float | None = None
+    max_kl: float | None = None
+
+    def __bool__(self) -> bool:
+        return any(limit is not None for limit in asdict(self).values())
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    task: TaskName = "auto"
+    postprocess: str | None = None
+    labels: StrPath | None = None
+    label_column: str | None = None
+    vocabulary: StrPath | None = None
+    metric: str | None = None
+    gates: Gates = field(default_factory=Gates)
+
+    @classmethod
+    def of(cls, options: EvaluationOptions) -> "EvaluationConfig":
+        return picked(cls, options, gates=picked(Gates, options))
+
+    @property
+    def needs_real_samples(self) -> bool:
+        return bool(self.gates or self.labels)

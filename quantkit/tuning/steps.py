@@ -1,0 +1,99 @@
+"""The accuracy work, as one ordered list of steps. Options add steps, and none takes another's place.
+
+Only the steps that edit the assignment decide a layer's precision, and none of them changes what a plan has pinned.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+from quantkit.calibration.collect import collect
+from quantkit.calibration.rows import collect_rows
+from quantkit.data.dataset import Dataset
+from quantkit.quantize.algorithms.smoothquant_tokens import token_scale_choices
+from quantkit.quantize.draft import Draft
+from quantkit.quantize.job import Job
+from quantkit.tuning.effort import refit_as_planned, refit_if_better
+from quantkit.tuning.mixed_bits import sensitive_layers
+from quantkit.tuning.plan_file import read_plan
+from quantkit.tuning.ranges import Ranges
+from quantkit.tuning.repair import repair
+from quantkit.tuning.search import search
+from quantkit.tuning.state import State, TuningConfig
+from quantkit.workloads.samples import draw_samples
+
+TuningStep = Callable[[State], State]
+
+
+def steps_for(config: TuningConfig) -> list[TuningStep]:
+    chooses = config.plan is None
+    steps: list[tuple[TuningStep, bool]] = [
+        (follow_plan, not chooses),
+        (draw, True),
+        (calibrate, True),
+        (keep_sensitive_layers_wide, chooses),
+        (choose_token_scales, True),
+        (repair, config.repairs),
+        (refit_as_planned, not chooses),
+        (refit_if_better, chooses and config.effort == "high"),
+        (search, config.search or config.max_float is not None),
+        (State.built, True),
+    ]
+    return [step for step, runs in steps if runs]
+
+
+def tune(state: State) -> State:
+    for step in steps_for(state.config):
+        state = step(state)
+    steps: Counter[str] = Counter(state.fitting.steps)
+    for part in state.parts.values():
+        steps.update(part.built.steps if part.built else {})
+    return state.reporting(steps=dict(steps))
+
+
+def follow_plan(state: State) -> State:
+    assert state.config.plan is not None
+    plans = {name: read_plan(state.config.plan, name, part.job) for name, part in state.parts.items()}
+    rounding = next(rounding for _, rounding in plans.values())
+    return state.reassigned({name: choices for name, (choices, _) in plans.items()}).reporting(rounding=rounding)
+
+
+def draw(state: State) -> State:
+    config = state.config
+    samples = draw_samples(state.workload, config.given, config.evaluation, config.fits, cache(state.open_float))
+    return replace(state, drawn=samples)
+
+
+def calibrate(state: State) -> State:
+    parts = {
+        name: replace(part, measured=measured(part.job, state.config.ranges, name, state.samples.feeds.get(name)))
+        for name, part in state.parts.items()
+    }
+    state = replace(state, parts=parts)
+    fitted = state.samples.fitting
+    return state.reporting(samples=fitted.count, skipped_images=len(fitted.skipped)) if fitted else state
+
+
+def measured(job: Job, ranges: Ranges, part: str, data: Dataset | None) -> Draft:
+    plan, label = job.plan(), job.source.label
+    statistics = ranges.statistics_for(part, job, plan)
+    if statistics is None and data is not None and plan.measured():
+        statistics = collect(job.base, plan.measured(), data.samples, job.runtime, label)
+    draft = Draft(job.base, asmeasured(job, plan, statistics or {}), statistics or {}, ranges.method)
+    if data is None or not data.real:
+        return draft
+    rows_of = partial(collect_rows, job.base, data=data, runtime=job.runtime, label=label)
+    planned = dict.fromkeys(layer.source for layer in draft.plan.fitted_on_rows())
+    tokens = dict.fromkeys(layer.source for layer in draft.plan.layers.values() if layer.reads_tokens)
+    return replace(draft, rows=rows_of(list(planned)), token_rows=cache(partial(rows_of, list(tokens))))
+
+
+def keep_sensitive_layers_wide(state: State) -> State:
+    return state.reassigned({name: sensitive_layers(part.draft) for name, part in state.parts.items()})
+
+
+def choose_token_scales(state: State) -> State:
+    parts = {name: part.replanned() for name, part in state.parts.items()}
+    choices = {name: token_scale_choices(part.draft) for name, part in parts.items()}
+    return replace(state, parts=parts).reassigned(choices)

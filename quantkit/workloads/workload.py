@@ -1,0 +1,100 @@
+"""How a model is used. Nothing outside this package asks which kind of workload it has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from quantkit.core.options import Shapes
+from quantkit.core.types import Feed, Runner
+from quantkit.data.config import DataConfig
+from quantkit.data.dataset import Dataset
+from quantkit.data.recipe import Recipe
+from quantkit.evaluate.config import EvaluationConfig
+from quantkit.evaluate.evaluator import Evaluator
+from quantkit.evaluate.runners import open_runner
+from quantkit.graph.load import Source
+from quantkit.graph.nodes import name_of
+from quantkit.runtime.providers import Runtime
+from quantkit.runtime.session import Session
+from quantkit.workloads.bundle import Bundle
+
+# Opens a part, by its name, as the float or the quantized model.
+OpenPart = Callable[[str], Runner]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of work that `bench` times."""
+
+    # None where a run is all of one piece.
+    name: str | None
+    # One for each sample.
+    calls: Sequence[Callable[[], object]]
+    # The samples or the tokens that a call gets through.
+    count: int
+    batch: int
+    # Where a call is one run of one part, its inputs.
+    feed: Feed | None = None
+
+
+class Workload(ABC):
+    """A sample is one whole use of the model, such as an image or a text. A feed is what one part gets in one run."""
+
+    # Whether it can make samples that are as good as real ones.
+    samples_itself: ClassVar[bool] = False
+    # Whether its tensors keep the shapes of its inputs, as an NPU needs.
+    has_static_shapes: ClassVar[bool] = True
+    # Whether one feed shows where the time of a whole run goes.
+    is_one_run: ClassVar[bool] = True
+    # Timed runs and warm-up runs.
+    bench_runs: ClassVar[tuple[int, int]] = (50, 5)
+
+    def __init__(self, bundle: Bundle, runtime: Runtime, data: DataConfig) -> None:
+        self.bundle = bundle
+        self.runtime = runtime
+        self.data = data
+
+    @property
+    def entry(self) -> Source:
+        """The part that samples are fed to."""
+        return next(iter(self.bundle.parts.values()))
+
+    def open_float(self, name: str) -> Runner:
+        part = self.bundle.parts[name]
+        return open_runner(part.model, self.runtime, part.label)
+
+    def runner(self, open_part: OpenPart) -> Runner:
+        return self.runners(open_part)[0]
+
+    def signal_outputs(self, part: str) -> list[str]:
+        """The outputs of a part whose error is an error of the model."""
+        return [name_of(value) for value in self.bundle.parts[part].model.graph.outputs]
+
+    @abstractmethod
+    def runners(self, open_part: OpenPart) -> list[Runner]:
+        """Each way in which the parts take a sample from end to end. The first is the usual one."""
+
+    @abstractmethod
+    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+        """The samples that the user gave, unread."""
+
+    def completed(self, samples: Dataset, open_part: OpenPart) -> Dataset:
+        """The user's samples, with all that a runner needs to follow them."""
+        return samples
+
+    @abstractmethod
+    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+        """For want of data: any samples to fit on, and some to check on."""
+
+    @abstractmethod
+    def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
+        """What each part is fed while these samples run."""
+
+    @abstractmethod
+    def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
+        """Fails now, before any work, if a gate could never be measured."""
+
+    @abstractmethod
+    def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
+        """What is timed, on some of these samples or on generated ones."""
