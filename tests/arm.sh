@@ -30,6 +30,6 @@ END
 fi
 
 PYTHONPATH="$PWD:$root/site" "$root/usr/bin/python" -m pytest -n auto --timeout 1800 \
-  tests/engine/test_accuracy.py tests/engine/test_special_graphs.py tests/emit tests/plan/test_targets.py \
-  tests/engine/test_awkward_models.py::test_static tests/engine/test_awkward_models.py::test_dynamic \
-  tests/engine/test_awkward_models.py::test_weight_only -k "not high"
+  tests/quantize/test_accuracy.py tests/quantize/test_special_graphs.py tests/quantize/test_mixed_precision.py tests/quantize/test_targets.py \
+  tests/quantize/test_awkward_models.py::test_static tests/quantize/test_awkward_models.py::test_dynamic \
+  tests/quantize/test_awkward_models.py::test_weight_only -k "not high"

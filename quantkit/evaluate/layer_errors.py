@@ -170,7 +170,8 @@ def _probes(original: ir.Model, quantized: ir.Model) -> list[_Probe]:
     for node, layer in find_layers(original).items():
         if node.graph is not original.graph or not layer.is_linear or is_constant(layer.source):
             continue
-        nodes = list(dict.fromkeys([node, layer.result.producer() or node]))
+        turning = input_of(node, 1).producer() if layer.weight.transposed else None
+        nodes = list(dict.fromkeys([turning or node, node, layer.result.producer() or node]))
         follower = sole_reader(layer.result)
         endings = [[*nodes, follower]] if follower is not None and clip_bounds(follower) else []
         for chain in (*endings, nodes):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -35,8 +36,12 @@ class Job:
     def plan(self, statistics: Statistics | None = None) -> Plan:
         """Without statistics, every tensor is taken to fit a grid."""
         if statistics is None:
-            return make_plan(self.base, self.scheme, self.assignment)
+            return self._unmeasured_plan
         return make_plan(self.base, self.scheme, self.assignment, obstacles(statistics))
+
+    @cached_property
+    def _unmeasured_plan(self) -> Plan:
+        return make_plan(self.base, self.scheme, self.assignment)
 
     def reassigned(self, choices: Mapping[str, Choice]) -> "Job":
         base, formats = self.base, [choice.precision.activations for choice in choices.values()]

@@ -87,6 +87,7 @@ class Fallbacks:
         most_macs: float = 1.0,
         only: Mode | None = None,
         ends_in_float: bool = False,
+        is_whole_model: bool = True,
     ) -> list[Candidate]:
         """Each candidate adds the fallback that removes the most error for what it adds to the cost.
 
@@ -109,7 +110,7 @@ class Fallbacks:
                 for switch in sorted(worth, key=worth.__getitem__, reverse=True)[: 1 + len(errors) // 200]:
                     following = self._extended(last, pending.pop(switch), errors[switch] / total)
                     is_affordable = following.slowdown <= most_slowdown and following.float_macs <= most_macs + 1e-9
-                    if not is_affordable or self._leaves_no_layer(following):
+                    if not is_affordable or (is_whole_model and self._leaves_no_layer(following)):
                         continue
                     if following.choices != last.choices:
                         found.append(following)
@@ -194,7 +195,8 @@ class Fallbacks:
         """Whether a scale for each token is open to it, and would be new."""
         scheme, own = self._plan.scheme, self._plan.precision(node)
         allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
-        return allowed and name_of(node) in self._read_tokens and own != own.dynamic(per_token=True)
+        is_new = own.mode is not Mode.STORED and own != own.dynamic(per_token=True)
+        return allowed and is_new and name_of(node) in self._read_tokens
 
     def _sets_format(self, node: ir.Node) -> bool:
         return (node in self._plan.layers or op(node) == "MatMul") and name_of(node) in self._own

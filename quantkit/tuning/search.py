@@ -103,7 +103,12 @@ def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> l
         reason = Reason.PLAN if config.search else Reason.BUDGET
         fallbacks = Fallbacks(job, solved.plan, some[0], reason, plain_float=not config.search, times=times)
         most_macs = 1.0 if config.max_float is None else config.max_float / 100
-        climbs[name] = fallbacks.candidates(errors, most_macs=most_macs, ends_in_float=not job.scheme.target.npu_ops)
+        climbs[name] = fallbacks.candidates(
+            errors,
+            most_macs=most_macs,
+            ends_in_float=not job.scheme.target.npu_ops,
+            is_whole_model=len(state.parts) == 1,
+        )
         weights.append(fallbacks.all_macs)
     return [start, *_side_by_side(start, climbs, weights)]
 

@@ -12,6 +12,7 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.evaluate.runners import open_runner
 from quantkit.graph.layers import Layer
+from quantkit.graph.operators import Family
 from quantkit.quantize.algorithms.simulation import SWITCHES, Simulation, Switch
 from quantkit.quantize.build import Solved
 from quantkit.runtime.providers import Runtime
@@ -41,11 +42,11 @@ class SensitivityAnalysis:
         settings: SensitivitySettings,
     ) -> None:
         plan = solved.plan
-        is_small = sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear) <= settings.most_weights
+        weights = sum(layer.weight.size for layer in plan.layers.values() if layer.family is not Family.TABLE)
 
         def has_switch(layer: Layer) -> bool:
-            mode = plan.mode(layer.node)
-            return layer.is_linear and mode is not Mode.STORED and (is_small or mode is Mode.BLOCKS)
+            copied = weights + layer.weight.size * (layer.family is Family.TABLE)
+            return copied <= settings.most_weights or plan.mode(layer.node) is Mode.BLOCKS
 
         simulation = Simulation(plan, solved.parameters, True, has_switch)
         self.switches = simulation.switches

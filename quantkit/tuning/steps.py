@@ -12,6 +12,7 @@ from quantkit.calibration.collect import collect
 from quantkit.calibration.rows import collect_rows
 from quantkit.data.dataset import Dataset
 from quantkit.quantize.algorithms.smoothquant_tokens import token_scale_choices
+from quantkit.quantize.build import as_measured
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.job import Job
 from quantkit.tuning.effort import refit_as_planned, refit_if_better
@@ -20,7 +21,7 @@ from quantkit.tuning.plan_file import read_plan
 from quantkit.tuning.ranges import Ranges
 from quantkit.tuning.repair import repair
 from quantkit.tuning.search import search
-from quantkit.tuning.state import State, TuningConfig
+from quantkit.tuning.state import Part, State, TuningConfig
 from quantkit.workloads.samples import draw_samples
 
 TuningStep = Callable[[State], State]
@@ -56,7 +57,11 @@ def follow_plan(state: State) -> State:
     assert state.config.plan is not None
     plans = {name: read_plan(state.config.plan, name, part.job) for name, part in state.parts.items()}
     rounding = next(rounding for _, rounding in plans.values())
-    return state.reassigned({name: choices for name, (choices, _) in plans.items()}).reporting(rounding=rounding)
+    parts = {}
+    for name, part in state.parts.items():
+        job = part.job.reassigned(plans[name][0])
+        parts[name] = Part(replace(job, assignment=replace(job.assignment, unplanned=part.job.assignment)))
+    return replace(state, parts=parts).reporting(rounding=rounding)
 
 
 def draw(state: State) -> State:
@@ -78,9 +83,12 @@ def calibrate(state: State) -> State:
 def measured(job: Job, ranges: Ranges, part: str, data: Dataset | None) -> Draft:
     plan, label = job.plan(), job.source.label
     statistics = ranges.statistics_for(part, job, plan)
-    if statistics is None and data is not None and plan.measured():
-        statistics = collect(job.base, plan.measured(), data.samples, job.runtime, label)
-    draft = Draft(job.base, asmeasured(job, plan, statistics or {}), statistics or {}, ranges.method)
+    tensors = plan.measured()
+    if job.assignment.unplanned:
+        tensors += replace(job, assignment=job.assignment.unplanned).plan().measured()
+    if statistics is None and data is not None and tensors:
+        statistics = collect(job.base, tensors, data.samples, job.runtime, label)
+    draft = Draft(job.base, as_measured(job, plan, statistics or {}), statistics or {}, ranges.method)
     if data is None or not data.real:
         return draft
     rows_of = partial(collect_rows, job.base, data=data, runtime=job.runtime, label=label)

@@ -48,7 +48,9 @@ class SinglePass(Workload):
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         reference = Reference(partial(self.open_float, self._name), samples, _REMEMBERED_BYTES)
-        return open_evaluator(reference, facts_of(self.entry, self.data.input_shape), config)
+        evaluator = open_evaluator(reference, facts_of(self.entry, self.data.input_shape), config)
+        reference.memory = 0
+        return evaluator
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
         some = samples or self.stand_ins(open_part, {}, to_fit=False)[1].spread(1)

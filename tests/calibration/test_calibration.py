@@ -240,7 +240,7 @@ def test_yolov3_from_photos_to_a_table_and_a_model(cli, tmp_path):
     assert "colon" in cli("export-table v3.calib -o v3.cache --format trt").err
     assert not cli("export-table v3.calib -o v3.flatbuffers --format flatbuffers").err
     check = cli("quantize-static v3.onnx --calibration v3.calib --eval-data photos -o q.onnx --json").json["check"]
-    assert check["sqnr_db"] > 25 and 0 < check["outputs"][2]["match_percent"] <= 100
+    assert check["sqnr_db"] > 25 and check["outputs"][2]["length_changes"] > 0
 
 
 @pytest.mark.parametrize(("kind", "pinned"), json.loads((FIXTURES / "fingerprints.json").read_text()).items())

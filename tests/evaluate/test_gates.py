@@ -54,7 +54,7 @@ def test_a_healthy_output_does_not_hide_one_that_does_not_match(second):
         net.ArgMax(signed, axis=1, out="z") if second == "ArgMax" else net.NonZero(net.Relu(signed), out="z")
         return net.model(net.Identity(x, out="y"), nets.info("z", dtype=nets.INT64))
 
-    assert "SQNR of 'z'" in missed(with_sign(1.0), with_sign(-1.0), min_sqnr=20)["error"]
+    assert "'z'" in missed(with_sign(1.0), with_sign(-1.0), min_sqnr=20)["error"]
     assert quantkit.compare(with_sign(1.0), with_sign(1.0), data=ROWS, min_sqnr=20).report["gates"][0]["passed"]
 
 

@@ -82,7 +82,7 @@ def test_high_effort_beats_the_default_on_unseen_samples():
 
 
 def test_high_effort_keeps_the_default_where_fitting_is_worse(monkeypatch):
-    def spoil(plan, parameters, *_):
+    def spoil(plan, layers, parameters, *_):
         parameters.biases.update({node: bias + 1 for node, bias in parameters.biases.items()})
         return parameters
 
@@ -170,7 +170,7 @@ def test_a_yolov8_box_decoder_stays_float(opset):
 
 def test_a_transformer_keeps_its_mask_and_norms_in_float_and_its_table_in_8_bits():
     model = nets.encoder()
-    quantized = quantkit.quantize_static(model, data=nets.token_feeds(32)).model
+    quantized = quantkit.quantize_static(model, data=nets.token_feeds(32), quant_format="qdq").model
     fused = oracles.kernels(quantized)
     assert fused["MatMulIntegerToFloat"] == 6 and fused["Softmax"] == 1 and not fused["QLinearAdd"]
     assert oracles.narrow_share(quantized) == 1 and oracles.sqnr(model, quantized, nets.token_feeds(seed=1)) > 30
@@ -236,7 +236,7 @@ def fragile():
 
 def test_the_budget_returns_the_cheapest_set_and_its_exclude_list_repeats_it():
     model = fragile()
-    given = {"data": nets.feeds_for(model, 20), "min_sqnr": 25}
+    given = {"data": nets.feeds_for(model, 20), "min_sqnr": 25, "skip": ["repair"]}
     result = quantkit.quantize_static(model, max_float=60, **given)
     assert result.report["budget"]["exclude"] == ["fragile[[]0]"]
     assert result.report["budget"]["float_percent"] == pytest.approx(10)
@@ -249,7 +249,7 @@ def test_the_budget_returns_the_cheapest_set_and_its_exclude_list_repeats_it():
 def test_too_small_a_budget_misses_the_gate_with_the_best_figure():
     model = fragile()
     with pytest.raises(quantkit.GateError, match="SQNR is") as missed:
-        quantkit.quantize_static(model, data=nets.feeds_for(model, 20), min_sqnr=25, max_float=5)
+        quantkit.quantize_static(model, data=nets.feeds_for(model, 20), min_sqnr=25, max_float=5, skip=["repair"])
     assert missed.value.report["budget"]["float_percent"] <= 5 and missed.value.report["gates"][0]["value"] < 25
 
 

@@ -48,7 +48,12 @@ def broken_by_tanh():
         (residual, {"include": ["first"]}, {"integer": "first relu", "float": "branch add pool last sigmoid"}),
         (residual, {"op_types": ["Conv"]}, {"integer": "first relu branch last", "float": "add pool sigmoid"}),
         (broken_by_tanh, {}, {"integer": "first last", "float": "tanh pool"}),
-        (attention, {}, {"stored": "table", "integer": "query out", "float": "norm keys scores soft mix"}),
+        (attention, {}, {"stored": "table", "dynamic": "query out", "float": "norm keys scores soft mix"}),
+        (
+            attention,
+            {"method": "auto"},
+            {"stored": "table", "integer": "query out", "float": "norm keys scores soft mix"},
+        ),
     ],
 )
 def test_static_plans(build, options, expected):

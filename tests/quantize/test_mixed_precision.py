@@ -45,7 +45,7 @@ def convolutions():
 
 
 def test_each_tensor_has_a_grid_for_each_format_that_meets_it():
-    grids = [(owner.name, form.type.name) for owner, form in job_for(convolutions(), b=WIDE).plan().grids()]
+    grids = [(owner.name, form.type.name) for owner, form in job_for(convolutions(), b=WIDE).plan().qparams()]
     assert grids == [
         ("x", "uint8"),
         ("first", "uint8"),

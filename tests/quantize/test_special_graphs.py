@@ -105,11 +105,10 @@ def test_sequences_go_in_and_come_out(quantize):
 
 
 @pytest.mark.parametrize("command", ["quantize-static", "quantize-dynamic"])
-@pytest.mark.parametrize("flags", ["--exclude *", ""])
-def test_a_run_that_quantizes_no_weights_is_no_success(cli, tmp_path, command, flags):
-    onnx.save(nets.classifier() if flags else nets.passing_on([1, 8], lambda net, x: net.Relu(x)), "m.onnx")
+def test_a_run_that_quantizes_no_weights_is_no_success(cli, tmp_path, command):
+    onnx.save(nets.classifier(), "m.onnx")
     with pytest.raises(AssertionError, match=r"(?i)nothing|no .*(node|weight)"):
-        cli(f"{command} m.onnx -o q.onnx --random 2 {flags}")
+        cli(f"{command} m.onnx -o q.onnx --random 2 --exclude *")
     assert not (tmp_path / "q.onnx").exists()
 
 

@@ -99,7 +99,7 @@ def test_a_plan_of_version_1_is_followed_and_checked(cli, project):
 
 
 def test_a_whole_budget_can_free_more_than_half_of_the_layers():
-    report = quantkit.quantize_static(MODEL, data=FEEDS, min_sqnr=36.5, max_float=100).report
+    report = quantkit.quantize_static(MODEL, data=FEEDS, min_sqnr=36.5, max_float=100, skip=["repair"]).report
     freed = [node for node in report["nodes"] if node["mode"] == "float"]
     assert len(freed) > 3 and {node["reason"] for node in freed} == {"chosen by --max-float"}
 

@@ -43,6 +43,8 @@ class Assignment:
 
     default: Precision
     choices: Mapping[str, Choice] = field(default_factory=dict)
+    # What it was before a saved plan changed it. A replay measures that too, as the run that saved the plan did.
+    unplanned: "Assignment | None" = None
 
     def of(self, node: ir.Node) -> Choice:
         return self.choices.get(name_of(node)) or Choice(self.default)

@@ -30,7 +30,7 @@ from quantkit.graph.nodes import (
     sole_reader,
 )
 from quantkit.graph.roles import channel_axes, is_multiplier, swish_result
-from quantkit.graph.weighted import find_products
+from quantkit.graph.weighted import find_products, has_weights
 from quantkit.quantize.plan.assignment import Assignment
 from quantkit.quantize.plan.kernels import Obstacle, decide_layers
 from quantkit.quantize.plan.plan import Placement, Plan
@@ -103,6 +103,8 @@ class _Placer:
         self._target, self._assignment, self._obstacle = target, assignment, obstacle
         self._anchors = {node for node, each in placements.items() if each.precision.mode is Mode.INTEGER}
         self._sources = {input_of(node) for node in self._anchors}
+        # A model with no weights has no head to protect, so whatever can run on integers does.
+        self._takes_all = assignment.default.mode is Mode.INTEGER and not (placements or has_weights(model))
         self._axes = channel_axes(model) if self._anchors and target.other_ops else {}
         self._produced: dict[ir.Value, TensorFormat] = {}
 
@@ -113,7 +115,8 @@ class _Placer:
                 self._leave_curve_to_the_kernel(node)
             elif slots := self._integer_inputs(node):
                 self._take(node, Placement(self._precision_from_inputs(node, slots)), slots, rounds_output=True)
-        self._release_dead_ends()
+        if not self._takes_all:
+            self._release_dead_ends()
         if self._target.quantizes_residuals:
             self._add_residuals()
         for node in self._nodes:
@@ -165,12 +168,14 @@ class _Placer:
         )
 
     def _integer_inputs(self, node: ir.Node) -> tuple[int, ...]:
-        if node in self._placements or not self._anchors or not self._has_kernel(node):
+        if node in self._placements or not (self._anchors or self._takes_all) or not self._has_kernel(node):
             return ()
         slots = data_slots(node)
         inputs = [input_of(node, slot) for slot in slots]
         moves = only_moves_values(node)
         ready = any(value in self._produced for value in inputs) and all(map(self._is_at_hand, inputs))
+        if self._takes_all and not ready and not moves:
+            ready = all(value.dtype == ir.DataType.FLOAT and self._can_quantize(value) for value in inputs)
         if not ready or self._assignment.refusal(node):
             return ()
         output = node.outputs[0] if op(node) == "Concat" else landing(node, self._assignment)

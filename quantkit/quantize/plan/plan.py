@@ -111,14 +111,17 @@ class Plan:
         return [layer for node, layer in self.layers.items() if self.mode(node) is Mode.INTEGER]
 
     def fitted_on_rows(self) -> list[Layer]:
-        """The matrix products that need no calibrated grid, and so are fitted on rows of their input."""
+        """The matrix products that need no calibrated range, and so are fitted on rows of their input."""
+
+        def is_fitted(layer: Layer) -> bool:
+            own = self.placements[layer.node]
+            if own.precision.mode is Mode.STORED:
+                # Falling back to float arithmetic must not cost a layer its careful rounding.
+                return own.reason in (Reason.REPAIR, Reason.PLAN) and layer.reads_tokens
+            return own.precision.mode in (Mode.DYNAMIC, Mode.BLOCKS) and layer.family is Family.MATRIX
+
         return [
-            layer
-            for node, layer in self.layers.items()
-            if self.mode(node) in (Mode.DYNAMIC, Mode.BLOCKS)
-            and layer.family is Family.MATRIX
-            and layer.is_linear
-            and not is_constant(layer.source)
+            each for each in self.layers.values() if is_fitted(each) and each.is_linear and not is_constant(each.source)
         ]
 
     def by_name(self) -> dict[str, Placement]:
