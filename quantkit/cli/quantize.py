@@ -85,6 +85,17 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
 def _making_rows(result: Quantized, verbose: bool) -> FactRows:
     plan, fitting = result.plan, result.fitting
     rows = [("Scheme", _scheme(plan))]
+    if fitting.fused:
+        nouns = {"attention": "attention layer", "norms": "norm", "gelus": "GELU"}
+        rows.append(
+            (
+                "Fused",
+                ", ".join(counted(fitting.fused[key], noun) for key, noun in nouns.items() if key in fitting.fused),
+            )
+        )
+    if result.oldest_onnxruntime:
+        older = "; --skip fuse suits older ones" if fitting.fused else ""
+        rows.append(("Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer{older}"))
     if fitting.samples:
         remark = f" ({counted(fitting.skipped_images, 'unreadable file')} skipped)" if fitting.skipped_images else ""
         rows.append(("Fitted", f"on {counted(fitting.samples, 'sample')}{remark}"))

@@ -81,6 +81,7 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
         given=given,
         evaluation=evaluation,
         fits=_fits(workload, scheme, plans, given, options),
+        fuses="fuse" not in scheme.skip,
         repairs=is_calibrated and not is_chosen and "repair" not in scheme.skip,
         plan=Path(options["plan"]) if "plan" in options else None,
     )

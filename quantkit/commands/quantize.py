@@ -8,6 +8,7 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import write_page
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
+from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
 from quantkit.quantize.build import as_measured
 from quantkit.quantize.provenance import stamp, written_form
@@ -34,8 +35,9 @@ def quantize(config: Config) -> CommandResult:
     kernels = check_against_target(state)
     placements = [(state.parts[name].job, each.placements) for name, each in built.items()]
     planned = plan_result(placements, bundle.label, None if verdict.failures else destinations.model)
+    oldest = oldest_runtime(models.values()) if state.scheme.target.has_fused_operators else None
     result = Quantized(
-        planned, state.fitting, Sides(bundle.size, sum(map(saved_size, models.values()))), kernels, verdict
+        planned, state.fitting, Sides(bundle.size, sum(map(saved_size, models.values()))), kernels, verdict, oldest
     )
     if destinations.page:
         shown = state.samples.fitting

@@ -11,9 +11,11 @@ from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
 
 _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 32
+# What a free batch gets, and a free length.
+FreeSizes = tuple[int, int | None]
 
 
-def generated_shapes(specs: Sequence[InputSpec]) -> dict[str, tuple[int, ...]]:
+def generated_shapes(specs: Sequence[InputSpec], free: FreeSizes = (1, None)) -> dict[str, tuple[int, ...]]:
     """A named dimension gets one size in all inputs, and a name such as `past + length` the sum of its parts'."""
     sizes = {
         name: size
@@ -33,30 +35,30 @@ def generated_shapes(specs: Sequence[InputSpec]) -> dict[str, tuple[int, ...]]:
         spec.name: tuple(
             size if fixed is not None else size_of(name, size)
             for size, fixed, name in zip_longest(
-                _shape_alone(spec), spec.shape or (), spec.dimensions[: len(spec.shape or ())]
+                _shape_alone(spec, *free), spec.shape or (), spec.dimensions[: len(spec.shape or ())]
             )
         )
         for spec in specs
     }
 
 
-def _shape_alone(spec: InputSpec) -> tuple[int, ...]:
+def _shape_alone(spec: InputSpec, batch: int, length: int | None) -> tuple[int, ...]:
     if spec.shape is None:
         raise QuantkitError(
             f"The input {spec.name!r} has no declared shape. Give one with --input-shape {spec.name}=1x3x224x224."
         )
     image = len(spec.shape) == 4 and (spec.shape[3] in (1, 3) or (spec.shape[1] in (1, 3) and not is_cache(spec.name)))
-    free = _IMAGE_SIDE if image else _SEQUENCE_LENGTH
-    return tuple(size if size is not None else free if axis else 1 for axis, size in enumerate(spec.shape))
+    free = _IMAGE_SIDE if image else length or _SEQUENCE_LENGTH
+    return tuple(size if size is not None else free if axis else batch for axis, size in enumerate(spec.shape))
 
 
 def generated_samples(specs: Sequence[InputSpec], count: int, seed: int = 0) -> list[Sample]:
     return [Sample(index, (f"random {index}",), partial(generated_feed, specs, seed, index)) for index in range(count)]
 
 
-def generated_feed(specs: Sequence[InputSpec], seed: int = 0, index: int = 0) -> Feed:
+def generated_feed(specs: Sequence[InputSpec], seed: int = 0, index: int = 0, sizes: FreeSizes = (1, None)) -> Feed:
     generator = np.random.default_rng([seed, index])
-    shapes = generated_shapes([spec.entry or spec for spec in specs])
+    shapes = generated_shapes([spec.entry or spec for spec in specs], sizes)
     return {spec.name: _values(generator, spec, shapes[spec.name]) for spec in specs}
 
 

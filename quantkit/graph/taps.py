@@ -5,7 +5,7 @@ iterations of any shape, and be empty in the branch that was not taken.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Taps:
                     model.graph.outputs.append(value)
         self._session = open_session(model, runtime, label, settings)
         self._wanted = [*self._direct, *(name for pair in self._nested.values() for name in pair)]
+
+    def outputs(self, feed: Feed, names: Sequence[str]) -> dict[str, Any]:
+        """The model's own."""
+        return self._session.run(feed, names)
 
     def run(self, feed: Feed) -> dict[str, list[Array]]:
         results = self._session.run(feed, self._wanted) | feed

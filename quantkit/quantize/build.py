@@ -14,6 +14,7 @@ from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.refit import refit, refittable_layers
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.emit.model import emit
+from quantkit.quantize.emit.siblings import join_siblings
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Placement, Plan
@@ -41,14 +42,16 @@ class Solved:
     plan: Plan
     parameters: Parameters
     steps: Mapping[str, int]
+    joins_products: bool = False
 
     def emitted(self) -> Built:
         placements = self.plan.by_name()
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
-        return Built(
-            emit(self.plan, self.parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs)
-        )
+        plan, parameters = self.plan, self.parameters
+        if self.joins_products:
+            plan, parameters = join_siblings(plan, parameters)
+        return Built(emit(plan, parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
 
 
 def planned_for(job: Job, draft: Draft) -> Draft:
@@ -67,7 +70,7 @@ def solve(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Solved:
     parameters = solve_parameters(draft, {layer.weight.value for layer in refitted})
     if fit_on is not None:
         parameters = refit(draft.plan, refitted, parameters, fit_on.samples, job.runtime)
-    return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)})
+    return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)}, job.is_fused)
 
 
 def build(job: Job, measured: Draft, fit_on: Dataset | None = None) -> Built:

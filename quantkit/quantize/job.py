@@ -32,6 +32,7 @@ class Job:
     scheme: Scheme
     assignment: Assignment
     runtime: Runtime
+    is_fused: bool = False
 
     def plan(self, statistics: Statistics | None = None) -> Plan:
         """Without statistics, every tensor is taken to fit a grid."""

@@ -100,6 +100,8 @@ class Fitting:
     effort: Effort = "default"
     # How many places each accuracy step changed.
     steps: Mapping[str, int] = field(default_factory=dict)
+    # How many attentions, norms and GELUs became one operator each.
+    fused: Mapping[str, int] = field(default_factory=dict)
     high_effort: Contest | None = None
     budget: Budget | None = None
     repair: Repair | None = None
@@ -114,6 +116,8 @@ class Quantized:
     bytes: Sides[int]
     integer_kernels: IntegerShare | None
     verdict: Verdict = field(metadata=INLINE)
+    # For the targets that are ONNX Runtime's own CPU kernels.
+    oldest_onnxruntime: str | None = None
 
 
 @dataclass(frozen=True)

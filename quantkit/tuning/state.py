@@ -31,6 +31,7 @@ class TuningConfig:
     evaluation: EvaluationConfig
     # Whether the samples fit the model, and do not only check it.
     fits: bool
+    fuses: bool = True
     repairs: bool = False
     effort: Effort = "default"
     search: bool = False

@@ -16,6 +16,7 @@ from quantkit.quantize.build import as_measured
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.job import Job
 from quantkit.tuning.effort import refit_as_planned, refit_if_better
+from quantkit.tuning.fusion import fuse
 from quantkit.tuning.mixed_bits import sensitive_layers
 from quantkit.tuning.plan_file import read_plan
 from quantkit.tuning.ranges import Ranges
@@ -31,6 +32,7 @@ def steps_for(config: TuningConfig) -> list[TuningStep]:
     chooses = config.plan is None
     steps: list[tuple[TuningStep, bool]] = [
         (follow_plan, not chooses),
+        (fuse, config.fuses),
         (draw, True),
         (calibrate, True),
         (keep_sensitive_layers_wide, chooses),

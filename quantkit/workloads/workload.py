@@ -1,7 +1,7 @@
 """How a model is used. Nothing outside this package asks which kind of workload it has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,11 +13,13 @@ from quantkit.data.recipe import Recipe
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.runners import open_runner
+from quantkit.graph.fusion.fuse import Probes
 from quantkit.graph.load import Source
-from quantkit.graph.nodes import name_of
+from quantkit.graph.nodes import input_specs, name_of
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle
+from quantkit.workloads.probes import generated_probes
 
 # Opens a part, by its name, as the float or the quantized model.
 OpenPart = Callable[[str], Runner]
@@ -86,6 +88,10 @@ class Workload(ABC):
     @abstractmethod
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """For want of data: any samples to fit on, and some to check on."""
+
+    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
+        """Inputs to fuse a part with, best first. A later set is for a part that does not run on the earlier ones."""
+        yield from generated_probes(input_specs(self.bundle.parts[part].model))
 
     @abstractmethod
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:

@@ -146,8 +146,8 @@ def run(home, monkeypatch):
         except quantkit.QuantkitError as error:
             return "refused", str(error)
         said = " ".join(report.pop("warnings") + report.pop("notes"))
-        # These follow from the record of the options, which is in the model and in the report.
-        report = {key: value for key, value in report.items() if key not in ("bytes", "steps")}
+        report.pop("bytes", None)  # it counts the record of the options
+        said += " Ran " + " ".join(report.pop("steps", ()))
         files = sorted(map(str, Path().glob("out*")))
         written = [path for path in (Path("out"), *sorted(Path("out").glob("*.onnx"))) if path.is_file()]
         # A model's metadata records the options, so it differs even where they did nothing.
@@ -167,6 +167,9 @@ def assert_acts(run, command, kind, key, value, beside, flag=None):
     before, said_before = BASELINES[known]
     after, said = run(command, kind, beside | {"random": None} | {key: value})
     is_named = (flag or flag_of(key)) in said
+    if key == "skip" and value[0] in said_before.rpartition(" Ran ")[2] and not is_named:
+        assert value[0] not in said.rpartition(" Ran ")[2] or after != before
+        return
     assert is_named or after != before or (after == "refused" and said != said_before), said
     assert not (f"{flag or flag_of(key)} has no effect" in said and after != before and "random" not in (key, *beside))
 

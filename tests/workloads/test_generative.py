@@ -91,9 +91,9 @@ def test_a_lone_decoder_is_run_and_judged_and_gives_the_same_bytes_twice():
 
 def test_a_decoder_gets_calibrated_grids_where_the_target_needs_them(cli, language):
     report = cli("quantize-static lm -o out --data texts.txt --target tensorrt --json").json
-    assert {node["mode"] for node in report["nodes"]} == {"integer", "stored"} and report["check"]["agreement"][
-        "kl"
-    ] < 0.1
+    assert {node["mode"] for node in report["nodes"]} - {"float"} == {"integer", "stored"} and report["check"][
+        "agreement"
+    ]["kl"] < 0.1
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import warn
+from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, bypass, prune, remove
 from quantkit.graph.nodes import (
+    array_of,
     attribute,
     dims,
     input_of,
@@ -15,6 +17,8 @@ from quantkit.graph.nodes import (
     name_of,
     op,
     operator_of,
+    rank_of,
+    size_along,
     subgraphs_of,
     tensor_array,
 )
@@ -30,15 +34,20 @@ from quantkit.runtime.session import RuntimeFailure, Settings
 _NEVER = ("Dropout", "QuantizeLinear", "DequantizeLinear", "Sequence", "Optional", "SplitToSequence")
 # A result may be this large, or twice its largest source. The runtime builds larger ones when it loads.
 _SMALL_BYTES = 16384
+# Each round may fix shapes from which the next can fold more.
 _ROUNDS = 16
+# Stands for a size that is not known.
+_FREE = np.iinfo(np.int64).min
 
 
-def fold_constants(model: ir.Model) -> int:
+def fold_constants(model: ir.Model, single_sizes: bool = False) -> int:
+    """With `single_sizes`, a size is folded where it is fixed, even if others of its tensor are free."""
     editor, nodes = Editor(model), list(model.graph.all_nodes())
     for _ in range(_ROUNDS):
         _fold_weight_wrappers(editor)
         _fold_shapes(editor)
-        changed = _evaluate(editor)
+        changed = single_sizes and _fold_single_sizes(editor)
+        changed |= _evaluate(editor)
         prune(model)
         if not changed:
             break
@@ -121,6 +130,39 @@ def _fold_shapes(editor: Editor) -> None:
             if all(isinstance(size, int) for size in sizes):
                 make_constant(editor, node.outputs[0], ir.Tensor(np.array(sizes, np.int64)))
                 remove(node)
+
+
+def _fold_single_sizes(editor: Editor) -> bool:
+    changed = False
+    for node in list(editor.model.graph.all_nodes()):
+        whole = node.inputs[0].producer() if op(node) in ("Gather", "Slice") and node.inputs[0] else None
+        if whole is None or not all(is_constant(value) for value in node.inputs[1:] if value is not None):
+            continue
+        sizes = _known_sizes(whole)
+        numbers = [array_of(value) for value in node.inputs[1:] if value is not None]
+        if sizes is None or (op(node) == "Gather" and np.abs(numbers[0] + 0.5).max(initial=0) > len(sizes)):
+            continue
+        bounds = (each.item() for each in (*numbers[:2], *numbers[3:]))
+        picked_sizes = np.asarray(sizes[numbers[0] if op(node) == "Gather" else slice(*bounds)])
+        if (picked_sizes != _FREE).all():
+            make_constant(editor, node.outputs[0], ir.Tensor(picked_sizes))
+            remove(node)
+            changed = True
+    return changed
+
+
+def _known_sizes(node: ir.Node) -> Array | None:
+    """What a Shape puts out, or a Concat of such sizes."""
+    if op(node) == "Shape" and (shape := input_of(node).shape) is not None and not input_of(node).is_graph_output():
+        sizes = shape.dims[attribute(node, "start", 0) : attribute(node, "end")]
+        return np.array([size if isinstance(size, int) else _FREE for size in sizes], np.int64)
+    parts = [value for value in node.inputs if value is not None]
+    is_sizes = all(value.dtype == ir.DataType.INT64 and rank_of(value) == 1 and size_along(value, 0) for value in parts)
+    if op(node) != "Concat" or not is_sizes:
+        return None
+    return np.concatenate(
+        [array_of(each) if is_constant(each) else np.full(size_along(each, 0) or 0, _FREE) for each in parts]
+    )
 
 
 def _evaluate(editor: Editor) -> bool:

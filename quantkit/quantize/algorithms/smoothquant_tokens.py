@@ -63,7 +63,8 @@ class _Group:
     def key(self, plan: Plan) -> tuple[object, ...]:
         """All that the choice of gains depends on, in any copy of the model."""
         layers = ((name_of(layer.node), plan.formats[layer.weight.value].format) for layer in self.layers)
-        return (*layers, *((bool(home.norm), bool(home.multiplied)) for home in self.homes.values()))
+        homes = ((bool(home.norm), bool(home.multiplied)) for home in self.homes.values())
+        return *layers, *homes, _tables(self.weights, self.layers, plan) is None
 
 
 def smooth_tokens(draft: Draft) -> Changes:

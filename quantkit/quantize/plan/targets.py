@@ -74,6 +74,8 @@ class Target:
     per_axis_activations: bool = False
     # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.
     scales_tokens: bool = False
+    # Whether it runs opset 23's Attention, RMSNormalization and RotaryEmbedding.
+    has_fused_operators: bool = False
     # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
     folds_casts: bool = True
     # Whether a float16 model stays so between its quantized layers.
@@ -97,6 +99,7 @@ _CPU = Target(
     weight_limit="pairs",
     spares_output_quantization=True,
     scales_tokens=True,
+    has_fused_operators=True,
     dynamic_ops=_MATRIX | {"LSTM", microsoft("Attention")},
     shapes_from_quantized=True,
     per_axis_activations=True,

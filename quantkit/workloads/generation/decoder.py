@@ -29,10 +29,8 @@ class Decoder:
     def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
         self._specs, self.label = input_specs(source.model), source.label
         self._cache = [spec for spec in self._specs if is_cache(spec.name)]
-        heads, width = (
-            config.get("num_attention_heads") or config.get("n_head"),
-            config.get("hidden_size") or config.get("n_embd"),
-        )
+        heads = config.get("num_attention_heads") or config.get("n_head")
+        width = self._width = config.get("hidden_size") or config.get("n_embd") or config.get("d_model")
         self._head_size: int | None = config.get("head_dim") or (width // heads if width and heads else None)
         ids = next((spec for spec in self._specs if spec.name == "input_ids"), None)
         logits = next((value for value in source.model.graph.outputs if value.name == "logits"), None)
@@ -73,7 +71,9 @@ class Decoder:
         }
         known["decoder_attention_mask"] = known["attention_mask"]
         known |= {
-            spec.name: context.cache[spec.name] if spec.name in context.cache else self._empty(spec, len(new))
+            spec.name: context.cache[spec.name]
+            if spec.name in context.cache
+            else np.zeros(self._cache_shape(spec, len(new), 0), spec.dtype)
             for spec in self._cache
         }
         if unknown := next((spec.name for spec in self._specs if spec.name not in known), None):
@@ -83,23 +83,41 @@ class Decoder:
             )
         return {spec.name: np.asarray(known[spec.name], spec.dtype) for spec in self._specs}
 
-    def _empty(self, spec: InputSpec, batch: int) -> Array:
+    @property
+    def has_cache(self) -> bool:
+        return bool(self._cache)
+
+    def invented(self, tokens: Array, encoded: int, rng: np.random.Generator) -> Context:
+        """As if it had read these tokens, and an encoder that many: with random numbers for all that they leave."""
+        batch, past = tokens.shape
+        context = Context(tokens)
+        for spec in self._specs:
+            if spec.name == "encoder_hidden_states":
+                shape = batch, (spec.shape or ())[1] or encoded, (spec.shape or ())[2] or self._width or 1
+                context.encoded[spec.name] = rng.standard_normal(shape, np.float32)
+                encoded = shape[1]
+        context.encoded["encoder_attention_mask"] = np.ones((batch, encoded))
+        for spec in self._cache if past else ():
+            length = encoded if ".encoder." in spec.name else past
+            context.cache[spec.name] = rng.standard_normal(self._cache_shape(spec, batch, length), np.float32)
+        return context
+
+    def _cache_shape(self, spec: InputSpec, batch: int, length: int) -> list[int]:
+        """A hybrid decoder also has states of a fixed size, in which only the batch is free."""
         shape = list(spec.shape or ())
         free = [axis for axis, size in enumerate(shape) if size is None]
         named = [axis for axis in free if re.search("past|seq|length", spec.dimensions[axis] or "")]
-        if not free or not all(
-            shape[axis] or axis in (free[0], (named or free)[-1]) or self._head_size for axis in range(len(shape))
-        ):
+        growing = max(named or [axis for axis in free if axis], default=None)
+        batch_axis = next((axis for axis in free if axis != growing and axis < 2), None)
+        unknown = set(free) - {growing, batch_axis}
+        is_fixed_cache = growing is None and re.search(r"\.(key|value)$", spec.name)
+        if not shape or is_fixed_cache or (unknown and not self._head_size):
             raise QuantkitError(
                 f"{self.label}: the cache {spec.name!r} ({shape_text(spec.shape)}) must have one free length. "
                 f"Export the model with dynamic axes."
             )
-        length = (named or free)[-1]
-        sizes = [
-            0 if axis == length else size or (batch if axis == free[0] else self._head_size or 0)
-            for axis, size in enumerate(shape)
-        ]
-        return np.zeros(sizes, spec.dtype)
+        sizes = {growing: length, batch_axis: batch}
+        return [size or sizes.get(axis, self._head_size or 0) for axis, size in enumerate(shape)]
 
     def advance(self, context: Context, new: Array, outputs: Outputs, reader: "Decoder") -> None:
         """Keep the step's cache, under the names by which the next step's decoder reads it."""

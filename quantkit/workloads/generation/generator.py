@@ -33,11 +33,9 @@ class Generator:
             if each is not None
         }
         self.chain = chain
-        self._decoders = {
-            name: Decoder(bundle.parts[name], own or {}) for name in (chain.first_step, chain.later_steps)
-        }
+        self.decoders = {name: Decoder(bundle.parts[name], own or {}) for name in (chain.first_step, chain.later_steps)}
         self._open = cache(open_part)
-        self.decoder = self._decoders[chain.first_step]
+        self.decoder = self.decoders[chain.first_step]
         self._ends = set(np.ravel(self.settings.get("eos_token_id", [])).tolist())
         if chain.encoder and "decoder_start_token_id" not in self.settings:
             raise QuantkitError(
@@ -62,11 +60,11 @@ class Generator:
     def step(self, context: Context, new: Array) -> Array:
         """The logits after each of the new tokens, as [batch, tokens, vocabulary]."""
         name = self.chain.later_steps if context.cache else self.chain.first_step
-        decoder = self._decoders[name]
+        decoder = self.decoders[name]
         if decoder.takes_one_token and new.shape[1] > 1:
             return np.concatenate([self.step(context, column[:, None]) for column in new.T], 1)
         outputs = self._open(name).run(decoder.feed(context, new))
-        decoder.advance(context, new, outputs, self._decoders[self.chain.later_steps])
+        decoder.advance(context, new, outputs, self.decoders[self.chain.later_steps])
         logits: Array = outputs["logits"][:, -new.shape[1] :]
         return logits
 

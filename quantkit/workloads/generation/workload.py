@@ -1,6 +1,6 @@
 """A decoder, or an encoder and a decoder, run as they are in real use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +21,7 @@ from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, require_measurable
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.tasks.generate import generation_task
+from quantkit.graph.fusion.fuse import Probes
 from quantkit.graph.load import Source
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
@@ -29,6 +30,7 @@ from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
+from quantkit.workloads.generation.probes import decoder_probes
 from quantkit.workloads.generation.texts import as_texts, sampled_texts, stand_in
 from quantkit.workloads.workload import OpenPart, Phase, Workload
 
@@ -108,6 +110,12 @@ class Generation(Workload):
     def _hears_noise(self, texts: Dataset) -> bool:
         reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
         return texts.kind is SampleKind.SAMPLED and not reads_tokens
+
+    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
+        if part == self._encoder:
+            return super().probes(part, samples)
+        chain = next(chain for chain in self._chains if part in chain.parts)
+        return decoder_probes(Generator(self.bundle, chain, self.open_float), part)
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         fed = follow_texts(self.bundle, self._chains, samples, open_part)

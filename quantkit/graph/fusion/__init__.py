@@ -1,0 +1,1 @@
+"""Transformers rewritten with fused operators, which are recognised by what they compute."""
