@@ -26,22 +26,28 @@ _FEWEST_ROWS_A_RUN = 8
 
 
 class _Store:
-    """Half floats with a scale a row, which hold any magnitude in half the space."""
+    """16-bit integers with a scale a row, which hold any magnitude in half the space and convert quickly."""
 
     def __init__(self) -> None:
-        self._spool, self._runs = Spool(), defaultdict[str, list[Callable[[], Feed]]](list)
+        self._spool = Spool()
+        self._runs: defaultdict[str, list[Callable[[], Feed]]] = defaultdict(list)
 
     def add(self, name: str, rows: Array) -> None:
-        peaks = np.abs(rows).max(1, keepdims=True, initial=1e-30)
-        if len(rows) and peaks.max() < LARGEST_SIGNAL:
-            self._runs[name].append(self._spool.put({"rows": (rows / peaks).astype(np.float16), "peaks": peaks}))
+        steps = np.maximum(rows.max(1, keepdims=True, initial=1e-30), -rows.min(1, keepdims=True, initial=0)) / 32767
+        if len(rows) and steps.max() * 32767 < LARGEST_SIGNAL:
+            scaled = rows * (1 / steps)
+            self._runs[name].append(
+                self._spool.put({"rows": np.rint(scaled, out=scaled).astype(np.int16), "steps": steps})
+            )
 
     def sources(self) -> dict[str, RowSource]:
         return {name: partial(self._read, name) for name in self._runs}
 
     def _read(self, name: str) -> Rows:
-        runs = (load() for load in self._runs[name])
-        return Rows.joined([Rows(run["rows"] * run["peaks"], np.zeros(1, int)) for run in runs])
+        runs = [load() for load in self._runs[name]]
+        values = np.concatenate([run["rows"] for run in runs], dtype=np.float32)
+        values *= np.concatenate([run["steps"] for run in runs])
+        return Rows(values, np.cumsum([0, *(len(run["rows"]) for run in runs[:-1])]))
 
 
 def collect_rows(

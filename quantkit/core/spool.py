@@ -5,7 +5,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,35 +16,51 @@ from quantkit.core.errors import full_temporary_folder
 from quantkit.core.types import Array, Feed
 
 
+@dataclass(frozen=True)
+class _Place:
+    start: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 class Spool:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise full_temporary_folder(error) from error
         self._lock = threading.Lock()
-        self._last: dict[str, tuple[Array, int]] = {}
-        weakref.finalize(self, self._file.close)
+        self._last: dict[str, tuple[Array, _Place]] = {}
+        weakref.finalize(self, _close, self._file)
 
     def put(self, arrays: Feed, unchanging: bool = False) -> Callable[[], Feed]:
         """Returns what reads them back. An `unchanging` array that the last call also had is stored once."""
         with self._lock:
-            starts = {name: self._write(name, array) for name, array in arrays.items()}
-            self._last = {name: (array, starts[name]) for name, array in arrays.items()} if unchanging else {}
-        return partial(self._read, starts)
+            places = {name: self._write(name, array) for name, array in arrays.items()}
+            self._last = {name: (array, places[name]) for name, array in arrays.items()} if unchanging else {}
+        return partial(self._read, places)
 
-    def _write(self, name: str, array: Array) -> int:
+    def _write(self, name: str, array: Array) -> _Place:
         if name in self._last and self._last[name][0] is array:
             return self._last[name][1]
+        plain = array.astype(str) if array.dtype.hasobject else array
         try:
             start = self._file.seek(0, os.SEEK_END)
-            np.lib.format.write_array(self._file, array, allow_pickle=False)
+            self._file.write(np.ascontiguousarray(plain).reshape(-1).view(np.uint8).data)
             self._file.flush()
         except OSError as error:
             raise full_temporary_folder(error) from error
-        return start
+        return _Place(start, plain.shape, plain.dtype)
 
-    def _read(self, starts: Mapping[str, int]) -> Feed:
-        arrays = {}
+    def _read(self, places: Mapping[str, _Place]) -> Feed:
+        arrays = {name: np.empty(place.shape, place.dtype) for name, place in places.items()}
         with self._lock:
-            for name, start in starts.items():
-                self._file.seek(start)
-                arrays[name] = np.lib.format.read_array(self._file, allow_pickle=False)
+            for name, place in places.items():
+                self._file.seek(place.start)
+                self._file.readinto(arrays[name].reshape(-1).view(np.uint8).data)
         return arrays
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the failed write again
+        file.close()

@@ -16,6 +16,10 @@ from quantkit.runtime.providers import RUNTIME_VERSION
 _INT8_FEATURES = ("avx2", "avx512bw", "avx512_vnni", "avx_vnni", "avx_vnni_int8", "amx_int8", "asimddp", "i8mm")
 
 
+# A call this long has pushed its own weights out of the caches too.
+_OUTLASTS_CACHES_MS = 100
+
+
 def time_in_turns(models: Sequence[Sequence[Callable[[], object]]], runs: int, warmup: int) -> Array:
     """Milliseconds as [run, model]. Each model is a list of calls, one a sample."""
     for calls in models:
@@ -25,7 +29,7 @@ def time_in_turns(models: Sequence[Sequence[Callable[[], object]]], runs: int, w
     for run in track(range(runs), "Timing", runs):
         for index, calls in enumerate(models):
             call = calls[run % len(calls)]
-            if len(models) > 1:
+            if len(models) > 1 and not (run and times[run - 1, index] > _OUTLASTS_CACHES_MS):
                 call()  # the other models have pushed this one out of the caches
             start = time.perf_counter()
             call()

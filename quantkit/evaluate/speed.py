@@ -11,11 +11,17 @@ from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.report.verdict import Sides, Speed
 
-_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 0.4, 3, 25
+# A quick timing takes about this long, within these numbers of turns.
+_SECONDS = 0.4
+_FEWEST_TURNS = 3
+_MOST_TURNS = 25
+# In seconds. A turn this long is steady enough by itself.
+_LONG_TURN = 0.5
 # Below this, a run is mostly the call into the runtime.
 _SHORTEST_MS = 0.1
 # A model that computes in float, as before, should raise no alarm on a busy machine.
 _SLOWER = 0.95
+# A timing that may be noise is repeated, this many times as long.
 _SECOND_LOOK = 4
 
 
@@ -24,15 +30,16 @@ def speed_against_float(reference: Reference, runner: Runner) -> Speed | None:
     feed = reference.first()[1]
     calls = [[partial(unseeded(each).run, feed)] for each in (reference.runner, runner)]
     with listening():
-        turn = time_in_turns(calls, 1, warmup=0).sum() / 1000
+        first = time_in_turns(calls, 1, warmup=0)
+        turn = first.sum() / 1000
         turns = int(np.clip(_SECONDS / (2 * turn), _FEWEST_TURNS, _MOST_TURNS))
-        times = time_in_turns(calls, turns, warmup=0)
+        times = first if turn > _LONG_TURN else time_in_turns(calls, turns, warmup=0)
         before, after = summarise(times, [1, 1])
         if before.median_ms < _SHORTEST_MS:
             return None
-        if after.speedup < _SLOWER <= after.speedup_interval[1]:
+        if after.speedup < _SLOWER and (times is first or after.speedup_interval[1] >= _SLOWER):
             # It may be noise, so time it for longer before anyone is warned.
-            more = time_in_turns(calls, _SECOND_LOOK * turns, warmup=0)
+            more = time_in_turns(calls, _SECOND_LOOK * len(times), warmup=0)
             before, after = summarise(np.concatenate([times, more]), [1, 1])
     return Speed(after.speedup, after.speedup_interval, Sides(before.median_ms, after.median_ms))
 

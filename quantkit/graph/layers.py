@@ -62,6 +62,10 @@ class Weight:
         """Columns are in the order that integer kernels sum them: for a convolution, channel fastest."""
         return np.ascontiguousarray(array_of(self.value).transpose(self.order)).reshape(self.rows, -1)
 
+    def some_rows(self, count: int) -> Array:
+        """At most this many rows of a matrix product's weights, evenly spaced."""
+        return np.ascontiguousarray(array_of(self.value).transpose(self.order)[:: -(-self.rows // count)])
+
     def tensor(self, matrix: Array) -> Array:
         shaped = matrix.reshape([self.shape[axis] for axis in self.order])
         return np.ascontiguousarray(shaped.transpose(np.argsort(self.order)))

@@ -48,10 +48,8 @@ class Solved:
         placements = self.plan.by_name()
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
-        plan, parameters = self.plan, self.parameters
-        if self.joins_products:
-            plan, parameters = join_siblings(plan, parameters)
-        return Built(emit(plan, parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
+        plan = join_siblings(self.plan, self.parameters) if self.joins_products else self.plan
+        return Built(emit(plan, self.parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
 
 
 def planned_for(job: Job, draft: Draft) -> Draft:

@@ -28,9 +28,9 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
             draft.rows[name_of(layer.source)]().spread(4 * _TELLING_ROWS),
             plan.formats[layer.weight.value].format,
         )
-        matrix = layer.weight.matrix()[:: -(-layer.weight.rows // _TELLING_ROWS)]
+        matrix = layer.weight.some_rows(_TELLING_ROWS)
         error = quantize_blocks(matrix, form.type.bits, form.block_size).dequantized()[:, : matrix.shape[1]] - matrix
-        noise, signal = (float(rows.worth() @ np.square(rows.values @ each.T).sum(1)) for each in (error, matrix))
+        noise, signal = (float(rows.worth @ np.square(rows.values @ each.T).sum(1)) for each in (error, matrix))
         harm[layer.weight.value] = noise / (signal + 1e-30) / layer.weight.size
     allowance, kept = _SHARE * sum(math.prod(dims(value)) for value in harm), set()
     for value in sorted(harm, key=lambda value: -harm[value]):

@@ -1,4 +1,4 @@
-"""Error-compensated rounding: each column's rounding error is made good by the columns that are still free.
+"""GPTQ's arithmetic: each column's rounding error is made good by the columns that are still free.
 
 Arrays carry a leading axis of convolution groups: weights are [groups, rows, K] and covariances [groups, K, K].
 """
@@ -12,11 +12,17 @@ from quantkit.core.numerics.qparams import Limit, as_fp8
 from quantkit.core.numerics.rounding import PAIR_SUM, error_feedback, largest_qvalue, tap_correlation
 from quantkit.core.types import Array
 
-_BLOCK, _BAND = 64, 256
+# Errors pass on a column at a time within a block, and in one matrix product between blocks.
+_BLOCK = 32
+# The rows of a covariance that are factored at a time.
+_BAND = 128
+# The parts of a regression that are trusted or not as one.
+_REGRESSION_BLOCK = 64
 # How much of the halves' disagreement counts against a part of a regression.
 _CAUTION = 1.5
 # The weight of what is assumed without data: at the least, and for each column that a sample has to account for.
-_LEAST_PRIOR, _PRIOR_PER_COLUMN = 0.005, 0.5
+_LEAST_PRIOR = 0.005
+_PRIOR_PER_COLUMN = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Feedback:
 
     order: Array
     matrix: Array
-    # Each column's variance given the later ones: what an error in it costs after compensation.
+    # Each column's variance given the later ones: what an error in it costs once they have made up for it.
     residual: Array
 
 
@@ -73,7 +79,7 @@ def regress(feedback: Feedback, halves: Array) -> Array:
     """
     lower, size, rows = feedback.matrix, halves.shape[2], halves.shape[3]
     x = np.concatenate(halves[:, :, feedback.order], axis=-1).astype(np.float32)
-    blocks = [slice(start, min(start + _BLOCK, size)) for start in range(0, size, _BLOCK)]
+    blocks = [slice(start, min(start + _REGRESSION_BLOCK, size)) for start in range(0, size, _REGRESSION_BLOCK)]
     inverses = [np.linalg.inv(lower[:, block, block]) for block in blocks]
     for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
         later = lower[:, block.stop :, block].swapaxes(1, 2) @ x[:, block.stop :]

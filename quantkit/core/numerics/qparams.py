@@ -40,6 +40,9 @@ class QuantizedWeight:
     qvalues: Array
     scales: Array
 
+    def rows(self, some: slice) -> "QuantizedWeight":
+        return QuantizedWeight(self.qvalues[some], self.scales[some])
+
     def dequantized(self) -> Array:
         values: Array = self.qvalues.astype(np.float32) * self.scales[:, None]
         return values
@@ -60,6 +63,9 @@ class BlockWeight:
         arrays = zip(*((part.qvalues, part.scales, part.zero_points) for part in parts), strict=True)
         qvalues, scales, zero_points = (np.concatenate(each, axis) for each in arrays)
         return cls(qvalues, scales, zero_points, parts[0].bits)
+
+    def rows(self, some: slice) -> "BlockWeight":
+        return BlockWeight(self.qvalues[some], self.scales[some], self.zero_points[some], self.bits)
 
     def dequantized(self) -> Array:
         values: Array = (self.qvalues.astype(np.float32) - self.zero_points[..., None]) * self.scales[..., None]

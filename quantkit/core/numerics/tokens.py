@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Rows:
             else cls(np.concatenate([part.values for part in parts]), np.concatenate(starts))
         )
 
+    @cached_property
     def worth(self) -> Array:
         """What each token's squared error counts for, in sum 1.
 
@@ -47,7 +49,7 @@ class Rows:
         return shares
 
     def second_moments(self, columns: slice) -> Array:
-        weighted = self.values[:, columns] * np.sqrt(self.worth())[:, None]
+        weighted = self.values[:, columns] * np.sqrt(self.worth)[:, None]
         moments: Array = weighted.T @ weighted
         return moments
 
@@ -76,48 +78,48 @@ class Smoothing:
     saved_by_tokens: Sequence[float]
 
 
-def smoothings(
-    sources: Sequence[Rows], weights: Array, block: int, levels: float, centred: bool
-) -> Iterator[Smoothing]:
-    """Gains of rising strength, for tensors that the same weights read. `block` is zero for a scale a row."""
+def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: float) -> Iterator[Smoothing]:
+    """Gains of rising strength, first without and then with centring, for tensors that the same weights read.
+
+    `block` is zero for a scale a row.
+    """
     pooled = Rows.joined(sources)
-    worth = pooled.worth()
+    worth = pooled.worth
     mean = worth @ pooled.values
-    shift = -mean if centred else np.zeros_like(mean)
-    power, energy = worth @ np.square(pooled.values + shift), np.square(weights).sum(0)
-    signal = float(energy @ (worth @ np.square(pooled.values - mean))) + 1e-30
-    # A channel that was quiet in the samples may not stay so.
-    wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(power + 0.1 * np.median(power) + 1e-30)
-    width = block or len(power)
+    centred = pooled.values - mean
+    variance = worth @ np.square(centred)
+    energy, sizes = np.square(weights).sum(0), np.abs(weights)
+    signal = float(energy @ variance) + 1e-30
+    edges = np.arange(0, len(mean), block or len(mean))
     ends = np.cumsum([len(each.values) for each in sources])[:-1]
-    for strength in _STRENGTHS:
-        gains = np.clip(np.exp((wish - np.median(wish)) * strength / 2), 1 / _LARGEST_GAIN, _LARGEST_GAIN).astype(
-            np.float32
-        )
-        edges = np.arange(0, len(power), width)
-        steps = np.maximum.reduceat(np.abs(weights / gains), edges, axis=1) / levels
-        noise = _LEFT_BY_GPTQ * float(np.square(steps).sum(0) @ np.add.reduceat(power * gains**2, edges)) / 12
-        if block:  # the kernel scales each block of each token by itself
-            yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
-            continue
-        by_token, by_run = (
-            worth * each * float(energy @ gains**-2) / 12 for each in _squared_steps(pooled, gains, shift)
-        )
-        saved = [
-            float(part.sum() / share.sum()) / signal
-            for part, share in zip(np.split(by_run - by_token, ends), np.split(worth, ends), strict=True)
-        ]
-        yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
+    for values, shift, power in ((pooled.values, np.zeros_like(mean), variance + mean**2), (centred, -mean, variance)):
+        # A channel that was quiet in the samples may not stay so.
+        wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(power + 0.1 * np.median(power) + 1e-30)
+        for strength in _STRENGTHS:
+            gains = np.exp((wish - np.median(wish)) * strength / 2).clip(1 / _LARGEST_GAIN, _LARGEST_GAIN)
+            gains = gains.astype(np.float32)
+            steps = np.maximum.reduceat(sizes * (1 / gains), edges, axis=1) / levels
+            noise = _LEFT_BY_GPTQ * float(np.square(steps).sum(0) @ np.add.reduceat(power * gains**2, edges)) / 12
+            if block:  # the kernel scales each block of each token by itself
+                yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
+                continue
+            passed_on = worth * float(energy @ gains**-2) / 12
+            by_token, by_run = (passed_on * each for each in _squared_steps(values * gains, pooled.starts))
+            saved = [
+                float(part.sum() / share.sum()) / signal
+                for part, share in zip(np.split(by_run - by_token, ends), np.split(worth, ends), strict=True)
+            ]
+            yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
 
 
-def _squared_steps(rows: Rows, gains: Array, shift: Array) -> tuple[Array, Array]:
+def _squared_steps(values: Array, starts: Array) -> tuple[Array, Array]:
     """The step of each token's 8-bit grid: with a scale for each token, and with one for its whole run."""
-    values, lengths = (rows.values + shift) * gains, np.diff([*rows.starts, len(rows.values)])
+    lengths = np.diff([*starts, len(values)])
     low, high = np.minimum(values.min(1), 0), np.maximum(values.max(1), 0)
     peak = np.maximum(np.maximum(high, -low), 1e-20)
 
     def step(low: Array, high: Array) -> Array:
-        spans: Array = (np.maximum.reduceat(high, rows.starts) - np.minimum.reduceat(low, rows.starts)) / 255
+        spans: Array = (np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts)) / 255
         return np.repeat(spans, lengths)
 
     return np.square(peak * step(low / peak, high / peak)), np.square(step(low, high))

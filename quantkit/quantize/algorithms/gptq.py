@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -70,6 +71,8 @@ class Gptq:
         tiled = np.tile(grouped, (1, trials, 1)) if trials > 1 else grouped
         pieces = [gptq_round(tiled[..., part], tried, form.limit, feedback) for part, feedback in self._parts]
         qvalues = np.concatenate([piece.astype(qvalue_type(form.limit)) for piece, _ in pieces], axis=-1)
+        if trials == 1:
+            return qvalues.reshape(-1, size), scales[0]
         rows = grouped.shape[1]
         costs = np.sum([cost for _, cost in pieces], axis=0).reshape(groups, trials, rows)
         best = np.arange(groups)[:, None], costs.argmin(1) * rows + np.arange(rows)
@@ -90,9 +93,16 @@ def gptq_weights(
     by_input: dict[tuple[str, ...], list[ir.Value]] = defaultdict(list)
     for value, names in sources.items():
         by_input[tuple(names)].append(value)
-    solved = {}
+    solved: dict[ir.Value, QuantizedWeight | BlockWeight] = {}
     for inputs, values in track(by_input.items(), "Fitting layers", len(by_input)) if by_input else ():
         gptq = Gptq.of_rows(Rows.joined([rows[name]() for name in inputs]))
-        for value in values:
-            solved[value] = gptq.quantize(plan.formats[value].weight.matrix(), plan.formats[value])
+        alike: dict[object, list[WeightFormat]] = defaultdict(list)
+        for form in (plan.formats[value] for value in values):
+            alike[form.format, form.limit, form.per_channel or form.blocks or form.weight].append(form)
+        # Rounding goes a column at a time, so matrices that are rounded together take hardly longer than one.
+        for forms in alike.values():
+            matrices = [form.weight.matrix() for form in forms]
+            whole = gptq.quantize(matrices[0] if len(forms) == 1 else np.vstack(matrices), forms[0])
+            bounds = pairwise(np.cumsum([0, *map(len, matrices)]))
+            solved |= {form.weight.value: whole.rows(slice(*each)) for form, each in zip(forms, bounds, strict=True)}
     return solved

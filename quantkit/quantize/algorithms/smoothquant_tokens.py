@@ -18,20 +18,20 @@ from quantkit.core.numerics.tokens import Rows, RowSource, Smoothing, smoothings
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
-from quantkit.graph.nodes import dims, input_of, name_of, op, readers, sole_reader, tensor_array
+from quantkit.graph.nodes import array_of, dims, input_of, name_of, op, readers, sole_reader, tensor_array
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.channels import fold_into_norm, rename
 from quantkit.quantize.draft import Changes, Draft
 from quantkit.quantize.plan.assignment import Choice
 from quantkit.quantize.plan.plan import Plan
 
-# The noise that one more node has to remove, as a share of the signal's power.
+# The noise that one more node has to remove, as a share of the signal's power. While a model decodes, any node costs
+# the same. On a prompt its cost grows with its width, and the two count alike at this one.
 _PRICE_OF_A_NODE = 1e-5
-# Scaling tokens takes this many nodes for a tensor, and one more for each layer that reads it.
-_NODES_TO_SCALE = 4
+_USUAL_WIDTH = 1500
 # The predicted noise settles on this many rows of the input, and of the weights.
-_TELLING_ROWS = 2048
-_TELLING_WEIGHT_ROWS = 512
+_TELLING_ROWS = 1024
+_TELLING_WEIGHT_ROWS = 256
 # With fewer, a channel's size is mostly chance.
 _FEWEST_ROWS = 32
 
@@ -85,7 +85,7 @@ def token_scale_choices(draft: Draft) -> dict[str, Choice]:
         seen = (source for source in group.readers if name_of(source) in draft.rows)
         for source, saved in zip(seen, smoothing.saved_by_tokens, strict=True):
             layers = group.readers[source]
-            pays = saved > _PRICE_OF_A_NODE * (_NODES_TO_SCALE + len(layers))
+            pays = saved > _price_of_token_scales(layers)
             for layer in layers:
                 own = plan.assignment.of(layer.node)
                 precision = own.precision.dynamic(pays and "token-scales" not in plan.scheme.skip)
@@ -121,7 +121,7 @@ def _apply(editor: Editor, group: _Group, smoothing: Smoothing, draft: Draft, ch
     tables = _tables(group.weights, group.layers, draft.plan)
     seen = {source: draft.rows.get(name_of(source)) for source in group.readers}
     for layer in group.layers if smoothing.shift.any() else ():
-        _add_to_bias(editor, layer, -(layer.weight.matrix() @ smoothing.shift))
+        _add_to_bias(editor, layer, -(array_of(layer.weight.value).transpose(layer.weight.order) @ smoothing.shift))
     for weight in group.weights.values():
         _scale_lazily(weight.value, (1 / smoothing.gains).reshape((1, -1) if weight.order == (0, 1) else (-1, 1)))
     for table in tables or ():
@@ -134,7 +134,9 @@ def _apply(editor: Editor, group: _Group, smoothing: Smoothing, draft: Draft, ch
 
 def _transformed(load: RowSource, smoothing: Smoothing) -> Rows:
     rows = load()
-    return Rows((rows.values + smoothing.shift) * smoothing.gains, rows.starts)
+    values = rows.values + smoothing.shift
+    values *= smoothing.gains
+    return Rows(values, rows.starts)
 
 
 def _tables(weights: Mapping[ir.Value, Weight], layers: Sequence[Layer], plan: Plan) -> list[ir.Node] | None:
@@ -181,22 +183,36 @@ def _choose(group: _Group, draft: Draft) -> Smoothing | None:
     if sum(len(each.values) for each in rows) < _FEWEST_ROWS:
         return None
     weights = group.weights.values()
-    matrix = np.vstack([each.matrix()[:: -(-each.rows // _TELLING_WEIGHT_ROWS)] for each in weights])
+    matrix = np.vstack([each.some_rows(_TELLING_WEIGHT_ROWS) for each in weights])
     form = plan.formats[max(weights, key=lambda each: each.size).value].format
     levels = form.type.steps / 2 if form.block_size else PAIR_LIMITED_LEVELS
     source, layers = next(iter(group.readers.items()))
     home = group.homes[source]
-    nodes_to_gain = not (home.norm or home.multiplied)
-    nodes_to_shift = (not (home.norm and home.norm[1])) + sum(not layer.bias_site() for layer in layers)
+    of_input = _price(layers[0].weight.columns)
+    of_gains = 0.0 if home.norm or home.multiplied else of_input
+    of_shift = 0.0 if home.norm and home.norm[1] else of_input
+    # Without token scales, the kernel adds a bias by itself.
+    of_biases = _price(sum(layer.weight.rows for layer in layers)) * all(not layer.bias_site() for layer in layers)
 
     def cost(each: Smoothing) -> float:
-        nodes = nodes_to_gain * bool((each.gains != 1).any()) + nodes_to_shift * bool(each.shift.any())
-        scaling = _PRICE_OF_A_NODE * (_NODES_TO_SCALE + len(layers))
-        return each.noise + _PRICE_OF_A_NODE * nodes + min(max(each.saved_by_tokens), scaling)
+        nodes = of_gains * bool((each.gains != 1).any()) + of_shift * bool(each.shift.any())
+        with_token_scales = _price_of_token_scales(layers) + of_biases * bool(each.shift.any())
+        return each.noise + nodes + min(max(each.saved_by_tokens), with_token_scales)
 
-    trials = (each for centred in (False, True) for each in smoothings(rows, matrix, form.block_size, levels, centred))
+    trials = smoothings(rows, matrix, form.block_size, levels)
     may_change = "smooth" not in plan.scheme.skip and _tables(group.weights, group.layers, plan) is not None
     return min(trials, key=cost) if may_change else next(trials)
+
+
+def _price(width: int) -> float:
+    return _PRICE_OF_A_NODE * (1 + width / _USUAL_WIDTH) / 2
+
+
+def _price_of_token_scales(layers: Sequence[Layer]) -> float:
+    """Three passes over the input and a tiny node; and one over the output, whose bias the kernel then cannot add."""
+    has_bias = any(layer.bias_site() for layer in layers)
+    outputs = sum(layer.weight.rows for layer in layers)
+    return 3 * _price(layers[0].weight.columns) + _price(0) + (1 + has_bias) * _price(outputs)
 
 
 def _scale_lazily(value: ir.Value, factors: Array) -> None:

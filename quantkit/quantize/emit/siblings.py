@@ -5,7 +5,6 @@ Each output channel has its own scale, so this is done after the weights are qua
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,11 @@ from quantkit.graph.editor import Editor, hand_on, insert, prune
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, dims, name_of, op
 from quantkit.quantize.plan.parameters import Parameters
-from quantkit.quantize.plan.plan import Plan
+from quantkit.quantize.plan.plan import Placement, Plan
 
 
-def join_siblings(plan: Plan, parameters: Parameters) -> tuple[Plan, Parameters]:
+def join_siblings(plan: Plan, parameters: Parameters) -> Plan:
+    """The model and the parameters are changed in place."""
     families: dict[tuple[object, ...], list[Layer]] = defaultdict(list)
     for node, layer in plan.layers.items():
         if _can_join(layer, plan):
@@ -31,7 +31,8 @@ def join_siblings(plan: Plan, parameters: Parameters) -> tuple[Plan, Parameters]
     for layers in (layers for layers in families.values() if len(layers) > 1):
         by_weights[tuple(layer.weight.value for layer in layers)].append(layers)
     editor = Editor(plan.model)
-    weights, placements = dict(parameters.weights), {}
+    weights = parameters.weights
+    placements: dict[ir.Node, Placement] = {}
     for values, sets in by_weights.items():
         if len(set(values)) == len(values) and all(len(value.uses()) == len(sets) for value in values):
             joined = editor.constant(_side_by_side(values), f"{values[0].name}_joined")
@@ -40,9 +41,9 @@ def join_siblings(plan: Plan, parameters: Parameters) -> tuple[Plan, Parameters]
                 _join(editor, layers, joined, parameters): plan.placements[layers[0].node] for layers in sets
             }
     if not placements:
-        return plan, parameters
+        return plan
     prune(plan.model)
-    return plan.edited(placements), replace(parameters, weights=weights)
+    return plan.edited(placements)
 
 
 def _can_join(layer: Layer, plan: Plan) -> bool:

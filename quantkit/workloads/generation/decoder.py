@@ -1,8 +1,9 @@
 """One step of a decoder: its tokens, and the mask, positions and cache that go with them."""
 
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,9 @@ class Context:
     # The encoder's states and mask.
     encoded: Feed = field(default_factory=dict)
 
+    def fork(self) -> "Context":
+        return replace(self, cache=dict(self.cache))
+
 
 class Decoder:
     def __init__(self, source: Source, config: Mapping[str, Any]) -> None:
@@ -42,6 +46,9 @@ class Decoder:
         self.vocabulary: int | None = size_along(logits, -1)
         self.takes_batches = not (ids.shape and ids.shape[0])
         self.takes_one_token = bool(ids.shape and ids.shape[-1])
+        self.has_branches = any(spec.name == "use_cache_branch" for spec in self._specs)
+        # Whether it can go on from a cache with several tokens, once that has been tried.
+        self.takes_pieces: bool | None = None
         declared = config.get("vocab_size")
         if declared and self.vocabulary and not declared <= self.vocabulary <= declared + 1024:
             raise QuantkitError(
@@ -86,6 +93,11 @@ class Decoder:
     @property
     def has_cache(self) -> bool:
         return bool(self._cache)
+
+    def cache_bytes(self, length: int) -> int:
+        """Of one text. A decoder with no cache holds its logits for the whole text instead."""
+        sizes = (math.prod(self._cache_shape(spec, 1, length)) * spec.dtype.itemsize for spec in self._cache)
+        return sum(sizes) or 4 * length * (self.vocabulary or 1)
 
     def invented(self, tokens: Array, encoded: int, rng: np.random.Generator) -> Context:
         """As if it had read these tokens, and an encoder that many: with random numbers for all that they leave."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
+from quantkit.core.events import track
 from quantkit.core.types import Array, Feed, Runner
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.generation.chains import Chain
@@ -14,9 +15,16 @@ from quantkit.workloads.generation.decoder import Context, Decoder
 
 # A sample's keys: its text, how many of its tokens are given and not predicted, and a mark that the rest were sampled.
 TOKENS, PROMPT, SAMPLED = "quantkit.tokens", "quantkit.prompt", "quantkit.sampled"
+# And what the float encoder made of it, so that calibration need not run that again.
+STATES = "quantkit.states"
 # At the end of a text that is read, this many tokens go through the cache one by one.
-_SINGLE_STEPS = 6
+_SINGLE_STEPS = 3
+# In tokens: half a minute of speech, or a paragraph.
 _LONGEST_ANSWER = 96
+
+
+def encoder_feed(sample: Feed) -> Feed:
+    return {name: each for name, each in sample.items() if name not in (TOKENS, PROMPT, SAMPLED, STATES)}
 
 
 class Generator:
@@ -43,16 +51,12 @@ class Generator:
                 f"Use the config that was exported with this model."
             )
 
-    def begin(self, feed: Feed, batch: int = 1) -> Context:
+    def begin(self, feed: Feed, batch: int = 1, states: Array | None = None) -> Context:
+        """`states` are what the encoder makes of the feed, where that is known already."""
         context = Context(np.zeros((batch, 0), np.int64))
         if self.chain.encoder:
-            states = next(
-                iter(
-                    self._open(self.chain.encoder)
-                    .run({name: each for name, each in feed.items() if name not in (TOKENS, PROMPT, SAMPLED)})
-                    .values()
-                )
-            )
+            if states is None:
+                states = next(iter(self._open(self.chain.encoder).run(encoder_feed(feed)).values()))
             mask = feed.get("attention_mask", np.ones(states.shape[:2], np.int64))
             context.encoded = {"encoder_hidden_states": states, "encoder_attention_mask": mask}
         return context
@@ -98,20 +102,29 @@ class Generator:
         return np.array([tokens + [plain] * (plain is not None and plain not in tokens)])
 
     def continued(
-        self, context: Context, prompt: Array, length: int = _LONGEST_ANSWER, rng: np.random.Generator | None = None
+        self,
+        context: Context,
+        prompt: Array,
+        length: int = _LONGEST_ANSWER,
+        rng: np.random.Generator | None = None,
+        label: str | None = None,
     ) -> Array:
         """The likeliest tokens up to the text's end; or with an rng, sampled ones that never end it."""
-        new, answer = prompt, list[Array]()
-        while len(answer) < min(length, self.longest - prompt.shape[1]) and (
-            rng or not answer or new.item() not in self._ends
-        ):
-            logits = self._allowed(self.step(context, new)[:, -1])
-            if rng:
-                logits[:, [each for each in self._ends if each < logits.shape[1]]] = -np.inf
-                shares = np.cumsum(np.exp(logits - logits.max(1, keepdims=True)), 1)
-                logits = shares >= rng.random((len(shares), 1), np.float32) * shares[:, -1:]
-            answer.append(new := logits.argmax(1)[:, None])
-        return np.hstack(answer)
+        answer = [prompt]
+        steps = range(min(length, self.longest - prompt.shape[1]))
+        for _ in track(steps, label, len(steps)) if label else steps:
+            logits = self._allowed(self.step(context, answer[-1])[:, -1])
+            answer.append((self._sampled(logits, rng) if rng else logits.argmax(1))[:, None])
+            if not rng and answer[-1].item() in self._ends:
+                break
+        return np.hstack(answer[1:])
+
+    def _sampled(self, logits: Array, rng: np.random.Generator) -> Array:
+        logits[:, [each for each in self._ends if each < logits.shape[1]]] = -np.inf
+        logits -= logits.max(1, keepdims=True)
+        shares = np.cumsum(np.exp(logits, out=logits), 1, out=logits)
+        chosen: Array = (shares >= rng.random((len(shares), 1), np.float32) * shares[:, -1:]).argmax(1)
+        return chosen
 
     def _allowed(self, logits: Array) -> Array:
         allowed = logits.astype(np.float32)

@@ -1,63 +1,79 @@
 """What each part is really fed, on the first step and on later ones, as samples to calibrate it on."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from quantkit.core.events import track
 from quantkit.core.spool import Spool
-from quantkit.core.types import Feed, Runner, Sample
+from quantkit.core.types import Array, Feed, Sample
 from quantkit.data.dataset import Dataset, feeds
+from quantkit.runtime.session import RunFailure
 from quantkit.workloads.bundle import Bundle
 from quantkit.workloads.generation.chains import Chain
-from quantkit.workloads.generation.generator import PROMPT, TOKENS, Generator
+from quantkit.workloads.generation.decoder import Context
+from quantkit.workloads.generation.generator import PROMPT, STATES, TOKENS, Generator, encoder_feed
+from quantkit.workloads.workload import OpenPart
 
-# Later steps add one row each. They are kept for this many texts, unless a part runs nothing else.
-_TEXTS_WITH_STEPS, _STEP_STRIDE = 8, 5
-
-
-class _Keeper:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.keeps = runner, True
-        self._spool, self.loads = Spool(), list[Callable[[], Feed]]()
-
-    def keep(self, feed: Feed) -> None:
-        self.loads.append(self._spool.put(feed, unchanging=True))
-
-    def run(self, feed: Feed) -> dict[str, Any]:
-        if self.keeps:
-            self.keep(feed)
-        return self.runner.run(feed)
+# Each later step gives one row. This many of each text are followed.
+_MOST_STEPS = 64
+# Of the logits' power: more than float16 rounds, and less than a missing mask changes.
+_SAME_SHARE = 1e-5
 
 
-def follow_texts(
-    bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_float: Callable[[str], Runner]
-) -> dict[str, Dataset]:
-    kept: dict[str, _Keeper] = {}
-    samples = texts.samples
-    stride = -(-len(samples) // _TEXTS_WITH_STEPS)
-    for chain in chains:
-        keepers = {name: _Keeper(kept[name].runner if name in kept else open_float(name)) for name in chain.parts}
-        generator = Generator(bundle, chain, keepers.__getitem__)
-        for index, (_, feed) in enumerate(feeds(track(samples, "Following", len(samples)))):
-            _follow(generator, keepers, feed, index % stride == 0)
-        kept = keepers | kept
+def follow_texts(bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_float: OpenPart) -> dict[str, Dataset]:
+    spools = {name: Spool() for name in bundle.parts}
+    loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
+    generators = [Generator(bundle, chain, open_float) for chain in chains]
+    for _, sample in feeds(track(texts.samples, "Following", len(texts.samples))):
+        fed: dict[str, list[Feed]] = {}
+        for generator in generators:
+            fed = _feeds_of(generator, sample) | fed
+        for name, own in fed.items():
+            loads[name] += [spools[name].put(feed, unchanging=True) for feed in own]
     return {
-        name: Dataset([Sample(index, (f"step {index}",), load) for index, load in enumerate(keeper.loads)])
-        for name, keeper in kept.items()
+        name: Dataset([Sample(index, (f"step {index}",), load) for index, load in enumerate(own)])
+        for name, own in loads.items()
     }
 
 
-def _follow(generator: Generator, keepers: Mapping[str, _Keeper], feed: Feed, with_steps: bool) -> None:
-    chain, tokens, context = generator.chain, feed[TOKENS], generator.begin(feed)
-    first, later = keepers[chain.first_step], keepers[chain.later_steps]
-    needs_all_steps = later is not first or generator.decoder.takes_one_token
-    if not generator.decoder.takes_one_token:
-        first.keep(generator.decoder.feed(context, tokens))
-    if not (with_steps or needs_all_steps):
-        return
-    start = int(feed[PROMPT]) if chain.encoder or needs_all_steps else tokens.shape[1] - 1
-    first.keeps = False
-    generator.step(context, tokens[:, :start])
-    for index in range(start, min(tokens.shape[1], start + 64)):
-        later.keeps = needs_all_steps or (index - start) % _STEP_STRIDE == 0
-        generator.step(context, tokens[:, index : index + 1])
+def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
+    chain, tokens = generator.chain, sample[TOKENS]
+    first, later = generator.decoders[chain.first_step], generator.decoders[chain.later_steps]
+    fed: dict[str, list[Feed]] = defaultdict(list)
+    if chain.encoder:
+        fed[chain.encoder].append(encoder_feed(sample))
+    context = generator.begin(sample, states=sample.get(STATES))
+    if not first.takes_one_token:
+        fed[chain.first_step].append(first.feed(context, tokens))
+    # Where later steps run the very nodes that the first does, the whole text has shown them all.
+    if first.takes_one_token or later is not first or later.has_branches:
+        start = int(sample[PROMPT])
+        rest = tokens[:, start : start + _MOST_STEPS]
+        generator.step(context, tokens[:, :start])
+        at_once = None if later.takes_one_token else _at_once(generator, context, rest)
+        fed[chain.later_steps] += [at_once] if at_once else _one_by_one(generator, context, rest)
+    return fed
+
+
+def _at_once(generator: Generator, context: Context, tokens: Array) -> Feed | None:
+    """All the later steps as one feed, if the part computes the same that way. Not every export masks them."""
+    later = generator.decoders[generator.chain.later_steps]
+    if later.takes_pieces is None and tokens.shape[1] > 1:
+        alone = generator.step(context.fork(), tokens[:, :1])
+        try:
+            together = generator.step(context.fork(), tokens)[:, :1]
+            later.takes_pieces = bool(np.square(together - alone).sum() <= _SAME_SHARE * np.square(alone).sum())
+        except RunFailure:
+            later.takes_pieces = False
+    return later.feed(context, tokens) if later.takes_pieces and tokens.size else None
+
+
+def _one_by_one(generator: Generator, context: Context, tokens: Array) -> list[Feed]:
+    later = generator.decoders[generator.chain.later_steps]
+    steps = []
+    for column in tokens.T:
+        steps.append(later.feed(context, column[:, None]))
+        generator.step(context, column[:, None])
+    return steps

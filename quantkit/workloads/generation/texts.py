@@ -1,6 +1,7 @@
 """The samples of a generative model: the user's, completed with what float answers, or text that it samples itself."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -15,18 +16,22 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_feed
 from quantkit.data.tokenizer import leading_marks
-from quantkit.workloads.generation.generator import PROMPT, SAMPLED, TOKENS, Generator
+from quantkit.workloads.generation.generator import PROMPT, SAMPLED, STATES, TOKENS, Generator
 
 # The logits of one sample are held several times over, so its length is bounded.
 _LONGEST_TEXT = 256
-_SAMPLED_LENGTH, _SAMPLED_ANSWER, _BATCH = 128, 48, 16
+# Sampling takes a step for each token, so many short texts come far quicker than a few long ones.
+_SAMPLED_LENGTH = 64
+_SAMPLED_ANSWER = 48
+# The cache of the texts that are sampled at once, which each step copies.
+_MOST_CACHE_BYTES = 256 << 20
 # Tokenizers number their bytes and marks first, and their common words next.
 _COMMON_TOKENS = (300, 4000)
 
 
 def as_texts(given: Dataset, generator: Generator, length: int | None) -> Dataset:
     """Each sample with the tokens to follow. Those of an encoder-decoder are float's own answer, found here."""
-    samples = []
+    samples, spool = [], Spool()
     for sample, feed in feeds(track(given.samples, "Reading", len(given.samples))):
         if generator.chain.encoder:
             context = generator.begin(feed)
@@ -36,7 +41,8 @@ def as_texts(given: Dataset, generator: Generator, length: int | None) -> Datase
                 )
             prompt = generator.prompt(context)
             text = {TOKENS: np.hstack([prompt, generator.continued(context, prompt)]), PROMPT: np.array(prompt.size)}
-            samples.append(replace(sample, load=partial(_with_text, sample, text)))
+            text[STATES] = context.encoded["encoder_hidden_states"]
+            samples.append(replace(sample, load=partial(_with_text, sample, spool.put(text))))
         elif (tokens := feed["input_ids"][:1, : min(length or _LONGEST_TEXT, generator.longest)]).size > 1:
             if tokens.max() >= (generator.decoder.vocabulary or math.inf):
                 raise QuantkitError(
@@ -49,9 +55,9 @@ def as_texts(given: Dataset, generator: Generator, length: int | None) -> Datase
     return replace(given, samples=samples)
 
 
-def _with_text(sample: Sample, text: Feed) -> Feed | None:
+def _with_text(sample: Sample, load_text: Callable[[], Feed]) -> Feed | None:
     feed = sample.load()
-    return feed and feed | text
+    return feed and feed | load_text()
 
 
 def sampled_texts(generator: Generator, model: ModelFacts, count: int, length: int | None, seed: int) -> Dataset:
@@ -73,14 +79,20 @@ def sampled_texts(generator: Generator, model: ModelFacts, count: int, length: i
             context = generator.begin(feed)
             prompt = np.hstack([generator.prompt(context), first_words((1, 1))])
             tokens = np.hstack([prompt, generator.continued(context, prompt, _SAMPLED_ANSWER, rng)])
+            feed[STATES] = context.encoded["encoder_hidden_states"]
             found.append(feed | {TOKENS: tokens, PROMPT: np.array(prompt.size), SAMPLED: np.array(True)})
     else:
-        path, batch = model.beside("tokenizer.json"), _BATCH if generator.decoder.takes_batches else 1
+        path = model.beside("tokenizer.json")
+        affordable = _MOST_CACHE_BYTES // generator.decoder.cache_bytes(length or _SAMPLED_LENGTH)
+        rounds = -(-count // max(affordable, 1)) if generator.decoder.takes_batches else count
+        batch = -(-count // rounds)
         marks = leading_marks(path) if path else []
-        for _ in track(range(0, count, batch), "Sampling text", -(-count // batch)):
+        for _ in range(rounds):
             prompt = np.hstack([np.tile(np.array(marks, np.int64), (batch, 1)), first_words((batch, 1))])
             wanted = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
-            tokens = np.hstack([prompt, generator.continued(generator.begin({}, batch), prompt, wanted, rng)])
+            tokens = np.hstack(
+                [prompt, generator.continued(generator.begin({}, batch), prompt, wanted, rng, "Sampling text")]
+            )
             found += [{TOKENS: row[None], PROMPT: np.array(1)} for row in tokens]
     spool = Spool()
     return Dataset(

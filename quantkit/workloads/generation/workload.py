@@ -163,7 +163,7 @@ class Generation(Workload):
         read = read_prompt()
 
         def decode() -> None:
-            context = replace(read, cache=dict(read.cache))
+            context = read.fork()
             for _ in range(_DECODED_TOKENS):
                 generator.step(context, prompt[:, -1:])
 
