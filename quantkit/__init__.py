@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         quantize_dynamic,
         quantize_static,
     )
+    from quantkit.api.recording import record
 
 __version__ = VERSION
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "preprocess",
     "quantize_dynamic",
     "quantize_static",
+    "record",
 ]
 
 
@@ -42,7 +44,7 @@ if not TYPE_CHECKING:
         # Importing onnx takes a second, which `--help` must not pay.
         if name not in __all__:
             raise AttributeError(f"module 'quantkit' has no attribute {name!r}")
-        return getattr(import_module("quantkit.api.functions"), name)
+        return getattr(import_module("quantkit.api.recording" if name == "record" else "quantkit.api.functions"), name)
 
     def __dir__() -> list[str]:
         return __all__

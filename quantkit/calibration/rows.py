@@ -1,5 +1,6 @@
 """A bounded sample of the very rows that matrix products read, kept on disk."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
 from quantkit.core.numerics.tokens import Rows, RowSource
 from quantkit.core.spool import Spool
-from quantkit.core.spread import evenly, spread_indices
+from quantkit.core.spread import evenly
 from quantkit.core.types import Array, Feed
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.graph.nodes import name_of
@@ -21,7 +22,7 @@ from quantkit.runtime.session import Settings
 
 # A few times a wide layer's columns, which is what GPTQ's covariance needs.
 _MOST_ROWS = 8192
-# A run's first token is always among its rows, and must not be most of them.
+# A run's largest token is always among its rows, and must not be most of them.
 _FEWEST_ROWS_A_RUN = 8
 
 
@@ -47,7 +48,7 @@ class _Store:
         runs = [load() for load in self._runs[name]]
         values = np.concatenate([run["rows"] for run in runs], dtype=np.float32)
         values *= np.concatenate([run["steps"] for run in runs])
-        return Rows(values, np.cumsum([0, *(len(run["rows"]) for run in runs[:-1])]))
+        return Rows(values)
 
 
 def collect_rows(
@@ -63,7 +64,6 @@ def collect_rows(
         for name, arrays in taps.run(feed).items():
             # A tensor in a loop comes once for each turn.
             for array in evenly(arrays, max(1, quota // _FEWEST_ROWS_A_RUN)):
-                rows = array.reshape(-1, array.shape[-1])
-                # The spread starts with the first token, which is often the largest.
-                store.add(name, rows[spread_indices(len(rows), max(quota // len(arrays), _FEWEST_ROWS_A_RUN))])
+                rows = Rows(array.reshape(math.prod(array.shape[:-1]), array.shape[-1]))
+                store.add(name, rows.spread(max(quota // len(arrays), _FEWEST_ROWS_A_RUN)).values)
     return store.sources()

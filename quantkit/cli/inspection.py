@@ -7,11 +7,13 @@ from quantkit.cli import options
 from quantkit.cli.calibrate import calibration_facts
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
+from quantkit.cli.record import recording_blocks
 from quantkit.cli.summary import FactRows, listed, reason_lines
 from quantkit.core.options import InspectOptions
 from quantkit.core.wording import amount_text, counted, size_text
 from quantkit.report.calibrations import InspectedCalibration
 from quantkit.report.models import InspectedFolder, InspectedModel, Offload
+from quantkit.report.recordings import InspectedRecording
 from quantkit.report.wording import by_reason
 
 _NODES_SHOWN = 10
@@ -45,7 +47,11 @@ def _device_rows(report: InspectedModel, device: Offload, verbose: bool) -> Fact
     ]
 
 
-def _render(report: InspectedModel | InspectedCalibration | InspectedFolder, verbose: bool) -> list[Block]:
+def _render(
+    report: InspectedModel | InspectedCalibration | InspectedFolder | InspectedRecording, verbose: bool
+) -> list[Block]:
+    if isinstance(report, InspectedRecording):
+        return recording_blocks(report, verbose)
     if isinstance(report, InspectedFolder):
         return [block for part in report.parts for block in _render(part, verbose)]
     if isinstance(report, InspectedCalibration):
@@ -102,9 +108,9 @@ def _render(report: InspectedModel | InspectedCalibration | InspectedFolder, ver
 
 command = Command(
     "inspect",
-    "Describe a model or a calibration file.",
+    "Describe a model, a calibration file or a recording.",
     "For a model: its interface, operators, weights and MACs, and which nodes the runtime runs as integer kernels.",
     ["quantkit inspect int8.onnx --target tensorrt"],
-    [options.model_argument(metavar="MODEL_OR_CALIBRATION"), *options.flags(InspectOptions)],
+    [options.model_argument(metavar="PATH"), *options.flags(InspectOptions)],
     _render,
 )

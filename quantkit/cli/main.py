@@ -25,8 +25,8 @@ def main() -> NoReturn:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     try:
-        for switch in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
-            os.environ[switch] = "1"
+        if sys.argv[1:2] != ["record"]:  # a recorded program keeps its own environment
+            os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
         atexit.register(gc.freeze)  # collecting the libraries' objects at exit would take a quarter of a second
         streams.prepare()
         from quantkit.cli.program import run

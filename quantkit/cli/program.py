@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from quantkit.cli import bench, calibrate, compare, export_table, inspection, preprocess, quantize
+from quantkit.cli import bench, calibrate, compare, export_table, inspection, preprocess, quantize, record
 from quantkit.cli.layout import WIDTH
 from quantkit.cli.streams import fail, interrupted
 from quantkit.core.version import VERSION
@@ -26,6 +26,7 @@ program = _Program(
     commands=[
         quantize.static,
         quantize.dynamic,
+        record.command,
         compare.command,
         bench.command,
         inspection.command,

@@ -19,6 +19,7 @@ from quantkit.core.errors import UsageError
 from quantkit.core.options import BenchOptions, StrPath
 from quantkit.data.config import DataConfig
 from quantkit.data.iterables import given_feeds
+from quantkit.data.recording import is_recording
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.latency import machine, summarise, time_in_turns
 from quantkit.evaluate.memory import peak_memory
@@ -31,7 +32,7 @@ from quantkit.report.verdict import Gate, GateName
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.providers import CPU, Runtime, choose_runtime, short_name
 from quantkit.runtime.session import Session
-from quantkit.workloads.bundle import open_bundle
+from quantkit.workloads.bundle import Bundle, open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.workload import Phase, Workload
 
@@ -50,6 +51,8 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     whole_feeds = whole_feeds or bool(data.input_shape.keys() - {"input_ids"})
     if data.path is None and data.data is not None:
         data = replace(data, data=list(islice(given_feeds(data), data.limit)))  # every model reads it
+    if is_recording(data.path):
+        bundles = [_standing_for(bundle, bundles[0]) for bundle in bundles]
     workloads = [choose_workload(bundle, runtime, data, whole_feeds=whole_feeds) for bundle in bundles]
     runs = options.get("runs", workloads[0].bench_runs[0])
     warmup = options.get("warmup", workloads[0].bench_runs[1])
@@ -69,6 +72,13 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
         runtime.name, machine(), "real" if data.is_real else "generated", runs, warmup, rows, gates, failures
     )
     return CommandResult(result, missed=f"{failures[0]}. --profile shows where the time goes." if failures else None)
+
+
+def _standing_for(bundle: Bundle, recorded: Bundle) -> Bundle:
+    """A recording knows only the first model, so the others are fed what that was."""
+    twins = recorded.parts if len(bundle.parts) > 1 else dict(zip(bundle.parts, recorded.parts.values(), strict=False))
+    parts = {name: replace(part, digest=twins.get(name, part).digest) for name, part in bundle.parts.items()}
+    return replace(bundle, parts=parts)
 
 
 def _sweep(given: int | Sequence[int] | None) -> list[int | None]:

@@ -128,7 +128,7 @@ def _workload(
     checked_on, whole_checks = brings_whole_feeds(bundle, checked_on)
     # With no sample to go by, stored ranges are checked as they always can be: on generated inputs.
     has_only_ranges = "calibration" in options and not checked_on.is_real
-    workload = choose_workload(bundle, runtime, data, task, whole_data or whole_checks or has_only_ranges)
+    workload = choose_workload(bundle, runtime, data, task, whole_data or whole_checks or has_only_ranges, checked_on)
     if not scheme.target.static_shapes:
         return workload, checked_on
     if not workload.has_static_shapes:

@@ -72,9 +72,9 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
             "here. It is checked with kernels that cannot saturate. For a model that runs anywhere, use --target cpu."
         )
     open_part = cache(state.open_built)
+    for name in state.parts:
+        open_part(name)  # even a part that no sample runs must load
     if feed is None:
-        for name in state.parts:
-            open_part(name)
         return _concluded(Verdict(Check(Basis.LOAD, simulated)), state, force), None
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)

@@ -10,14 +10,16 @@ import onnx_ir as ir
 
 from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.commands.calibrate import describe
+from quantkit.commands.record import describe_recording
 from quantkit.commands.result import CommandResult
-from quantkit.core.declaration import flag_of
+from quantkit.core.declaration import flag_of, warn_of_no_effect
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import InspectOptions, Shapes
 from quantkit.core.types import InputSpec
 from quantkit.core.wording import counted
 from quantkit.data.generated import generated_feed
+from quantkit.data.recording import is_recording
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.graph.costs import count_macs
 from quantkit.graph.load import ModelSource, Source
@@ -37,6 +39,9 @@ from quantkit.workloads.bundle import data_specs, open_bundle
 
 
 def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResult:
+    if isinstance(model, str | PathLike) and is_recording(Path(model)):
+        warn_of_no_effect(options, "this is a recording, and no model")
+        return CommandResult(describe_recording(Path(model)))
     if isinstance(model, bytes) or (isinstance(model, str | PathLike) and is_calibration_file(Path(model))):
         if options:
             raise UsageError(f"{flag_of(next(iter(options)))} is for models, and this is a calibration file.")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
@@ -18,13 +19,14 @@ from quantkit.evaluate.latency import machine
 from quantkit.evaluate.layer_errors import layer_errors
 from quantkit.evaluate.runners import QUANTIZED_LABEL, open_runner
 from quantkit.evaluate.speed import speed_against_float
+from quantkit.evaluate.tasks.audio import Clip
 from quantkit.evaluate.tasks.box_layouts import image_size
 from quantkit.evaluate.tasks.boxes import Boxes
-from quantkit.evaluate.tasks.pictures import as_jpeg, drawn_on
+from quantkit.evaluate.tasks.pictures import as_jpeg, as_sound, drawn_on
 from quantkit.evaluate.tasks.segment import Mask
 from quantkit.graph.passes.prepare import prepared, simplify
 from quantkit.report.models import Compared, LayerError, Quantized
-from quantkit.report.page.content import Page, SideBySide
+from quantkit.report.page.content import Page, SideBySide, Sound
 from quantkit.report.page.document import render_page
 from quantkit.report.verdict import Sides
 from quantkit.workloads.workload import Workload
@@ -80,9 +82,13 @@ def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
     dataset, answers = evaluator.dataset, (changed.answers.float, changed.answers.quantized)
     picture = _picture(dataset, changed.sample, changed.row)
     text = " | ".join(dataset.texts.texts.get(changed.name, ())) if dataset.texts else ""
+    if isinstance(answers[0], Clip):
+        peak = float(np.abs(answers[0].sound).max(initial=0))
+        apart = f"{changed.change:.2f} dB apart"
+        return SideBySide(changed.name, apart, None, Sides(*(as_sound(each, peak) for each in answers)))
     if isinstance(answers[0], Boxes | Mask):
         size = image_size(changed.sample.load() or {})
         backdrop = picture or Image.new("RGB", size[::-1], "gray")
         return SideBySide(changed.name, text, None, Sides(*(as_jpeg(drawn_on(backdrop, each)) for each in answers)))
     words = answers if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
-    return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes](*words))
+    return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes | Sound](*words))

@@ -31,7 +31,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "gray"]
 PadSide = Literal["center", "bottom-right"]
-TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc", "generate"]
+TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc", "generate", "audio"]
 
 DEFAULT_PERCENTILE = 99.999
 
@@ -84,7 +84,8 @@ class DataOptions(ImageOptions, total=False):
         DataSource,
         _data(
             kinds.SAMPLES,
-            "A folder of images, audio or arrays, an array file, a list of paths, or lines or a table of text.",
+            "A recording, a folder of images, audio or arrays, an array file, a list of paths, or lines or a table of "
+            "text.",
         ),
     ]
     random: Annotated[int, _data(COUNT, "Use N random samples. They calibrate poorly.")]
@@ -247,3 +248,7 @@ class InspectOptions(LibraryOptions, total=False):
     threads: Annotated[int, _runtime(_THREAD_COUNT, _THREADS)]
     target: Annotated[TargetName, _own(choice(TargetName), "Show what this device would take. Exit 3 if it refuses.")]
     input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]
+
+
+class RecordOptions(TypedDict, total=False):
+    limit: Annotated[int, _own(COUNT, "Keep at most N samples of each model. Default: 128.")]

@@ -28,6 +28,7 @@ class SampleKind(Enum):
     CLIPS = auto()
     TEXTS = auto()
     ARRAYS = auto()
+    RECORDED = auto()
     # Texts that the float model wrote itself.
     SAMPLED = auto()
 

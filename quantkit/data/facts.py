@@ -17,11 +17,21 @@ class ModelFacts:
     folder: Path | None
     # Of its first output.
     output_rank: int | None = None
+    file_name: str = ""
 
     def beside(self, name: str) -> Path | None:
         """A file that came with the model. Hub repositories keep their exports in onnx/, one level below those."""
         places = [self.folder, self.folder.parent][: 1 + (self.folder.name == "onnx")] if self.folder else []
         return next((place / name for place in places if (place / name).is_file()), None)
+
+    def sample_rate(self) -> int | None:
+        """Of the sound that it puts out. Piper keeps that in a file named after the voice."""
+        voice = self.settings(f"{self.file_name}.json").get("audio") if self.file_name else None
+        for config in (voice if isinstance(voice, dict) else {}, self.metadata, self.settings("config.json")):
+            rate = str(config.get("sample_rate") or config.get("sampling_rate"))
+            if rate.isdecimal() and int(rate):
+                return int(rate)
+        return None
 
     def pooling(self) -> str:
         """How sentence-transformers makes one vector of a text's tokens: mean, cls, lasttoken, max and so on."""

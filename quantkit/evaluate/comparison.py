@@ -48,6 +48,8 @@ class Comparison:
         self._tally = task.tally() if task else None
         self._outputs: dict[str, OutputFidelity] = {}
         self._samples = 0
+        # A recording may also hold samples of other parts, whose outputs the task cannot read.
+        self._outputs_of_task: set[str] = set()
         self._folds = [_Fold(task.tally() if task else None) for _ in range(_FOLDS * with_folds)]
         self._turns = cycle(self._folds)
         # The samples whose answers changed most, worst first.
@@ -55,7 +57,8 @@ class Comparison:
 
     def add(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs) -> None:
         """Rows that only pad the sample's batch count for SQNR alone."""
-        task = self.task
+        self._outputs_of_task = self._outputs_of_task or set(expected)
+        task = self.task if self._outputs_of_task == set(expected) else None
         fold = next(self._turns, None)
         with np.errstate(all="ignore"):  # what is not finite is counted, and fails every gate
             before, after = task.align(expected, actual, feed) if task and task.align else (expected, actual)

@@ -15,16 +15,21 @@ _RUINOUS_PERCENT = 20
 _FEWEST_ANSWERS = 5
 # In nats. Perplexity is then about half again as high as float's.
 _RUINOUS_KL = 0.4
+# Two different sentences in one voice lie about 9 dB apart.
+_RUINOUS_MEL_DB = 6.0
 
 
 def signs_of_ruin(check: Check) -> list[str]:
     """What makes a model useless whatever the gates say. A collapsed slice only warns."""
     signs, found = [], check.agreement
     does_its_job = found is not None and (found.percent or 0) > _HARMLESS_PERCENT
+    is_sound = found is not None and found.kind is Measure.AUDIO
     for output in check.outputs:
         name, part = output.name, output.worst_slice
         if output.new_non_finite:
             signs.append(f"the output {name!r} has non-finite values that the float model's has not")
+        elif is_sound:
+            continue  # a waveform that sounds the same may have any SQNR
         elif output.sqnr_db is not None and output.sqnr_db < COLLAPSED_DB:
             signs.append(f"the output {name!r} is mostly noise ({output.sqnr_db:.1f} dB)")
         elif part and part.collapsed and not does_its_job:
@@ -35,6 +40,8 @@ def signs_of_ruin(check: Check) -> list[str]:
             )
     if found and found.perplexity and not (found.kl or 0) <= _RUINOUS_KL:
         signs.append(f"its next tokens are far from float's (KL {found.kl:.2f}, with {found.percent:.0f}% the same)")
+    if found and (found.mel_distance_db or 0) > _RUINOUS_MEL_DB:
+        signs.append(f"it does not sound like float ({agreement_text(found)})")
     expected, kept = (found.float_detections or 0, found.quantized_detections or 0) if found else (0, 0)
     if expected >= _FEWEST_DETECTIONS and kept < _LEAST_DETECTION_SHARE * expected:
         signs.append(f"the detector finds {kept} objects where the float model finds {expected}")

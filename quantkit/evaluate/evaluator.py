@@ -15,12 +15,14 @@ from quantkit.data.facts import ModelFacts
 from quantkit.evaluate.comparison import Comparison, Labels
 from quantkit.evaluate.config import EvaluationConfig, Gates
 from quantkit.evaluate.diagnosis import fault_of_the_data, signs_of_ruin
+from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.gates import hold_to_gates, warn_of_weak_gates
 from quantkit.evaluate.labels import open_labels, read_vocabulary, user_metric
 from quantkit.evaluate.reference import Reference
+from quantkit.evaluate.tasks.audio import error_share
 from quantkit.evaluate.tasks.choose import choose_task, postprocessed_task
 from quantkit.evaluate.tasks.task import Evidence, Task
-from quantkit.report.verdict import Basis, Sides, Verdict
+from quantkit.report.verdict import Basis, Check, Sides, Verdict
 from quantkit.report.wording import gate_failures
 
 UNGATED_SAMPLES = 8
@@ -81,6 +83,12 @@ class Evaluator:
         return user_metric(self.config.metric, self.reference.open_float(), self.dataset)
 
 
+def closeness_db(check: Check) -> float | None:
+    """The one figure by which two models are ranked: the SQNR, or for sound what stands in for it."""
+    distance = check.agreement.mel_distance_db if check.agreement else None
+    return check.sqnr_db if distance is None else decibels(1, error_share(distance))
+
+
 def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationConfig) -> Evaluator:
     """Fails now, before any work, if a gate could never be measured."""
     dataset = reference.dataset
@@ -91,10 +99,14 @@ def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationCo
     runs = [(feed, reference.outputs(sample, feed)) for sample, feed in some]
     reference.release()
     vocabulary = read_vocabulary(config.vocabulary, model)
-    evidence = Evidence(runs, model.metadata, model.settings("config.json"), vocabulary, model.pooling())
+    evidence = Evidence(
+        runs, model.metadata, model.settings("config.json"), vocabulary, model.pooling(), model.sample_rate()
+    )
     with np.errstate(all="ignore"):
         if config.postprocess:
             task: Task | None = postprocessed_task(evidence, config.task, config.postprocess)
+        elif config.task == "auto" and len({tuple(outputs) for _, outputs in runs}) > 1:
+            task = None  # the parts of a recording each do a job of their own
         else:
             task = choose_task(evidence, config.task, _needs_a_task(config, dataset))
     evaluator = Evaluator(reference, config, task, open_labels(task, evidence, dataset, config, model))

@@ -1,6 +1,7 @@
 """The float model's outputs on a set of samples."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Reference:
         if sample.index in self._remembered:
             return self._remembered[sample.index]
         outputs = self.runner.run(feed)
-        if self._bytes + (size := sum(getattr(each, "nbytes", 0) for each in outputs.values())) < self.memory:
+        if self._bytes + (size := sum(map(_bytes_of, outputs.values()))) < self.memory:
             self._bytes += size
             # A copy does not hold on to the session's arena.
             self._remembered[sample.index] = {
@@ -50,3 +51,7 @@ class Reference:
         samples = self.dataset.samples
         for sample, feed in feeds(track(samples, "Checking", len(samples))):
             yield sample, feed, self.outputs(sample, feed), runner.run(feed)
+
+
+def _bytes_of(output: Any) -> int:
+    return sum(map(_bytes_of, output)) if isinstance(output, list) else getattr(output, "nbytes", 0)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantkit.core.events import note, warn
 from quantkit.core.types import Feed, Runner
+from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
 from quantkit.quantize.plan.targets import Target
@@ -39,6 +40,9 @@ class _Seeded:
 
 def open_runner(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Runner:
     open_model = partial(open_session, runtime=runtime, label=label, settings=settings)
+    if is_random(model) and length_roundings(model):
+        # Once a length differs, the same numbers would fall on other frames.
+        model = without_noise(model)
     return _Seeded(model, open_model) if is_random(model) else open_model(model)
 
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from quantkit.core.text import read_bytes
 from quantkit.graph.nodes import all_values, name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
+from quantkit.recorder.hooks import digest_of
 
 ModelSource = StrPath | onnx.ModelProto
 OLDEST_OPSET = 7
@@ -56,6 +59,8 @@ class Source:
     size: int
     node_names: frozenset[str]
     node_count: int
+    # What a recording knows it by.
+    digest: Callable[[], str]
 
 
 def load(source: ModelSource) -> Source:
@@ -78,7 +83,12 @@ def load(source: ModelSource) -> Source:
         raise QuantkitError(f"{label}: is not a valid ONNX model ({cause}). Export it again.") from error
     infer_shapes(model)
     size = sum(file.stat().st_size for file in (path, *side_files)) if path else proto.ByteSize()
-    return Source(model, label, path, side_files, size, frozenset(node_names), len(node_names))
+    digest = cache(partial(_digest, source))
+    return Source(model, label, path, side_files, size, frozenset(node_names), len(node_names), digest)
+
+
+def _digest(source: ModelSource) -> str:
+    return digest_of(source.SerializeToString() if isinstance(source, onnx.ModelProto) else Path(source))
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -50,6 +50,7 @@ class Measure(StrEnum):
     MASKS = "masks"
     COSINE = "cosine"
     CHARACTERS = "characters"
+    AUDIO = "audio"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Agreement:
     neighbours_percent: float | None = None
     perplexity: Sides[float] | None = None
     word_error_percent: float | None = None
+    mel_distance_db: float | None = None
+    length_change_percent: float | None = None
 
 
 class Basis(StrEnum):

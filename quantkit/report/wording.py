@@ -52,6 +52,11 @@ def agreement_text(found: Agreement) -> str:
             overlap = found.neighbours_percent
             kept = "" if overlap is None else f"; {overlap:.1f}% of the ten nearest neighbours kept"
             return f"{found.percent:.2f}% mean cosine{kept}"
+        case Measure.AUDIO:
+            return (
+                f"{found.percent:.1f}% of float's sound: {found.mel_distance_db:.2f} dB apart in log-mel, "
+                f"and {found.length_change_percent:.1f}% in length"
+            )
         case Measure.CHARACTERS:
             return f"{found.percent:.1f}% of float's {counted(found.count or 0, 'character')}"
 

@@ -3,6 +3,7 @@
 from quantkit.core.declaration import warn_of_no_effect
 from quantkit.core.errors import UsageError
 from quantkit.core.events import note, warn
+from quantkit.evaluate.evaluator import closeness_db
 from quantkit.evaluate.fidelity import decibels
 from quantkit.quantize.algorithms.refit import refittable_layers
 from quantkit.report.models import Contest
@@ -33,7 +34,9 @@ def refit_if_better(state: State) -> State:
     is_better = _is_better(after, before)
     if not is_better:
         note("Fitting did no better than the default on held-out samples, so the default is kept.")
-    contest = Contest(len(held_out.samples), before.sqnr_db, after.sqnr_db, "high" if is_better else "default")
+    contest = Contest(
+        len(held_out.samples), closeness_db(before), closeness_db(after), "high" if is_better else "default"
+    )
     return (fitted if is_better else default).reporting(high_effort=contest, rounding="high")
 
 
@@ -58,4 +61,5 @@ def _is_better(check: Check, other: Check) -> bool:
             return own.kl < theirs.kl
         if own.kl is None and own.percent and theirs.percent and abs(own.percent - theirs.percent) > _TELLING_POINTS:
             return own.percent > theirs.percent
-    return check.sqnr_db is None or other.sqnr_db is None or check.sqnr_db >= other.sqnr_db
+    closeness, rival = closeness_db(check), closeness_db(other)
+    return closeness is None or rival is None or closeness >= rival

@@ -7,7 +7,9 @@ from quantkit.core.events import detail, listening
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.core.wording import counted
+from quantkit.evaluate.evaluator import closeness_db
 from quantkit.evaluate.fidelity import decibels
+from quantkit.evaluate.tasks.task import Task
 from quantkit.quantize.build import Solved, solve
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.precision import Reason
@@ -52,7 +54,9 @@ def repair(state: State) -> State:
         feed = data.samples[0].load() if data and data.real else None
         if feed is not None and part.draft.plan.integer_layers():
             solved = solve(part.job, part.draft)
-            if proposal := _proposal(part.job, solved, feed, state.workload.signal_outputs(name)):
+            if proposal := _proposal(
+                part.job, solved, feed, state.workload.signal_outputs(name), state.samples.evaluator.task
+            ):
                 proposals[name] = proposal
             parts[name] = replace(part, built=solved.emitted())
     default = replace(state, parts=parts).built()
@@ -62,7 +66,7 @@ def repair(state: State) -> State:
     others = replace(real, samples=real.spread(1 + _SETTINGS.confirming_samples).samples[1:])
     referee = state.samples.evaluator.on(others)
     with listening():
-        before, after = (referee.compare(each.runner()).check().sqnr_db for each in (default, repaired))
+        before, after = (closeness_db(referee.compare(each.runner()).check()) for each in (default, repaired))
     nodes = [name for each in proposals.values() for name in each.choices]
     if before is None or after is None or after < before + _SETTINGS.least_gain_db:
         detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
@@ -71,9 +75,9 @@ def repair(state: State) -> State:
     return repaired.reporting(repair=Repair(nodes, before, after, 100 * slowdown))
 
 
-def _proposal(job: Job, solved: Solved, feed: Feed, outputs: Sequence[str]) -> Candidate | None:
+def _proposal(job: Job, solved: Solved, feed: Feed, outputs: Sequence[str], task: Task | None) -> Candidate | None:
     settings = _SETTINGS
-    analysis = SensitivityAnalysis(solved, [feed], outputs, job.runtime, settings.analysis)
+    analysis = SensitivityAnalysis(solved, [feed], outputs, job.runtime, settings.analysis, task)
     if not analysis.switches or decibels(1, analysis.error(analysis.switches)) >= settings.healthy_db:
         return None
     errors = analysis.sensitivities()

@@ -93,7 +93,12 @@ def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> l
         if trials.attempt(start).margin >= 0:
             return [start]
         analysis = SensitivityAnalysis(
-            solved, some, state.workload.signal_outputs(name), job.runtime, _SETTINGS.analysis
+            solved,
+            some,
+            state.workload.signal_outputs(name),
+            job.runtime,
+            _SETTINGS.analysis,
+            state.samples.evaluator.task,
         )
         errors = {
             switch: error * (_SETTINGS.left_by_fitting if may_fit and isinstance(switch, ir.Node) else 1)

@@ -1,6 +1,7 @@
 """Sensitivity analysis: how much of the error at the outputs each rounding causes."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
 from quantkit.core.modes import Mode
-from quantkit.core.types import Feed
+from quantkit.core.types import Feed, Outputs
 from quantkit.evaluate.runners import open_runner
+from quantkit.evaluate.tasks.task import Task
 from quantkit.graph.layers import Layer
 from quantkit.graph.operators import Family
 from quantkit.quantize.algorithms.simulation import SWITCHES, Simulation, Switch
@@ -40,6 +42,7 @@ class SensitivityAnalysis:
         outputs: Sequence[str],
         runtime: Runtime,
         settings: SensitivitySettings,
+        task: Task | None,
     ) -> None:
         plan = solved.plan
         weights = sum(layer.weight.size for layer in plan.layers.values() if layer.family is not Family.TABLE)
@@ -53,19 +56,25 @@ class SensitivityAnalysis:
         self._feeds = some
         self._outputs = outputs
         self._settings = settings
+        self._task_error = task.error if task else None
         self._runner = open_runner(simulation.model, runtime, "the simulated model", Settings("none", SIMULATED))
         self._exact = self._run(())
 
-    def _run(self, on: Iterable[Switch]) -> list[list[Any]]:
+    def _run(self, on: Iterable[Switch]) -> list[Outputs]:
         states = np.zeros(len(self.switches), bool)
         states[[self.switches[each] for each in on]] = True
         runs = (self._runner.run(feed | {SWITCHES: states}) for feed in self._feeds)
-        return [[outputs[name] for name in self._outputs] for outputs in runs]
+        return [{name: outputs[name] for name in self._outputs} for outputs in runs]
 
     def error(self, on: Iterable[Switch]) -> float:
         """The outputs' noise as a share of their power, with only these roundings."""
-        pairs = (pair for sides in zip(self._exact, self._run(on), strict=True) for pair in zip(*sides, strict=True))
-        return sum(_noise_share(exact, noisy) for exact, noisy in pairs) / len(self._feeds)
+        return sum(map(self._error_of, self._exact, self._run(on))) / len(self._feeds)
+
+    def _error_of(self, exact: Outputs, noisy: Outputs) -> float:
+        if self._task_error:
+            with suppress(KeyError):  # an earlier part of a chain does not put out what the task reads
+                return self._task_error(exact, noisy)
+        return sum(_noise_share(exact[name], noisy[name]) for name in exact)
 
     def sensitivities(self) -> dict[Switch, float]:
         """Errors add up, near enough. So groups are measured, and the worst is halved for as long as it matters."""

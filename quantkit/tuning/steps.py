@@ -23,6 +23,7 @@ from quantkit.tuning.ranges import Ranges
 from quantkit.tuning.repair import repair
 from quantkit.tuning.search import search
 from quantkit.tuning.state import Part, State, TuningConfig
+from quantkit.tuning.steady_inputs import spare_steady_inputs
 from quantkit.workloads.samples import draw_samples
 
 TuningStep = Callable[[State], State]
@@ -34,6 +35,7 @@ def steps_for(config: TuningConfig) -> list[TuningStep]:
         (follow_plan, not chooses),
         (fuse, config.fuses),
         (draw, True),
+        (spare_steady_inputs, True),
         (calibrate, True),
         (keep_sensitive_layers_wide, chooses),
         (choose_token_scales, True),

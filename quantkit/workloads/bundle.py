@@ -13,6 +13,7 @@ from quantkit.core.events import note
 from quantkit.core.options import Shapes
 from quantkit.core.types import InputSpec
 from quantkit.data.facts import ModelFacts
+from quantkit.data.recording import Recording, read_recording
 from quantkit.graph.load import ModelSource, Source, load
 from quantkit.graph.nodes import input_specs, rank_of
 from quantkit.graph.shapes import check_input_shapes
@@ -73,4 +74,20 @@ def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[Inpu
 def facts_of(source: Source, shapes: Shapes | None = None) -> ModelFacts:
     folder = source.path.absolute().parent if source.path else None
     specs = data_specs(source, shapes or {})
-    return ModelFacts(specs, source.model.metadata_props, folder, rank_of(source.model.graph.outputs[0]))
+    return ModelFacts(
+        specs,
+        source.model.metadata_props,
+        folder,
+        rank_of(source.model.graph.outputs[0]),
+        source.path.name if source.path else "",
+    )
+
+
+def recording_of(path: Path, bundle: Bundle) -> Recording:
+    """Fails unless it ran one of these parts."""
+    recording = read_recording(path)
+    if any(recording.calls_of(part.digest()) for part in bundle.parts.values()):
+        return recording
+    ran = [recording.name_of(model) for model in recording.names if recording.calls_of(model)]
+    holds = f"is a recording of {', '.join(ran)}, and not of {bundle.label}" if ran else "holds no calls"
+    raise QuantkitError(f"{path}: {holds}. Models are told by their content, so record the program on this very file.")

@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.options import Shapes
-from quantkit.core.types import Runner
-from quantkit.data.config import DataConfig
+from quantkit.core.spread import evenly
+from quantkit.core.types import Feed, Runner
+from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.generated import generated_samples
 from quantkit.data.recipe import Recipe
+from quantkit.data.recording import Stretch, is_recording
+from quantkit.data.samples import Item, batched, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
 from quantkit.evaluate.reference import Reference
 from quantkit.graph.fusion.fuse import FusionTrial, Probes
 from quantkit.graph.nodes import input_specs
 from quantkit.runtime.session import Session
-from quantkit.workloads.bundle import data_specs, facts_of
+from quantkit.workloads.bundle import data_specs, facts_of, recording_of
 from quantkit.workloads.workload import OpenPart, Phase, Workload
 
 # Enough to show that the result runs, on more than one input.
@@ -27,6 +31,8 @@ _SMOKE_SAMPLES = 2
 _REMEMBERED_BYTES = 32 << 20
 # Timing takes turns among this many, so that no one sample's shape decides it.
 _TIMED_SAMPLES = 16
+# A model in a chain may have many calls in each stretch.
+_MOST_RECORDED = 1024
 
 
 class SinglePass(Workload):
@@ -38,7 +44,24 @@ class SinglePass(Workload):
         return [open_part(self._name)]
 
     def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+        if data.path and is_recording(data.path):
+            return self._recorded(data.path, data)
         return open_dataset(data, facts_of(self.entry, data.input_shape), recipe)
+
+    def _recorded(self, path: Path, data: DataConfig) -> Dataset:
+        """Each of its calls is a sample."""
+        model, specs = self.entry.digest(), data_specs(self.entry, data.input_shape)
+        places = [
+            (stretch, place)
+            for stretch in recording_of(path, self.bundle).stretches
+            for place, call in enumerate(stretch.calls)
+            if call.model == model
+        ]
+        items = [
+            Item(f"call {number}", partial(_recorded_feed, *each), is_row=False)
+            for number, each in enumerate(evenly(places, _MOST_RECORDED))
+        ]
+        return Dataset(batched(limited(items, data.limit, data.seed), specs), kind=SampleKind.RECORDED)
 
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         specs = data_specs(self.entry, {**shapes, **self.data.input_shape})
@@ -75,3 +98,7 @@ class SinglePass(Workload):
             ]
         session = open_part(self._name)
         return [Phase(None, [session.bound(feed) for feed in timed], batch or own_batch, batch or own_batch, timed[0])]
+
+
+def _recorded_feed(stretch: Stretch, place: int) -> Feed:
+    return {name: each.array for name, each in stretch.load()[place].inputs.items() if each.array is not None}

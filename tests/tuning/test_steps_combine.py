@@ -56,7 +56,7 @@ def test_rows_come_evenly_from_every_sample():
     samples = [Sample(index, ("",), {"x": np.full((1, 256, 2), index + 1, "f")}.copy) for index in range(128)]
     rows = collect_rows(source, source.graph.outputs, Dataset(samples), Runtime(), "")["y"]()
     for some in (rows, rows.spread(1024)):
-        assert len(set(np.unique(some.values[:, 0], return_counts=True)[1])) == 1
+        assert np.ptp(np.unique(some.values[:, 0], return_counts=True)[1]) <= 3
         assert len(np.unique(some.values)) == 128
 
 

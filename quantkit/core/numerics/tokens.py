@@ -1,41 +1,31 @@
 """Rows of a tensor that matrix products read, and the rounding noise that they predict."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from quantkit.core.spread import evenly, spread_indices
 from quantkit.core.types import Array
 
 # SmoothQuant's alpha: how much of a channel's size moves into the weights.
 _STRENGTHS = (0.0, 0.25, 0.5, 0.7)
 # A channel that was silent in the samples would otherwise get any gain.
 _LARGEST_GAIN = 64.0
-# Fewer rows would not show how the tokens of one run differ.
-_FEWEST_OF_A_RUN = 8
+_GOLDEN = 0.6180339887
 # Compensated rounding leaves about this share of plain rounding's error.
 _LEFT_BY_GPTQ = 0.5
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Tokens as [tokens, channels], and the index at which each run's tokens start."""
+    """Tokens as [tokens, channels]."""
 
     values: Array
-    starts: Array
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
-        offsets = np.cumsum([0, *(len(part.values) for part in parts)])
-        starts = [part.starts + offset for part, offset in zip(parts, offsets, strict=False)]
-        return (
-            parts[0]
-            if len(parts) == 1
-            else cls(np.concatenate([part.values for part in parts]), np.concatenate(starts))
-        )
+        return parts[0] if len(parts) == 1 else cls(np.concatenate([part.values for part in parts]))
 
     @cached_property
     def worth(self) -> Array:
@@ -54,13 +44,13 @@ class Rows:
         return moments
 
     def spread(self, count: int) -> "Rows":
-        """About this many, from all over the data. Each run that is kept keeps its first token."""
+        """At most this many, from all over, and with the largest: that one sets a scale which all tokens share."""
         if len(self.values) <= count:
             return self
-        runs = evenly(np.split(self.values, self.starts[1:]), max(1, count // _FEWEST_OF_A_RUN))
-        share = count / sum(map(len, runs))
-        kept = [run[spread_indices(len(run), math.ceil(share * len(run)))] for run in runs]
-        return Rows(np.concatenate(kept), np.cumsum([0, *map(len, kept[:-1])]))
+        # An even stride could fall on the same place of every text.
+        places = np.arange(count - 1) * _GOLDEN % 1 + np.arange(count - 1)
+        largest = np.einsum("tc,tc->t", self.values, self.values).argmax()
+        return Rows(self.values[np.union1d((places * len(self.values) / (count - 1)).astype(int), [largest])])
 
 
 # Rows stay on disk until they are needed.
@@ -104,22 +94,25 @@ def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: floa
                 yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
                 continue
             passed_on = worth * float(energy @ gains**-2) / 12
-            by_token, by_run = (passed_on * each for each in _squared_steps(values * gains, pooled.starts))
+            by_token, by_tensor = (passed_on * each for each in _squared_steps(values * gains, ends))
             saved = [
                 float(part.sum() / share.sum()) / signal
-                for part, share in zip(np.split(by_run - by_token, ends), np.split(worth, ends), strict=True)
+                for part, share in zip(np.split(by_tensor - by_token, ends), np.split(worth, ends), strict=True)
             ]
             yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
 
 
-def _squared_steps(values: Array, starts: Array) -> tuple[Array, Array]:
-    """The step of each token's 8-bit grid: with a scale for each token, and with one for its whole run."""
-    lengths = np.diff([*starts, len(values)])
+def _squared_steps(values: Array, ends: Array) -> tuple[Array, Array]:
+    """Each token's 8-bit step: with a scale for each token, and with one for its tensor.
+
+    A batch may bring any tokens of a tensor together, so the range is that of them all.
+    """
     low, high = np.minimum(values.min(1), 0), np.maximum(values.max(1), 0)
     peak = np.maximum(np.maximum(high, -low), 1e-20)
+    starts = np.r_[0, ends]
 
     def step(low: Array, high: Array) -> Array:
         spans: Array = (np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts)) / 255
-        return np.repeat(spans, lengths)
+        return np.repeat(spans, np.diff([*starts, len(values)]))
 
     return np.square(peak * step(low / peak, high / peak)), np.square(step(low, high))

@@ -10,11 +10,12 @@ from quantkit.core.hooks import user_callable
 from quantkit.core.options import TaskName
 from quantkit.core.types import Feed, Outputs, rows_of
 from quantkit.core.wording import shape_text
-from quantkit.evaluate.tasks import classify, ctc, detect, embed, segment, tag
+from quantkit.evaluate.tasks import audio, classify, ctc, detect, embed, segment, tag
 from quantkit.evaluate.tasks.task import Evidence, Task, TaskKind
 
 # In the order in which they are tried: the ones with the most particular outputs first.
 _KINDS: dict[str, TaskKind] = {
+    "audio": audio,
     "detect": detect,
     "segment": segment,
     "ctc": ctc,
@@ -29,9 +30,6 @@ def choose_task(evidence: Evidence, asked: TaskName, needs_one: bool) -> Task | 
     if asked == "none":
         return None
     if asked == "auto":
-        first = next(iter(evidence.arrays), None)
-        if first and evidence.is_waveform(first) and not evidence.head("Classification"):
-            return None
         found = next(filter(None, (kind.recognise(evidence, False) for kind in _KINDS.values())), None)
         return found or (classify.recognise(evidence, True) if needs_one else None)
     if asked == "generate":

@@ -1,14 +1,19 @@
-"""Answers drawn on the image that they are about."""
+"""Answers as the page shows them: drawn on their image, or as sound beside its spectrogram."""
 
 import io
+import wave
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw
+from PIL import Image, ImageColor, ImageDraw, ImageOps
 
+from quantkit.evaluate.tasks.audio import Clip
 from quantkit.evaluate.tasks.boxes import Boxes
 from quantkit.evaluate.tasks.segment import Mask, resized
+from quantkit.report.page.content import Sound
 
 _LONGEST_SIDE = 420
+# Of a clip. Twelve of them then take about 10 MB of the page.
+_LONGEST_SECONDS = 15
 
 
 def as_jpeg(picture: Image.Image) -> bytes:
@@ -41,3 +46,16 @@ def drawn_on(backdrop: Image.Image, answer: Boxes | Mask) -> Image.Image:
         pen.line([*points, points[0]], _colour(label), 2)
         pen.text(points[0], f"{label}: {boxes.scores[index]:.2f}", "white", stroke_width=1, stroke_fill="black")
     return picture
+
+
+def as_sound(clip: Clip, peak: float) -> Sound:
+    """Both clips of a pair get the same `peak`, so that a change of loudness is heard."""
+    clip = Clip(np.nan_to_num(clip.sound[: _LONGEST_SECONDS * clip.rate]), clip.rate)
+    content = io.BytesIO()
+    with wave.open(content, "wb") as file:
+        file.setparams((1, 2, clip.rate, 0, "NONE", ""))
+        file.writeframes((np.clip(clip.sound / max(peak, 1e-9), -1, 1) * 30000).astype("<i2").tobytes())
+    levels = clip.levels.T[::-1]
+    shades = Image.fromarray(np.uint8(255 * (levels - levels.min()) / max(np.ptp(levels), 1e-9)))
+    picture = ImageOps.colorize(shades, "#10102a", "#fff3b0", "#c03a6a").resize((_LONGEST_SIDE, 130))
+    return Sound(content.getvalue(), as_jpeg(picture))

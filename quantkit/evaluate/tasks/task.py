@@ -35,6 +35,7 @@ class Evidence:
     config: Mapping[str, Any] = field(default_factory=dict)
     vocabulary: Sequence[str] = ()
     pooling: str = "mean"
+    sample_rate: int | None = None
 
     @property
     def feed(self) -> Feed:
@@ -134,6 +135,8 @@ class Task:
     # Puts the rows of outputs that a top-k or NMS has sorted into the same order.
     align: Callable[[Outputs, Outputs, Feed], tuple[Outputs, Outputs]] | None = None
     has_distributions: bool = False
+    # Where SQNR says nothing of the job: the error in two runs' outputs, as a share of the signal's power.
+    error: Callable[[Outputs, Outputs], float] | None = None
 
 
 class TaskKind(Protocol):

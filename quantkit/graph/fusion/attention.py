@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert
-from quantkit.graph.fusion.heads import Heads, Rotation, find_heads
+from quantkit.graph.fusion.heads import Heads, Rotation, find_heads, given_input, is_put_out
 from quantkit.graph.fusion.probe import NoMatch, Probe, count_matches, require
 from quantkit.graph.fusion.scores import Scores, find_scores
 from quantkit.graph.fusion.sizes import Size, Sizes
@@ -38,7 +38,7 @@ class _Side:
     def is_given(self) -> bool:
         """Whether they exist as [batch, heads, tokens, channels] in any case, as an input or an output."""
         source = self.read.source
-        return self.past is None and self.read.is_laid_out and (source.is_graph_input() or source.is_graph_output())
+        return self.past is None and self.read.is_laid_out and bool(given_input(source) or is_put_out(source))
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,12 @@ def _ending(model: ir.Model, probe: Probe, product: ir.Node, run: int) -> tuple[
 def _side(model: ir.Model, probe: Probe, operand: ir.Value, run: int, batch: int, turned: bool) -> _Side:
     read = find_heads(model, probe, operand, run, batch, turned)
     maker = read.source.producer()
-    if maker is not None and op(maker) == "Concat" and input_of(maker).is_graph_input():
+    if maker is not None and op(maker) == "Concat" and given_input(input_of(maker)):
         require(read.is_laid_out and len(maker.inputs) == 2 and attribute(maker, "axis") in (2, -2))
         new = find_heads(model, probe, input_of(maker, 1), run, batch)
         require(new.count == read.count and new.scale == 1)
         return _Side(read, input_of(maker), new)
-    if read.is_laid_out and read.source.is_graph_output():
+    if read.is_laid_out and is_put_out(read.source):
         with suppress(NoMatch):
             new = find_heads(model, probe, read.source, run, batch, through_end=True)
             return _Side(read, new=new if new.scale == 1 and new.count == read.count and new.nodes else None)
@@ -119,7 +119,7 @@ class _Writer:
         self._tokens = self._sizes.of(queries.source, queries.order[1])
         if keys.past is not None and keys.new is not None:
             new = self._sizes.of(keys.new.source, keys.new.order[1])
-            self._total = self._sizes.sum(self._sizes.of(keys.past, 2), new)
+            self._total = self._sizes.sum(self._sizes.of(given_input(keys.past) or keys.past, 2), new)
         else:
             made = keys.new or keys.read
             self._total = self._sizes.of(made.source, made.order[1])
@@ -156,7 +156,7 @@ class _Writer:
                 hand_on(side.read.source, given[-1])
         keys, values = given
         is_plain = self._match.queries.count == self._match.keys.read.count and "softcap" not in settings
-        if keys.is_graph_input() and is_plain:
+        if given_input(keys) and is_plain:
             # For a token or two on a long cache, as in cross-attention, the fused kernel takes twice as long.
             queries = self._add("Mul", queries, np.float32(settings["scale"]))
             scores = self._add("MatMul", queries, self._add("Transpose", keys, perm=[0, 1, 3, 2]))

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.fusion.probe import Probe, require
-from quantkit.graph.nodes import is_constant, op, other_input
+from quantkit.graph.nodes import input_of, is_constant, op, other_input
 
 _MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Tile", "Slice", "Split", "Gather")
 
@@ -52,6 +52,18 @@ class Heads:
     def is_laid_out(self) -> bool:
         """Whether the source is [batch, heads, tokens, channels] already."""
         return self.order == (0, 2, 1, 3) and self.is_whole and self.rotation is None
+
+
+def given_input(value: ir.Value) -> ir.Value | None:
+    """The model's input that this is, perhaps widened from float16."""
+    maker = value.producer()
+    source = input_of(maker) if maker is not None and op(maker) == "Cast" else value
+    return source if source.is_graph_input() else None
+
+
+def is_put_out(value: ir.Value) -> bool:
+    casts = (node.outputs[0] for node in value.consumers() if op(node) == "Cast")
+    return any(each.is_graph_output() for each in (value, *casts))
 
 
 def find_heads(
@@ -113,7 +125,7 @@ def _way_back(probe: Probe, end: ir.Value, through_end: bool) -> tuple[list[ir.N
 
     def visit(value: ir.Value) -> None:
         node = value.producer()
-        is_kept = value.is_graph_output() and not (through_end and value is end)
+        is_kept = is_put_out(value) and not (through_end and value is end)
         if node is None or is_kept or node.graph is not end.graph or not _is_linear(probe, node):
             sources[value] = None
         elif node not in nodes:
@@ -135,7 +147,7 @@ def _is_linear(probe: Probe, node: ir.Node) -> bool:
     if op(node) in (*_MOVES, "Neg", "Identity"):
         return data == inputs[:1]
     if op(node) in ("Add", "Sub", "Concat"):
-        return data == inputs and not any(value.is_graph_input() for value in inputs)
+        return data == inputs and not any(map(given_input, inputs))
     if op(node) in ("Mul", "Div") and len(data) == 1:
         factor = other_input(node, data[0])
         if probe.number(factor) is not None:

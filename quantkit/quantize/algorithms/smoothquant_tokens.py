@@ -18,7 +18,7 @@ from quantkit.core.numerics.tokens import Rows, RowSource, Smoothing, smoothings
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
-from quantkit.graph.nodes import array_of, dims, input_of, name_of, op, readers, sole_reader, tensor_array
+from quantkit.graph.nodes import array_of, dims, input_of, leading_to, name_of, op, readers, sole_reader, tensor_array
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.channels import fold_into_norm, rename
 from quantkit.quantize.draft import Changes, Draft
@@ -27,8 +27,10 @@ from quantkit.quantize.plan.plan import Plan
 
 # The noise that one more node has to remove, as a share of the signal's power. While a model decodes, any node costs
 # the same. On a prompt its cost grows with its width, and the two count alike at this one.
-_PRICE_OF_A_NODE = 1e-5
+_PRICE_OF_A_NODE = 1e-4
 _USUAL_WIDTH = 1500
+# The noise of a layer with no other behind it is not diluted by a residual sum, and counts this many times.
+_LAST_LAYER = 30
 # The predicted noise settles on this many rows of the input, and of the weights.
 _TELLING_ROWS = 1024
 _TELLING_WEIGHT_ROWS = 256
@@ -51,6 +53,8 @@ class _Group:
 
     readers: dict[ir.Value, list[Layer]]
     homes: dict[ir.Value, _Home]
+    # What its noise counts for.
+    weight: float
 
     @property
     def layers(self) -> list[Layer]:
@@ -64,7 +68,7 @@ class _Group:
         """All that the choice of gains depends on, in any copy of the model."""
         layers = ((name_of(layer.node), plan.formats[layer.weight.value].format) for layer in self.layers)
         homes = ((bool(home.norm), bool(home.multiplied)) for home in self.homes.values())
-        return *layers, *homes, _tables(self.weights, self.layers, plan) is None
+        return *layers, *homes, self.weight, _tables(self.weights, self.layers, plan) is None
 
 
 def smooth_tokens(draft: Draft) -> Changes:
@@ -85,7 +89,7 @@ def token_scale_choices(draft: Draft) -> dict[str, Choice]:
         seen = (source for source in group.readers if name_of(source) in draft.rows)
         for source, saved in zip(seen, smoothing.saved_by_tokens, strict=True):
             layers = group.readers[source]
-            pays = saved > _price_of_token_scales(layers)
+            pays = saved * group.weight > _price_of_token_scales(layers)
             for layer in layers:
                 own = plan.assignment.of(layer.node)
                 precision = own.precision.dynamic(pays and "token-scales" not in plan.scheme.skip)
@@ -110,10 +114,13 @@ def _groups(plan: Plan) -> list[_Group]:
         members = list(dict.fromkeys([*sharing.get(layer.source, ()), *sharing.get(layer.weight.value, ()), layer]))
         sharing |= {key: members for each in members for key in (each.source, each.weight.value)}
     makers = {layer.result: layer for layer in plan.layers.values() if layer.is_linear}
+    feeds_a_layer = leading_to(plan.layers, plan.model.graph.all_nodes())
     groups = []
     for members in {id(each): each for each in sharing.values()}.values():
         readers = {each.source: [other for other in members if other.source is each.source] for each in members}
-        groups.append(_Group(readers, {source: _home(source, own, makers) for source, own in readers.items()}))
+        homes = {source: _home(source, own, makers) for source, own in readers.items()}
+        is_last = feeds_a_layer.isdisjoint(each.node for each in members)
+        groups.append(_Group(readers, homes, _LAST_LAYER if is_last else 1))
     return groups
 
 
@@ -136,7 +143,7 @@ def _transformed(load: RowSource, smoothing: Smoothing) -> Rows:
     rows = load()
     values = rows.values + smoothing.shift
     values *= smoothing.gains
-    return Rows(values, rows.starts)
+    return Rows(values)
 
 
 def _tables(weights: Mapping[ir.Value, Weight], layers: Sequence[Layer], plan: Plan) -> list[ir.Node] | None:
@@ -197,7 +204,7 @@ def _choose(group: _Group, draft: Draft) -> Smoothing | None:
     def cost(each: Smoothing) -> float:
         nodes = of_gains * bool((each.gains != 1).any()) + of_shift * bool(each.shift.any())
         with_token_scales = _price_of_token_scales(layers) + of_biases * bool(each.shift.any())
-        return each.noise + nodes + min(max(each.saved_by_tokens), with_token_scales)
+        return group.weight * each.noise + nodes + min(group.weight * max(each.saved_by_tokens), with_token_scales)
 
     trials = smoothings(rows, matrix, form.block_size, levels)
     may_change = "smooth" not in plan.scheme.skip and _tables(group.weights, group.layers, plan) is not None

@@ -9,6 +9,7 @@ from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
 from quantkit.graph.trained import is_trained
@@ -63,9 +64,12 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
     # What --include names, and what was trained so, is asked for as it is.
     fragile = set() if selection.include or is_trained(model) else fragile_nodes(model)
+    deciding = set() if selection.include or is_trained(model) else deciding_lengths(model)
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node) or (Reason.FRAGILE if node in fragile else None):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
+        elif node in deciding and node in layers:
+            choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
         elif scales_tokens and node in layers and layers[node].reads_tokens and _is_worth_scaling(layers[node]):
@@ -110,7 +114,7 @@ def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
     share = _token_share(model)
     choices = {}
     for node, layer in find_layers(model).items():
-        if share <= _MOSTLY or assignment.refusal(node):
+        if share <= _MOSTLY or assignment.of(node).precision.mode is not Mode.INTEGER:
             continue
         if layer.family is Family.MATRIX:
             choices[name_of(node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)

@@ -49,6 +49,8 @@ class Reason(Enum):
     NON_FINITE_WEIGHTS = "its weights are not all finite"
     DECODES = "it decodes the model's predictions"
     FRAGILE = "it feeds a Log, a root or a division, which 8 bits cannot carry"
+    DECIDES_A_LENGTH = "it decides a length, which is rounded to whole frames"
+    NEVER_VARIED = "it depends on an input that never varied in the samples"
     TABLE = "it is an embedding table"
     PATCH_EMBEDDING = "a patch embedding, which is cheap and would lose most to an output grid"
     NO_BLOCK_KERNEL = "it has no block-wise kernel"

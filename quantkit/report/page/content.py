@@ -9,13 +9,20 @@ from quantkit.report.verdict import Sides, Speed
 
 
 @dataclass(frozen=True)
+class Sound:
+    wav: bytes
+    # A JPEG.
+    spectrogram: bytes
+
+
+@dataclass(frozen=True)
 class SideBySide:
-    """A sample, and each model's answer as words or as a JPEG."""
+    """A sample, and each model's answer as words, as a JPEG or as sound."""
 
     name: str
     text: str
     picture: bytes | None
-    answers: Sides[str | bytes]
+    answers: Sides[str | bytes | Sound]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from quantkit.core.version import VERSION
 from quantkit.core.wording import counted, decibel_text, milliseconds_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.charts import depth_chart, histogram_chart, trade_off_chart
-from quantkit.report.page.content import Page
+from quantkit.report.page.content import Page, Sound
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
     TRADE_OFF_HEADER,
@@ -27,7 +27,7 @@ from quantkit.report.wording import (
     trade_off_cells,
 )
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
 _HISTOGRAMS, _NAMES_SHOWN = 6, 12
 
 
@@ -133,9 +133,9 @@ def _changes(page: Page) -> str:
     for each in page.changes:
         before, after = each.answers.float, each.answers.quantized
         answers = (
-            (_image(before), _image(after))
-            if isinstance(before, bytes) and isinstance(after, bytes)
-            else _marked(str(before), str(after))
+            _marked(before, after)
+            if isinstance(before, str) and isinstance(after, str)
+            else (_shown(before), _shown(after))
         )
         shown = _image(each.picture) if each.picture else escape(each.text)
         sample = f'<span class="soft">{escape(each.name)}</span><br>{shown}'
@@ -143,6 +143,13 @@ def _changes(page: Page) -> str:
     body = "".join(f"<tr>{row}</tr>" for row in ("<th>Sample</th><th>Float</th><th>Quantized</th>", *rows))
     lead = "The samples whose answers moved furthest from float's, worst first."
     return _section("What changed most", lead, f'<table class="changes">{body}</table>') if rows else ""
+
+
+def _shown(answer: str | bytes | Sound) -> str:
+    if isinstance(answer, Sound):
+        player = f'<audio controls src="data:audio/wav;base64,{b64encode(answer.wav).decode()}"></audio>'
+        return f"{_image(answer.spectrogram)}<br>{player}"
+    return _image(answer) if isinstance(answer, bytes) else escape(answer)
 
 
 def _marked(before: str, after: str) -> tuple[str, str]:

@@ -35,7 +35,7 @@ def find_chains(bundle: Bundle) -> list[Chain]:
         files = ", ".join(PurePosixPath(name).name for name in bundle.parts)
         raise QuantkitError(
             f"{bundle.label}: quantkit does not know how {files} work together. "
-            "Quantize each file by itself, with a --reader for its inputs."
+            "Record a program that uses them, with `quantkit record`, and pass that as --data."
         )
     chains: list[Chain] = []
     for stems in _DECODERS:

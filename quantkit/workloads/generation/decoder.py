@@ -41,7 +41,7 @@ class Decoder:
         if ids is None or logits is None or (ids.shape and ids.shape[-1] not in (None, 1)):
             raise QuantkitError(
                 f"{self.label}: a decoder needs `input_ids` of any length, and an output `logits`. "
-                f"Pass --task none and a --reader, to quantize it as any other model."
+                f"Pass a recording from `quantkit record` as --data, or --task none and a --reader."
             )
         self.vocabulary: int | None = size_along(logits, -1)
         self.takes_batches = not (ids.shape and ids.shape[0])
@@ -86,7 +86,7 @@ class Decoder:
         if unknown := next((spec.name for spec in self._specs if spec.name not in known), None):
             raise QuantkitError(
                 f"{self.label}: quantkit does not know what the decoder's input {unknown!r} takes. "
-                f"Pass --task none and a --reader, to quantize it as any other model."
+                f"Pass a recording from `quantkit record` as --data, or --task none and a --reader."
             )
         return {spec.name: np.asarray(known[spec.name], spec.dtype) for spec in self._specs}
 

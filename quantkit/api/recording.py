@@ -1,0 +1,81 @@
+"""Recording a program. It imports neither onnx nor the runtime, so that the program starts at once."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from quantkit.commands.record import describe_recording, mark_complete, recording
+from quantkit.core.declaration import declared
+from quantkit.core.errors import QuantkitError
+from quantkit.core.events import Level, Listener, listening, warn
+from quantkit.core.options import RecordOptions, StrPath
+from quantkit.recorder import layout
+from quantkit.report.recordings import InspectedRecording
+
+
+class _Warner(Listener):
+    def message(self, level: Level, text: str) -> None:
+        if level == "warning":
+            warnings.warn(f"quantkit: {text}", stacklevel=1)
+
+
+@contextmanager
+def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
+    """Keep a sample of what this block, and any Python process that it starts, feeds to ONNX Runtime."""
+    most = layout.DEFAULT_LIMIT if limit is None else declared(RecordOptions)["limit"].checked("limit", limit)
+    with listening(_Warner()), recording(output, most, in_this_process=True), listening():
+        yield
+    mark_complete(output)
+
+
+def record_command(output: StrPath, command: Sequence[str], limit: int | None) -> tuple[int, InspectedRecording]:
+    """Its exit code, which is negative for a signal, and what was recorded."""
+    if not shutil.which(command[0]):
+        raise QuantkitError(f"{command[0]}: no such program. Give a whole command, as in `-- python app.py`.")
+    code = None
+    try:
+        with recording(output, limit or layout.DEFAULT_LIMIT, in_this_process=False):
+            code = _run(command)
+        if code >= 0:
+            mark_complete(output)
+        return code, describe_recording(Path(output))
+    except (QuantkitError, OSError) as error:
+        if code is None:
+            raise
+        warn(f"The recording failed: {error}")
+        return code, InspectedRecording(str(output), layout.VERSION, False, 0, 0, layout.BYTES_A_MODEL, [], [])
+
+
+def _run(command: Sequence[str]) -> int:
+    """The program keeps our streams and descriptors, and gets the signals that are sent to us."""
+    child = subprocess.Popen(command, close_fds=False)
+
+    def pass_on(number: int, frame: object) -> None:
+        if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()):
+            child.send_signal(number)
+
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    earlier = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        return child.wait()
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _has_the_terminal() -> bool:
+    """Its keys then signal the program too, which must not get that twice."""
+    if sys.platform == "win32":
+        return True
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
