@@ -1,6 +1,6 @@
 """Repair: where a few roundings cause most of the error, giving those a better precision."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, replace
 
 from quantkit.core.events import detail, listening
@@ -17,6 +17,7 @@ from quantkit.report.models import Repair
 from quantkit.tuning.fallbacks import Candidate, Fallbacks
 from quantkit.tuning.sensitivity import SensitivityAnalysis, SensitivitySettings
 from quantkit.tuning.state import State
+from quantkit.workloads.workload import Rig
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,22 @@ class RepairSettings:
     # On this many other samples, on the real kernels, a repair must gain more than chance would.
     confirming_samples: int = 6
     least_gain_db: float = 1.0
+    # Whether it stops as soon as the model should be healthy, however the error is spread.
+    aims_at_health: bool = False
 
 
-_SETTINGS = RepairSettings()
+_USUAL = RepairSettings()
+# Errors that are fed back go on adding up after a recording's stretch has ended, so these need more, at any price.
+_FED_BACK = replace(_USUAL, healthy_db=36.0, most_slowdown=math.inf, aims_at_health=True)
+# Sound is healthy at about 1 dB of log-mel distance. Integers speed a vocoder up by more than this allowance.
+_SOUND = replace(
+    _USUAL,
+    analysis=SensitivitySettings(6, 14, 0.1, 0),
+    healthy_db=18.0,
+    most_slowdown=0.25,
+    confirming_samples=4,
+    aims_at_health=True,
+)
 
 
 def repair(state: State) -> State:
@@ -48,43 +62,50 @@ def repair(state: State) -> State:
     real = state.samples.real
     if real is None or len(real.samples) < 2:
         return state
+    task = state.samples.evaluator.task
+    settings = _SOUND if task and task.error else _FED_BACK if state.workload.feeds_back else _USUAL
     parts, proposals = dict(state.parts), dict[str, Candidate]()
     for name, part in state.parts.items():
         data = state.samples.feeds.get(name)
         feed = data.samples[0].load() if data and data.real else None
-        if feed is not None and part.draft.plan.integer_layers():
+        if data and feed is not None and part.draft.plan.integer_layers():
+            rig = state.workload.rig(name, real, data, 1)
             solved = solve(part.job, part.draft)
-            if proposal := _proposal(
-                part.job, solved, feed, state.workload.signal_outputs(name), state.samples.evaluator.task
-            ):
+            if proposal := _proposal(part.job, solved, feed, rig, task, settings):
                 proposals[name] = proposal
             parts[name] = replace(part, built=solved.emitted())
     default = replace(state, parts=parts).built()
     if not proposals:
         return default
     repaired = default.reassigned({name: each.choices for name, each in proposals.items()}).built()
-    others = replace(real, samples=real.spread(1 + _SETTINGS.confirming_samples).samples[1:])
+    others = replace(real, samples=real.spread(1 + settings.confirming_samples).samples[1:])
     referee = state.samples.evaluator.on(others)
     with listening():
         before, after = (closeness_db(referee.compare(each.runner()).check()) for each in (default, repaired))
     nodes = [name for each in proposals.values() for name in each.choices]
-    if before is None or after is None or after < before + _SETTINGS.least_gain_db:
+    if before is None or after is None or after < before + settings.least_gain_db:
         detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
         return default
     slowdown = max(each.slowdown for each in proposals.values())
     return repaired.reporting(repair=Repair(nodes, before, after, 100 * slowdown))
 
 
-def _proposal(job: Job, solved: Solved, feed: Feed, outputs: Sequence[str], task: Task | None) -> Candidate | None:
-    settings = _SETTINGS
-    analysis = SensitivityAnalysis(solved, [feed], outputs, job.runtime, settings.analysis, task)
-    if not analysis.switches or decibels(1, analysis.error(analysis.switches)) >= settings.healthy_db:
+def _proposal(
+    job: Job, solved: Solved, feed: Feed, rig: Rig, task: Task | None, settings: RepairSettings
+) -> Candidate | None:
+    analysis = SensitivityAnalysis(solved, rig, job.runtime, settings.analysis, task)
+    shortfall_db = settings.healthy_db - decibels(1, analysis.error(analysis.switches)) if analysis.switches else 0
+    if shortfall_db <= 0:
         return None
     errors = analysis.sensitivities()
     del analysis
     total = sum(errors.values())
     if not total:
         return None
+    if settings.aims_at_health:
+        found = Fallbacks(job, solved.plan, feed, Reason.REPAIR).candidates(errors, settings.most_slowdown)
+        enough = 1 - 10 ** (-(shortfall_db + settings.least_gain_db) / 10)
+        return next((each for each in found if each.removed >= enough), found[-1] if found else None)
     of_culprits = sum(error for error in errors.values() if error >= settings.culprit_share * total)
     if of_culprits >= settings.culprits_share * total:
         culprits = {switch: error for switch, error in errors.items() if error >= settings.lesser_share * total}

@@ -77,25 +77,25 @@ def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> l
     weights = []
     for name, part in state.parts.items():
         data = state.samples.feeds.get(name)
+        whole = state.samples.real or state.samples.evaluator.dataset.spread(_SETTINGS.ranking_samples)
         if data is None or not data.real:
-            checked = state.samples.evaluator.dataset.spread(_SETTINGS.ranking_samples)
-            data = state.workload.part_feeds(checked, cache(state.open_float)).get(name)
+            data = state.workload.part_feeds(whole.spread(_SETTINGS.ranking_samples), cache(state.open_float)).get(name)
         if data is None:
             continue
-        some = [feed for _, feed in feeds(data.spread(_SETTINGS.ranking_samples).samples)]
+        _, feed = next(feeds(data.samples))
         job, solved = part.job, solve(part.job, part.draft)
         times = None
         if default.speedup and part.built and job.runtime.provider == CPU and state.workload.is_one_run:
-            times = node_times(job, solved.plan, part.built, some[0])
+            times = node_times(job, solved.plan, part.built, feed)
             if slower := slower_in_integers(solved.plan, times):
                 trial = trials.attempt(Proposal({name: slower}, slowdown=-1e-6))
                 start = trial.proposal if TRIALS.same_speed * (trial.speedup or 0) > default.speedup else start
         if trials.attempt(start).margin >= 0:
             return [start]
+        rig = state.workload.rig(name, whole, data, _SETTINGS.ranking_samples)
         analysis = SensitivityAnalysis(
             solved,
-            some,
-            state.workload.signal_outputs(name),
+            rig,
             job.runtime,
             _SETTINGS.analysis,
             state.samples.evaluator.task,
@@ -106,7 +106,7 @@ def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> l
         }
         del analysis
         reason = Reason.PLAN if config.search else Reason.BUDGET
-        fallbacks = Fallbacks(job, solved.plan, some[0], reason, plain_float=not config.search, times=times)
+        fallbacks = Fallbacks(job, solved.plan, feed, reason, plain_float=not config.search, times=times)
         most_macs = 1.0 if config.max_float is None else config.max_float / 100
         climbs[name] = fallbacks.candidates(
             errors,

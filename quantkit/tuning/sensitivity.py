@@ -1,6 +1,6 @@
 """Sensitivity analysis: how much of the error at the outputs each rounding causes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
 from quantkit.core.modes import Mode
-from quantkit.core.types import Feed, Outputs
+from quantkit.core.types import Array, Feed, Outputs, Runner
 from quantkit.evaluate.runners import open_runner
 from quantkit.evaluate.tasks.task import Task
 from quantkit.graph.layers import Layer
@@ -19,6 +19,7 @@ from quantkit.quantize.algorithms.simulation import SWITCHES, Simulation, Switch
 from quantkit.quantize.build import Solved
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import SIMULATED, Settings
+from quantkit.workloads.workload import Rig
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,22 @@ class SensitivitySettings:
     most_weights: int
 
 
+@dataclass(frozen=True)
+class _Switched:
+    runner: Runner
+    states: Array
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        return self.runner.run(feed | {SWITCHES: self.states})
+
+
 class SensitivityAnalysis:
     """One session, in which each rounding can be switched on alone."""
 
     def __init__(
         self,
         solved: Solved,
-        some: Sequence[Feed],
-        outputs: Sequence[str],
+        rig: Rig,
         runtime: Runtime,
         settings: SensitivitySettings,
         task: Task | None,
@@ -53,8 +62,7 @@ class SensitivityAnalysis:
 
         simulation = Simulation(plan, solved.parameters, True, has_switch)
         self.switches = simulation.switches
-        self._feeds = some
-        self._outputs = outputs
+        self._rig = rig
         self._settings = settings
         self._task_error = task.error if task else None
         self._runner = open_runner(simulation.model, runtime, "the simulated model", Settings("none", SIMULATED))
@@ -63,16 +71,15 @@ class SensitivityAnalysis:
     def _run(self, on: Iterable[Switch]) -> list[Outputs]:
         states = np.zeros(len(self.switches), bool)
         states[[self.switches[each] for each in on]] = True
-        runs = (self._runner.run(feed | {SWITCHES: states}) for feed in self._feeds)
-        return [{name: outputs[name] for name in self._outputs} for outputs in runs]
+        return [self._rig.run(_Switched(self._runner, states), feed) for feed in self._rig.inputs]
 
     def error(self, on: Iterable[Switch]) -> float:
         """The outputs' noise as a share of their power, with only these roundings."""
-        return sum(map(self._error_of, self._exact, self._run(on))) / len(self._feeds)
+        return sum(map(self._error_of, self._exact, self._run(on))) / len(self._exact)
 
     def _error_of(self, exact: Outputs, noisy: Outputs) -> float:
         if self._task_error:
-            with suppress(KeyError):  # an earlier part of a chain does not put out what the task reads
+            with suppress(KeyError):  # a stretch of other parts does not put out what the task reads
                 return self._task_error(exact, noisy)
         return sum(_noise_share(exact[name], noisy[name]) for name in exact)
 

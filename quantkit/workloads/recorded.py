@@ -14,7 +14,7 @@ from quantkit.core.errors import UsageError
 from quantkit.core.events import note, track
 from quantkit.core.options import Shapes
 from quantkit.core.spool import Spool
-from quantkit.core.spread import spread_indices
+from quantkit.core.spread import evenly, spread_indices
 from quantkit.core.types import Array, Feed, Outputs, Runner, Sample
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds
@@ -28,7 +28,7 @@ from quantkit.graph.fusion.fuse import FusionTrial, Probes
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
-from quantkit.workloads.workload import OpenPart, Phase, Workload
+from quantkit.workloads.workload import OpenPart, Phase, Rig, Workload
 
 # A sample's key for the calls that it stands for.
 _CALLS = "quantkit.calls"
@@ -51,6 +51,9 @@ class Recorded(Workload):
         asked = dict.fromkeys((call.model, output) for call in calls for output in call.outputs)
         # What is only fed to a later call counts through that call's answers.
         self._answers = [key for key in asked if key not in passed_on] or list(asked)
+        self.feeds_back = any(
+            each.link and each.link.model == call.model for call in calls for each in call.inputs.values()
+        )
         ran = {self._parts[call.model] for call in calls}
         if idle := [name for name in bundle.parts if name not in ran]:
             note(f"The program never ran {', '.join(idle)}, so that is quantized with no data, and only loaded.")
@@ -58,9 +61,19 @@ class Recorded(Workload):
     def runners(self, open_part: OpenPart) -> list[Runner]:
         return [_Replay(self._parts, self._answers, cache(open_part))]
 
-    def signal_outputs(self, part: str) -> list[str]:
-        model = self.bundle.parts[part].digest()
-        return [output for own, output in self._answers if own == model] or super().signal_outputs(part)
+    def rig(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Rig:
+        """Whole stretches, with the other parts in float, since an error may show only in later calls."""
+        open_float = cache(self.open_float)
+        own = [
+            feed
+            for _, feed in feeds(samples.samples)
+            if any(self._parts.get(call.model) == part for call in feed[_CALLS])
+        ]
+
+        def run(runner: Runner, feed: Feed) -> Outputs:
+            return self.runner(lambda name: runner if name == part else open_float(name)).run(feed)
+
+        return Rig(evenly(own, count), run)
 
     def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
         if not data.is_given:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from quantkit.core.options import Shapes
-from quantkit.core.types import Feed, Runner
+from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.data.config import DataConfig
-from quantkit.data.dataset import Dataset
+from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.recipe import Recipe
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator
@@ -40,6 +40,14 @@ class Phase:
     feed: Feed | None = None
 
 
+@dataclass(frozen=True)
+class Rig:
+    """Where a stand-in for one part is tried: some inputs, and how it gives the outputs that count from one."""
+
+    inputs: Sequence[Feed]
+    run: Callable[[Runner, Feed], Outputs]
+
+
 class Workload(ABC):
     """A sample is one whole use of the model, such as an image or a text. A feed is what one part gets in one run."""
 
@@ -49,6 +57,8 @@ class Workload(ABC):
     has_static_shapes: ClassVar[bool] = True
     # Whether one feed shows where the time of a whole run goes.
     is_one_run: ClassVar[bool] = True
+    # Whether its outputs come back as its inputs, so that errors add up over time.
+    feeds_back = False
     # Timed runs and warm-up runs.
     bench_runs: ClassVar[tuple[int, int]] = (50, 5)
 
@@ -72,6 +82,16 @@ class Workload(ABC):
     def signal_outputs(self, part: str) -> list[str]:
         """The outputs of a part whose error is an error of the model."""
         return [name_of(value) for value in self.bundle.parts[part].model.graph.outputs]
+
+    def rig(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Rig:
+        """A few of the samples, or of what the part is fed in them."""
+        names = self.signal_outputs(part)
+
+        def run(runner: Runner, feed: Feed) -> Outputs:
+            outputs = runner.run(feed)
+            return {name: outputs[name] for name in names}
+
+        return Rig([feed for _, feed in feeds(fed.spread(count).samples)], run)
 
     @abstractmethod
     def runners(self, open_part: OpenPart) -> list[Runner]:
