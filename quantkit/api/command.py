@@ -1,7 +1,9 @@
 """What every public function shares: checked options, collected messages, and the result."""
 
+import errno
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ParamSpec, cast, get_type_hints
 
 import onnx
@@ -54,6 +56,17 @@ def outcome_of(ending: Result | GateError) -> object:
     return result._command_result.outcome
 
 
+@contextmanager
+def _with_room() -> Iterator[None]:
+    """Outputs report a full disk themselves, so what comes here is about scratch space."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "usable temporary" not in str(error):
+            raise
+        raise QuantkitError("The temporary folder is full. Free some space, or point TMPDIR at another.") from error
+
+
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
         hints = declared(option_types)
@@ -70,7 +83,7 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
                     kwargs[key] = hints[key].checked(key, kwargs[key])
             journal = Journal()
             libraries = cast(Sequence[StrPath], kwargs.get("custom_ops", ()))
-            with listening(journal), keeping_ledger(), using_custom_ops(libraries):
+            with listening(journal), keeping_ledger(), using_custom_ops(libraries), _with_room():
                 result = function(*args, **kwargs)
             missed = result._command_result.missed if result._command_result else None
             result.report = (

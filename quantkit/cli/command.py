@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import quantkit
 from quantkit.cli import options
 from quantkit.cli.config import SOURCES, read_config
 from quantkit.cli.layout import Block, as_markdown, as_text
-from quantkit.cli.streams import fail, interrupted, put, say, tell
+from quantkit.cli.streams import fail, interrupted, put, say, stdout_to_stderr, tell
 from quantkit.cli.terminal import Terminal
 from quantkit.core.errors import GateError, QuantkitError, UsageError, one_line
 from quantkit.core.events import listening
@@ -81,11 +80,10 @@ class Command(click.Command):
                 raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
             if "output" in ctx.params and not values.get("output") and not values.get("dry_run"):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
-            # Whatever a user's reader or metric prints must not get into the result.
             with (
                 contextlib.closing(terminal),
                 listening(terminal),
-                contextlib.redirect_stdout(sys.stderr),
+                stdout_to_stderr(),
                 keeping_ledger(),
             ):
                 if config := ctx.params.get("config"):

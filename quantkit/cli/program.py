@@ -46,7 +46,7 @@ click.version_option(VERSION, message="quantkit %(version)s")(program)
 def run() -> int:
     """The exit code."""
     try:
-        return int(program.main(prog_name="quantkit", standalone_mode=False) or 0)
+        return int(program.main(prog_name="quantkit", standalone_mode=False, windows_expand_args=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code

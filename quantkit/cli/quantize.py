@@ -21,16 +21,7 @@ from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import counted, decibel_text, milliseconds_text
 from quantkit.report.models import Planned, Quantized
 from quantkit.report.verdict import Basis
-from quantkit.report.wording import TRADE_OFF_HEADER, by_reason, trade_off_cells
-
-_FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
-
-
-def _scheme(plan: Planned) -> str:
-    form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
-    if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
-        form = f"{form} and dynamic"
-    return f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
+from quantkit.report.wording import TRADE_OFF_HEADER, by_reason, scheme_text, trade_off_cells
 
 
 def _plan(plan: Planned) -> list[Block]:
@@ -39,7 +30,7 @@ def _plan(plan: Planned) -> list[Block]:
     rows = [(node.mode, numbers.get(node.reason or "", ""), node.op, node.name) for node in plan.nodes]
     modes = ", ".join(f"{count} {mode}" for mode, count in Counter(node.mode for node in plan.nodes).most_common())
     facts = [(number, reason) for reason, number in numbers.items()]
-    facts.append(("Plan", f"{_scheme(plan)}: {modes}. Nothing was written."))
+    facts.append(("Plan", f"{scheme_text(plan)}: {modes}. Nothing was written."))
     return [Table(("Runs as", "Why", "Operator", "Node"), rows, "llll"), Facts(facts)]
 
 
@@ -84,7 +75,7 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
 
 def _making_rows(result: Quantized, verbose: bool) -> FactRows:
     plan, fitting = result.plan, result.fitting
-    rows = [("Scheme", _scheme(plan))]
+    rows = [("Scheme", scheme_text(plan))]
     if fitting.fused:
         nouns = {"attention": "attention layer", "norms": "norm", "gelus": "GELU"}
         rows.append(

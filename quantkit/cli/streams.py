@@ -5,7 +5,8 @@ import json
 import os
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 from quantkit.core.version import SCHEMA
@@ -22,6 +23,19 @@ def prepare() -> None:
             setattr(sys, name, os.fdopen(descriptor, "w"))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """What a user's reader or metric prints must not get into the result, even from a child process or from C."""
+    own = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(own, 1)
+        os.close(own)
 
 
 def _write(stream: TextIO, text: str) -> OSError | None:

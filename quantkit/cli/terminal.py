@@ -11,7 +11,7 @@ from quantkit.core.events import Level, Listener
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_LINES = 5
 
 
 class Terminal(Listener):
@@ -20,6 +20,7 @@ class Terminal(Listener):
         self._quiet = quiet
         self._bar: Progress | None = None
         self._last_line = 0.0
+        self._started: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def message(self, level: Level, text: str) -> None:
@@ -37,13 +38,20 @@ class Terminal(Listener):
         if not sys.stderr.isatty():
             if done == 0 or (done < total and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
                 self._last_line = time.monotonic()
-                tell(f"{label}: {done} of {total}" if done else f"{label} ({total})")
+                tell(self._line(label, done, total))
         elif done >= total:
             self.close()
         elif done and self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
         else:
             self._start(label, done, total)
+
+    def _line(self, label: str, done: int, total: int) -> str:
+        if not done:
+            self._started[label] = self._last_line
+            return f"{label} ({total})"
+        spent = self._last_line - self._started.get(label, self._last_line)
+        return f"{label}: {done} of {total}, about {spent * (total - done) / done:.0f} s left"
 
     def _start(self, label: str, done: int, total: int) -> None:
         from rich import progress

@@ -7,13 +7,14 @@ from pathlib import PurePosixPath
 from quantkit.commands.examine import evaluate_each
 from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.inputs import given_samples, runtime_of
-from quantkit.commands.page import errors_by_layer, write_page
+from quantkit.commands.page import errors_by_layer, page_bytes
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import writable
+from quantkit.core.atomic import writable, write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.options import CompareOptions
 from quantkit.data.config import DataConfig
+from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import fault_of_the_data
 from quantkit.evaluate.evaluator import Evaluator
@@ -26,7 +27,7 @@ from quantkit.quantize.plan.targets import Target
 from quantkit.quantize.provenance import recorded_options, recorded_target
 from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
-from quantkit.workloads.bundle import Bundle, open_bundle
+from quantkit.workloads.bundle import Bundle, open_bundle, plain_stem
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.workload import Workload
 
@@ -35,7 +36,8 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     runtime = runtime_of(options)
     page = writable(options.get("html"))
     config = EvaluationConfig.of(options)
-    original, quantized = open_bundle(float_model), open_bundle(quantized_model)
+    nested = is_recording(DataConfig.of(options).path)
+    original, quantized = open_bundle(float_model, nested), open_bundle(quantized_model, nested)
     twins = _twins(original, quantized)
     shared = replace(original, parts={name: original.parts[name] for name in twins})
     data, whole_feeds = brings_whole_feeds(shared, DataConfig.of(options))
@@ -72,7 +74,7 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         None if layers is None else [] if fault_of_the_data(verdict) else _advice(first, target),
     )
     if page:
-        write_page(page, result, workload, models, evaluator, comparison)
+        write_bytes(page, page_bytes(result, workload, models, evaluator, comparison))
     return CommandResult(
         result, missed=f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None
     )
@@ -83,10 +85,8 @@ def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     if len(original.parts) == len(quantized.parts) == 1:
         twins = dict(zip(original.parts, quantized.parts.values(), strict=True))
     else:
-        by_name = {PurePosixPath(name).name: part for name, part in quantized.parts.items()}
-        twins = {
-            name: by_name[PurePosixPath(name).name] for name in original.parts if PurePosixPath(name).name in by_name
-        }
+        by_name = {_role(name): part for name, part in quantized.parts.items()}
+        twins = {name: by_name[_role(name)] for name in original.parts if _role(name) in by_name}
         if len(twins) < min(2, len(original.parts)):
             raise QuantkitError(
                 f"{quantized.label} has the parts {', '.join(quantized.parts)}, but {original.label} has "
@@ -95,6 +95,11 @@ def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     for name, twin in twins.items():
         _require_same_interface(original.parts[name], twin)
     return twins
+
+
+def _role(name: str) -> tuple[PurePosixPath, str]:
+    """A loader may have moved a part into onnx/, and named it for its precision."""
+    return PurePosixPath(name.removeprefix("onnx/")).parent, plain_stem(name)
 
 
 def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:

@@ -8,13 +8,13 @@ from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
 from quantkit.commands.idle_options import warn_of_idle_options
 from quantkit.commands.inputs import RANDOM_DATA_WARNING, method_of, open_calibration, runtime_of, static_shapes
-from quantkit.core.atomic import writable
 from quantkit.core.declaration import picked
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import StaticOptions, StrPath, TaskName
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset
+from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.graph.load import ModelSource
 from quantkit.graph.passes.fake_quantize import has_trained_scales
@@ -28,6 +28,7 @@ from quantkit.tuning.ranges import Ranges, require_same_model
 from quantkit.tuning.state import TuningConfig
 from quantkit.workloads.bundle import open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.loaders import for_loader
 from quantkit.workloads.output import writable_like
 from quantkit.workloads.samples import GivenSamples
 from quantkit.workloads.workload import Workload
@@ -94,7 +95,8 @@ def asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
 
 
 def _outputs(model: ModelSource, output: StrPath | None, options: StaticOptions) -> Destinations:
-    return Destinations(writable_like(model, output), writable(options.get("html")), writable(options.get("save_plan")))
+    page, plan = (Path(each) if each else None for each in (options.get("html"), options.get("save_plan")))
+    return Destinations(writable_like(model, output, [each for each in (page, plan) if each]), page, plan)
 
 
 def _refuse_conflicts(options: StaticOptions, evaluation: EvaluationConfig) -> None:
@@ -120,7 +122,10 @@ def _workload(
     model: ModelSource, scheme: Scheme, options: StaticOptions, task: TaskName
 ) -> tuple[Workload, DataConfig]:
     """With the config of the samples to check on, which are prepared as the others are."""
-    data, runtime, bundle = DataConfig.of(options), runtime_of(options), open_bundle(model)
+    data, runtime = DataConfig.of(options), runtime_of(options)
+    bundle = open_bundle(model, nested=is_recording(data.path))
+    if "loader" in options:
+        bundle = for_loader(bundle, options["loader"], scheme)
     checked_on = replace(
         data, data=options.get("eval_data"), reader=options.get("eval_reader"), random=None, limit=None
     )

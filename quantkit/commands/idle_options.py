@@ -8,6 +8,7 @@ from quantkit.core.options import EvaluationOptions, StaticOptions, Step
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.evaluator import Evaluator
+from quantkit.graph.nodes import op
 from quantkit.quantize.plan.plan import Plan
 from quantkit.tuning.state import TuningConfig
 from quantkit.workloads.workload import Workload
@@ -36,7 +37,11 @@ def warn_of_idle_options(
     if "random" in options and not (plans[0].scheme.is_static or workload.samples_itself):
         warn_of_no_effect(["random"], "run-time scales need no ranges, and random samples cannot guide the rounding")
     if not any(each.real for each in datasets) and not workload.samples_itself:
-        idle = [key for key in ("task", "postprocess", "metric") if options.get(key, "auto") not in ("auto", "none")]
+        idle = [
+            key
+            for key in ("task", "postprocess", "metric", "class_names")
+            if options.get(key, "auto") not in ("auto", "none")
+        ]
         warn_of_no_effect(idle, "there are no real samples to judge on")
     for step, why in _idle_steps(plans, tuning, has_rows=workload.samples_itself or (tuning.fits and data.is_real)):
         if step in plans[0].scheme.skip:
@@ -61,13 +66,21 @@ def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], h
 def warn_of_idle_task_options(evaluator: Evaluator) -> None:
     if evaluator.config.vocabulary and (evaluator.task is None or evaluator.task.name != "ctc"):
         warn_of_no_effect(["vocabulary"], "the task is not ctc")
+    has_classes = evaluator.task is not None and evaluator.task.name in ("classify", "tag", "detect")
+    if evaluator.config.class_names and evaluator.dataset.real and not has_classes:
+        warn_of_no_effect(["class_names"], "the task is not classify, tag or detect")
 
 
 def _idle_steps(plans: Sequence[Plan], tuning: TuningConfig, has_rows: bool) -> Iterator[tuple[Step, str]]:
     """The steps that would not have run in any case, each with the cause."""
     scheme = plans[0].scheme
     modes = {plan.mode(node) for plan in plans for node in plan.layers}
+    nodes = [node for plan in plans for node in plan.model.graph.all_nodes()]
     fits_rows = has_rows and any(plan.fitted_on_rows() for plan in plans)
+    if not scheme.target.has_fused_operators and not any(op(node) == "Shape" for node in nodes):
+        yield "fuse", f"the {scheme.target.name} target has no fused operators"
+    elif not any(op(node) in ("Softmax", "Shape") for node in nodes):
+        yield "fuse", "the model has no attention and no shape arithmetic"
     if Mode.INTEGER not in modes:
         steps: list[Step] = ["equalize", "range-search", "repair", "bias-correction"]
         if tuning.effort == "high":

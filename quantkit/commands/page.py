@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
-from quantkit.core.atomic import write_bytes
 from quantkit.core.events import messages_so_far
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset, feeds
@@ -45,15 +43,14 @@ def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], sampl
     return errors
 
 
-def write_page(
-    path: Path,
+def page_bytes(
     result: Quantized | Compared,
     workload: Workload,
     models: Mapping[str, ir.Model],
     evaluator: Evaluator,
     comparison: Comparison | None,
     shown: Dataset | None = None,
-) -> None:
+) -> bytes:
     speed = result.verdict.speed
     layers = (result.layers if isinstance(result, Compared) else None) or []
     if speed is None and comparison is not None:
@@ -67,7 +64,7 @@ def write_page(
     changes = [_side_by_side(each, evaluator) for each in comparison.changed] if comparison and evaluator.task else []
     steps = dataset.recipe.describe() if dataset.recipe else None
     page = Page(result, machine(), messages_so_far("warning"), speed, layers, changes, pictures, steps)
-    write_bytes(path, render_page(page).encode(errors="replace"))
+    return render_page(page).encode(errors="replace")
 
 
 def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
@@ -89,6 +86,8 @@ def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
     if isinstance(answers[0], Boxes | Mask):
         size = image_size(changed.sample.load() or {})
         backdrop = picture or Image.new("RGB", size[::-1], "gray")
-        return SideBySide(changed.name, text, None, Sides(*(as_jpeg(drawn_on(backdrop, each)) for each in answers)))
+        drawn = (drawn_on(backdrop, own, other, evaluator.class_names) for own, other in (answers, answers[::-1]))
+        legend = "Red boxes are in one answer only." if isinstance(answers[0], Boxes) else text
+        return SideBySide(changed.name, legend, None, Sides(*map(as_jpeg, drawn)))
     words = answers if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
     return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes | Sound](*words))

@@ -22,6 +22,7 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure
 from quantkit.workloads.bundle import data_specs, open_bundle
+from quantkit.workloads.loaders import layout_of
 from quantkit.workloads.output import save_bundle, writable_like
 
 # Folding reorders float arithmetic; in float16, that alone can cost this much.
@@ -42,6 +43,9 @@ def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOp
     }
     models = {name: result for name, (result, _, _) in done.items()}
     sources = bundle.parts.values()
+    size = sum(map(saved_size, models.values()))
+    if destination:
+        size = save_bundle(bundle, models, destination, layout_of(bundle, models, None), {})
     outcome = Preprocessed(
         bundle.label,
         str(destination) if destination else None,
@@ -52,7 +56,7 @@ def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOp
         {spec.name: shape_text(spec.shape) for each in models.values() for spec in input_specs(each)},
         "symbolic" if all(symbolic for _, symbolic, _ in done.values()) else "onnx",
         min((sqnr for _, _, sqnr in done.values() if sqnr is not None), default=None),
-        save_bundle(bundle, models, destination) if destination else sum(map(saved_size, models.values())),
+        size,
     )
     return CommandResult(outcome, next(iter(models.values())) if len(models) == 1 else None)
 

@@ -1,22 +1,30 @@
 """quantkit quantize-static and quantize-dynamic"""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
 
 from quantkit.commands.config import Config
 from quantkit.commands.examine import check_against_target, examine
 from quantkit.commands.idle_options import warn_of_idle_task_options
-from quantkit.commands.page import write_page
+from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
+from quantkit.core.atomic import write_bytes
+from quantkit.evaluate.latency import machine
 from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
 from quantkit.quantize.build import as_measured
 from quantkit.quantize.provenance import stamp, written_form
+from quantkit.report.card import model_card
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Sides
-from quantkit.tuning.plan_file import write_plan
+from quantkit.tuning.plan_file import plan_bytes
 from quantkit.tuning.state import Part, State
 from quantkit.tuning.steps import follow_plan, tune
+from quantkit.workloads.loaders import FolderLayout, layout_of
 from quantkit.workloads.output import save_bundle
 
 
@@ -39,16 +47,41 @@ def quantize(config: Config) -> CommandResult:
     result = Quantized(
         planned, state.fitting, Sides(bundle.size, sum(map(saved_size, models.values()))), kernels, verdict, oldest
     )
+    companions = {}
     if destinations.page:
-        shown = state.samples.fitting
-        write_page(destinations.page, result, config.workload, models, state.samples.evaluator, comparison, shown)
+        samples = state.samples
+        page = page_bytes(result, config.workload, models, samples.evaluator, comparison, samples.fitting)
+        companions[destinations.page] = page
     if verdict.failures:
+        _write_each(companions)
         return CommandResult(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
-    if destinations.model:
-        result = replace(result, bytes=Sides(bundle.size, save_bundle(bundle, models, destinations.model)))
     if destinations.plan:
-        write_plan(destinations.plan, {name: part.job for name, part in state.parts.items()}, state.fitting.rounding)
+        jobs = {name: part.job for name, part in state.parts.items()}
+        companions[destinations.plan] = plan_bytes(jobs, state.fitting.rounding)
+    if destinations.model:
+        size = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
+        result = replace(result, bytes=Sides(bundle.size, size))
+    else:
+        _write_each(companions)
     return CommandResult(result, next(iter(models.values())) if len(models) == 1 else None)
+
+
+def _write_each(files: Mapping[Path, bytes]) -> None:
+    for path, content in files.items():
+        # It may lie in an output folder that is not written.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(path, content)
+
+
+def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> FolderLayout:
+    bundle, loader = state.workload.bundle, state.config.loader
+    if bundle.folder is None:
+        return FolderLayout({})
+    layout = layout_of(bundle, models, loader, 4 if state.scheme.weight_type == "int4" else 8)
+    own = bundle.folder / "README.md"
+    own_card = own.read_text("utf-8-sig", "surrogateescape") if own.is_file() else ""
+    card = model_card(result, bundle.name, own_card, machine().cpu, loader)
+    return replace(layout, files={**layout.files, "README.md": card})
 
 
 def _dry_run(state: State) -> Planned:

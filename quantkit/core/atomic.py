@@ -10,16 +10,18 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.core.errors import QuantkitError
+from quantkit.core.journal import NEW, publish, restore
 from quantkit.core.ledger import note_output
 
 _MARK = ".quantkit-tmp-"
+_DAY = 86400
 
 if sys.platform == "win32":
 
@@ -57,11 +59,24 @@ def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
         with suppress(OSError):
             if path.is_symlink() or time.time() - path.stat().st_mtime < younger_than:
                 continue
-            descriptor = os.open(path, os.O_RDONLY)
-            abandoned = _lock(descriptor, wait=False)
-            os.close(descriptor)
-            if abandoned:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if not _is_abandoned(path):
+                continue
+            if path.is_dir():
+                restore(path)
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def _is_abandoned(path: Path) -> bool:
+    if sys.platform == "win32" and path.is_dir():
+        # Windows cannot open a folder to lock it.
+        return time.time() - path.stat().st_mtime > _DAY
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _lock(descriptor, wait=False)
+    finally:
+        os.close(descriptor)
 
 
 class Pending:
@@ -86,10 +101,6 @@ class Pending:
             self.file.close()
         self._path.replace(destination)
 
-    @property
-    def is_published(self) -> bool:
-        return not self._path.exists()
-
     def discard(self) -> None:
         with suppress(OSError):
             self.file.close()
@@ -99,36 +110,63 @@ class Pending:
 @contextmanager
 def drafting(destination: Path) -> Iterator[Pending]:
     """A draft that is removed unless it was published."""
-    try:
+    with _writing(destination):
         draft = Pending(destination.parent)
         try:
             yield draft
         finally:
             draft.discard()
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise QuantkitError(
             f"{destination}: cannot be written: {error.strerror or error}. Free some space, or choose another path."
         ) from error
 
 
+class Staging:
+    """Files and folders that take their places together."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._stages: dict[Path, Path] = {}
+        # Called once they are all in place, while other runs still wait their turn.
+        self.afterwards: list[Callable[[], None]] = []
+
+    @contextmanager
+    def draft_of(self, destination: Path) -> Iterator[Path]:
+        """Where to write it. Files that are written beside the draft appear beside the destination."""
+        folder = destination.parent.resolve()
+        with _writing(destination):
+            if folder not in self._stages:
+                with locked(folder):
+                    stage = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_MARK, dir=folder)))
+                    self._cleanup.enter_context(locked(stage))
+                (stage / NEW).mkdir()
+                self._stages[folder] = stage
+            yield self._stages[folder] / NEW / destination.name
+
+    def publish(self) -> None:
+        with ExitStack() as turns:
+            for folder in sorted(self._stages):
+                turns.enter_context(locked(folder))
+            publish(list(self._stages.values()))
+            for action in self.afterwards:
+                action()
+
+
 @contextmanager
-def drafting_folder(destination: Path) -> Iterator[Path]:
-    """A folder that takes the destination's place when the block ends well."""
-    with (
-        drafting(destination),
-        tempfile.TemporaryDirectory(prefix=_MARK, dir=destination.parent) as name,
-        locked(Path(name)),
-    ):
-        draft, earlier = Path(name, "new"), Path(name, "earlier")
-        draft.mkdir()
-        yield draft
-        try:
-            if destination.exists():
-                destination.rename(earlier)
-            draft.rename(destination)
-        finally:
-            if earlier.exists() and not destination.exists():
-                earlier.rename(destination)
+def staging(main: Path) -> Iterator[Staging]:
+    """What is drafted appears when the block ends well. Errors in moving it name `main`."""
+    with ExitStack() as cleanup:
+        staged = Staging(cleanup)
+        yield staged
+        with _writing(main):
+            staged.publish()
 
 
 def write_bytes(destination: Path, content: bytes) -> None:
@@ -157,7 +195,7 @@ def writable(output: str | PathLike[str] | None) -> Path | None:
 def scratch_folder() -> Iterator[Path]:
     parent = Path(tempfile.gettempdir())
     # The age covers the moment between a folder's creation and its lock.
-    _sweep(parent, younger_than=5 if sys.platform != "win32" else 86400)
+    _sweep(parent, younger_than=5)
     with tempfile.TemporaryDirectory(prefix=_MARK, dir=parent) as name, locked(Path(name)):
         # One level down, so that a draft in it does not wait for the lock that this run holds.
         (inner := Path(name, "work")).mkdir()

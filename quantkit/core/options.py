@@ -24,6 +24,7 @@ Effort = Literal["default", "high"]
 Step = Literal[
     "pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "repair", "fuse"
 ]
+Loader = Literal["genai", "transformers.js"]
 TableFormat = Literal["trt", "flatbuffers", "json", "ort-json", "ort-text"]
 Preset = Literal["imagenet", "inception", "yolo", "yolov3"]
 Resize = Literal["stretch", "crop", "letterbox"]
@@ -31,7 +32,9 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "gray"]
 PadSide = Literal["center", "bottom-right"]
-TaskName = Literal["auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc", "generate", "audio"]
+TaskName = Literal[
+    "auto", "none", "classify", "tag", "detect", "segment", "embed", "ctc", "generate", "audio", "retrieve", "answer"
+]
 
 DEFAULT_PERCENTILE = 99.999
 
@@ -138,7 +141,8 @@ class EvaluationOptions(DataOptions, total=False):
         TaskName, _task(choice(TaskName), "The model's job. The default, auto, names one only on evidence.")
     ]
     postprocess: Annotated[str, _task(HOOK, "A function from one sample's outputs to the task's standard form.")]
-    labels: Annotated[StrPath, _task(PATH, "Class folders, a table of classes or texts, YOLO text labels, or masks.")]
+    labels: Annotated[StrPath, _task(PATH, "Class folders, a table of classes or texts, YOLO or COCO boxes, or masks.")]
+    class_names: Annotated[StrPath, _task(FILE, "The names of the labels' class numbers: one a line, or a YOLO YAML.")]
     vocabulary: Annotated[StrPath, _task(FILE, "For ctc: a symbol a line, or a vocab.json. Default: the model's own.")]
     metric: Annotated[
         str, _task(HOOK, "A function from (sample name, outputs) pairs to a number or a dict of numbers.")
@@ -184,6 +188,7 @@ class CalibrateOptions(DataOptions, MethodOptions, RuntimeOptions, total=False):
 class QuantizeOptions(EvaluationOptions, QuantOptions, RuntimeOptions, total=False):
     effort: Annotated[Effort, _quantization(choice(Effort), "high reads the data again and fits each layer.")]
     html: Annotated[StrPath, _HTML]
+    loader: Annotated[Loader, _own(choice(Loader), "Write the folder as this library loads it. Default: as it came.")]
     search: Annotated[bool, _search(FLAG, "Write the fastest model that is found to meet the gates.")]
     save_plan: Annotated[StrPath, _search(FILE, "Also write each layer's precision, as JSON to review and commit.")]
     plan: Annotated[StrPath, _search(FILE, "Take each layer's precision from a saved plan, with no search or repair.")]

@@ -15,6 +15,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# Of any text file. It is read whole, and its rows take about ten times as much memory.
+LARGEST_TEXT = 1 << 29
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
@@ -34,7 +36,9 @@ def decode(content: bytes) -> str:
     return re.sub(r"\r+\n|\r", "\n", content.decode(encoding)).lstrip("\ufeff").rstrip("\x1a")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = LARGEST_TEXT) -> str:
+    if path.is_file() and path.stat().st_size > most:
+        raise QuantkitError(f"{path}: is larger than the limit of {most >> 20} MiB for such a file. Pass a part of it.")
     try:
         return decode(read_bytes(path))
     except UnicodeError as error:
@@ -46,8 +50,8 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, most: int = LARGEST_TEXT) -> Any:
     try:
-        return json.loads(read_text(path))
+        return json.loads(read_text(path, most))
     except (ValueError, RecursionError) as error:
         raise QuantkitError(f"{path}: is not valid JSON: {error}.") from error

@@ -11,7 +11,7 @@ from quantkit.core.wording import shape_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.unreadable import Unreadable
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
 # Attention over a longer waveform takes more memory than calibration needs.
 _LONGEST_SECONDS = 30
 
@@ -26,7 +26,7 @@ class AudioReader:
         except ImportError as error:
             raise QuantkitError("Audio needs the `audio` extra. Run `pip install soundfile soxr`.") from error
         self._open, self._resample, self._specs = soundfile.SoundFile, soxr.resample, model.specs
-        self._config = config = model.settings("preprocessor_config.json")
+        self._config = config = model.processor()[1]
         kind = str(config.get("feature_extractor_type"))
         self._is_spectrogram = kind.startswith("Whisper")
         if not kind.startswith(("Whisper", "Wav2Vec2Feature")):
@@ -49,10 +49,10 @@ class AudioReader:
     def read(self, path: Path) -> Feed | None:
         try:
             with self._open(path) as file:
-                rate, sound = (
-                    file.samplerate,
-                    file.read(_LONGEST_SECONDS * file.samplerate, "float32", always_2d=True).mean(1),
-                )
+                # After each read soundfile seeks, which fails in a streamed FLAC that has no stored length.
+                file.seekable = lambda: False
+                rate = file.samplerate
+                sound = file.read(_LONGEST_SECONDS * rate, "float32", always_2d=True).mean(1)
         except (RuntimeError, OSError, ValueError) as error:
             self.unreadable.skip(path, one_line(Exception(getattr(error, "error_string", error)), 100))
             return None

@@ -20,6 +20,7 @@ from quantkit.core.options import (
     Resize,
     Shapes,
     StrPath,
+    TaskName,
 )
 
 
@@ -65,6 +66,8 @@ class DataConfig:
     tokenizer: StrPath | None = None
     text_column: Sequence[str] = ()
     label_column: str | None = None
+    # Retrieval reads a table's two texts as a query and its passage.
+    task: TaskName = "auto"
     images: ImageConfig = field(default_factory=ImageConfig)
 
     @classmethod

@@ -13,6 +13,7 @@ from quantkit.core.events import warn
 from quantkit.core.spread import evenly
 from quantkit.core.text import read_bytes
 from quantkit.core.types import Feed, Sample
+from quantkit.data.annotated import Relevance
 from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, array_names, onnx_test_item
 from quantkit.data.audio import AUDIO_SUFFIXES, AudioReader
 from quantkit.data.config import DataConfig, SampleKind
@@ -24,7 +25,8 @@ from quantkit.data.iterables import given_feeds, iterable_items
 from quantkit.data.recipe import Recipe
 from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.samples import Item, batched, limited
-from quantkit.data.text import Texts, read_texts, text_items
+from quantkit.data.text import Texts, open_tokenizer, read_texts, text_items
+from quantkit.data.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Dataset:
     recipe: Recipe | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     texts: Texts | None = None
+    tokenizer: Tokenizer | None = None
     # Grows as unreadable images are met.
     skipped: set[Path] = field(default_factory=set)
 
@@ -65,6 +68,11 @@ class Dataset:
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The samples to fit on, and a seeded choice that is kept from them."""
         chosen = set(random.Random(seed).sample(range(len(self.samples)), held_out))
+        if self.texts and self.texts.annotation_kind is Relevance:
+            # A query's passages stay together, or there would be nothing to rank.
+            queries = [self.texts.texts[sample.names[0]][0] for sample in self.samples]
+            order = sorted(range(len(queries)), key=lambda index: random.Random(f"{seed} {queries[index]}").random())
+            chosen = set(order[:held_out])
         kept, apart = (
             [sample for index, sample in enumerate(self.samples) if (index in chosen) == side] for side in (False, True)
         )
@@ -83,18 +91,18 @@ def open_dataset(config: DataConfig, model: ModelFacts, recorded: Recipe | None 
         return Dataset(generated_samples(specs, count, config.seed), real=False)
     if not config.is_real:
         return None
-    texts = None
+    texts, tokenizer = None, None
     if config.path is None:
         items = iterable_items(given_feeds(config), specs, config.limit)
-    elif tokenizer := _tokenizer_for(config.path, config, model):
-        texts = read_texts(config.path, config)
-        items = text_items(texts, tokenizer, specs)
+    elif file := _tokenizer_for(config.path, config, model):
+        texts, tokenizer = read_texts(config.path, config), open_tokenizer(file, specs)
+        items = text_items(texts, tokenizer, model)
     else:
         return _from_files(config.path, config, model, recorded)
     if not items:
         raise QuantkitError("The data holds no samples. Pass at least one.")
     samples = batched(limited(items, config.limit, config.seed), specs)
-    return Dataset(samples, kind=SampleKind.TEXTS if texts else SampleKind.ARRAYS, texts=texts)
+    return Dataset(samples, kind=SampleKind.TEXTS if texts else SampleKind.ARRAYS, texts=texts, tokenizer=tokenizer)
 
 
 def first_input_names(config: DataConfig) -> tuple[DataConfig, set[str]]:
@@ -119,7 +127,10 @@ def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | 
     if any(spec.dtype.kind == "f" or len(spec.shape or ()) > 2 for spec in model.specs) or not holds_text(path):
         return None
     if (found := model.beside("tokenizer.json")) is None:
-        raise UsageError(f"{path}: holds texts, and no tokenizer.json lies beside the model. Pass it with --tokenizer.")
+        raise UsageError(
+            f"{path}: holds texts, and no tokenizer.json lies beside the model. Pass it with --tokenizer. For a model "
+            "that has none, such as Marian, record your program with `quantkit record`, and pass that as --data."
+        )
     return found
 
 
@@ -140,12 +151,12 @@ def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Rec
         return Dataset(batched(chosen, specs), kind=kind, recipe=recipe, files=own, skipped=reader.unreadable.files)
 
     # Clips often lie beside the arrays that were made from them, for a model whose features quantkit does not have.
-    if clips and (len(clips) == len(files) or "sampling_rate" in model.settings("preprocessor_config.json")):
+    if clips and (len(clips) == len(files) or "sampling_rate" in model.processor()[1]):
         return decoded(clips, SampleKind.CLIPS, AudioReader(model), None)
     files = {name: file for name, file in files.items() if name not in clips}
     if images and len(images) * 2 >= len(files):
         recipe = choose_recipe(config.images, model, recorded)
-        return decoded(images, SampleKind.IMAGES, ImageReader(recipe, specs), recipe)
+        return decoded(images, SampleKind.IMAGES, ImageReader(recipe, specs, model.lists_boxes), recipe)
     if images:
         warn(f"{path}: holds both images and arrays; only its arrays are used.")
     items: list[Item] = []

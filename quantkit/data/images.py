@@ -38,7 +38,8 @@ def canvas_of(recipe: Recipe, width: int, height: int) -> tuple[int, int]:
         assert recipe.size is not None
         return recipe.size
     ratio = min(recipe.edges[0] / min(width, height), recipe.edges[1] / max(width, height))
-    return max(1, int(height * ratio + 1e-6)), max(1, int(width * ratio + 1e-6))
+    rows, columns = (max(1, int(side * ratio + 1e-6) // recipe.multiple) for side in (height, width))
+    return rows * recipe.multiple, columns * recipe.multiple
 
 
 def frame_of(recipe: Recipe, width: int, height: int) -> Frame:
@@ -112,7 +113,8 @@ def to_picture(array: Array, recipe: Recipe) -> Image.Image:
 
 
 class ImageReader:
-    def __init__(self, recipe: Recipe, specs: Sequence[InputSpec]) -> None:
+    def __init__(self, recipe: Recipe, specs: Sequence[InputSpec], scales_boxes: bool = False) -> None:
+        self._scales_boxes = scales_boxes
         self._recipe, self._specs, self._image = recipe, specs, image_input(specs)
         self.unreadable = Unreadable("image")
 
@@ -124,7 +126,9 @@ class ImageReader:
             self.unreadable.skip(path, "it is not an image of a known format" if unknown else one_line(error, 100))
             return None
         pixels = to_array(image, self._recipe)
-        feed = {spec.name: np.array([image.height, image.width]) for spec in self._specs}
+        # Boxes are judged in the input's pixels.
+        size = canvas_of(self._recipe, *image.size)[::-1] if self._scales_boxes else (image.height, image.width)
+        feed = {spec.name: np.array(size) for spec in self._specs}
         for spec in filter(is_pixel_mask, self._specs):
             sides = zip((spec.shape or ())[1:], canvas_of(self._recipe, *image.size), strict=True)
             feed[spec.name] = np.ones([fixed or own for fixed, own in sides], spec.dtype)

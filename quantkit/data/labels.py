@@ -1,13 +1,17 @@
 """Ground truth that is a class or a text: from class folders, or a table with a row a sample."""
 
+import csv
 import re
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note
+from quantkit.core.text import read_lines
+from quantkit.data.class_names import class_named
 from quantkit.data.discovery import find_files
 from quantkit.data.table import Lines, cell, column_named, read_rows
 
@@ -18,13 +22,13 @@ T = TypeVar("T")
 def class_labels(path: Path, names: Sequence[str], classes: Sequence[str], column: str | None) -> dict[str, int]:
     """The class of each named sample. `classes` are the model's own class names, if it has any."""
     if path.is_dir():
-        return _matched(path, names, _from_folders(path, classes))
+        return matched(path, names, _from_folders(path, classes))
     cells = _from_table(path, names, column, partial(is_class, classes=classes))
-    return _matched(path, names, [(key, as_class(f"{path}, line {line}", text, classes)) for line, key, text in cells])
+    return matched(path, names, [(key, as_class(f"{path}, line {line}", text, classes)) for line, key, text in cells])
 
 
 def text_labels(path: Path, names: Sequence[str], column: str | None) -> dict[str, str]:
-    return _matched(path, names, [(key, text) for _, key, text in _from_table(path, names, column, bool)])
+    return matched(path, names, [(key, text) for _, key, text in _from_table(path, names, column, bool, is_text=True)])
 
 
 def is_class(text: str, classes: Sequence[str]) -> bool:
@@ -39,7 +43,7 @@ def as_class(place: str, text: str, classes: Sequence[str]) -> int:
     return number
 
 
-def _matched(path: Path, names: Sequence[str], known: Iterable[tuple[str, T]]) -> dict[str, T]:
+def matched(path: Path, names: Sequence[str], known: Iterable[tuple[str, T]]) -> dict[str, T]:
     short: dict[str, set[T]] = {}
     for key, label in known:
         for form in _forms(key):
@@ -60,7 +64,7 @@ def _forms(name: str) -> list[str]:
     """The ways of naming a sample, most exact first. A row of a stacked array also goes by its number."""
     if row := re.search(r"\[(\d+)\]$|^(?:sample|line) (\d+)$", name):
         return [name, row[1] or row[2]]
-    path = PurePosixPath(name.replace("\\", "/"))
+    path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/"))
     return [*("/".join(path.parts[start:]) for start in range(len(path.parts))), path.stem]
 
 
@@ -72,8 +76,9 @@ def _from_folders(root: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
         raise QuantkitError(
             f"{root}: has no class folders. Pass a folder with one for each class, or a CSV of file and class."
         )
-    if all(name in classes for name in folders):
-        numbers = [classes.index(name) for name in folders]
+    named = [class_named(name, classes) for name in folders]
+    if None not in named:
+        numbers = [each for each in named if each is not None]
     elif all(name.isdecimal() for name in folders):
         numbers = list(map(int, folders))
     else:
@@ -87,10 +92,8 @@ def _from_folders(root: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
 
 
 def _class_number(cell: str, classes: Sequence[str]) -> int | None:
-    if cell in classes:
-        return classes.index(cell)
-    if cell.casefold() in (folded := [name.casefold() for name in classes]):
-        return folded.index(cell.casefold())
+    if (named := class_named(cell, classes)) is not None:
+        return named
     # Spreadsheets write 7 as 7.0, 7,00 or '7.
     whole = re.fullmatch(r"['+]?(\d+)(?:[.,](?:0{1,2}|0{4,}))?", cell)
     if whole:
@@ -101,7 +104,7 @@ def _class_number(cell: str, classes: Sequence[str]) -> int | None:
 
 
 def _from_table(
-    path: Path, names: Sequence[str], heading: str | None, is_label: Callable[[str], bool]
+    path: Path, names: Sequence[str], heading: str | None, is_label: Callable[[str], bool], is_text: bool = False
 ) -> list[tuple[int, str, str]]:
     """The line, sample and label of each row. The column that names the samples is found by its contents."""
     wanted = {form for name in names for form in _forms(name)}
@@ -113,8 +116,12 @@ def _from_table(
             if len(row) > 1 and cell(row, column) and wanted & set(_forms(row[column]))
         ]
 
-    # Spaces separate only where nothing else does, since a text or a path may hold them.
-    for rows in (read_rows(path), read_rows(path, " ")):
+    def readings() -> Iterator[Lines]:
+        yield read_rows(path)
+        # Spaces separate only where nothing else does. As in LibriSpeech, a text is then the rest of its line.
+        yield [(line, _words(text, is_text)) for line, text in read_lines(path)]
+
+    for rows in readings():
         columns = range(min(max((len(row) for _, row in rows), default=1), 64))
         key = max(columns, key=lambda column: len({row[column] for _, row in naming(rows, column)}))
         if listed := naming(rows, key):
@@ -141,3 +148,9 @@ def _from_table(
             "Give the table a header, and name that column with --label-column."
         )
     return [(line, row[key], cell(row, choices[0])) for line, row in listed]
+
+
+def _words(line: str, is_text: bool) -> list[str]:
+    if is_text:
+        return [each.strip('"') for each in line.split(maxsplit=1)]
+    return next(csv.reader([line], delimiter=" ", skipinitialspace=True))

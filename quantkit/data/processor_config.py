@@ -61,7 +61,7 @@ def _geometry(config: Mapping[str, Any]) -> Recipe:
     short, long, share = size.get("shortest_edge"), size.get("longest_edge"), config.get("crop_pct") or 1.0
     padded = Recipe(resize="letterbox", pad=None, pad_side="bottom-right")
     if long and short:
-        return replace(padded, size=(short, long), edges=(short, long))
+        return replace(padded, size=(short, long), edges=(short, long), multiple=16 if "Yolos" in _kind(config) else 1)
     if long or "max_height" in size:
         return replace(padded, size=pair(long) if long else (size["max_height"], size["max_width"]))
     if config.get("do_pad"):

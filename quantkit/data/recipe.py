@@ -35,6 +35,8 @@ class Recipe:
     edges: tuple[int, int] | None = None
     # Whether a resized side is rounded down, not to the nearest.
     truncate: bool = False
+    # With `edges`, both sides are rounded down to a multiple of this.
+    multiple: int = 1
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":

@@ -15,6 +15,8 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.processor_config import hugging_face_recipe
 from quantkit.data.recipe import PRESETS, Recipe, image_input, pair
 
+_MOST_QUERIES, _LISTED_COLUMNS = 1000, 6
+
 
 def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | None) -> Recipe:
     spec = image_input(model.specs)
@@ -39,7 +41,7 @@ def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | Non
     if steps.keys() & {"pad", "pad_side"} and recipe.resize != "letterbox":
         raise UsageError(f"--pad-side and --pad-value have no effect on a {recipe.resize}. Add --resize letterbox.")
     if found:
-        note(f"Preprocessing from {found[1]}: {recipe.describe()}.")
+        note(f"Preprocessing from {found[1]}{' and your flags' if steps else ''}: {recipe.describe()}.")
     if max(recipe.mean) > 1 and recipe.scale == Recipe.scale and "scale" not in steps and not found:
         warn("--mean is above 1, but pixels are scaled to 0..1 first. For a mean on 0..255 pixels, add --scale 1.")
     return recipe
@@ -74,6 +76,9 @@ def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
             )
         numbers[key] = values
     edges = None if height or width or asked or "resize" in steps else base.edges
+    if base.edges and not edges and base.resize == "letterbox" and not steps.keys() & {"pad", "pad_side"}:
+        # Given one size, DETR's processor stretches. Padding that its mask does not mark halves the mAP.
+        base = replace(base, resize="stretch")
     return replace(base, **{**steps, **numbers, "size": size, "layout": layout, "color": color, "edges": edges})
 
 
@@ -83,10 +88,11 @@ def _inherited(model: ModelFacts, recorded: Recipe | None) -> tuple[Recipe, str]
         return recorded, "the calibration file"
     if ("stride" in metadata and "names" in metadata) or metadata.get("author") == "Ultralytics":
         return _from_ultralytics(model), "the model's Ultralytics metadata"
-    if (path := model.beside("preprocessor_config.json")) is None:
+    path, settings = model.processor()
+    if path is None:
         return None
     try:
-        return hugging_face_recipe(model.settings(path.name)), path.name
+        return hugging_face_recipe(settings), path.name
     except (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError) as error:
         raise QuantkitError(
             f"{path}: its image settings cannot be followed: {one_line(error)}. "
@@ -97,7 +103,7 @@ def _inherited(model: ModelFacts, recorded: Recipe | None) -> tuple[Recipe, str]
 def _from_ultralytics(model: ModelFacts) -> Recipe:
     metadata = model.metadata
     # YOLOv5's metadata names no task, but its classifiers put out one row a sample.
-    classifies = metadata.get("task") == "classify" or ("task" not in metadata and model.output_rank == 2)
+    classifies = metadata.get("task") == "classify" or ("task" not in metadata and len(model.output_shape) == 2)
     try:
         size = pair(ast.literal_eval(metadata["imgsz"]))
     except (KeyError, ValueError, SyntaxError, TypeError):
@@ -106,4 +112,8 @@ def _from_ultralytics(model: ModelFacts) -> Recipe:
         return replace(
             Recipe() if "task" in metadata else PRESETS["imagenet"], size=size, resize="crop", crop_fraction=1.0
         )
-    return Recipe(size, "stretch" if "RTDETR" in metadata.get("head", "") else "letterbox")
+    # Older exports name no head. RT-DETR gives a row for each of a few hundred queries, and is no list after NMS.
+    rows, columns = (*model.output_shape[1:], None, None)[:2]
+    has_queries = rows and columns and _LISTED_COLUMNS < columns < rows <= _MOST_QUERIES
+    is_detr = "RTDETR" in metadata.get("head", "") or (metadata.get("task") == "detect" and has_queries)
+    return Recipe(size, "stretch" if is_detr else "letterbox")

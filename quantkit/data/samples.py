@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -30,9 +29,9 @@ def limited(items: Sequence[Item], limit: int | None, seed: int) -> Sequence[Ite
         return items
     order = list(range(len(items)))
     random.Random(seed).shuffle(order)
-    folders: dict[PurePath, list[int]] = defaultdict(list)
+    folders: dict[str, list[int]] = defaultdict(list)
     for index in order:
-        folders[PurePath(items[index].name).parent].append(index)
+        folders[items[index].name.rpartition("/")[0]].append(index)
     in_turns = [index for turn in zip_longest(*folders.values()) for index in turn if index is not None]
     return [items[index] for index in sorted(in_turns[:limit])]
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,15 @@ class Tokenizer:
             name: np.pad(np.array(part, np.int64), padding, constant_values=self._pad_id if name == "ids" else 0)
             for name, part in parts.items()
         }
+
+    def count(self, *texts: str) -> int:
+        """How many tokens a text or a pair takes, up to the marks that close it."""
+        return len(self.encode(texts)["ids"]) - self._closing_marks
+
+    @cached_property
+    def _closing_marks(self) -> int:
+        marks, ids = (self.encode([text])["ids"].tolist() for text in ("", "a"))
+        return len(marks) - next((place for place, mark in enumerate(marks) if mark != ids[place]), len(marks))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._inner.decode(list(ids)))

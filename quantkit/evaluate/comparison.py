@@ -50,7 +50,9 @@ class Comparison:
         self._samples = 0
         # A recording may also hold samples of other parts, whose outputs the task cannot read.
         self._outputs_of_task: set[str] = set()
-        self._folds = [_Fold(task.tally() if task else None) for _ in range(_FOLDS * with_folds)]
+        self._folds = [
+            _Fold(task.tally() if task and not task.ranks_samples else None) for _ in range(_FOLDS * with_folds)
+        ]
         self._turns = cycle(self._folds)
         # The samples whose answers changed most, worst first.
         self.changed: list[ChangedSample] = []

@@ -23,6 +23,7 @@ class EvaluationConfig:
     postprocess: str | None = None
     labels: StrPath | None = None
     label_column: str | None = None
+    class_names: StrPath | None = None
     vocabulary: StrPath | None = None
     metric: str | None = None
     gates: Gates = field(default_factory=Gates)

@@ -1,14 +1,17 @@
 """Everything that a model is held against: float's outputs, the task, the labels and the gates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.core.types import Runner
+from quantkit.data.annotated import Relevance
+from quantkit.data.class_names import read_class_names
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
@@ -17,7 +20,8 @@ from quantkit.evaluate.config import EvaluationConfig, Gates
 from quantkit.evaluate.diagnosis import fault_of_the_data, signs_of_ruin
 from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.gates import hold_to_gates, warn_of_weak_gates
-from quantkit.evaluate.labels import open_labels, read_vocabulary, user_metric
+from quantkit.evaluate.labels import in_order, open_labels, read_vocabulary
+from quantkit.evaluate.metric import user_metric
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.tasks.audio import error_share
 from quantkit.evaluate.tasks.choose import choose_task, postprocessed_task
@@ -39,15 +43,22 @@ class Evaluator:
     labels: Labels | None = None
     # Whether the samples are among those that the model is fitted on.
     fitted_on: bool = False
+    class_names: Sequence[str] = ()
 
     @property
     def dataset(self) -> Dataset:
         return self.reference.dataset
 
     def on(self, dataset: Dataset, gates: Gates | None = None) -> "Evaluator":
-        """The same task on samples that the model is fitted on, which have no labels."""
+        """The same task on samples that the model is fitted on, whose labels count only where a ranking needs them."""
         reference = Reference(self.reference.open_float, dataset, SEARCH_MEMORY)
-        return Evaluator(reference, EvaluationConfig(gates=gates or Gates()), self.task, fitted_on=True)
+        task, labels = self.task, None
+        if task and task.ranks_samples:
+            has_pairs = dataset.texts and dataset.texts.annotation_kind is Relevance
+            task, labels = (
+                (task, dataset.texts.annotations.__getitem__) if dataset.texts and has_pairs else (None, None)
+            )
+        return Evaluator(reference, EvaluationConfig(gates=gates or Gates()), task, labels, fitted_on=True)
 
     def compare(self, runner: Runner) -> Comparison:
         comparison = Comparison(self.task, self.labels, with_folds=bool(self.config.gates))
@@ -68,7 +79,7 @@ class Evaluator:
         check = replace(check, simulated=simulated, fitted_on=self.fitted_on)
         verdict = Verdict(check, comparison.accuracy(), ruined=signs_of_ruin(check) if self.dataset.real else [])
         if self.config.metric and self.dataset.real:
-            figures = user_metric(self.config.metric, runner, self.dataset)
+            figures = user_metric(self.config.metric, runner, self.dataset, self.labels)
             verdict = replace(verdict, metrics=Sides[Mapping[str, float]](self._float_metric, figures))
         drops_on_labels = self.config.gates.max_drop is not None and not self.config.metric
         gates = hold_to_gates(verdict, self.config.gates, comparison.folds(drops_on_labels))
@@ -80,7 +91,7 @@ class Evaluator:
     @cached_property
     def _float_metric(self) -> Mapping[str, float]:
         assert self.config.metric
-        return user_metric(self.config.metric, self.reference.open_float(), self.dataset)
+        return user_metric(self.config.metric, self.reference.open_float(), self.dataset, self.labels)
 
 
 def closeness_db(check: Check) -> float | None:
@@ -99,9 +110,20 @@ def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationCo
     runs = [(feed, reference.outputs(sample, feed)) for sample, feed in some]
     reference.release()
     vocabulary = read_vocabulary(config.vocabulary, model)
+    named = read_class_names(Path(config.class_names)) if config.class_names else {}
     evidence = Evidence(
-        runs, model.metadata, model.settings("config.json"), vocabulary, model.pooling(), model.sample_rate()
+        runs,
+        model.metadata,
+        model.settings("config.json"),
+        vocabulary,
+        model.pooling(),
+        model.sample_rate(),
+        has_queries=bool(dataset.texts and dataset.texts.annotation_kind is Relevance),
+        read_tokens=dataset.tokenizer.decode if dataset.tokenizer else None,
     )
+    # transformers calls classes LABEL_0 and so on, where nobody has named them.
+    if named and all(name.startswith("LABEL_") for name in evidence.class_names):
+        evidence = replace(evidence, config={**evidence.config, "id2label": in_order(named)})
     with np.errstate(all="ignore"):
         if config.postprocess:
             task: Task | None = postprocessed_task(evidence, config.task, config.postprocess)
@@ -109,7 +131,8 @@ def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationCo
             task = None  # the parts of a recording each do a job of their own
         else:
             task = choose_task(evidence, config.task, _needs_a_task(config, dataset))
-    evaluator = Evaluator(reference, config, task, open_labels(task, evidence, dataset, config, model))
+    labels = open_labels(task, evidence, dataset, config, model, named)
+    evaluator = Evaluator(reference, config, task, labels, class_names=evidence.class_names)
     require_measurable(evaluator)
     return evaluator
 

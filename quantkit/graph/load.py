@@ -194,8 +194,9 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
 
 
 def _home(model: Path, file: Path) -> Path | None:
-    """The folder that really holds a side file. In the hub's cache, the model and it both link into one other."""
-    homes = (model.parent.resolve(), model.resolve().parent)
+    """The folder that really holds a side file. In the hub's cache, the model and it both link into `blobs`."""
+    real = model.resolve()
+    homes = (model.parent.resolve(), real.parent, *(each for each in real.parents[:3] if each.name == "blobs"))
     return next((home for home in homes if file.resolve().is_relative_to(home)), None)
 
 

@@ -1,4 +1,4 @@
-"""Writing a model whole or not at all, with its weights inside it or in a side file."""
+"""Writing a model, with its weights inside it or in a side file."""
 
 import glob
 import hashlib
@@ -9,8 +9,6 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from quantkit.core.atomic import drafting, locked
-from quantkit.core.ledger import is_input
 from quantkit.core.protos import reference, serialised
 from quantkit.graph.nodes import array_of, bytes_of
 
@@ -40,35 +38,23 @@ def saved_size(model: ir.Model) -> int:
     return int(serialised(model, stored).ByteSize()) + sum(tensor.nbytes for tensor in stored.values())
 
 
-def save(model: ir.Model, path: Path, side_file: bool = False) -> int:
-    """Write the model, and remove the side file of the one that it replaces. Returns the bytes written."""
-    if not (side_file or weight_bytes(model) > _LARGEST_SINGLE_FILE) or not _side_values(model):
-        content = to_proto(model).SerializeToString()
-        with drafting(path) as draft:
-            draft.file.write(content)
-            draft.flush()
-            with locked(path.parent):
-                draft.publish(path)
-                _remove_side_files(path, None)
-        return len(content)
-    with drafting(path) as weights, drafting(path) as graph:
-        offsets, digest = _write_weights(model, weights.file)
-        side = path.with_name(f"{path.name}.{digest}.data")
-        stored = {value: reference(value, side.name, offset) for value, offset in offsets.items()}
-        size = weights.file.tell() + graph.file.write(serialised(model, stored).SerializeToString())
-        weights.flush()
-        graph.flush()
-        # The earlier model names another side file, so it stays whole until the last rename.
-        with locked(path.parent):
-            is_new = not side.exists()
-            try:
-                weights.publish(side)
-                graph.publish(path)
-            finally:
-                if is_new and not graph.is_published:
-                    side.unlink(missing_ok=True)
-            _remove_side_files(path, side)
-    return size
+def needs_side_file(model: ir.Model, had_one: bool) -> bool:
+    return (had_one or weight_bytes(model) > _LARGEST_SINGLE_FILE) and bool(_side_values(model))
+
+
+def save(model: ir.Model, path: Path, side_file: bool = False, side_name: str | None = None) -> int:
+    """Write the model into a staging folder. Returns the bytes written.
+
+    Without a `side_name`, the side file is named after its content, so that the model it replaces stays whole.
+    """
+    if not needs_side_file(model, side_file):
+        return path.write_bytes(to_proto(model).SerializeToString())
+    weights = path.with_name(f"{path.name}_data")
+    with weights.open("wb") as file:
+        offsets, digest = _write_weights(model, file)
+    side = weights.replace(path.with_name(side_name or f"{path.name}.{digest}.data"))
+    stored = {value: reference(value, side.name, offset) for value, offset in offsets.items()}
+    return side.stat().st_size + path.write_bytes(serialised(model, stored).SerializeToString())
 
 
 def _side_values(model: ir.Model) -> list[ir.Value]:
@@ -95,11 +81,7 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
     return offsets, digest.hexdigest()[:_HASH_DIGITS]
 
 
-def _remove_side_files(path: Path, keep: Path | None) -> None:
-    for file in path.parent.glob(f"{glob.escape(path.name)}.*.data"):
-        if (
-            re.fullmatch(rf"\.[0-9a-f]{{{_HASH_DIGITS}}}\.data", file.name[len(path.name) :])
-            and file != keep
-            and not is_input(file)
-        ):
-            file.unlink(missing_ok=True)
+def side_files_of(path: Path) -> list[Path]:
+    """Those that `save` has named after their content."""
+    pattern = rf"{re.escape(path.name)}\.[0-9a-f]{{{_HASH_DIGITS}}}\.data"
+    return [file for file in path.parent.glob(f"{glob.escape(path.name)}.*.data") if re.fullmatch(pattern, file.name)]

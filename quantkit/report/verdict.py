@@ -51,6 +51,8 @@ class Measure(StrEnum):
     COSINE = "cosine"
     CHARACTERS = "characters"
     AUDIO = "audio"
+    SPANS = "spans"
+    RANKINGS = "rankings"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from quantkit.core.modes import Mode
 from quantkit.core.wording import counted, decibel_text
-from quantkit.report.models import Kernel, PlannedNode, TradeOff
+from quantkit.report.models import Kernel, Planned, PlannedNode, TradeOff
 from quantkit.report.verdict import Agreement, Basis, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
 
 SCORE_NAMES = {
@@ -14,7 +14,13 @@ SCORE_NAMES = {
     "map": "mAP 0.50:0.95",
     "mean_iou": "Mean IoU",
     "characters": "100 less CER",
+    "entity_f1": "Entity F1",
+    "f1": "F1",
+    "exact_match": "Exact match",
+    "ndcg10": "nDCG@10",
+    "recall10": "Recall@10",
 }
+_FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 _GATE_WORDS = {
     GateName.MIN_SQNR: ("SQNR", " dB"),
     GateName.MIN_AGREEMENT: ("agreement", "%"),
@@ -57,6 +63,10 @@ def agreement_text(found: Agreement) -> str:
                 f"{found.percent:.1f}% of float's sound: {found.mel_distance_db:.2f} dB apart in log-mel, "
                 f"and {found.length_change_percent:.1f}% in length"
             )
+        case Measure.SPANS:
+            return f"{found.percent:.1f}% of the answers are the same span{kl}"
+        case Measure.RANKINGS:
+            return f"{found.percent:.1f}% of the queries rank the same passage first, of {found.count:,}"
         case Measure.CHARACTERS:
             return f"{found.percent:.1f}% of float's {counted(found.count or 0, 'character')}"
 
@@ -168,3 +178,10 @@ def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
         "-" if each.agreement_percent is None else f"{each.agreement_percent:.1f}",
         ("met" if each.meets_gates else "missed") + ", chosen" * each.chosen,
     )
+
+
+def scheme_text(plan: Planned) -> str:
+    form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
+    if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
+        form = f"{form} and dynamic"
+    return f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
 from quantkit.graph.fusion.fuse import FusionFailure, fused, has_attention, with_fixed_sizes
+from quantkit.graph.fusion.shared_cache import with_shared_cache
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.quantize.job import Job
 from quantkit.runtime.session import RunFailure
 from quantkit.tuning.state import Part, State
+from quantkit.workloads.loaders import genai_refusal
 
 
 def fuse(state: State) -> State:
@@ -55,3 +58,20 @@ def _fused(job: Job, state: State, part: str) -> tuple[ir.Model, Counter[str]]:
                 break
         note(f"{job.source.label} keeps the graph that it was exported with, because {cause}.")
     return with_fixed_sizes(job.base), Counter()
+
+
+def share_cache(state: State) -> State:
+    """For --loader genai. It comes before the samples are drawn, so a decoder that does not suit costs little."""
+    [(name, part)] = state.parts.items()
+    job = part.job
+    if any(node.op_type == "GroupQueryAttention" for node in job.base.graph):
+        return state
+    cause = ""
+    for probes in state.workload.probes(name, None):
+        try:
+            base = with_shared_cache(job.base, probes.trials, job.runtime, job.source.label)
+        except QuantkitError as error:
+            cause = cause or one_line(error, 200).rstrip(".")
+        else:
+            return replace(state, parts={name: Part(replace(job, base=base))})
+    raise genai_refusal(state.workload.bundle, cause)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast, get_args
 
-from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
 from quantkit.core.numerics.formats import UINT16
 from quantkit.core.text import read_json
@@ -20,6 +19,8 @@ from quantkit.quantize.plan.scheme import Scheme
 from quantkit.report.models import Rounding
 
 _FORMAT, _VERSION = "quantkit-plan", 1
+# A plan of a million layers.
+_LARGEST = 1 << 26
 
 
 def _words(scheme: Scheme) -> dict[str, Precision]:
@@ -33,11 +34,11 @@ def _words(scheme: Scheme) -> dict[str, Precision]:
     return words
 
 
-def write_plan(path: Path, jobs: Mapping[str, Job], rounding: Rounding) -> None:
+def plan_bytes(jobs: Mapping[str, Job], rounding: Rounding) -> bytes:
     scheme, entries = next(iter(jobs.values())).scheme, {name: _entry(job) for name, job in jobs.items()}
     head = {"format": _FORMAT, "version": _VERSION, "target": scheme.target.name, "form": scheme.kind}
     body = {"parts": entries} if len(entries) > 1 else next(iter(entries.values()))
-    write_bytes(path, f"{json.dumps({**head, 'rounding': rounding, **body}, indent=2)}\n".encode())
+    return f"{json.dumps({**head, 'rounding': rounding, **body}, indent=2)}\n".encode()
 
 
 def _entry(job: Job) -> dict[str, object]:
@@ -53,7 +54,7 @@ def _entry(job: Job) -> dict[str, object]:
 
 def read_plan(path: Path, part: str, job: Job) -> tuple[dict[str, Choice], Rounding]:
     """What it says of each node, pinned. A node that the flags keep in float stays so."""
-    content, words = read_json(path), _words(job.scheme)
+    content, words = read_json(path, _LARGEST), _words(job.scheme)
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise QuantkitError(f"{path}: is not a plan. Make one with --save-plan.")
     if content.get("version") != _VERSION:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from quantkit.core.options import Effort
+from quantkit.core.options import Effort, Loader
 from quantkit.core.types import Runner
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.config import EvaluationConfig
@@ -37,6 +37,7 @@ class TuningConfig:
     search: bool = False
     max_float: float | None = None
     plan: Path | None = None
+    loader: Loader | None = None
 
 
 @dataclass(frozen=True)

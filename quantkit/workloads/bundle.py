@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import onnx
+import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note
@@ -15,7 +16,7 @@ from quantkit.core.types import InputSpec
 from quantkit.data.facts import ModelFacts
 from quantkit.data.recording import Recording, read_recording
 from quantkit.graph.load import ModelSource, Source, load
-from quantkit.graph.nodes import input_specs, rank_of
+from quantkit.graph.nodes import input_specs, name_of
 from quantkit.graph.shapes import check_input_shapes
 
 
@@ -26,6 +27,20 @@ class Bundle:
     parts: dict[str, Source]
     # None for a model that was given as a file.
     folder: Path | None
+    # The folder's models that only repeat these parts.
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The model's name on the hub, if it lies in the hub's cache; or else its folder's, with no path."""
+        path = Path(self.label).resolve()
+        if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
+            return "/".join(path.parent.parent.name.split("--")[1:])
+        return path.name
+
+    def without(self, names: Sequence[str]) -> "Bundle":
+        parts = {name: part for name, part in self.parts.items() if name not in names}
+        return replace(self, parts=parts, left_out=(*self.left_out, *names))
 
     @property
     def size(self) -> int:
@@ -40,26 +55,33 @@ def is_folder(model: ModelSource) -> bool:
     return isinstance(model, str | PathLike) and Path(model).is_dir()
 
 
-def open_bundle(model: ModelSource) -> Bundle:
+def plain_stem(name: str) -> str:
+    """A part's name without its folder and its precision."""
+    return _OTHER_PRECISION.sub("", PurePosixPath(name).stem)
+
+
+def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
+    """`nested` takes the models of every subfolder too, for which only a recording can tell how they are used."""
     if isinstance(model, onnx.ModelProto) or not is_folder(model):
         source = load(model)
         return Bundle(source.label, {source.path.name if source.path else "model.onnx": source}, None)
     folder = Path(model)
-    parts = {file.relative_to(folder).as_posix(): load(file) for file in _float_files(folder)}
-    return Bundle(str(folder), parts, folder)
+    names = _model_files(folder, nested)
+    plain = [name for name in names if not _OTHER_PRECISION.search(PurePosixPath(name).stem)] or names
+    others = tuple(name for name in names if name not in plain)
+    if others:
+        note(f"{folder}: its files in other precisions are left out: {', '.join(others)}.")
+    return Bundle(str(folder), {name: load(folder / name) for name in plain}, folder, others)
 
 
-def _float_files(folder: Path) -> list[Path]:
-    files = sorted(folder.glob("[!.]*.onnx")) or sorted(folder.glob("onnx/[!.]*.onnx"))
-    if not files:
-        raise QuantkitError(
-            f"{folder}: holds no .onnx file. Export the model first, as with `optimum-cli export onnx -m FOLDER OUT`."
-        )
-    plain = [file for file in files if not _OTHER_PRECISION.search(file.stem)]
-    if plain and len(plain) < len(files):
-        others = ", ".join(file.name for file in files if file not in plain)
-        note(f"{folder}: its files in other precisions are left out: {others}.")
-    return plain or files
+def _model_files(folder: Path, nested: bool) -> list[str]:
+    for pattern in ("**/*.onnx",) if nested else ("*.onnx", "onnx/*.onnx", "**/*.onnx"):
+        found = (path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
+        if names := sorted(path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)):
+            return names
+    raise QuantkitError(
+        f"{folder}: holds no .onnx file. Export the model first, as with `optimum-cli export onnx -m FOLDER OUT`."
+    )
 
 
 def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
@@ -78,9 +100,13 @@ def facts_of(source: Source, shapes: Shapes | None = None) -> ModelFacts:
         specs,
         source.model.metadata_props,
         folder,
-        rank_of(source.model.graph.outputs[0]),
+        {name_of(value): _declared_shape(value) for value in source.model.graph.outputs},
         source.path.name if source.path else "",
     )
+
+
+def _declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
+    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
 
 
 def recording_of(path: Path, bundle: Bundle) -> Recording:

@@ -1,47 +1,57 @@
-"""A folder that appears whole or not at all, and replaces only one that quantkit wrote."""
+"""A model or its folder, and the files that go with it. A folder replaces only one that quantkit wrote."""
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import onnx_ir as ir
 
-from quantkit.core.atomic import drafting, drafting_folder, writable
+from quantkit.core.atomic import drafting, staging, writable
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.ledger import note_output
+from quantkit.core.events import note
+from quantkit.core.ledger import is_input, note_output
 from quantkit.core.options import StrPath
 from quantkit.graph.load import ModelSource
-from quantkit.graph.save import save
+from quantkit.graph.save import save, side_files_of
 from quantkit.workloads.bundle import Bundle, is_folder
+from quantkit.workloads.loaders import FolderLayout
 
 _MANIFEST = "quantkit-files.txt"
-# Weights in any framework's form are not carried over.
-_WEIGHTS = re.compile(r"\.(onnx|onnx_data\w*|data|safetensors|bin|pth?|ckpt|h5|msgpack|ot|gguf|tflite|pb|mlmodel)$")
+# What file managers and download tools leave, which is no part of a model.
+_LITTER = re.compile(r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
+_HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
+# The main model's weights for other frameworks, under the names that the hub's libraries give them.
+_DUPLICATE = re.compile(
+    r"(model|pytorch_model|tf_model|flax_model|rust_model|consolidated)([-.][^/]*)?"
+    r"\.(safetensors|bin|h5|msgpack|ot|pth|ckpt)(\.index\.json)?|(openvino|coreml|original)/.*|[^/]*\.(gguf|tflite)"
+)
 
 
 def _files(folder: Path) -> list[str]:
-    found = (path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    return sorted(path.as_posix() for path in found)
+    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    return sorted(name for name in found if not _LITTER.search(name))
 
 
-def writable_like(model: ModelSource, output: StrPath | None) -> Path | None:
-    """A folder's output is a folder."""
-    return _writable_folder(output, Path(str(model))) if is_folder(model) else writable(output)
+def writable_like(model: ModelSource, output: StrPath | None, companions: Sequence[StrPath] = ()) -> Path | None:
+    """A folder's output is a folder. It may hold its companions, such as the plan and the page."""
+    inside = [each for each in companions if output and is_folder(model) and _name_in(Path(output), Path(each))]
+    destination = (
+        _writable_folder(Path(output), Path(str(model)), inside) if output and is_folder(model) else writable(output)
+    )
+    for each in companions:
+        if each not in inside:
+            writable(each)
+    return destination
 
 
-def save_bundle(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
-    """Returns the bytes of the models."""
-    if bundle.folder:
-        return _save_folder(bundle, models, destination)
-    [(name, model)] = models.items()
-    return save(model, destination, bool(bundle.parts[name].side_files))
+def _name_in(folder: Path, file: Path) -> str | None:
+    is_inside = folder.resolve() in file.resolve().parents
+    return file.resolve().relative_to(folder.resolve()).as_posix() if is_inside else None
 
 
-def _writable_folder(output: StrPath | None, source: Path) -> Path | None:
-    if output is None:
-        return None
-    destination = Path(output)
+def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPath]) -> Path:
     if source.resolve().is_relative_to(destination.resolve()) or destination.resolve().is_relative_to(source.resolve()):
         raise UsageError(
             f"{destination}: overlaps the model's own folder, which is never changed. Choose a folder beside it."
@@ -50,38 +60,96 @@ def _writable_folder(output: StrPath | None, source: Path) -> Path | None:
         raise QuantkitError(
             f"{destination}: must be a folder, or a new name in a folder that exists, because the model is a folder."
         )
-    _require_ours(destination)
-    for name in _files(destination):
+    if destination.resolve().is_mount():
+        raise UsageError(f"{destination}: is a mount point, which cannot be replaced whole. Name a folder inside it.")
+    names = [_name_in(destination, Path(each)) or "" for each in companions]
+    if taken := next((name for name in names if (source / name).exists() or name in ("README.md", _MANIFEST)), None):
+        raise UsageError(f"{destination / taken}: is one of the model's own files. Choose another name.")
+    # This also puts back an earlier output that a killed run had moved aside.
+    with drafting(destination.resolve()):
+        _require_ours(destination, names)
+    for name in [*(name for name in _files(destination) if name not in names), *names]:
         note_output(destination / name)
-    with drafting(destination.absolute()):
-        return destination
+    return destination
 
 
-def _require_ours(folder: Path) -> None:
+def _require_ours(folder: Path, companions: Collection[str]) -> None:
     manifest = folder / _MANIFEST
     ours = {_MANIFEST, *manifest.read_text("utf-8", "surrogateescape").splitlines()} if manifest.is_file() else set()
-    if foreign := next((name for name in _files(folder) if name not in ours), None):
+    if foreign := next((name for name in _files(folder) if name not in ours and name not in companions), None):
         raise UsageError(
             f"{folder}: holds {foreign}, which quantkit did not write, so it is not replaced. Choose another folder."
         )
 
 
-def _save_folder(bundle: Bundle, models: Mapping[str, ir.Model], destination: Path) -> int:
-    assert bundle.folder is not None
-    weights = {file.resolve() for part in bundle.parts.values() for file in part.side_files}
-    destination = destination.resolve()
-    with drafting_folder(destination) as draft:
-        for name in _files(bundle.folder):
-            hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
-            if not (
-                hidden or _WEIGHTS.search(name) or name == _MANIFEST or (bundle.folder / name).resolve() in weights
-            ):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(bundle.folder / name, draft / name)
-        size = 0
-        for name, model in models.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            size += save(model, draft / name, bool(bundle.parts[name].side_files))
-        (draft / _MANIFEST).write_text("".join(f"{name}\n" for name in _files(draft)), "utf-8", "surrogateescape")
-        _require_ours(destination)
+def save_bundle(
+    bundle: Bundle,
+    models: Mapping[str, ir.Model],
+    destination: Path,
+    layout: FolderLayout,
+    companions: Mapping[Path, bytes],
+) -> int:
+    """All appear together, or none does. Returns the bytes of the models."""
+    destination = destination.resolve() if bundle.folder else destination
+    inside = {name: content for file, content in companions.items() if (name := _name_in(destination, file))}
+    with staging(destination) as staged:
+        with staged.draft_of(destination) as draft:
+            if bundle.folder:
+                size = _write_folder(bundle, models, draft, layout, inside)
+                _require_ours(destination, inside)
+            else:
+                [(name, model)] = models.items()
+                size = save(model, draft, bool(bundle.parts[name].side_files))
+                staged.afterwards.append(partial(_remove_side_files, destination, side_files_of(draft)))
+        for file in (file for file in companions if not _name_in(destination, file)):
+            with staged.draft_of(file) as draft:
+                draft.write_bytes(companions[file])
     return size
+
+
+def _remove_side_files(model: Path, but: Sequence[Path]) -> None:
+    for file in side_files_of(model):
+        if file.name not in [each.name for each in but] and not is_input(file):
+            file.unlink(missing_ok=True)
+
+
+def _write_folder(
+    bundle: Bundle, models: Mapping[str, ir.Model], draft: Path, layout: FolderLayout, companions: Mapping[str, bytes]
+) -> int:
+    assert bundle.folder is not None
+
+    def place(name: str) -> Path:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        return draft / name
+
+    for name in _carried_over(bundle):
+        shutil.copyfile(bundle.folder / name, place(name))
+    size = 0
+    for name, model in models.items():
+        file = place(layout.places[name])
+        # Transformers.js, and Optimum on the hub, fetch the side file by this name.
+        size += save(model, file, bool(bundle.parts[name].side_files), f"{file.name}_data")
+    for name, text in layout.files.items():
+        place(name).write_text(text, "utf-8", "surrogateescape")
+    for name, content in companions.items():
+        place(name).write_bytes(content)
+    place(_MANIFEST).write_text("".join(f"{name}\n" for name in _files(draft)), "utf-8", "surrogateescape")
+    return size
+
+
+def _carried_over(bundle: Bundle) -> list[str]:
+    """Every file but the models that are replaced, and the copies of their weights."""
+    assert bundle.folder is not None
+    weights = {file.absolute() for part in bundle.parts.values() for file in part.side_files}
+    replaced = (*bundle.parts, *bundle.left_out)
+    names = [
+        name
+        for name in _files(bundle.folder)
+        if not (_HIDDEN_FOLDER.search(name) or name == _MANIFEST or (bundle.folder / name).absolute() in weights)
+        and not any(re.fullmatch(rf"{re.escape(model)}([._]data(_\d+)?)?", name) for model in replaced)
+    ]
+    if duplicates := [name for name in names if _DUPLICATE.fullmatch(name)]:
+        note(f"{bundle.label}: these copies of its float weights are left out: {', '.join(duplicates)}.")
+    if others := [name for name in names if PurePosixPath(name).suffix == ".onnx" and name not in duplicates]:
+        note(f"{', '.join(others)}: copied in float. With a recording as --data, subfolders are quantized too.")
+    return [name for name in names if name not in duplicates]

@@ -136,6 +136,6 @@ def test_a_state_of_fixed_size_starts_as_zeros():
     model.graph.input.append(nets.info("past_conv.0", ["batch", 4]))
     model.graph.node.append(onnx.helper.make_node("Tanh", ["past_conv.0"], ["present_conv.0"]))
     model.graph.output.append(nets.info("present_conv.0", ["batch", 4]))
-    generator = choose_workload(open_bundle(model), Runtime(), DataConfig()).runner(None)
+    generator = choose_workload(open_bundle(model), Runtime(), DataConfig()).runner(lambda name: None)
     feed = generator.decoder.feed(generator.begin({}, 3), np.ones((3, 2), int))
     assert np.array_equal(feed["past_conv.0"], np.zeros((3, 4)))

@@ -44,8 +44,8 @@ def image_size(feed: Feed) -> tuple[int, int]:
 
 
 def find_layout(evidence: Evidence) -> BoxLayout | None:
-    if pair := _logits_and_boxes(evidence):
-        return pair
+    if several := _named_lists(evidence) or _logits_and_boxes(evidence):
+        return several
     name, output = next(iter(evidence.arrays.items()), ("", np.zeros(0)))
     if output.ndim != 3 or output.dtype.kind != "f" or (output.size and are_probabilities(evidence.rows(name))):
         return None
@@ -56,6 +56,19 @@ def find_layout(evidence: Evidence) -> BoxLayout | None:
 
 def _are_scores(values: Array) -> bool:
     return bool(values.size and values.min() >= -1e-3 and values.max() <= 1.001)
+
+
+def _are_shares(boxes: Array) -> bool:
+    """A head with no sigmoid, as RF-DETR's, puts a few boxes past the image's edge."""
+    return bool(boxes.size and np.mean((boxes >= -1e-3) & (boxes <= 1.001)) > 0.9)
+
+
+def _named_lists(evidence: Evidence) -> BoxLayout | None:
+    """RT-DETR and D-FINE, as their authors export them."""
+    names, arrays = ("boxes", "labels", "scores"), evidence.arrays
+    if not arrays.keys() >= set(names) or [arrays[name].ndim for name in names] != [3, 2, 2]:
+        return None
+    return BoxLayout("listed", names, lambda parts, size: Boxes(parts[0], parts[1].astype(int), parts[2]), True)
 
 
 def _are_pixels(rows: Array) -> bool:
@@ -165,7 +178,7 @@ def _columns_of_scores(evidence: Evidence, name: str) -> BoxLayout | None:
 def _logits_and_boxes(evidence: Evidence) -> BoxLayout | None:
     """DETR's last class is "no object", and wins most queries. Its successors score each class by itself."""
     arrays = {name: each for name, each in evidence.arrays.items() if each.ndim == 3 and each.dtype.kind == "f"}
-    boxes = next((name for name, each in arrays.items() if each.shape[2] == 4 and _are_scores(each)), None)
+    boxes = next((name for name, each in arrays.items() if each.shape[2] == 4 and _are_shares(each)), None)
     alike = (
         name for name, each in arrays.items() if boxes and name != boxes and each.shape[:2] == arrays[boxes].shape[:2]
     )

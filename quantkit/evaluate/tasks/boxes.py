@@ -10,6 +10,7 @@ CONFIDENT = 0.25
 # As detectors are validated: nearly every box counts, since mAP ranks them by score.
 _LEAST_SCORE = 0.001
 _NMS_OVERLAP = 0.6
+_SAME_PLACE = 0.75
 _MOST_CANDIDATES = 3000
 # pycocotools keeps this many for each class of an image.
 _MOST_OF_A_CLASS = 100
@@ -25,6 +26,8 @@ class Boxes:
     classes: Array
     scores: Array
     angles: Array | None = None
+    # Of labels: regions of many objects, in which a detection is neither right nor wrong.
+    crowds: "Boxes | None" = None
 
     def select(self, index: Array) -> "Boxes":
         angles = None if self.angles is None else self.angles[index]
@@ -67,8 +70,8 @@ def _survivors(boxes: Boxes) -> list[int]:
     return kept[:_MOST_OF_A_CLASS]
 
 
-def overlaps(first: Boxes, second: Boxes) -> Array:
-    """Intersection over union, for each pair."""
+def overlaps(first: Boxes, second: Boxes, of_first: bool = False) -> Array:
+    """Intersection over union, or over the first box's area, for each pair."""
     if first.angles is not None and second.angles is not None:
         return _gaussian_overlaps(first, second)
     a, b = first.corners, second.corners
@@ -77,7 +80,8 @@ def overlaps(first: Boxes, second: Boxes) -> Array:
         for side in (0, 1)
     )
     area_a, area_b = ((each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b))
-    ratio: Array = width * height / (np.add.outer(area_a, area_b) - width * height + 1e-9)
+    whole = area_a[:, None] if of_first else np.add.outer(area_a, area_b) - width * height
+    ratio: Array = width * height / (whole + 1e-9)
     return ratio
 
 
@@ -114,6 +118,14 @@ def _hits(found: Boxes, truth: Boxes) -> Array:
     return hits
 
 
+def _in_a_crowd(found: Boxes, crowds: Boxes | None) -> Array:
+    inside = np.zeros((len(found.scores), 1))
+    if crowds is not None:
+        inside = overlaps(found, crowds, of_first=True) * (found.classes[:, None] == crowds.classes)
+    each: Array = inside.max(1, initial=0)[:, None] >= _THRESHOLDS
+    return each
+
+
 class AveragePrecision:
     """mAP over overlaps 0.50 to 0.95, with 101 recall points. Of an image, only which detections hit is kept."""
 
@@ -124,7 +136,9 @@ class AveragePrecision:
     def add(self, found: Boxes, truth: Boxes) -> Array:
         """Returns the image's hits."""
         hits = _hits(found, truth)
-        self._images.append((hits, found.scores, found.classes.astype(np.int32), truth.classes))
+        # At each threshold, whether a detection is right, and whether it counts at all.
+        marks = np.stack([hits, hits | ~_in_a_crowd(found, truth.crowds)], 1)
+        self._images.append((marks, found.scores, found.classes.astype(np.int32), truth.classes))
         self._by_class = None
         return hits
 
@@ -145,16 +159,21 @@ class AveragePrecision:
         """With each image counted as often as its weight says. None where there is nothing to find."""
         weights = np.ones(len(self._images)) if weights is None else weights
         precisions = []
-        for hits, images, true_images in self._classes():
+        for marks, images, true_images in self._classes():
             if not (wanted := weights[true_images].sum()):
                 continue
-            right = np.cumsum(hits * weights[images, None], axis=0)
-            precision = np.vstack(
-                [right / np.maximum(np.cumsum(weights[images]), 1)[:, None], np.zeros(len(_THRESHOLDS))]
-            )
+            right, counted = np.cumsum(marks * weights[images, None, None], axis=0).swapaxes(0, 1)
+            precision = np.vstack([right / np.maximum(counted, 1), np.zeros(len(_THRESHOLDS))])
             best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
             precisions += [
                 best_from_here[np.searchsorted(recall, _RECALLS), level].mean()
                 for level, recall in enumerate(right.T / wanted)
             ]
         return 100 * float(np.mean(precisions)) if precisions else None
+
+
+def unmatched(boxes: Boxes, others: Boxes) -> Array:
+    """Which boxes have none of their class at about their place among the others."""
+    alike = overlaps(boxes, others) * (boxes.classes[:, None] == others.classes)
+    found: Array = alike.max(1, initial=0) < _SAME_PLACE
+    return found

@@ -10,11 +10,13 @@ from quantkit.core.hooks import user_callable
 from quantkit.core.options import TaskName
 from quantkit.core.types import Feed, Outputs, rows_of
 from quantkit.core.wording import shape_text
-from quantkit.evaluate.tasks import audio, classify, ctc, detect, embed, segment, tag
+from quantkit.evaluate.tasks import answer, audio, classify, ctc, detect, embed, retrieve, segment, tag
 from quantkit.evaluate.tasks.task import Evidence, Task, TaskKind
 
 # In the order in which they are tried: the ones with the most particular outputs first.
 _KINDS: dict[str, TaskKind] = {
+    "retrieve": retrieve,
+    "answer": answer,
     "audio": audio,
     "detect": detect,
     "segment": segment,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from unicodedata import normalize
 
 import numpy as np
 
@@ -55,14 +56,16 @@ def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
     return Task("ctc", POSTPROCESSED, decode, _Tally, LabelKind.TEXT, _describe)
 
 
-def _symbols(vocabulary: Sequence[str], classes: int, blank: int) -> list[str]:
+def _symbols(vocabulary: Sequence[str] | Mapping[int, str], classes: int, blank: int) -> list[str]:
     """A list may leave out the blank, and PaddleOCR's also the space that comes last."""
-    symbols = list(vocabulary)
+    symbols = list(map(str, vocabulary))
     if symbols and not 0 <= classes - len(symbols) <= 2:
         raise QuantkitError(
             f"The vocabulary has {len(symbols):,} symbols, but the model has {classes:,} classes. "
             f"Pass its own with --vocabulary."
         )
+    if isinstance(vocabulary, Mapping):
+        return [vocabulary.get(number, "") for number in range(classes)]
     if len(symbols) == classes - 2:
         symbols.append(" ")
     if len(symbols) == classes - 1:
@@ -86,7 +89,9 @@ class _Tally:
         if label is not None:
             if not isinstance(expected, str):
                 raise UsageError("True texts can only be compared given the model's symbols. Pass --vocabulary FILE.")
-            self._labelled.append((len(label), edit_distance(label, expected), edit_distance(label, actual)))
+            # An accent may be stored with its letter, or after it.
+            truth, before, after = (normalize("NFC", str(each)) for each in (label, expected, actual))
+            self._labelled.append((len(truth), edit_distance(truth, before), edit_distance(truth, after)))
         return errors / (len(expected) + 1)
 
     def agreement(self) -> Agreement:

@@ -2,12 +2,13 @@
 
 import io
 import wave
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageOps
 
 from quantkit.evaluate.tasks.audio import Clip
-from quantkit.evaluate.tasks.boxes import Boxes
+from quantkit.evaluate.tasks.boxes import Boxes, unmatched
 from quantkit.evaluate.tasks.segment import Mask, resized
 from quantkit.report.page.content import Sound
 
@@ -28,7 +29,10 @@ def _colour(label: int) -> tuple[int, ...]:
     return ImageColor.getrgb(f"hsl({label * 137 % 360}, 95%, 50%)")
 
 
-def drawn_on(backdrop: Image.Image, answer: Boxes | Mask) -> Image.Image:
+def drawn_on(
+    backdrop: Image.Image, answer: Boxes | Mask, other: Boxes | Mask, names: Sequence[str] = ()
+) -> Image.Image:
+    """A box that the other answer lacks is red and thick, and the others are green."""
     picture = backdrop.convert("RGB")
     ratio = _LONGEST_SIDE / max(picture.size)
     picture = picture.resize((max(1, round(picture.width * ratio)), max(1, round(picture.height * ratio))))
@@ -38,13 +42,16 @@ def drawn_on(backdrop: Image.Image, answer: Boxes | Mask) -> Image.Image:
             pixels[classes == label] = 0.45 * pixels[classes == label] + 0.55 * np.array(_colour(label))
         return Image.fromarray(pixels)
     pen, boxes = ImageDraw.Draw(picture), answer.confident()
+    assert isinstance(other, Boxes)
+    changed = unmatched(boxes, other.confident())
     for index, (corners, label) in enumerate(zip(boxes.corners * ratio, boxes.classes.tolist(), strict=True)):
         angle = 0.0 if boxes.angles is None else boxes.angles[index]
         turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
         offsets = (corners[2:] - corners[:2]) / 2 * [[-1, -1], [1, -1], [1, 1], [-1, 1]]
         points = [(x, y) for x, y in np.clip((corners[:2] + corners[2:]) / 2 + offsets @ turn, -999, 9999).tolist()]
-        pen.line([*points, points[0]], _colour(label), 2)
-        pen.text(points[0], f"{label}: {boxes.scores[index]:.2f}", "white", stroke_width=1, stroke_fill="black")
+        pen.line([*points, points[0]], *(("#ff2d2d", 4) if changed[index] else ("#2ecc71", 2)))
+        name = names[label] if 0 <= label < len(names) else label
+        pen.text(points[0], f"{name} {boxes.scores[index]:.2f}", "white", stroke_width=1, stroke_fill="black")
     return picture
 
 

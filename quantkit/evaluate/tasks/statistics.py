@@ -64,3 +64,13 @@ def resampled_score(name: str, percent: Callable[[Array], float | None], samples
     # Resampling drops rare classes, which shifts a mean over classes; its spread is what carries over.
     margin = _Z * float(np.std([each for each in rounds if each is not None]))
     return {name: Score(figure, (max(figure - margin, 0.0), min(figure + margin, 100.0)))}
+
+
+def ratio_score(name: str, parts: Array, wholes: Array | None = None) -> dict[str, Score]:
+    """One sum over another, where each sample adds to both. Without `wholes`, it is the mean."""
+    sizes = np.ones(len(parts)) if wholes is None else wholes
+
+    def percent(weights: Array) -> float | None:
+        return 100 * float(parts @ weights) / whole if (whole := float(sizes @ weights)) else None
+
+    return resampled_score(name, percent, len(parts))

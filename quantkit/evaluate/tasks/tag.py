@@ -1,11 +1,16 @@
 """A class for each token. The standard form is [tokens, classes] of scores, with no padding."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from quantkit.core.types import Array, Feed, Outputs
-from quantkit.evaluate.tasks.statistics import are_probabilities, divergence, log_probabilities
-from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, Task
-from quantkit.report.verdict import Agreement, Measure
+from quantkit.evaluate.tasks.statistics import are_probabilities, divergence, log_probabilities, ratio_score
+from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, LabelKind, Task
+from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
 
 def real_tokens(feed: Feed, shape: tuple[int, ...]) -> Array:
@@ -49,7 +54,7 @@ def _task(evidence: Evidence, why: str, scores: Decoder, probabilities: bool) ->
     def describe(logs: Array) -> str:
         return " ".join(names.get(best, str(best)) for best in logs.argmax(-1).ravel().tolist())
 
-    return Task("tag", why, decode, TokenTally, describe=describe, has_distributions=True)
+    return Task("tag", why, decode, partial(_EntityTally, names), LabelKind.TAGS, describe, has_distributions=True)
 
 
 class TokenTally:
@@ -57,7 +62,7 @@ class TokenTally:
         self._tokens = self._same = 0
         self._kl = 0.0
 
-    def add(self, expected: Array, actual: Array, label: None) -> float:
+    def add(self, expected: Array, actual: Array, label: Any) -> float:
         same, kl = expected.argmax(-1) == actual.argmax(-1), float(divergence(expected, actual).sum())
         self._tokens, self._same, self._kl = self._tokens + same.size, self._same + int(same.sum()), self._kl + kl
         return float((~same).sum() + kl) / max(same.size, 1)
@@ -67,5 +72,48 @@ class TokenTally:
             return Agreement(Measure.TOKENS, None)
         return Agreement(Measure.TOKENS, 100 * self._same / self._tokens, self._kl / self._tokens, self._tokens)
 
-    def accuracy(self) -> None:
+    def accuracy(self) -> Sides[Mapping[str, Score]] | None:
         return None
+
+
+@dataclass(frozen=True)
+class WordTags:
+    """A sentence's true tags. A word is given the tag of its first token."""
+
+    tags: Sequence[str]
+    # Of the words that fit into the model's input.
+    first_tokens: Sequence[int]
+
+
+def entities(tags: Sequence[str]) -> set[tuple[int, int, str]]:
+    """The first word, the last word and the type of each, as CoNLL's scorer reads IOB1, IOB2, IOBES and BILOU."""
+    found: list[tuple[int, int, str]] = []
+    open_kind = None
+    for place, tag in enumerate(tags):
+        mark, kind = (tag[0], tag[2:]) if tag[1:2] == "-" else ("I", tag)
+        if tag != "O":
+            goes_on = kind == open_kind and mark in "IEL"
+            found.append((found.pop()[0] if goes_on else place, place, kind))
+        open_kind = kind if tag != "O" and mark in "BI" else None
+    return set(found)
+
+
+class _EntityTally(TokenTally):
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__()
+        self._names = names
+        # For each sentence and each model: twice the entities that are right, and the true and the found together.
+        self._counts: list[list[tuple[int, int]]] = []
+
+    def add(self, expected: Array, actual: Array, label: WordTags | None) -> float:
+        if label is not None:
+            truth = entities(label.tags)
+            guesses = (logs[list(label.first_tokens)].argmax(-1).tolist() for logs in (expected, actual))
+            found = [entities([self._names.get(best, "O") for best in each]) for each in guesses]
+            self._counts.append([(2 * len(truth & each), len(truth) + len(each)) for each in found])
+        return super().add(expected, actual, None)
+
+    def accuracy(self) -> Sides[Mapping[str, Score]] | None:
+        if not self._counts:
+            return None
+        return Sides(*(ratio_score("entity_f1", *side) for side in np.transpose(self._counts, (1, 2, 0))))

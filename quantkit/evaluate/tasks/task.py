@@ -33,9 +33,13 @@ class Evidence:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # The config.json that came with it.
     config: Mapping[str, Any] = field(default_factory=dict)
-    vocabulary: Sequence[str] = ()
+    # In the order of the classes, or by their numbers.
+    vocabulary: Sequence[str] | Mapping[int, str] = ()
     pooling: str = "mean"
     sample_rate: int | None = None
+    # Whether each sample is a query with a passage.
+    has_queries: bool = False
+    read_tokens: Callable[[Sequence[int]], str] | None = None
 
     @property
     def feed(self) -> Feed:
@@ -88,10 +92,10 @@ class Evidence:
         """From Ultralytics metadata or the config, where there are any."""
         try:
             names = ast.literal_eval(self.metadata.get("names", "[]")) or self.config.get("id2label") or []
-            return [
-                str(name)
-                for name in ([names[key] for key in sorted(names, key=int)] if isinstance(names, dict) else names)
-            ]
+            if isinstance(names, dict):
+                by_number = {int(key): name for key, name in names.items()}
+                names = [by_number.get(number, "") for number in range(max(by_number) + 1)]
+            return list(map(str, names))
         except (ValueError, SyntaxError, TypeError):
             return []
 
@@ -103,6 +107,9 @@ class LabelKind(Enum):
     ORIENTED_BOXES = auto()
     MASK = auto()
     TEXT = auto()
+    TAGS = auto()
+    ANSWERS = auto()
+    RELEVANCE = auto()
 
 
 class Tally(Protocol):
@@ -135,6 +142,8 @@ class Task:
     # Puts the rows of outputs that a top-k or NMS has sorted into the same order.
     align: Callable[[Outputs, Outputs, Feed], tuple[Outputs, Outputs]] | None = None
     has_distributions: bool = False
+    # Whether samples are judged against each other, so that a share of them has no figure of its own.
+    ranks_samples: bool = False
     # Where SQNR says nothing of the job: the error in two runs' outputs, as a share of the signal's power.
     error: Callable[[Outputs, Outputs], float] | None = None
 

@@ -1,7 +1,7 @@
 """The fusions in order, and the check that the fused model computes what the original does."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.types import Feed
-from quantkit.graph.attention import find_attention
+from quantkit.core.types import Feed, Outputs
 from quantkit.graph.editor import Editor, prune
 from quantkit.graph.fusion.attention import fuse_attention
 from quantkit.graph.fusion.pointwise import fuse_rms_norms, fuse_tanh_gelus
 from quantkit.graph.fusion.probe import Probe
 from quantkit.graph.fusion.projections import fix_head_shapes, split_packed_products, unflatten_products
-from quantkit.graph.nodes import op
+from quantkit.graph.nodes import is_constant, op
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.passes.folding import fold_constants
 from quantkit.graph.passes.sharing import share_equal_nodes
@@ -51,7 +50,10 @@ class FusionFailure(QuantkitError):
 
 
 def has_attention(model: ir.Model) -> bool:
-    return any(op(node) == "Softmax" for node in model.graph.all_nodes()) and bool(find_attention(model))
+    """Whether it is worth a closer look."""
+    nodes = list(model.graph.all_nodes())
+    products = (node for node in nodes if op(node) == "MatMul" and not any(map(is_constant, node.inputs)))
+    return any(op(node) == "Softmax" for node in nodes) and any(products)
 
 
 def with_fixed_sizes(model: ir.Model) -> ir.Model:
@@ -72,7 +74,7 @@ def fused(model: ir.Model, probes: Probes, runtime: Runtime, label: str) -> tupl
         raise_opset(result, FUSED_OPSET)
         counts = _fuse(result, probe)
         if counts:
-            _require_same(probe, result, probes.trials, runtime)
+            require_same(probe.run_original, result, probes.trials, runtime)
     except FusionFailure:
         raise
     except QuantkitError as error:
@@ -105,10 +107,12 @@ def _tidy(model: ir.Model) -> None:
     prune(model)
 
 
-def _require_same(probe: Probe, model: ir.Model, trials: Sequence[FusionTrial], runtime: Runtime) -> None:
+def require_same(
+    original: Callable[[Feed], Outputs], model: ir.Model, trials: Sequence[FusionTrial], runtime: Runtime
+) -> None:
     session = open_session(model, runtime, "the fused model", Settings("none", arena=False))
     for trial in trials:
-        expected, actual = probe.run_original(trial.feed), session.run(trial.feed)
+        expected, actual = original(trial.feed), session.run(trial.feed)
         for name in list(expected)[: 1 if trial.is_padded else None]:
             sides = [each[name][:, -1] if trial.is_padded else each[name] for each in (expected, actual)]
             if not _is_same(*sides):

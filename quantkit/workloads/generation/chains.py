@@ -1,13 +1,12 @@
 """Which parts generate text together, in the layouts of Optimum and Transformers.js."""
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from quantkit.core.errors import QuantkitError
 from quantkit.data.generated import is_cache
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import input_specs, name_of
-from quantkit.workloads.bundle import Bundle, facts_of
+from quantkit.workloads.bundle import Bundle, facts_of, plain_stem
 
 _ENCODER = "encoder_model"
 _DECODERS = (("decoder_model_merged",), ("model",), ("decoder_model", "decoder_with_past_model"), ("decoder_model",))
@@ -29,10 +28,10 @@ class Chain:
 
 def find_chains(bundle: Bundle) -> list[Chain]:
     """For a bundle of several parts. A folder may hold a merged decoder and a split one."""
-    names = {PurePosixPath(name).stem: name for name in bundle.parts}
+    names = {plain_stem(name): name for name in bundle.parts}
     known = {_ENCODER, *(stem for stems in _DECODERS for stem in stems)}
-    if names.keys() - known or names.keys() >= {_ENCODER, "model"}:
-        files = ", ".join(PurePosixPath(name).name for name in bundle.parts)
+    if len(names) < len(bundle.parts) or names.keys() - known or names.keys() >= {_ENCODER, "model"}:
+        files = ", ".join(name.removeprefix("onnx/") for name in bundle.parts)
         raise QuantkitError(
             f"{bundle.label}: quantkit does not know how {files} work together. "
             "Record a program that uses them, with `quantkit record`, and pass that as --data."

@@ -32,7 +32,7 @@ class Generator:
 
     def __init__(self, bundle: Bundle, chain: Chain, open_part: Callable[[str], Runner]) -> None:
         facts = facts_of(bundle.parts[chain.first_step])
-        config = facts.settings("config.json")
+        config = facts.settings("config.json") or _from_genai(facts.settings("genai_config.json"))
         own = config.get("decoder") if isinstance(config.get("decoder"), dict) else config
         self.settings: dict[str, Any] = {
             key: each
@@ -137,3 +137,13 @@ class Generator:
     def longest(self) -> int:
         keys = ("max_target_positions", "max_position_embeddings", "n_positions")
         return int(next((self.settings[key] for key in keys if key in self.settings), 1 << 30))
+
+
+def _from_genai(config: dict[str, Any]) -> dict[str, Any]:
+    """GenAI's builder writes its own config in place of config.json."""
+    model = config.get("model", {})
+    return {
+        "head_dim": model.get("decoder", {}).get("head_size"),
+        "max_position_embeddings": model.get("context_length"),
+        **{key: model.get(key) for key in ("bos_token_id", "eos_token_id", "vocab_size")},
+    }

@@ -107,7 +107,7 @@ def stand_in(model: ModelFacts, ids: Array, rng: np.random.Generator, seed: int)
             spec.name: (ids if spec.name == "input_ids" else np.ones_like(ids)).astype(spec.dtype)
             for spec in model.specs
         }
-    config = model.settings("preprocessor_config.json")
+    config = model.processor()[1]
     if "nb_max_frames" in config:
         bands, frames = config["feature_size"], config["nb_max_frames"]
         # Some seconds of bursts, and then silence, on the scale of a log-mel spectrogram.
