@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from quantkit.commands.result import CommandResult
 from quantkit.core.declaration import declared
-from quantkit.core.errors import GateError, QuantkitError, UsageError, suggestion
+from quantkit.core.errors import GateError, QuantkitError, UsageError, full_temporary_folder, suggestion
 from quantkit.core.events import Journal, listening
 from quantkit.core.ledger import keeping_ledger
 from quantkit.core.options import StrPath
@@ -62,9 +62,9 @@ def _with_room() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "usable temporary" not in str(error):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise QuantkitError("The temporary folder is full. Free some space, or point TMPDIR at another.") from error
+        raise full_temporary_folder(error) from error
 
 
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:

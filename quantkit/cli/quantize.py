@@ -104,6 +104,9 @@ def _making_rows(result: Quantized, verbose: bool) -> FactRows:
         by_reason(node for node in plan.nodes if node.mode is not Mode.DYNAMIC and node.mode is not Mode.INTEGER),
         verbose,
     )
+    if (weights := result.weight_bytes) and weights.total:
+        share = 100 * (weights.total - weights.still_float) // weights.total
+        rows.append(("Weights", f"{share}% of their bytes are quantized"))
     if not verbose:
         return rows + kernel_rows(result) + listed("Float", floats)
     others = [f"{counted(count, 'other node')}: {reason}" for reason, count in plan.other_float_nodes.items()]

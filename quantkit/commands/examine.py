@@ -17,23 +17,46 @@ from quantkit.evaluate.speed import speed_against_float, warn_if_slower
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import name_of
 from quantkit.graph.trained import trained_weights
-from quantkit.graph.weighted import has_weights
+from quantkit.graph.weighted import float_weights, has_weights
 from quantkit.quantize.build import Built
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.checker import UNQUANTIZED, Rule, check_target
-from quantkit.report.models import IntegerShare, Kernel
+from quantkit.quantize.plan.offload import offload
+from quantkit.quantize.plan.precision import Reason
+from quantkit.report.models import IntegerShare, Kernel, WeightBytes
 from quantkit.report.verdict import Basis, Check, Verdict
 from quantkit.runtime.session import LoadFailure
 from quantkit.tuning.state import State
 
 # Sound models keep far more than this, even on noise.
 _RUINED_SMOKE_DB = 6.0
+# The others say why a node computes in float, and not why its constants are stored so.
+_CAUSES = set(Reason) - {Reason.NO_WEIGHTS, Reason.AFTER_LAST_LAYER, Reason.BETWEEN_FLOATS}
 
 
 def check_against_target(state: State) -> IntegerShare | None:
     """Returns how many of the user's weighted nodes run on integers, where the target's runtime can be asked."""
     census = [entry for part in state.parts.values() if part.built for entry in _checked_kernels(part.job, part.built)]
     return integer_share(census) if state.scheme.target.runs_on_cpu_provider else None
+
+
+def count_weight_bytes(state: State) -> WeightBytes:
+    parts = [(part.job.base, part.built) for part in state.parts.values() if part.built]
+    total = sum(size for base, _ in parts for size in float_weights(base).values())
+    left = {(value, id(built)): size for _, built in parts for value, size in float_weights(built.model).items()}
+    still_float = min(sum(left.values()), total)
+    if 2 * still_float > total > still_float:
+        reader = max(left, key=left.__getitem__)[0].consumers()[0]
+        placed = (built.placements.get(name_of(reader)) for _, built in parts)
+        reason = next((each.reason for each in placed if each and each.reason), None)
+        cause = (
+            reason.text(state.scheme.target.name) if reason in _CAUSES and reason else "8 bits do not suit its values"
+        )
+        warn(
+            f"{still_float / total:.0%} of the weights' bytes stay float. The largest are those of the "
+            f"{reader.op_type} {reader.name!r}: {cause}."
+        )
+    return WeightBytes(4 * total, 4 * still_float)
 
 
 def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
@@ -50,6 +73,10 @@ def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
             )
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.text}.")
     if not target.runs_on_cpu_provider:
+        if not target.has_fused_operators and (left := offload(built.model, target, None).fallbacks):
+            warn(
+                f"{target.name} leaves {counted(len(left), 'node')} to the CPU, such as {left[0].name!r}: {left[0].reason}."
+            )
         return []
     census = kernel_census(built.model, QUANTIZED_LABEL)
     planned = {name for name, each in built.placements.items() if each.precision.mode is Mode.INTEGER}

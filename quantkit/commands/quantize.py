@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from quantkit.commands.config import Config
-from quantkit.commands.examine import check_against_target, examine
+from quantkit.commands.examine import check_against_target, count_weight_bytes, examine
 from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
@@ -44,9 +44,8 @@ def quantize(config: Config) -> CommandResult:
     placements = [(state.parts[name].job, each.placements) for name, each in built.items()]
     planned = plan_result(placements, bundle.label, None if verdict.failures else destinations.model)
     oldest = oldest_runtime(models.values()) if state.scheme.target.has_fused_operators else None
-    result = Quantized(
-        planned, state.fitting, Sides(bundle.size, sum(map(saved_size, models.values()))), kernels, verdict, oldest
-    )
+    sizes = Sides(bundle.size, sum(map(saved_size, models.values())))
+    result = Quantized(planned, state.fitting, sizes, kernels, verdict, oldest, count_weight_bytes(state))
     companions = {}
     if destinations.page:
         samples = state.samples

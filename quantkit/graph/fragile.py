@@ -16,6 +16,7 @@ from quantkit.graph.nodes import (
     is_float,
     only_moves_values,
     op,
+    operator_of,
     optional_input,
     scalar_of,
     size_along,
@@ -72,6 +73,27 @@ def fragile_nodes(model: ir.Model) -> set[ir.Node]:
         if (node in seen or node in steep) and any(value and value.producer() in found for value in node.inputs):
             found.add(node)
     return found
+
+
+def angle_layers(model: ir.Model) -> set[ir.Node]:
+    """The first layers of a model, where their results go into Sin or Cos, as positions times frequencies do.
+
+    Such an angle grows without bound, and must still be right to a small part of a turn.
+    """
+    layers = find_layers(model)
+    later: set[ir.Value | None] = set()
+    first, origins = set[ir.Node](), dict[ir.Value | None, set[ir.Node]]()
+    for node in model.graph.all_nodes():
+        reaching = set[ir.Node]().union(*(origins.get(value, ()) for value in node.inputs))
+        if op(node) in ("Sin", "Cos"):
+            first |= reaching
+        elif node in layers and layers[node].family is Family.MATRIX and later.isdisjoint(node.inputs):
+            origins[node.outputs[0]] = {node}
+        elif reaching and (op(node) in _ARITHMETIC or only_moves_values(node)):
+            origins |= dict.fromkeys(node.outputs, reaching)
+        if node in layers or not (operator_of(node).reads_shape_only or later.isdisjoint(node.inputs)):
+            later.update(node.outputs)
+    return first
 
 
 def _steep_input(node: ir.Node) -> ir.Value | None:

@@ -221,7 +221,9 @@ def _weights(node: ir.Node) -> tuple[Weight, ...]:
     ranks = [_float_rank(value) for value in (*node.inputs, None, None, None, None, None)]
     match row.family:
         case Family.CONVOLUTION | Family.TRANSPOSED_CONVOLUTION if ranks[1] > 2:
-            rows, channels = (0, 1) if row.family is Family.CONVOLUTION else (1, 0)
+            # A transposed filter has its outputs on axis 1. With one for each group, they follow axis 0 instead.
+            is_depthwise = attribute(node, "group", 1) > 1 and dims(input_of(node, 1))[1] == 1
+            rows, channels = (0, 1) if row.family is Family.CONVOLUTION or is_depthwise else (1, 0)
             return (Weight(input_of(node, 1), 1, (rows, *range(2, ranks[1]), channels)),)
         case Family.MATRIX | Family.ATTENTION:
             return _matrix_weight(node, ranks)

@@ -52,6 +52,26 @@ def has_weights(model: ir.Model) -> bool:
     return any(is_large) or any(product.weight is not None for product in find_products(model))
 
 
+def float_weights(model: ir.Model) -> dict[ir.Value, int]:
+    """How many numbers each float matrix or filter has, without the scales of quantized ones."""
+
+    def is_scale(value: ir.Value) -> bool:
+        return all(
+            operator_of(node).computes_on_integers
+            or op(node) == "DequantizeLinear"
+            or (op(node) == "Mul" and op(input_of(node).producer()) in ("Cast", "Sub"))
+            for node in value.consumers()
+        )
+
+    return {
+        value: math.prod(dims(value))
+        for value in model.graph.initializers.values()
+        if value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        and sum(size > 1 for size in dims(value)) > 1
+        and not is_scale(value)
+    }
+
+
 def users_products(model: ir.Model) -> list[Product]:
     """Without those that quantkit added."""
     return [product for product in find_products(model) if product.node.doc_string != HELPER]

@@ -14,6 +14,7 @@ from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.refit import refit, refittable_layers
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.emit.model import emit
+from quantkit.quantize.emit.other_weights import store_other_weights
 from quantkit.quantize.emit.siblings import join_siblings
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.parameters import Parameters
@@ -49,6 +50,8 @@ class Solved:
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
         plan = join_siblings(self.plan, self.parameters) if self.joins_products else self.plan
+        if store_other_weights(plan):
+            plan, any_weights = plan.edited({}), True
         return Built(emit(plan, self.parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
 
 

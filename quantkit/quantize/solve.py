@@ -40,6 +40,9 @@ _SHORT_ROW = 64
 # Pixels scaled to -1..1 all lie halfway between two codes, and would round at random. This rounds them towards zero.
 _TIE_BREAK = 1 + 2.0**-12
 _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
+# Of the largest weight. Training leaves channels this small behind, which do nothing.
+_DEAD_CHANNEL = 1e-5
+_LOST_SHARE = 0.1
 # Below this, float16 has too few digits left for a scale.
 _SMALLEST_FLOAT16_SCALE = 2.0**-16
 # The NPU's 16-bit kernels have these outputs whatever the model says (ORT: quant_config.py of the QNN provider).
@@ -145,6 +148,8 @@ def _solve_weight(
             else round_nearest(matrix[rows], scales[rows], form.limit)
         )
     weight = QuantizedWeight(qvalues, scales)
+    if not form.per_channel:
+        _warn_of_lost_channels(layers[0], matrix, qvalues)
     same_rows = [layer for layer in layers if layer.weight.order == form.weight.order and takes_new_bias(layer, plan)]
     shifts = {
         layer: _mean_error(layer, matrix, weight, statistics)
@@ -152,6 +157,18 @@ def _solve_weight(
         if plan.mode(layer.node) in (Mode.INTEGER, Mode.STORED)
     }
     return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
+
+
+def _warn_of_lost_channels(layer: Layer, matrix: Array, qvalues: Array) -> None:
+    """Under one scale for all, a channel of small weights rounds to nothing, and no range of activations shows that."""
+    peaks = np.abs(matrix).max(1)
+    alive = peaks > peaks.max() * _DEAD_CHANNEL
+    lost = alive & (np.abs(qvalues.astype(np.float32)).max(1) <= 1)
+    if lost.sum() > _LOST_SHARE * alive.sum():
+        warn(
+            f"{name_of(layer.node)!r} has one scale for all its weights, which leaves next to nothing of {lost.sum()} "
+            f"of its {len(matrix)} channels. Check the result on real data, or --exclude that node."
+        )
 
 
 def _mean_error(layer: Layer, matrix: Array, weight: QuantizedWeight, statistics: Statistics) -> Array | None:

@@ -110,6 +110,14 @@ class Fitting:
 
 
 @dataclass(frozen=True)
+class WeightBytes:
+    """Of the matrices and filters that were float, counted as float32."""
+
+    total: int
+    still_float: int
+
+
+@dataclass(frozen=True)
 class Quantized:
     plan: Planned = field(metadata=INLINE)
     fitting: Fitting = field(metadata=INLINE)
@@ -118,6 +126,7 @@ class Quantized:
     verdict: Verdict = field(metadata=INLINE)
     # For the targets that are ONNX Runtime's own CPU kernels.
     oldest_onnxruntime: str | None = None
+    weight_bytes: WeightBytes | None = None
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.protos import reference, serialised
+from quantkit.core.spool import mapped
 from quantkit.core.types import Array
 
 # Shape inference must be able to read small tensors, so those stay in the graph.
 _INLINE_BYTES = 16384
+# Weights that are computed for the occasion, as float32 ones from float16, go to a file past this.
+_MOST_IN_MEMORY = 1 << 29
 _PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -33,5 +36,7 @@ def hand_over(model: ir.Model) -> Handover:
             folder = str(tensor.base_dir)
         elif tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
             arrays[name] = np.ascontiguousarray(tensor.numpy())
+            if isinstance(tensor, ir.LazyTensor) and weight_bytes > _MOST_IN_MEMORY:
+                arrays[name] = mapped(arrays[name])
             stand_ins[value] = reference(value, "memory")
     return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)

@@ -2,12 +2,14 @@
 
 import importlib
 import pkgutil
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import onnxruntime as ort
 
 from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.events import note
 
 _PACKAGES = ("onnxruntime_ep_", "onnxruntime_qnn")
 
@@ -35,4 +37,20 @@ def plugin_devices(provider: str) -> list[Any]:
         raise QuantkitError(
             f"The plugin {module.__name__} finds no device of its kind here. Check the hardware and its driver."
         )
-    return devices[:1]
+    return devices
+
+
+def chosen_device(provider: str, options: Mapping[str, str]) -> tuple[list[Any], dict[str, str]]:
+    """The device that `device_type` names, or else the first; and the other options, since plugins refuse that one."""
+    devices, others = plugin_devices(provider), dict(options)
+    wanted = others.pop("device_type", None)
+    if wanted is None and len(devices) == 1:
+        return devices, others
+    kinds = [device.device.type.name for device in devices]
+    if wanted is None:
+        note(
+            f"{provider} has the devices {', '.join(kinds)}, and takes the first. Choose with --provider-option device_type=."
+        )
+    elif wanted.upper() not in kinds:
+        raise QuantkitError(f"{provider} has no device_type {wanted} here. Choose one of {', '.join(kinds)}.")
+    return [devices[kinds.index(wanted.upper()) if wanted else 0]], others

@@ -17,7 +17,7 @@ from quantkit.core.events import warn
 from quantkit.core.types import Array, Feed
 from quantkit.core.wording import counted
 from quantkit.runtime.custom_ops import register_custom_ops
-from quantkit.runtime.plugins import plugin_devices
+from quantkit.runtime.plugins import chosen_device
 from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime, load_libraries
 
 if TYPE_CHECKING:
@@ -81,9 +81,10 @@ class Session:
             if model.weight_bytes > _LARGEST_PACKED:
                 options.add_session_config_entry("session.disable_prepacking", "1")
         load_libraries(runtime.name)
+        device = chosen_device(runtime.provider, runtime.options) if runtime.is_plugin else None
         try:
-            if runtime.is_plugin:
-                options.add_provider_for_devices(plugin_devices(runtime.provider), dict(runtime.options))
+            if device:
+                options.add_provider_for_devices(*device)
             providers = None if runtime.is_plugin else runtime.providers()
             self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:

@@ -16,7 +16,7 @@ from quantkit.graph.passes.folding import fold_constants
 from quantkit.graph.passes.products import weights_to_the_right
 from quantkit.graph.passes.simplify import absorb_pads, drop_idle_nodes, recognise_patterns
 from quantkit.graph.passes.tie import tie_copied_tables
-from quantkit.graph.passes.widen import widen_float16
+from quantkit.graph.passes.to_float32 import compute_in_float32
 from quantkit.graph.shapes import fix_input_shapes, pin_output_shapes
 
 # It edits the model in place, and returns how many places it changed.
@@ -25,7 +25,7 @@ Pass = Callable[[ir.Model], int]
 # Per-channel scales came with this opset.
 LEAST_OPSET = 13
 # These lose no activation, so a calibration file covers every tensor of the model as it was given.
-_INTO_PLAIN_FORMS: tuple[Pass, ...] = (widen_float16, adopt_trained_scales, canonicalise, weights_to_the_right)
+_INTO_PLAIN_FORMS: tuple[Pass, ...] = (compute_in_float32, adopt_trained_scales, canonicalise, weights_to_the_right)
 _MERGING: tuple[Pass, ...] = (drop_idle_nodes, recognise_patterns, absorb_pads, fold_affines, tie_copied_tables)
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
-from quantkit.graph.fragile import fragile_nodes
+from quantkit.graph.fragile import angle_layers, fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
@@ -63,10 +63,12 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     choices, default, layers = {}, scheme.precision, find_layers(model)
     scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
     # What --include names, and what was trained so, is asked for as it is.
-    fragile = set() if selection.include or is_trained(model) else fragile_nodes(model)
-    deciding = set() if selection.include or is_trained(model) else deciding_lengths(model)
+    is_asked = bool(selection.include) or is_trained(model)
+    deciding = set() if is_asked else deciding_lengths(model)
+    fragile = {} if is_asked else dict.fromkeys(fragile_nodes(model), Reason.FRAGILE)
+    fragile |= {} if is_asked else dict.fromkeys(angle_layers(model), Reason.ANGLE)
     for node in model.graph.all_nodes():
-        if refusal := selection.refusal(node) or (Reason.FRAGILE if node in fragile else None):
+        if refusal := selection.refusal(node) or fragile.get(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
         elif node in deciding and node in layers:
             choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)

@@ -27,8 +27,9 @@ from quantkit.graph.nodes import (
     optional_input,
     rank_of,
 )
-from quantkit.graph.operators import Family
+from quantkit.graph.operators import Family, microsoft
 from quantkit.graph.weighted import Product, constant_behind, find_products
+from quantkit.quantize.plan.kernels import needs_padding
 from quantkit.quantize.plan.targets import Target
 
 
@@ -51,6 +52,7 @@ class Rule(Enum):
     OUTSIDE_QDQ = "{} computes on floats, outside Q/DQ"
     TWO_INPUTS = "{} must have exactly two inputs"
     PER_CHANNEL = "a scale for each channel needs int8 weights, read by {}"
+    PADDED_BLOCKS = "a row must fill whole blocks, and at 4 bits an even number of them"
     FLOAT32_SCALES = "a float16 model must have float16 scales, or its layers compute in float32"
 
 
@@ -79,6 +81,10 @@ def check_target(model: ir.Model, target: Target) -> list[Violation]:
             found.append(Violation(name_of(node), Rule.OPERATOR, (node.op_type,)))
         elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
             found += _qdq_violations(node, target)
+        elif op(node) == microsoft("MatMulNBits") and not target.pads_blocks:
+            bits = attribute(node, "bits", 4) if optional_input(node, 3) else 8
+            if needs_padding(attribute(node, "K"), attribute(node, "block_size"), bits):
+                found.append(Violation(name_of(node), Rule.PADDED_BLOCKS))
         elif op(node) in ("Sum", "Min", "Max") and target.npu_ops and len(node.inputs) != 2:
             found.append(Violation(name_of(node), Rule.TWO_INPUTS, (node.op_type,)))
         elif op(node) in target.npu_ops and is_outside_qdq(node) and node.doc_string != KEPT_FLOAT:

@@ -56,7 +56,7 @@ def decide_layers(
                 if layer.family is not Family.MATRIX or not layer.is_linear:
                     asked = asked.dynamic()  # it has no rows to scale
             case Mode.BLOCKS:
-                hindrance = _no_blocks(layer, layers, assignment)
+                hindrance = _no_blocks(layer, layers, assignment) or _misread_blocks(layer, asked, target)
             case _:
                 hindrance = None
         return fallback(layer, asked, target, hindrance) if hindrance else Placement(asked, choice.reason)
@@ -101,6 +101,17 @@ def _no_blocks(layer: Layer, layers: dict[ir.Node, Layer], assignment: Assignmen
         if not alike or assignment.of(node).precision not in (assignment.of(layer.node).precision, IN_FLOAT):
             return Reason.TIED  # it is stored once, in the form that all of its readers can use
     return None
+
+
+def _misread_blocks(layer: Layer, asked: Precision, target: Target) -> Reason | None:
+    assert asked.weights is not None
+    is_padded = needs_padding(layer.weight.columns, asked.weights.block_size, asked.weights.type.bits)
+    return Reason.PADDED_BLOCKS if is_padded and not target.pads_blocks else None
+
+
+def needs_padding(columns: int, block_size: int, bits: int) -> bool:
+    """Whether a row leaves its last block short, or half of its last byte of zero points empty."""
+    return columns % (block_size * 8 // bits) != 0
 
 
 def _no_kernel(layer: Layer, target: Target, kernels: frozenset[str]) -> Reason | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from quantkit.graph.nodes import KEPT_FLOAT, input_of, is_constant, name_of, op, operator_of
+from quantkit.graph.nodes import KEPT_FLOAT, attribute, input_of, is_constant, name_of, op, operator_of, rank_of
 from quantkit.graph.operators import MICROSOFT
 from quantkit.graph.weighted import Product, find_products, users_products
 from quantkit.quantize.plan.checker import Rule, check_target
@@ -48,8 +48,27 @@ def offload(model: ir.Model, target: Target, macs: Mapping[str, int] | None) -> 
 def _missing(node: ir.Node, target: Target) -> str | None:
     if target.npu_ops and op(node) not in target.npu_ops and not all(map(is_constant, node.inputs)):
         return f"{target.name} has no {node.op_type}"
+    if op(node) in target.missing_ops or (node.domain == MICROSOFT and not target.has_runtime_ops):
+        return f"{target.name} has no {node.op_type}"
+    if target.npu_ops and (form := _refused_by_the_npu(node)):
+        return f"{target.name} has no {form}"
     if node.domain not in ("", MICROSOFT) and not target.qoperator:
         return f"{target.name} has no operators of {node.domain}"
+    return None
+
+
+def _refused_by_the_npu(node: ir.Node) -> str | None:
+    """QNN: layer_norm_op_builder.cc and resize_op_builder.cc."""
+    rank = rank_of(input_of(node)) if op(node) in ("LayerNormalization", "Resize") else None
+    if op(node) == "LayerNormalization" and attribute(node, "axis", -1) not in (-1, (rank or 0) - 1):
+        return "LayerNormalization over more than the last axis"
+    if op(node) == "Resize" and rank == 4 and attribute(node, "mode", "nearest") == "nearest":
+        rounding = attribute(node, "nearest_mode", "round_prefer_floor")
+        if attribute(node, "coordinate_transformation_mode") == "asymmetric" and rounding in (
+            "ceil",
+            "round_prefer_floor",
+        ):
+            return f"nearest Resize that is asymmetric and rounds by {rounding}"
     return None
 
 
@@ -65,5 +84,9 @@ def device_kernels(model: ir.Model, target: Target) -> list[Kernel]:
     for product in (each for each in users_products(model) if each.weight is not None):
         integer = _runs_on_integers(product, target)
         reason = "its input is not quantized" if product.is_quantized else "its weights are float"
-        kernels.append(Kernel(name_of(product.node), product.node.op_type, integer, None, None if integer else reason))
+        kernels.append(
+            Kernel(
+                name_of(product.node), product.node.op_type, integer, product.node.op_type, None if integer else reason
+            )
+        )
     return kernels

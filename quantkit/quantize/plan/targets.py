@@ -30,7 +30,15 @@ _QNN_OPERATORS = """
     LpNormalization MatMul Max MaxPool Mean Min Mul Neg Not Or PRelu Pad Pow QuantizeLinear RMSNormalization Reciprocal
     ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize Round ScatterElements ScatterND
     Sigmoid Sign Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Unsqueeze
-    Where Xor
+    Where Xor IsNaN Mod RoiAlign STFT SimplifiedLayerNormalization Tan ThresholdedRelu
+"""
+# onnx/onnx-tensorrt, docs/operators.md, for TensorRT 10.15.
+_NOT_IN_TENSORRT = """
+    AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
+    ConcatFromSequence DFT Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
+    Optional OptionalGetElement OptionalHasElement RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty
+    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat
+    StringNormalizer StringSplit TfIdfVectorizer Unique
 """
 
 
@@ -67,6 +75,8 @@ class Target:
     dynamic_ops: frozenset[str] = frozenset()
     qoperator: bool = False
     weight_only: bool = False
+    # Whether MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
+    pads_blocks: bool = True
     # Whether ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
     # Whether a Shape may read a tensor's codes, and spare the DequantizeLinear.
@@ -84,6 +94,9 @@ class Target:
     explicit_axis: bool = False
     # Prefixes of operator types that the runtime cannot execute.
     forbidden_ops: tuple[str, ...] = ()
+    # Operators that it leaves to another provider, and whether it has ONNX Runtime's own.
+    missing_ops: frozenset[str] = frozenset()
+    has_runtime_ops: bool = True
     # For an NPU, all the operators that it runs. Each sits inside Q/DQ, in 16 bits where 8 would fail it.
     npu_ops: frozenset[str] = frozenset()
     # If only some operators may have a weight scale for each channel, those. Their weights must then be signed.
@@ -138,6 +151,8 @@ TARGETS: dict[TargetName, Target] = {
             explicit_axis=True,
             # onnx/onnx-tensorrt, docs/operators.md.
             forbidden_ops=_RUNTIME_ONLY + _DYNAMIC,
+            missing_ops=frozenset(_NOT_IN_TENSORRT.split()),
+            has_runtime_ops=False,
         ),
         Target(
             "directml",
@@ -150,6 +165,8 @@ TARGETS: dict[TargetName, Target] = {
             dynamic_ops=_MATRIX,
             qoperator=True,
             weight_only=True,
+            # DmlOperatorMatMulNBits.cpp lays the weights out as N by K, and the zero points as the scales are.
+            pads_blocks=False,
             # OperatorRegistration.cpp, in the same folder, has none of these.
             forbidden_ops=(
                 "QLinearMul",

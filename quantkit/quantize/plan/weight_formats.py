@@ -59,6 +59,8 @@ def _format(layer: Layer, weight: Weight, precision: Precision, scheme: Scheme) 
     any_axes = scheme.target.folds_casts if mode is Mode.STORED else layer.family is Family.RECURRENT
     if asked.granularity is Granularity.CHANNEL and (weight.rows == 1 or (weight.row_axes != 1 and not any_axes)):
         asked = replace(asked, granularity=Granularity.TENSOR)
+    if layer.family is Family.TRANSPOSED_CONVOLUTION and mode is Mode.INTEGER and weight.order[0] != 1:
+        asked = replace(asked, granularity=Granularity.TENSOR)  # integer kernels take its scales along axis 1
     allowed = scheme.target.per_channel_ops
     if allowed is not None and (mode is not Mode.INTEGER or op(layer.node) not in allowed):
         asked = replace(asked, granularity=Granularity.TENSOR)

@@ -1,0 +1,71 @@
+"""Large constants that are no layer's weights, stored in 8 bits and turned to float at load.
+
+They are experts that are picked at run time, filters that are modulated, and the weights of rare operators.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.editor import Editor
+from quantkit.graph.layers import find_layers
+from quantkit.graph.nodes import array_of, dims, name_of
+from quantkit.graph.operators import MICROSOFT
+from quantkit.quantize.plan.plan import Plan
+
+_SMALLEST = 4096
+# A scale then takes an eighth of the bytes of its weights, at most.
+_FEWEST_FOR_A_SCALE = 32
+# Normal weights keep about 42 dB.
+_LEAST_DB = 35.0
+# These read positions, offsets and angles, whose errors do not average out in a sum.
+_READ_NO_WEIGHTS = ("Add", "Sub", "Where", "Resize", "GridSample", "RotaryEmbedding", "GroupQueryAttention")
+
+
+def store_other_weights(plan: Plan) -> int:
+    """Returns how many it stored."""
+    if not plan.scheme.target.folds_casts:
+        return 0
+    graph, editor = plan.model.graph, Editor(plan.model)
+    of_layers = {weight.value for layer in find_layers(plan.model).values() for weight in layer.weights}
+    count = 0
+    for value in [each for each in graph.initializers.values() if each not in of_layers and _may_be_stored(each, plan)]:
+        if rounded := _rounded(array_of(value)):
+            name, first = name_of(value), graph[0]
+            qvalues, scales = (
+                editor.constant(*each) for each in zip(rounded, (f"{name}_quantized", f"{name}_scale"), strict=True)
+            )
+            floats = editor.before(first, "Cast", [qvalues], f"{name}_float", to=ir.DataType.FLOAT)
+            value.replace_all_uses_with(editor.before(first, "Mul", [floats, scales], f"{name}_dequantized"))
+            count += 1
+    return count
+
+
+def _may_be_stored(value: ir.Value, plan: Plan) -> bool:
+    if value.dtype != ir.DataType.FLOAT or math.prod(dims(value)) < _SMALLEST or value.is_graph_output():
+        return False
+    return sum(size > 1 for size in dims(value)) > 1 and all(
+        node.domain in ("", MICROSOFT)
+        and node.op_type not in _READ_NO_WEIGHTS
+        and node not in plan.quantized_inputs
+        and not plan.assignment.refusal(node)
+        for node in value.consumers()
+    )
+
+
+def _rounded(array: Array) -> tuple[Array, Array] | None:
+    """Which axis holds the channels is not known, so the scales run along whichever loses least."""
+    # Trained weights lie about zero, unlike a table of anchors, windows or masks.
+    if not np.isfinite(array).all() or abs(array.mean()) > array.std() / 2 or not array.any():
+        return None
+    choices = [(array.ndim - 1,), (array.ndim - 2,), tuple(range(1, array.ndim)), tuple(range(array.ndim))]
+    long_enough = (axes for axes in choices if math.prod(array.shape[axis] for axis in axes) >= _FEWEST_FOR_A_SCALE)
+    peaks = min(
+        (np.abs(array).max(axes, keepdims=True) for axes in long_enough), key=lambda each: np.square(each).mean()
+    )
+    scales = np.maximum(peaks / 127, np.finfo(np.float32).tiny)
+    qvalues = np.rint(array / scales).astype(np.int8)
+    is_close = np.square(qvalues * scales - array).sum() <= np.square(array).sum() * 10 ** (-_LEAST_DB / 10)
+    return (qvalues, scales) if is_close else None
