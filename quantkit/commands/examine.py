@@ -74,9 +74,8 @@ def _checked_kernels(job: Job, built: Built) -> list[Kernel]:
         warn(f"A part that was already quantized breaks a rule of {target.name}: {violation.text}.")
     if not target.runs_on_cpu_provider:
         if not target.has_fused_operators and (left := offload(built.model, target, None).fallbacks):
-            warn(
-                f"{target.name} leaves {counted(len(left), 'node')} to the CPU, such as {left[0].name!r}: {left[0].reason}."
-            )
+            count = counted(len(left), "node")
+            warn(f"{target.name} leaves {count} to the CPU, such as {left[0].name!r}: {left[0].reason}.")
         return []
     census = kernel_census(built.model, QUANTIZED_LABEL)
     planned = {name for name, each in built.placements.items() if each.precision.mode is Mode.INTEGER}

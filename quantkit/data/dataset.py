@@ -95,7 +95,7 @@ def open_dataset(config: DataConfig, model: ModelFacts, recorded: Recipe | None 
     if config.path is None:
         items = iterable_items(given_feeds(config), specs, config.limit)
     elif file := _tokenizer_for(config.path, config, model):
-        texts, tokenizer = read_texts(config.path, config), open_tokenizer(file, specs)
+        tokenizer, texts = open_tokenizer(file, specs), read_texts(config.path, config)
         items = text_items(texts, tokenizer, model)
     else:
         return _from_files(config.path, config, model, recorded)

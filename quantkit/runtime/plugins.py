@@ -48,9 +48,7 @@ def chosen_device(provider: str, options: Mapping[str, str]) -> tuple[list[Any],
         return devices, others
     kinds = [device.device.type.name for device in devices]
     if wanted is None:
-        note(
-            f"{provider} has the devices {', '.join(kinds)}, and takes the first. Choose with --provider-option device_type=."
-        )
+        note(f"{provider} takes the first of {', '.join(kinds)}. --provider-option device_type=TYPE chooses.")
     elif wanted.upper() not in kinds:
         raise QuantkitError(f"{provider} has no device_type {wanted} here. Choose one of {', '.join(kinds)}.")
     return [devices[kinds.index(wanted.upper()) if wanted else 0]], others

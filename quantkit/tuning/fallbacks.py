@@ -4,7 +4,7 @@ Time is estimated from the graph, in integer multiply-accumulates, so that a mod
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -61,6 +61,10 @@ class Fallbacks:
         self._own = {name_of(node) for node in job.base.graph.all_nodes()}
         # Judged before the rewrites, which may have made a matrix product of a convolution.
         self._read_tokens = {name_of(node) for node, layer in find_layers(job.base).items() if layer.reads_tokens}
+        self._tables = {
+            name_of(node): [name_of(each) for each in layer.weight.value.consumers() if op(each) == "Gather"]
+            for node, layer in find_layers(job.base).items()
+        }
         self._macs = count_macs(plan.model, feed, job.source.label, Runtime(threads=job.runtime.threads))
         self.all_macs = sum(self._macs.values()) or 1
         nodes = [node for node in plan.placements if node in plan.quantized_inputs or node in plan.layers]
@@ -99,7 +103,7 @@ class Fallbacks:
             for switch, choices in offered.items()
             if choices and all(only in (None, choice.precision.mode) for choice in choices.values())
         }
-        in_float = {switch: dict.fromkeys(choices, Choice(IN_FLOAT, self._reason)) for switch, choices in cheap.items()}
+        in_float = {switch: self._in_float(choices) for switch, choices in cheap.items()}
         total = sum(errors.values()) or 1.0
         last = Candidate({}, 0.0, 0.0, 0.0)
         found: list[Candidate] = []
@@ -118,6 +122,11 @@ class Fallbacks:
                         found[-1] = following  # an earlier fallback has removed this error too
                     last = following
         return found
+
+    def _in_float(self, names: Collection[str]) -> dict[str, Choice]:
+        """A table that is tied to one of these layers goes along, since its float weights are now stored anyway."""
+        tied = (table for name in names for table in self._tables.get(name, ()))
+        return dict.fromkeys((*names, *tied), Choice(IN_FLOAT, self._reason))
 
     def _extended(self, earlier: Candidate, choices: Mapping[str, Choice], removed: float) -> Candidate:
         added = _wider(choices, earlier.choices)

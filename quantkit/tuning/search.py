@@ -30,7 +30,7 @@ from quantkit.tuning.trials import TRIALS, Proposal, Trial, Trials
 @dataclass(frozen=True)
 class SearchSettings:
     # More runs than repair's, since the user has asked for the time to be spent.
-    analysis: SensitivitySettings = SensitivitySettings(32, 128, 0.002, 1 << 28)  # noqa: RUF009
+    analysis: SensitivitySettings = SensitivitySettings(32, 128, 0.002, 1 << 28, with_tables=True)  # noqa: RUF009
     # One sample's ranking would be mostly its own.
     ranking_samples: int = 2
     # A bisection of this many takes five builds.

@@ -31,6 +31,8 @@ class SensitivitySettings:
     least_share: float
     # Every run copies the weights that have a switch, so a model with more has only its activations measured.
     most_weights: int
+    # A table can only go back to float, at four times its size.
+    with_tables: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class SensitivityAnalysis:
         weights = sum(layer.weight.size for layer in plan.layers.values() if layer.family is not Family.TABLE)
 
         def has_switch(layer: Layer) -> bool:
+            if layer.family is Family.TABLE and not settings.with_tables:
+                return False
             copied = weights + layer.weight.size * (layer.family is Family.TABLE)
             return copied <= settings.most_weights or plan.mode(layer.node) is Mode.BLOCKS
 

@@ -66,6 +66,15 @@ def test_another_models_calibration_is_refused():
         quantkit.quantize_static(nets.classifier(), calibration=content)
 
 
+def test_a_version_3_file_opens_whole():
+    calibration = read_calibration(FIXTURES / "v3.calib")
+    with zipfile.ZipFile(FIXTURES / "v3.calib") as old, zipfile.ZipFile(io.BytesIO(encode(calibration))) as new:
+        assert all(old.read(name) == new.read(name) for name in old.namelist() if name.endswith(".npy"))
+        before, after = (json.loads(each.read("calibration.json")) for each in (old, new))
+    assert before["version"] == 3 and len(before["parts"]) == 2
+    assert (before["parts"], before["tensors"]) == (after["parts"], after["tensors"])
+
+
 def test_a_version_1_file_opens_whole():
     path = FIXTURES / "v1.calib"
     assert ranges(path, method="minmax")["x"] == [-5, 1]

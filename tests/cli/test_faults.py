@@ -35,7 +35,7 @@ LINE = "quantize-dynamic in/m.onnx -o out/q.onnx"
 
 
 def contents(folder="out"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.is_file() and path.read_bytes() for path in Path(folder).iterdir()}
 
 
 @pytest.fixture

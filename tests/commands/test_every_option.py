@@ -50,6 +50,8 @@ TRIALS = {
     "task": ("segment", {}),
     "postprocess": ("hooks.py:decode", {}),
     "labels": ("labels.csv", {}),
+    "class_names": ("labels.csv", {}),
+    "loader": ("transformers.js", {}),
     "vocabulary": ("labels.csv", {}),
     "metric": ("hooks.py:metric", {}),
     "max_drop": (1, {}),
@@ -85,7 +87,7 @@ TRIALS = {
     "weight_only": (True, {}),
     "block_size": (16, {"weight_only": True}),
 }
-SKIPPED = ["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales"]
+SKIPPED = ["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "fuse"]
 # What quantize-dynamic does in its own way.
 OF_DYNAMIC = ["weight_only", "block_size", "effort", "html", "random", "limit"]
 HOOKS = """

@@ -20,7 +20,7 @@ def test_directml_gets_blocks_only_where_they_need_no_padding(columns, blocks):
     if blocks:
         assert not quantkit.inspect(padded, target="directml").report["violations"]
     else:
-        with pytest.raises(quantkit.GateError, match="whole blocks"):
+        with pytest.raises(quantkit.GateError, match="1 violation"):
             quantkit.inspect(padded, target="directml")
 
 

@@ -98,7 +98,7 @@ def test_a_float64_model_keeps_its_interface(static):
     net = nets.Net()
     x = net.input("x", [4, 64], onnx.TensorProto.DOUBLE)
     net.constants.append(onnx.numpy_helper.from_array(net.weights(64, 64).astype(float), "w"))
-    model = net.model(net.MatMul(x, "w"))
+    model = net.model(nets.info(net.MatMul(x, "w"), [4, 64], onnx.TensorProto.DOUBLE))
     result = quantized(model, static).model
     assert oracles.interface(result) == oracles.interface(model) and oracles.narrow_share(result) == 1
     assert oracles.sqnr(model, result, nets.feeds_for(model)) > 30

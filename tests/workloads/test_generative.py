@@ -67,6 +67,7 @@ def test_a_folder_is_quantized_whole_and_beats_plain_rounding(cli, language, lin
         "model.onnx",
         "config.json",
         "tokenizer.json",
+        "README.md",
         "quantkit-files.txt",
     }
     assert report["integer_kernels"] == {"integer": 15, "weighted": 15}

@@ -1,4 +1,4 @@
-"""A float16 or float64 model, made to compute in float32 between the same inputs and outputs. Integer kernels need that."""
+"""A float16 or float64 model, made to compute in float32, as integer kernels need. Its interface stays."""
 
 import onnx_ir as ir
 
