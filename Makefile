@@ -2,10 +2,13 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
-.PHONY: demo test lint docs test-oldest test-consumers test-arm benchmark benchmark-devices benchmark-language
+.PHONY: demo gpu test lint docs test-oldest test-consumers test-loaders test-arm benchmark benchmark-devices benchmark-language
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
+
+# The two builds of the runtime share their files, so the CPU build goes before the other comes.
+gpu: .venv-gpu/ready
 
 test: .venv/ready
 	.venv/bin/pytest $(PYTEST_FLAGS)
@@ -27,6 +30,11 @@ test-consumers: .venv-consumers/ready .venv-provider/ready .venv-plugins/ready
 	.venv-provider/bin/pytest -m consumers tests/runtime/test_provider.py
 	.venv-plugins/bin/pytest -m consumers tests/runtime/test_plugins.py
 
+# Needs Node and Chromium, and downloads three models.
+test-loaders: .venv-loaders/ready
+	npm install --silent --ignore-scripts --no-package-lock --prefix tests/loaders
+	.venv-loaders/bin/pytest -s -m loaders tests/loaders
+
 # Needs qemu-user.
 test-arm:
 	tests/arm.sh $(CURDIR)/.venv-arm
@@ -42,8 +50,11 @@ benchmark-language: .venv-peers/ready
 
 .venv/ready: PACKAGES = -e '.[dev]'
 .venv-demo/ready: PACKAGES = -e '.[demo]'
+.venv-gpu/ready: PACKAGES = '.[text,audio]'
+.venv-gpu/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q 'onnxruntime-gpu[cuda,cudnn]'
 .venv-oldest/ready: PACKAGES = -e '.[dev]' onnxruntime==1.24.1 'tokenizers<1'
 .venv-consumers/ready: PACKAGES = -e '.[dev]' openvino apache-tvm
+.venv-loaders/ready: PACKAGES = -e '.[dev]' optimum-onnx 'sentence-transformers<5.2' onnxruntime-genai
 .venv-peers/ready: PACKAGES = -e '.[text,audio]' nncf openvino
 .venv-plugins/ready: PACKAGES = -e '.[dev]' onnxruntime-qnn onnxruntime-extensions
 .venv-provider/ready: PACKAGES = -e '.[dev]'

@@ -148,5 +148,5 @@ def _advice(quantized: Source, target: Target) -> list[Advice]:
         advice.append(Advice(["--effort", "high"], "fits each layer to the data, at no cost in speed"))
     return [
         *advice,
-        Advice(["--search"], "with a gate, measures what each rounding costs the output, and cures the worst"),
+        Advice(["--search"], "with a gate, measures what each rounding costs the output, and repairs the worst"),
     ]

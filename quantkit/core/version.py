@@ -1,5 +1,5 @@
 """The version numbers."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 # Of the JSON that commands print. Fields may be added under the same number, and none is ever taken away.
 SCHEMA = 1

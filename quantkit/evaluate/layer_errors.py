@@ -1,7 +1,7 @@
 """Error layer by layer, for a quantized model from any tool. Tensors are matched by name.
 
 A layer's accumulated error is against the float model. Its own error is against the float layer, fed with what
-the quantized layer was fed. A tensor that was rescaled, or exists only as codes, is first mapped back by a fitted line.
+the quantized layer was fed. A tensor that was rescaled, or exists only as integers, is first mapped back by a fitted line.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import SIMULATED, Settings
 
-# An equalised tensor comes first: its old name may have gone to a copy that only a multiplier reads.
+# An equalized tensor comes first: its old name may have gone to a copy that only a multiplier reads.
 _SUFFIXES = ("_equalized", "_equalized_quantized", "", "_smoothed", "_quantized")
 _HISTOGRAM_BINS = 96
 _FEWEST_POINTS = 4

@@ -19,7 +19,7 @@ class TrainedQParams:
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """One entry, or one for each channel. The largest codes find the scales again after a BatchNorm is folded in."""
+    """One entry, or one for each channel. The largest integers find the scales again after a BatchNorm is folded in."""
 
     scales: Array
     largest_qvalues: Array

@@ -1,4 +1,4 @@
-"""Grids, weight codes and corrected biases, from one pass's statistics."""
+"""Grids, integer weights and corrected biases, from one pass's statistics."""
 
 import math
 from collections import defaultdict
@@ -37,7 +37,7 @@ _LARGEST_QUANTIZED_BIAS = 2.0**30
 _CHUNK = 1 << 17
 # In a row this short, a slightly different scale often rounds much better.
 _SHORT_ROW = 64
-# Pixels scaled to -1..1 all lie halfway between two codes, and would round at random. This rounds them towards zero.
+# Pixels scaled to -1..1 all lie halfway between two integers, and would round at random. This rounds them towards zero.
 _TIE_BREAK = 1 + 2.0**-12
 _SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
 # Of the largest weight. Training leaves channels this small behind, which do nothing.
@@ -78,7 +78,7 @@ def _qparams(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statis
     floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
     if trained := trained_qparams(owner):
         if kept := kept_qparams(trained, form, (floor, ceiling)):
-            # An NPU would run the Clip of the codes on the CPU.
+            # An NPU would run the Clip of the integers on the CPU.
             return replace(kept, ceiling=None) if plan.scheme.target.npu_ops else kept
         warn(f"{plan.scheme.target.name} cannot hold the trained activations' scales, so it keeps only their ranges.")
     if plan.scheme.target.npu_ops and form.type is UINT16 and (fixed := _FIXED_QPARAMS.get(op(owner.producer()))):

@@ -70,7 +70,7 @@ def slower_in_integers(plan: Plan, times: NodeTimes) -> dict[str, Choice]:
 
 
 def _regions(plan: Plan) -> Iterator[list[ir.Node]]:
-    """Nodes that pass codes to each other."""
+    """Nodes that pass integers to each other."""
     unseen = dict.fromkeys(plan.quantized_inputs)
     while unseen:
         region = [unseen.popitem()[0]]

@@ -87,7 +87,7 @@ def _from_table(table: Table, plan: Plan, label: str) -> Statistics:
         )
     note(
         f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. "
-        "It holds ranges only, so bias correction, equalisation and smoothing are skipped."
+        "It holds ranges only, so bias correction, equalization and smoothing are skipped."
     )
     if missing:
         warn(

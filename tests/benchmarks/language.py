@@ -7,6 +7,10 @@ The suite is a TOML file with a table for each folder; its paths are relative to
     data = "fit.txt"
     eval_data = "measure.txt"
     four_bits = true   # optional
+    genai = "smollm2-genai"
+    genai_int4 = "smollm2-genai-int4"
+
+The last two are optional. They are what ONNX Runtime GenAI's builder writes with -p fp32 and with -p int4.
 """
 
 import argparse
@@ -26,7 +30,7 @@ def with_onnxruntime(source, output, four_bits):
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    shutil.copytree(source, output, ignore=shutil.ignore_patterns("*.onnx", "*.onnx_data"))
+    shutil.copytree(source, output, ignore=shutil.ignore_patterns("*.onnx", "*.onnx?data"))
     for path in source.glob("*.onnx"):
         if four_bits:
             quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=32, accuracy_level=4)
@@ -40,6 +44,9 @@ def with_onnxruntime(source, output, four_bits):
 def tools(entry):
     model, data = entry["model"], entry["data"]
     yield "ONNX Runtime", lambda output: with_onnxruntime(model, output, False)
+    if "genai" in entry:
+        yield "ONNX Runtime on GenAI's graph", lambda output: with_onnxruntime(entry["genai"], output, False)
+        yield "GenAI's builder, 4 bits", lambda output: shutil.copytree(entry["genai_int4"], output)
     yield "quantkit, no data", lambda output: quantkit.quantize_dynamic(model, output)
     yield "quantkit, with data", lambda output: quantkit.quantize_static(model, output, data=data)
     if entry.get("four_bits"):
@@ -54,7 +61,10 @@ def compare_tools(name, entry, folder):
         make(outputs.setdefault(tool, folder / str(index)))
     timed = quantkit.bench([entry["model"], *outputs.values()], runs=20).report["results"]
     for tool, output in outputs.items():
-        report = quantkit.compare(entry["model"], output, data=entry["eval_data"]).report
+        # The builder's graph has no position_ids, so it is held against its own float form.
+        report = quantkit.compare(
+            entry["genai" if "GenAI" in tool else "model"], output, data=entry["eval_data"]
+        ).report
         agreement, size = report["check"]["agreement"], report["bytes"]["quantized"]
         speeds = {each["phase"]: f"{each['speedup']:.2f}" for each in timed if each["model"] == str(output)}
         figures = f"{agreement['kl']:.3f}", f"{agreement['percent']:.1f}", speeds["prompt"], speeds["decoding"]

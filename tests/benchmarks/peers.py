@@ -28,11 +28,13 @@ from quantkit.core.options import Step
 os.environ |= dict.fromkeys(("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI"), "1")
 
 
+_PATHS = {"model", "data", "eval_data", "genai", "genai_int4"}
+
+
 def read_suite(path):
     suite = tomllib.loads(path.read_text())
     return {
-        name: entry | {key: path.parent / entry[key] for key in ("model", "data", "eval_data")}
-        for name, entry in suite.items()
+        name: entry | {key: path.parent / entry[key] for key in entry.keys() & _PATHS} for name, entry in suite.items()
     }
 
 

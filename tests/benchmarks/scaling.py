@@ -1,17 +1,18 @@
 """How time and memory grow with nodes, samples and weights, on generated models. Prints Markdown."""
 
 import argparse
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
-from processes import cost, header, row
+from processes import cost, header, row, unmapped_cost
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-import decoders
 import nets
+from llama import Llama
 
 
 def quantkit(line):
@@ -63,23 +64,24 @@ def large_model(folder, width=4096, layers=38):
 
 
 def large_language_model(folder):
-    decoders.save_configs(folder / "lm", vocab_size=32000, max_position_embeddings=256)
-    model = decoders.Decoder(width=1024, blocks=34, vocabulary=32000).model()
-    onnx.save(model, folder / "lm" / "model.onnx", save_as_external_data=True, location="model.onnx_data")
-    del model
-    size = (folder / "lm" / "model.onnx_data").stat().st_size / 1e6
-    header(f"On a decoder of {size / 1000:.2f} GB", "Seconds", "Peak MB", "Allowed: 2.5 times the model, plus 1 GB")
-    for texts in (8, 80):
-        decoders.save_texts(folder / "texts.txt", texts, 128)
-        for line in ("quantize-dynamic {0}/lm -o {0}/out --force", "compare {0}/lm {0}/out"):
-            seconds, peak = quantkit(f"{line} --data {{0}}/texts.txt".format(folder))
-            row(f"{line.split()[0]}, {texts} texts", f"{seconds:.0f}", f"{peak:.0f}", f"{2.5 * size + 1000:.0f}")
+    """Memory that is mapped from a file does not count, since the system can drop it."""
+    header("Decoder", "GB in float32", "Seconds", "Seconds for each GB", "Peak GB, not mapped", "Allowed GB")
+    for blocks, dtype in ((6, "float32"), (24, "float32"), (24, "float16")):
+        sizes = {"width": 2048, "heads": 32, "kv_heads": 4, "hidden": 5632, "vocabulary": 4096}
+        Llama(blocks=blocks, dtype=dtype, **sizes).save(folder / "lm", save_as_external_data=True, location="weights")
+        size = (folder / "lm/weights").stat().st_size / 1e9 * (2 if dtype == "float16" else 1)
+        seconds, peak = unmapped_cost(
+            "-m", "quantkit", "quantize-dynamic", folder / "lm", "-o", folder / "out", "--force"
+        )
+        figures = (size, seconds, seconds / size, peak / 1000, size / 2 + 1.5)
+        row(f"{blocks} blocks, {dtype}", *(f"{each:.1f}" for each in figures))
+        shutil.rmtree(folder / "lm")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", action="store_true", help="run each command on a 2.5 GB model; needs 10 GB of disk")
-    parser.add_argument("--language", action="store_true", help="quantize and compare a decoder of 2 GB")
+    parser.add_argument("--language", action="store_true", help="quantize decoders of up to 4.3 GB; needs Linux")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (large_language_model if asked.language else large_model if asked.large else growth)(Path(scratch))

@@ -114,7 +114,7 @@ def sweep(weights: Array, feedback: Feedback, snap: Callable[[int, Array], Array
 
 
 def gptq_round(weights: Array, scales: Array, limit: Limit, feedback: Feedback) -> tuple[Array, Array]:
-    """Codes within the limit, and each row's expected squared output error."""
+    """Integers within the limit, and each row's expected squared output error."""
     size, most = weights.shape[-1], largest_qvalue(limit)
     qvalues = np.zeros((size + 1, *weights.shape[:2]), np.float32)
 

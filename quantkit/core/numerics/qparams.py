@@ -13,7 +13,7 @@ from quantkit.core.types import Array
 # The product of two scales is a bias's scale, and must stay a normal float32.
 SMALLEST_SCALE = 2.0**-50
 
-# What a weight's codes may be: any of 8 bits, 8 bits with neighbours that cannot saturate, 7 bits, or E4M3.
+# What a quantized weight may be: any of 8 bits, 8 bits with neighbours that cannot saturate, 7 bits, or E4M3.
 Limit = Literal["full", "pairs", "7-bit", "fp8"]
 
 
@@ -35,7 +35,7 @@ class QParams:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Symmetric int8 or fp8 codes with a row an output channel, and each row's scale."""
+    """Symmetric int8 or fp8 values with a row an output channel, and each row's scale."""
 
     qvalues: Array
     scales: Array
@@ -50,7 +50,7 @@ class QuantizedWeight:
 
 @dataclass(frozen=True)
 class BlockWeight:
-    """Unsigned codes of shape [rows, blocks, block size], with a scale and a zero point a block."""
+    """Unsigned integers of shape [rows, blocks, block size], with a scale and a zero point a block."""
 
     qvalues: Array
     scales: Array

@@ -1,7 +1,7 @@
-"""Scales and 8-bit codes for a weight matrix: a row an output channel, columns in the order the kernel sums them.
+"""Scales and 8-bit integers for a weight matrix: a row an output channel, columns in the order the kernel sums them.
 
 Without VNNI, x86 adds two neighbouring uint8 x int8 products in 16 bits, and saturates. That cannot happen
-while each aligned pair of codes sums to at most 128 in magnitude, which is what the limit "pairs" keeps.
+while each aligned pair of integers sums to at most 128 in magnitude, which is what the limit "pairs" keeps.
 """
 
 import numpy as np
@@ -45,7 +45,7 @@ def round_nearest(matrix: Array, scales: Array, limit: Limit) -> Array:
 
 
 def keep_limit(qvalues: Array, limit: Limit) -> Array:
-    """Clip whole-numbered codes in place. A pair over the limit gives up its excess in equal parts."""
+    """Clip whole numbers in place. A pair over the limit gives up its excess in equal parts."""
     most = largest_qvalue(limit)
     np.clip(qvalues, -most, most, out=qvalues)
     if limit == "pairs":

@@ -1,4 +1,4 @@
-"""Rescaling channels: what equalising and smoothing share."""
+"""Rescaling channels: what equalizing and smoothing share."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Channel equalisation: the layers that write a tensor lift its quiet channels, and those that read it undo that."""
+"""Channel equalization: the layers that write a tensor lift its quiet channels, and those that read it undo that."""
 
 from dataclasses import replace
 

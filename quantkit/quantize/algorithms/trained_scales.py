@@ -1,4 +1,4 @@
-"""Grids and weight codes with the very scales that a model was trained with."""
+"""Grids and integer weights with the very scales that a model was trained with."""
 
 import numpy as np
 

@@ -139,7 +139,7 @@ def write_blocks(wiring: Wiring, layer: Layer) -> None:
 
 
 def _packed(qvalues: Array, bits: int) -> Array:
-    """Two 4-bit codes a byte, the first in the low half."""
+    """Two 4-bit integers a byte, the first in the low half."""
     if bits == 8:
         return qvalues
     even = np.pad(qvalues, [(0, 0)] * (qvalues.ndim - 1) + [(0, qvalues.shape[-1] % 2)])

@@ -1,4 +1,4 @@
-"""An integer node in QOperator form: one operator that takes codes, scales and zero points."""
+"""An integer node in QOperator form: one operator that takes integers, scales and zero points."""
 
 import onnx_ir as ir
 

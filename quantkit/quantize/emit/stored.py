@@ -19,7 +19,7 @@ def write_stored(wiring: Wiring, layer: Layer) -> None:
             floats = _as_floats(wiring, weight, wiring.weight_qvalues(weight, node), node)
             restored = wiring.shared_node(node, "Mul", [floats, _row_scales(wiring, weight)], name).outputs[0]
         else:
-            # Inside a body, ONNX Runtime would try to fuse this with a MatMul, and then fail to find the codes.
+            # Inside a body, ONNX Runtime would try to fuse this with a MatMul, and then fail to find the integers.
             main = wiring.editor.model.graph
             restored = wiring.dequantized_weight(weight, node if node.graph is main else main[0])
         node.replace_input_with(weight.slot, restored)

@@ -12,7 +12,7 @@ from quantkit.graph.roles import is_rectified
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Plan, QParamsId
 
-# uint8 weights are the int8 codes plus this. Kernels want one zero point for all channels.
+# uint8 weights are the int8 integers plus this. Kernels want one zero point for all channels.
 _UNSIGNED_OFFSET = 128
 
 
@@ -95,7 +95,7 @@ class Wiring:
         return _annotated(node.outputs[0], value, "float32")
 
     def record(self, value: ir.Value, qvalues: ir.Value) -> None:
-        """From here on, the tensor exists only as these codes."""
+        """From here on, the tensor exists only as these integers."""
         writer = self.plan.writers[value]
         qvalues = self._capped(qvalues, self.qparams(value, writer)) if self._owners[value] is value else qvalues
         self.written[value] = _annotated(qvalues, value, self.qparams(value, writer).dtype)
@@ -127,8 +127,8 @@ class Wiring:
         return found
 
     def weight_qvalues(self, weight: Weight, anchor: ir.Node) -> ir.Value:
-        """The codes in the shape that the node reads. Tied weights are stored once, and transposed at load."""
-        key, name = (weight.value, "codes"), f"{weight.value.name}_quantized"
+        """The integers in the shape that the node reads. Tied weights are stored once, and transposed at load."""
+        key, name = (weight.value, "qvalues"), f"{weight.value.name}_quantized"
         if key not in self._constants:
             self.constant(
                 key,

@@ -79,7 +79,7 @@ class Target:
     pads_blocks: bool = True
     # Whether ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
-    # Whether a Shape may read a tensor's codes, and spare the DequantizeLinear.
+    # Whether a Shape may read a tensor's integers, and spare the DequantizeLinear.
     shapes_from_quantized: bool = False
     per_axis_activations: bool = False
     # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.

@@ -50,7 +50,7 @@ def _format(layer: Layer, weight: Weight, precision: Precision, scheme: Scheme) 
     elif limit == "pairs" and ("pair-limit" in scheme.skip or (mode is Mode.DYNAMIC and is_convolution(layer.node))):
         limit = "7-bit"  # ConvInteger sums in another order
     if (trained := trained_weights(weight.value)) and limit != "full" and not scheme.reduce_range:
-        # Trained codes cannot be narrowed. Unsigned ones do not saturate.
+        # Trained integers cannot be narrowed. Unsigned ones do not saturate.
         unsigned = (
             "uint8" in scheme.target.weight_types and precision.activations and not precision.activations.type.signed
         )

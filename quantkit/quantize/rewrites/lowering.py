@@ -1,7 +1,7 @@
 """Per-channel arithmetic between integer nodes, written as 1x1 depthwise convolutions.
 
 BatchNorm and HardSigmoid have no integer kernel, and a constant on one 8-bit grid would serve its small channels badly.
-A depthwise convolution is fast, has a scale for each channel, and lets equalisation pass through.
+A depthwise convolution is fast, has a scale for each channel, and lets equalization pass through.
 """
 
 import numpy as np

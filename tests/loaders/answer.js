@@ -1,0 +1,17 @@
+// Runs in Node and in the browser: one pipeline, loaded with no option, and the time of its answer.
+export async function answer(library, task, folder, input) {
+  library.env.allowRemoteModels = false;
+  library.env.allowLocalModels = true;
+  const run = await library.pipeline(task, folder);
+  const given = Array.isArray(input) ? Float32Array.from(input) : input;
+  const options = task === "feature-extraction" ? {} : { max_new_tokens: 12, do_sample: false };
+  const times = [];
+  let result;
+  for (let turn = 0; turn < (task === "feature-extraction" ? 9 : 2); turn++) {
+    const start = performance.now();
+    result = await run(given, options);
+    times.push(performance.now() - start);
+  }
+  const output = result.data ? Array.from(result.data) : (result.text ?? result[0].generated_text);
+  return { output, ms: Math.min(...times) };
+}
