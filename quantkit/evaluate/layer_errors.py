@@ -1,7 +1,7 @@
 """Error layer by layer, for a quantized model from any tool. Tensors are matched by name.
 
 A layer's accumulated error is against the float model. Its own error is against the float layer, fed with what
-the quantized layer was fed. A tensor that was rescaled, or exists only as integers, is first mapped back by a fitted line.
+the quantized layer was fed. A tensor that is rescaled, or only an integer one, is first mapped back by a fitted line.
 """
 
 from collections.abc import Sequence
