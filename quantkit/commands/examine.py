@@ -10,7 +10,7 @@ from quantkit.core.modes import Mode
 from quantkit.core.types import Feed, Runner
 from quantkit.core.wording import counted
 from quantkit.evaluate.comparison import Comparison
-from quantkit.evaluate.evaluator import Evaluator
+from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.runners import QUANTIZED_LABEL, check_saturation, is_simulated
 from quantkit.evaluate.speed import speed_against_float, warn_if_slower
@@ -128,6 +128,8 @@ def _warn_of_noise(check: Check) -> None:
 def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:
     """The first way to run the model is reported, unless another fails."""
     results = []
+    if len(runners) > 1:
+        evaluator.reference.memory = SEARCH_MEMORY  # so that float runs once
     for runner in runners:
         comparison = evaluator.compare(runner)
         results.append((evaluator.verdict(runner, comparison, simulated), comparison))

@@ -16,9 +16,11 @@ from quantkit.core.modes import Mode
 from quantkit.core.numerics.rounding import PAIR_LIMITED_LEVELS
 from quantkit.core.numerics.tokens import Rows, RowSource, Smoothing, smoothings
 from quantkit.core.types import Array
+from quantkit.data.generated import is_cache
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
 from quantkit.graph.nodes import array_of, dims, input_of, leading_to, name_of, op, readers, sole_reader, tensor_array
+from quantkit.graph.operators import Family
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.channels import fold_into_norm, rename
 from quantkit.quantize.draft import Changes, Draft
@@ -31,6 +33,8 @@ _PRICE_OF_A_NODE = 1e-4
 _USUAL_WIDTH = 1500
 # The noise of a layer with no other behind it is not diluted by a residual sum, and counts this many times.
 _LAST_LAYER = 30
+# A text encoder has few layers and never decodes, so a node costs it less. At 1, DistilBERT loses 3 dB for it.
+_TEXT_ENCODER = 2
 # The predicted noise settles on this many rows of the input, and of the weights.
 _TELLING_ROWS = 1024
 _TELLING_WEIGHT_ROWS = 256
@@ -115,12 +119,15 @@ def _groups(plan: Plan) -> list[_Group]:
         sharing |= {key: members for each in members for key in (each.source, each.weight.value)}
     makers = {layer.result: layer for layer in plan.layers.values() if layer.is_linear}
     feeds_a_layer = leading_to(plan.layers, plan.model.graph.all_nodes())
+    has_table = any(layer.family is Family.TABLE for layer in plan.layers.values())
+    decodes = any(is_cache(name_of(value)) for value in plan.model.graph.inputs)
+    worth = _TEXT_ENCODER if has_table and not decodes else 1
     groups = []
     for members in {id(each): each for each in sharing.values()}.values():
         readers = {each.source: [other for other in members if other.source is each.source] for each in members}
         homes = {source: _home(source, own, makers) for source, own in readers.items()}
         is_last = feeds_a_layer.isdisjoint(each.node for each in members)
-        groups.append(_Group(readers, homes, _LAST_LAYER if is_last else 1))
+        groups.append(_Group(readers, homes, worth * (_LAST_LAYER if is_last else 1)))
     return groups
 
 
