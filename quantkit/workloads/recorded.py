@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.declaration import warn_of_no_effect
-from quantkit.core.errors import UsageError
+from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, track
 from quantkit.core.options import Shapes
 from quantkit.core.spool import Spool
@@ -28,6 +29,9 @@ from quantkit.graph.fusion.fuse import FusionTrial, Probes
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
+from quantkit.workloads.generation.chains import Chain, find_chains, is_decoder
+from quantkit.workloads.generation.generator import Generator
+from quantkit.workloads.generation.probes import decoder_probes
 from quantkit.workloads.workload import OpenPart, Phase, Rig, Workload
 
 # A sample's key for the calls that it stands for.
@@ -98,10 +102,19 @@ class Recorded(Workload):
         return None, samples
 
     def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
-        yield from super().probes(part, samples)
+        yield from self._decoder_probes(part) or super().probes(part, samples)
         if samples and (fed := self.part_feeds(samples.spread(2), cache(self.open_float)).get(part)):
             some = [feed for _, feed in feeds(fed.spread(4).samples)]
             yield Probes(some[::2], [FusionTrial(feed) for feed in some[1::2] or some])
+
+    def _decoder_probes(self, part: str) -> list[Probes]:
+        """Where the part is a decoder of a known kind, whose masks and caches must fit together."""
+        with suppress(QuantkitError):
+            is_alone = is_decoder(self.bundle.parts[part])
+            for chain in [Chain(None, part, part)] if is_alone else find_chains(self.bundle):
+                if part in (chain.first_step, chain.later_steps):
+                    return list(decoder_probes(Generator(self.bundle, chain, self.open_float), part))
+        return []
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         """Evenly spaced calls of each part, with the states that the float model had then."""

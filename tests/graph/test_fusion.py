@@ -139,3 +139,12 @@ def test_a_state_of_fixed_size_starts_as_zeros():
     generator = choose_workload(open_bundle(model), Runtime(), DataConfig()).runner(lambda name: None)
     feed = generator.decoder.feed(generator.begin({}, 3), np.ones((3, 2), int))
     assert np.array_equal(feed["past_conv.0"], np.zeros((3, 4)))
+
+
+def test_a_recorded_decoder_is_fused_too(tmp_path):
+    folder = Llama().save(tmp_path / "lm")
+    with quantkit.record(tmp_path / "run"):
+        for pads in ([0], [0, 3]):
+            logits_of(oracles.session(folder / "model.onnx"), pads, [9, 1, 1])
+    result = quantkit.quantize_static(folder, data=tmp_path / "run")
+    assert result.report["fused"]["attention"] == 2 and closeness(Llama().model(), result.model) > 25
