@@ -85,11 +85,13 @@ def angle_layers(model: ir.Model) -> set[ir.Node]:
     first, origins = set[ir.Node](), dict[ir.Value | None, set[ir.Node]]()
     for node in model.graph.all_nodes():
         reaching = set[ir.Node]().union(*(origins.get(value, ()) for value in node.inputs))
+        # What meets the result of a deeper layer is a gain or a bias, as before a periodic activation.
+        is_mixed = any(value in later and value not in origins for value in node.inputs)
         if op(node) in ("Sin", "Cos"):
             first |= reaching
         elif node in layers and layers[node].family is Family.MATRIX and later.isdisjoint(node.inputs):
             origins[node.outputs[0]] = {node}
-        elif reaching and (op(node) in _ARITHMETIC or only_moves_values(node)):
+        elif reaching and (op(node) in _ARITHMETIC or only_moves_values(node)) and not is_mixed:
             origins |= dict.fromkeys(node.outputs, reaching)
         if node in layers or not (operator_of(node).reads_shape_only or later.isdisjoint(node.inputs)):
             later.update(node.outputs)

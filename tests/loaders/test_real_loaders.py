@@ -62,21 +62,16 @@ def in_optimum(name, path):
     from optimum import onnxruntime as optimum
     from transformers import AutoProcessor, AutoTokenizer
 
-    files = {file.stem.removesuffix("_quantized"): file.name for file in path.glob("onnx/*.onnx")}
-    place = {"subfolder": "onnx"} if files else {}
     if name == "whisper":
         processor = AutoProcessor.from_pretrained(path)
-        if files:
-            place |= {"encoder_file_name": files["encoder_model"], "decoder_file_name": files["decoder_model_merged"]}
         features = processor(clip(), sampling_rate=16000, return_tensors="pt")
-        model = optimum.ORTModelForSpeechSeq2Seq.from_pretrained(path, use_merged=True, **place)
+        model = optimum.ORTModelForSpeechSeq2Seq.from_pretrained(path, use_merged=True)
         return processor.decode(model.generate(**features, max_new_tokens=12, language="en")[0], True)
     tokenizer = AutoTokenizer.from_pretrained(path)
-    place |= {"file_name": files["model"]} if files else {}
     tokens = tokenizer(TEXT, return_tensors="pt")
     if name == "minilm":
-        return optimum.ORTModelForFeatureExtraction.from_pretrained(path, **place)(**tokens)[0].numpy().ravel()
-    model = optimum.ORTModelForCausalLM.from_pretrained(path, **place)
+        return optimum.ORTModelForFeatureExtraction.from_pretrained(path)(**tokens)[0].numpy().ravel()
+    model = optimum.ORTModelForCausalLM.from_pretrained(path)
     return tokenizer.decode(model.generate(**tokens, max_new_tokens=12, do_sample=False)[0])
 
 
@@ -93,6 +88,13 @@ def in_javascript(place, name, path):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def as_optimum_lays_it_out(source, copy):
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("onnx"))
+    for file in source.glob("onnx/*.onnx"):
+        shutil.copyfile(file, copy / file.name.replace("_quantized", ""))
+    return copy
+
+
 def as_transformers_js_lays_it_out(source, copy):
     shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.onnx"))
     (copy / "onnx").mkdir()
@@ -106,7 +108,7 @@ def as_transformers_js_lays_it_out(source, copy):
 @pytest.mark.parametrize("name", EXPORTS)
 def test_transformers_js_gives_what_optimum_gives(folder, name, tmp_path):
     path = folder(name, "transformers.js")
-    expected = in_optimum(name, path)
+    expected = in_optimum(name, as_optimum_lays_it_out(path, tmp_path / "flat"))
     answers = [in_javascript(place, name, path) for place in ("node", "browser")]
     in_float = in_javascript("browser", name, as_transformers_js_lays_it_out(folder(name), tmp_path / "float"))
     print(f"\n{name}: {in_float['ms'] / answers[1]['ms']:.2f} times float's speed in the browser")

@@ -89,8 +89,9 @@ def test_angles_stay_right_for_positions_past_the_samples(static):
 def test_a_sine_between_layers_is_only_an_activation():
     net = nets.Net()
     x = net.linear(net.linear(net.input("x", [4, 32]), 32, 32), 32, 32)
+    x = net.Mul(x, net.linear(net.input("style", [4, 32]), 32, 32))
     report = quantkit.quantize_dynamic(net.model(net.linear(net.Sin(x), 32, 32))).report
-    assert report["integer_kernels"] == {"integer": 3, "weighted": 3}
+    assert report["integer_kernels"] == {"integer": 4, "weighted": 4}
 
 
 @pytest.mark.parametrize("static", [True, False])

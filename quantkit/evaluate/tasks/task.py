@@ -17,6 +17,7 @@ _SHORTEST_WAVEFORM = 256
 _LEAST_CORRELATION = 0.7
 # The share of a sound's power that may lie in its mean.
 _LARGEST_OFFSET = 0.05
+_NAMES_OF_SOUND = ("waveform", "audio", "wav")
 
 
 def is_state(name: str) -> bool:
@@ -63,13 +64,18 @@ class Evidence:
         return len({outputs[name].shape[axis] for _, outputs in self.runs}) == 1
 
     def is_waveform(self, name: str) -> bool:
-        """Whether it is a long row or two that swing about zero, and in which neighbours are alike."""
+        """Whether it is a long row or two that swing about zero, and in which neighbours are alike.
+
+        Hiss has no such likeness, so an output's own name for itself counts too.
+        """
         alike = []
         for _, outputs in self.runs:
             output = outputs[name]
             length = max(output.shape, default=0)
             if output.dtype.kind != "f" or length < _SHORTEST_WAVEFORM or output[:1].size > 2 * length:
                 return False
+            if name.lower() in _NAMES_OF_SOUND:
+                return True
             row = np.moveaxis(output, output.shape.index(length), -1).reshape(-1, length)[0].astype(np.float64)
             if power := row @ row:
                 is_centred = row.sum() ** 2 / length < _LARGEST_OFFSET * power
