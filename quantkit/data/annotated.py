@@ -144,7 +144,7 @@ def relevance_rows(path: Path, rows: Lines, query: int, passage: int, grade: int
     for line, row in rows:
         text = "1" if grade is None else cell(row, grade).casefold()
         number = {"true": "1", "false": "0"}.get(text, text).replace(",", ".")
-        if not (re.fullmatch(r"\d+(\.\d*)?", number) and cell(row, query) and cell(row, passage)):
+        if not (re.fullmatch(r"\+?\d+(\.\d*)?(e[+-]?\d\d?)?", number) and cell(row, query) and cell(row, passage)):
             raise QuantkitError(f"{path}, line {line}: needs a query, a passage, and a relevance of 0 or more.")
         found[f"line {line}"] = Relevance(row[query], row[passage], float(number))
     return found

@@ -80,12 +80,14 @@ def _json_rows(path: Path, text: str) -> Lines:
 def _records(path: Path, text: str) -> list[tuple[int, Any]]:
     """Of an array, by their place in it; or of JSON lines, by their line."""
     is_array = text.lstrip().startswith("[") and path.suffix.lower() == ".json"
+    # JSON lines close their first object on the first line.
+    is_whole = is_array or (path.suffix.lower() == ".json" and text.lstrip().partition("\n")[0].strip() == "{")
     records = []
-    for number, line in [(0, text)] if is_array else enumerate(text.split("\n"), 1):
+    for number, line in [(1, text)] if is_whole else enumerate(text.split("\n"), 1):
         try:
             records += [(number, json.loads(line))] if line.strip() else []
         except (ValueError, RecursionError) as error:
-            problem = f": is not valid JSON: {error}" if is_array else f", line {number}: is not a JSON object"
+            problem = f": is not valid JSON: {error}" if is_whole else f", line {number}: is not a JSON object"
             raise QuantkitError(f"{path}{problem}. Write an array of objects, or one on each line.") from error
     if is_array:
         return [

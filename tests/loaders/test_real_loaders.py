@@ -131,7 +131,7 @@ def test_sentence_transformers_loads_its_own_folder(tmp_path):
     assert 0.995 < vectors[0] @ vectors[1] < 0.999999
 
 
-def test_genai_generates_what_optimum_generates_from_float(folder):
+def test_genai_generates_what_optimum_generates_from_the_same_folder(folder):
     import onnxruntime_genai as genai
 
     model = genai.Model(str(folder("smollm2", "genai")))
@@ -141,6 +141,6 @@ def test_genai_generates_what_optimum_generates_from_float(folder):
     generator.append_tokens(tokenizer.encode(TEXT))
     while not generator.is_done():
         generator.generate_next_token()
-    text, expected = tokenizer.decode(generator.get_sequence(0)), in_optimum("smollm2", folder("smollm2"))
-    print(f"\n{text!r}, and in float {expected!r}")
-    assert text.split()[:6] == expected.split()[:6]
+    text, expected = tokenizer.decode(generator.get_sequence(0)), in_optimum("smollm2", folder("smollm2", "genai"))
+    print(f"\n{text!r}, and in Python {expected!r}")
+    assert text == expected and "Paris" in text
