@@ -13,5 +13,6 @@ export async function answer(library, task, folder, input) {
     times.push(performance.now() - start);
   }
   const output = result.data ? Array.from(result.data) : (result.text ?? result[0].generated_text);
-  return { output, ms: Math.min(...times) };
+  const logits = task === "text-generation" ? (await run.model(run.tokenizer(input))).logits : null;
+  return { output, ms: Math.min(...times), logits: logits && Array.from(logits.data.slice(-logits.dims[2])) };
 }
