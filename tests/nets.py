@@ -99,7 +99,7 @@ def classifier(shape=("batch", 3, 16, 16), opset=17, seed=0):
     return net.model(net.Gemm(x, net.weights(10, 16), net.weights(10), transB=1, name="head", out="y"), opset=opset)
 
 
-def encoder(width=32, outlier=1.0, length="length"):
+def encoder(width=32, outlier=1.0, length="length", heads=None):
     """One transformer block with an embedding table and a float-minimum mask."""
     net = Net(1)
     ids, mask = (net.input(name, ["batch", length], INT64) for name in ("input_ids", "attention_mask"))
@@ -114,11 +114,18 @@ def encoder(width=32, outlier=1.0, length="length"):
         weights[3] /= outlier
         return net.Add(net.MatMul(x, weights), 0.1 * net.weights(outputs))
 
+    def apart(x):
+        return net.Transpose(net.Reshape(x, [0, 0, heads, width // heads]), perm=[0, 2, 1, 3]) if heads else x
+
     x = net.Gather(net.weights(100, width, fan_in=1), ids, name="embedding")
-    bias = net.Mul(net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1]), to=FLOAT)), np.finfo("f").min)
+    bias = net.Mul(net.Sub(1.0, net.Cast(net.Unsqueeze(mask, [1, 2] if heads else [1]), to=FLOAT)), np.finfo("f").min)
     normed = norm(x)
-    scores = net.Mul(net.MatMul(project(normed), net.Transpose(project(normed), perm=[0, 2, 1])), width**-0.5)
-    attended = net.MatMul(net.Softmax(net.Add(scores, bias), name="softmax"), project(normed))
+    queries, keys = apart(project(normed)), apart(project(normed))
+    turned = net.Transpose(keys, perm=[0, 1, 3, 2] if heads else [0, 2, 1])
+    scores = net.Mul(net.MatMul(queries, turned), width**-0.5)
+    attended = net.MatMul(net.Softmax(net.Add(scores, bias), name="softmax"), apart(project(normed)))
+    if heads:
+        attended = net.Reshape(net.Transpose(attended, perm=[0, 2, 1, 3]), [0, 0, width])
     x = net.Add(x, net.linear(attended, width, width))
     hidden = project(norm(x), 2 * width)
     hidden = net.Mul(net.Mul(hidden, net.Add(net.Erf(net.Div(hidden, 2**0.5)), 1.0)), 0.5)

@@ -86,7 +86,7 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
         repairs=is_calibrated and not is_chosen and "repair" not in scheme.skip,
         plan=Path(options["plan"]) if "plan" in options else None,
     )
-    warn_of_idle_options(options, workload, plans, tuning)
+    warn_of_idle_options(options, workload, jobs.values(), plans, tuning)
     return Config(workload, jobs, selection, tuning, outputs, dry_run, options.get("force", False))
 
 

@@ -1,6 +1,6 @@
 """Options that cannot act on a run are named in a warning. None is accepted and then ignored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from quantkit.core.declaration import declared, warn_of_no_effect
 from quantkit.core.modes import Mode
@@ -8,8 +8,10 @@ from quantkit.core.options import EvaluationOptions, StaticOptions, Step
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.evaluator import Evaluator
-from quantkit.graph.nodes import op
+from quantkit.graph.fusion.fuse import with_fixed_sizes
+from quantkit.quantize.job import Job
 from quantkit.quantize.plan.plan import Plan
+from quantkit.tuning.fusion import can_fuse
 from quantkit.tuning.state import TuningConfig
 from quantkit.workloads.workload import Workload
 
@@ -21,7 +23,7 @@ _NOT_FOR_A_DRY_RUN = (
 
 
 def warn_of_idle_options(
-    options: StaticOptions, workload: Workload, plans: Sequence[Plan], tuning: TuningConfig
+    options: StaticOptions, workload: Workload, jobs: Collection[Job], plans: Sequence[Plan], tuning: TuningConfig
 ) -> None:
     if options.get("dry_run"):
         idle = [key for key, value in options.items() if key in _NOT_FOR_A_DRY_RUN and value is not False]
@@ -43,6 +45,8 @@ def warn_of_idle_options(
             if options.get(key, "auto") not in ("auto", "none")
         ]
         warn_of_no_effect(idle, "there are no real samples to judge on")
+    if not tuning.fuses and not any(can_fuse(job) or with_fixed_sizes(job.base) is not job.base for job in jobs):
+        warn_of_no_effect(["skip fuse"], "this run would fuse no attention, and fold no shape arithmetic")
     for step, why in _idle_steps(plans, tuning, has_rows=workload.samples_itself or (tuning.fits and data.is_real)):
         if step in plans[0].scheme.skip:
             warn_of_no_effect([f"skip {step}"], why)
@@ -75,12 +79,7 @@ def _idle_steps(plans: Sequence[Plan], tuning: TuningConfig, has_rows: bool) -> 
     """The steps that would not have run in any case, each with the cause."""
     scheme = plans[0].scheme
     modes = {plan.mode(node) for plan in plans for node in plan.layers}
-    nodes = [node for plan in plans for node in plan.model.graph.all_nodes()]
     fits_rows = has_rows and any(plan.fitted_on_rows() for plan in plans)
-    if not scheme.target.has_fused_operators and not any(op(node) == "Shape" for node in nodes):
-        yield "fuse", f"the {scheme.target.name} target has no fused operators"
-    elif not any(op(node) in ("Softmax", "Shape") for node in nodes):
-        yield "fuse", "the model has no attention and no shape arithmetic"
     if Mode.INTEGER not in modes:
         steps: list[Step] = ["equalize", "range-search", "repair", "bias-correction"]
         if tuning.effort == "high":

@@ -95,7 +95,8 @@ def angle_layers(model: ir.Model) -> set[ir.Node]:
             origins |= dict.fromkeys(node.outputs, reaching)
         if node in layers or not (operator_of(node).reads_shape_only or later.isdisjoint(node.inputs)):
             later.update(node.outputs)
-    return first
+    # In a model of nothing else, they are what the user means to quantize.
+    return first if len(first) < len(layers) else set()
 
 
 def _steep_input(node: ir.Node) -> ir.Value | None:

@@ -4,6 +4,7 @@ Time is estimated from the graph, in integer multiply-accumulates, so that a mod
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -65,6 +66,7 @@ class Fallbacks:
             name_of(node): [name_of(each) for each in layer.weight.value.consumers() if op(each) == "Gather"]
             for node, layer in find_layers(job.base).items()
         }
+        self._twins = _twins(job.base)
         self._macs = count_macs(plan.model, feed, job.source.label, Runtime(threads=job.runtime.threads))
         self.all_macs = sum(self._macs.values()) or 1
         nodes = [node for node in plan.placements if node in plan.quantized_inputs or node in plan.layers]
@@ -222,8 +224,23 @@ class Fallbacks:
     def _named(self, precisions: Mapping[ir.Node, Precision]) -> dict[str, Choice]:
         """A node that a pass added has no say of its own; it goes when those around it do."""
         return {
-            name_of(node): Choice(each, self._reason) for node, each in precisions.items() if name_of(node) in self._own
+            name: Choice(each, self._reason)
+            for node, each in precisions.items()
+            if name_of(node) in self._own
+            for name in (name_of(node), *self._twins.get(name_of(node), ()))
         }
+
+
+def _twins(model: ir.Model) -> dict[str, list[str]]:
+    """The same layer in the other branches of an If. They share its weights, and one sample runs only one of them."""
+    sharing: dict[object, list[ir.Node]] = defaultdict(list)
+    for node, layer in find_layers(model).items():
+        sharing[layer.weight.value, layer.family].append(node)
+    return {
+        name_of(node): [name_of(other) for other in nodes if other.graph is not node.graph]
+        for nodes in sharing.values()
+        for node in nodes
+    }
 
 
 def _rank(choice: Choice | None) -> int:

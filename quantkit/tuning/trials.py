@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from quantkit.core.events import listening, note
 from quantkit.core.wording import counted
@@ -75,13 +76,14 @@ class Trials:
             if trial.proposal is proposal and trial.is_fitted == fitted:
                 return trial
         state = self._build(proposal, fitted)
-        runner = state.runner()
+        runners = state.workload.runners(cache(state.open_built))
         with listening():
-            verdicts = [evaluator.verdict(runner) for evaluator in self._evaluators]
-        speed = speed_against_float(self._evaluators[0].reference, runner) if self._is_timed else None
-        held_out = min(margin(gate)[0] for gate in verdicts[0].gates)
-        sure = min(held_out, *(_sure_margin(gate.gate, verdicts) for gate in verdicts[0].gates))
-        trial = Trial(proposal, fitted, verdicts[0].check, held_out, sure, speed.speedup if speed else None)
+            ways = [[evaluator.verdict(runner) for evaluator in self._evaluators] for runner in runners]
+        speed = speed_against_float(self._evaluators[0].reference, runners[0]) if self._is_timed else None
+        # The gates must hold in every way that the parts can be run.
+        held_out = min(margin(gate)[0] for verdicts in ways for gate in verdicts[0].gates)
+        sure = min(held_out, *(_sure_margin(gate.gate, verdicts) for verdicts in ways for gate in verdicts[0].gates))
+        trial = Trial(proposal, fitted, ways[0][0].check, held_out, sure, speed.speedup if speed else None)
         changed = f"{counted(len(proposal.nodes), 'node')} changed{' and fitted' * fitted}"
         note(f"With {changed}, the gates' margin is {held_out:+.2f}, and {sure:+.2f} after allowing for chance.")
         self.seen.append(trial)

@@ -108,7 +108,7 @@ def home(tmp_path_factory):
     onnx.save(nets.classifier(("batch", 3, "height", "width")), folder / "cnn.onnx")
     save_photos(folder / "photos", 5)
     save_configs(folder / "encoder")
-    onnx.save(nets.encoder(outlier=30), folder / "encoder/model.onnx")
+    onnx.save(nets.encoder(outlier=30, heads=2), folder / "encoder/model.onnx")
     save_language_model(folder / "lm", blocks=1)
     save_speech_model(folder / "asr")
     for spare in ("asr/decoder_model_merged.onnx", *(f"clips/{index}.wav" for index in range(5, 10))):

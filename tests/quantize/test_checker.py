@@ -37,6 +37,12 @@ def rank_five_matmul():
     return made_for(net.model(net.MatMul(net.input("x", [1, 2, 2, 2, 8]), net.weights(8, 8))))
 
 
+def short_last_block():
+    net = nets.Net()
+    model = net.model(net.MatMul(net.input("x", [1, 96]), net.weights(96, 8)))
+    return quantkit.quantize_dynamic(model, weight_only=True, weight_type="int4").model
+
+
 FIXED = (1, 3, 16, 16)
 BROKEN = [
     ("cpu", Rule.PAIRS, lambda: made_for(target="vnni")),
@@ -52,6 +58,7 @@ BROKEN = [
     ("tensorrt", Rule.OPERATOR, lambda: quantkit.quantize_dynamic(nets.classifier()).model),
     ("directml", Rule.CONVOLUTION_RANK, lambda: made_for(awkward.convolution(3, 1))),
     ("directml", Rule.MATMUL_RANK, rank_five_matmul),
+    ("directml", Rule.PADDED_BLOCKS, short_last_block),
     ("directml", Rule.OPERATOR, lambda: made_for(quant_format="qoperator")),
     ("openvino", Rule.SEVEN_BITS, made_for),
     ("openvino", Rule.OPERATOR, lambda: made_for(quant_format="qoperator")),

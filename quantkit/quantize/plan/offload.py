@@ -84,9 +84,5 @@ def device_kernels(model: ir.Model, target: Target) -> list[Kernel]:
     for product in (each for each in users_products(model) if each.weight is not None):
         integer = _runs_on_integers(product, target)
         reason = "its input is not quantized" if product.is_quantized else "its weights are float"
-        kernels.append(
-            Kernel(
-                name_of(product.node), product.node.op_type, integer, product.node.op_type, None if integer else reason
-            )
-        )
+        kernels.append(Kernel(name_of(product.node), product.node.op_type, integer, None, None if integer else reason))
     return kernels
