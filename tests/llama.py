@@ -24,6 +24,8 @@ class Llama:
     cap: float = 0.0
     # For the odd blocks.
     window: int | None = None
+    # How many of its first tokens a text shows to all the others, as a prefix language model does.
+    prefix: int = 0
     # "added", "guarded" as SDPA is exported, or "filled" as the first GPT-2 had it.
     mask: str = "added"
     gelu: bool = False
@@ -96,6 +98,8 @@ class Llama:
         total, new = (net.Squeeze(net.Shape(each, start=1)) for each in ("attention_mask", "input_ids"))
         ahead = net.Sub(net.Unsqueeze(net.Range(net.Sub(total, new), total, 1), [1]), net.Range(0, total, 1))
         near = net.And(net.GreaterOrEqual(ahead, 0), net.Less(ahead, window or 1 << 30))
+        if self.prefix:
+            near = net.Or(near, net.Less(net.Range(0, total, 1), self.prefix))
         return net.And(near, net.Cast(net.Unsqueeze("attention_mask", [1, 2]), to=BOOL))
 
     def attend(self, net, x, block, tables, allowed):

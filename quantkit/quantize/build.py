@@ -13,6 +13,7 @@ from quantkit.graph.nodes import name_of
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.algorithms.refit import refit, refittable_layers
 from quantkit.quantize.draft import Draft
+from quantkit.quantize.emit.long_prompts import split_long_prompts
 from quantkit.quantize.emit.model import emit
 from quantkit.quantize.emit.other_weights import store_other_weights
 from quantkit.quantize.emit.siblings import join_siblings
@@ -43,16 +44,19 @@ class Solved:
     plan: Plan
     parameters: Parameters
     steps: Mapping[str, int]
-    joins_products: bool = False
+    is_fused: bool = False
 
     def emitted(self) -> Built:
         placements = self.plan.by_name()
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
-        plan = join_siblings(self.plan, self.parameters) if self.joins_products else self.plan
+        plan = join_siblings(self.plan, self.parameters) if self.is_fused else self.plan
         if store_other_weights(plan):
             plan, any_weights = plan.edited({}), True
-        return Built(emit(plan, self.parameters), placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
+        model = emit(plan, self.parameters)
+        if self.is_fused:
+            split_long_prompts(model)
+        return Built(model, placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
 
 
 def planned_for(job: Job, draft: Draft) -> Draft:

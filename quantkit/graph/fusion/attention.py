@@ -20,6 +20,8 @@ from quantkit.graph.fusion.scores import Scores, find_scores
 from quantkit.graph.fusion.sizes import Size, Sizes
 from quantkit.graph.nodes import attribute, input_of, name_of, op, sole_reader
 
+# The fused node's inputs are the queries, keys and values, then the mask, and then the cache's keys and values.
+MASK = 3
 _LOWEST = np.finfo(np.float32).min
 _TO_TOKENS = ("Reshape", "Transpose")
 
@@ -54,6 +56,10 @@ class _Match:
     @property
     def result(self) -> ir.Value:
         return self.ending[-1].outputs[0]
+
+
+def has_cache(fused: ir.Node) -> bool:
+    return len(fused.inputs) == MASK + 3 and len(fused.outputs) == 3 and all(fused.inputs)
 
 
 def fuse_attention(editor: Editor, probe: Probe) -> int:
@@ -133,8 +139,10 @@ class _Writer:
         inner += [side.read.source for side in sides if side.past is not None]
         self._sizes.relieve(inner, (self._batch, self._tokens, self._total))
         scale = scores.scale * match.queries.scale * match.keys.read.scale
-        settings = {"scale": scale} | ({"softcap": scores.cap} if scores.cap else {})
-        queries, mask = self._joined(match.queries), self._mask()
+        # The runtime's quick product for a single token takes no scale, so a decoder's queries carry it.
+        decodes = match.keys.past is not None or match.keys.is_given
+        settings = {"scale": 1.0 if decodes else scale} | ({"softcap": scores.cap} if scores.cap else {})
+        queries, mask = self._joined(match.queries, scale if decodes else 1.0), self._mask()
         if match.keys.is_given and match.values.is_given:
             result = self._on_given(self._apart(queries, match.queries), mask, settings)
         else:
@@ -154,16 +162,7 @@ class _Writer:
             if side.new:
                 given[-1] = self._apart(self._joined(side.new), side.new)
                 hand_on(side.read.source, given[-1])
-        keys, values = given
-        is_plain = self._match.queries.count == self._match.keys.read.count and "softcap" not in settings
-        if given_input(keys) and is_plain:
-            # For a token or two on a long cache, as in cross-attention, the fused kernel takes twice as long.
-            queries = self._add("Mul", queries, np.float32(settings["scale"]))
-            scores = self._add("MatMul", queries, self._add("Transpose", keys, perm=[0, 1, 3, 2]))
-            scores = scores if mask is None else self._add("Add", scores, mask)
-            context = self._add("MatMul", self._add("Softmax", scores), values)
-        else:
-            context = self._add("Attention", queries, keys, values, *([mask] if mask else []), **settings)
+        context = self._add("Attention", queries, *given, *([mask] if mask else []), **settings)
         width = self._match.queries.count * self._match.values.read.places.shape[1]
         return self._add("Reshape", self._add("Transpose", context, perm=[0, 2, 1, 3]), np.array([0, 0, width]))
 
@@ -172,8 +171,11 @@ class _Writer:
         values = [each if isinstance(each, ir.Value) else editor.constant(each, f"{name}_input") for each in inputs]
         return editor.before(self._anchor, kind, values, name, **settings)
 
-    def _joined(self, heads: Heads) -> ir.Value:
-        """As [batch, tokens, heads x channels], without its scale."""
+    def _scaled(self, value: ir.Value, scale: float) -> ir.Value:
+        return value if math.isclose(scale, 1, rel_tol=1e-6) else self._add("Mul", value, np.float32(scale))
+
+    def _joined(self, heads: Heads, scale: float = 1.0) -> ir.Value:
+        """As [batch, tokens, heads x channels], with this scale in place of its own."""
         value = heads.source
         if heads.order != tuple(range(len(heads.order))):
             value = self._add("Transpose", value, perm=list(heads.order))
@@ -183,10 +185,13 @@ class _Writer:
             value = self._add("Gather", value, heads.places.ravel(), axis=-1)
         if rotation := heads.rotation:
             tokens = self._sizes.of(heads.source, heads.order[1])
-            tables = (self._angles(table, rotation, tokens) for table in (rotation.cos, rotation.sin))
+            tables = [self._angles(table, rotation, tokens) for table in (rotation.cos, rotation.sin)]
+            if rotation.width == heads.places.shape[1]:
+                # All layers share the tables, so there the scale costs no node for each.
+                tables, scale = [self._scaled(table, scale) for table in tables], 1.0
             settings = {"num_heads": heads.count, "interleaved": int(rotation.is_interleaved)}
             value = self._add("RotaryEmbedding", value, *tables, rotary_embedding_dim=rotation.width, **settings)
-        return value
+        return self._scaled(value, scale)
 
     def _apart(self, joined: ir.Value, heads: Heads) -> ir.Value:
         shaped = self._add("Reshape", joined, np.array([0, 0, *heads.places.shape]))

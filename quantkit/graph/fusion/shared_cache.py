@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantkit.core.types import Array
 from quantkit.graph.attention import MASKING
 from quantkit.graph.editor import Editor, hand_on, prune, replace
+from quantkit.graph.fusion.attention import MASK, has_cache
 from quantkit.graph.fusion.fuse import FusionFailure, FusionTrial, require_same
 from quantkit.graph.nodes import attribute, input_of, name_of, op
 from quantkit.graph.operators import MICROSOFT
@@ -18,19 +19,17 @@ from quantkit.graph.taps import Taps
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
 
-_MASK, _PAST_KEYS, _PAST_VALUES = 3, 4, 5
-
 
 def with_shared_cache(fused: ir.Model, trials: Sequence[FusionTrial], runtime: Runtime, label: str) -> ir.Model:
     """A copy that has been seen to compute the same."""
     model = fused.clone()
-    layers = [node for node in model.graph if op(node) == "Attention" and _has_cache(node)]
+    layers = [node for node in model.graph if op(node) == "Attention" and has_cache(node)]
     caches = {value for value in model.graph.inputs if name_of(value).startswith("past")}
-    if not layers or caches != {node.inputs[slot] for node in layers for slot in (_PAST_KEYS, _PAST_VALUES)}:
+    if not layers or caches != {value for node in layers for value in node.inputs[MASK + 1 :]}:
         raise FusionFailure("its cache is not just the float32 keys and values of attention that quantkit can fuse")
     # GenAI pads in its own way.
     trials = [trial for trial in trials if trial.feed["attention_mask"].all()]
-    masks = [name_of(input_of(node, _MASK)) for node in layers]
+    masks = [name_of(input_of(node, MASK)) for node in layers]
     taps = Taps(fused, list(dict.fromkeys(masks)), runtime, label, Settings("none", arena=False))
     seen = taps.run(max(trials, key=lambda trial: trial.feed["attention_mask"].size).feed)
     editor = Editor(model)
@@ -43,10 +42,6 @@ def with_shared_cache(fused: ir.Model, trials: Sequence[FusionTrial], runtime: R
     outputs = [name_of(value) for value in model.graph.outputs]
     require_same(lambda feed: taps.outputs(feed, outputs), model, trials, runtime)
     return model
-
-
-def _has_cache(node: ir.Node) -> bool:
-    return len(node.inputs) > _PAST_VALUES and all(node.inputs)
 
 
 def _window(mask: Array) -> int:
@@ -100,5 +95,5 @@ def _grouped(editor: Editor, node: ir.Node, lengths: _Lengths, window: int) -> i
         "softcap": attribute(node, "softcap", 0.0),
         "local_window_size": window,
     }
-    inputs = [*node.inputs[:_MASK], *node.inputs[_PAST_KEYS : _PAST_VALUES + 1], *lengths.inputs]
+    inputs = [*node.inputs[:MASK], *node.inputs[MASK + 1 :], *lengths.inputs]
     return editor.node("GroupQueryAttention", inputs, name_of(node), settings, MICROSOFT, outputs=3)
