@@ -109,7 +109,9 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     evaluator.reference.release()
     if scheme.target.weight_limit == "pairs" and scheme.weight_type == "int8" and scheme.kind != "weight-only":
         models = {name: part.built.model for name, part in state.parts.items() if part.built}
-        check_saturation(models, workload.runner, runners[0], feed, workload.runtime)
+        outputs = runners[0].run(feed)
+        del runners, open_part  # the exact kernels need a copy of the weights of their own
+        check_saturation(models, workload.runner, outputs, feed, workload.runtime)
     if not evaluator.dataset.real:
         _warn_of_noise(verdict.check)
         # Figures from generated inputs say nothing about accuracy, so none is given.

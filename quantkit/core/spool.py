@@ -61,16 +61,6 @@ class Spool:
         return arrays
 
 
-def mapped(array: Array) -> Array:
-    """A copy that the system can drop from memory, and read again. Its file has no name, and goes with it."""
-    try:
-        with tempfile.TemporaryFile() as file:
-            array.tofile(file)
-            return np.memmap(file, array.dtype, "c", shape=array.shape)
-    except OSError as error:
-        raise full_temporary_folder(error) from error
-
-
 def _close(file: IO[bytes]) -> None:
     with suppress(OSError):  # on a full disk, closing tries the failed write again
         file.close()

@@ -1,6 +1,5 @@
 """Opening a model to be judged."""
 
-import platform
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import note, warn
-from quantkit.core.types import Feed, Runner
+from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
@@ -75,13 +74,16 @@ def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
 def check_saturation(
     models: Mapping[str, ir.Model],
     assemble: Callable[[Callable[[str], Runner]], Runner],
-    runner: Runner,
+    outputs: Outputs,
     feed: Feed,
     runtime: Runtime,
 ) -> None:
-    """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate."""
-    on_x86 = runtime.provider == CPU and platform.machine().lower() in ("x86_64", "amd64")
-    if not on_x86 or any(_SIGNED in _kernel_input_types(model) for model in models.values()):
+    """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate.
+
+    `outputs` are what the usual kernels make of the feed.
+    """
+    can_show = runtime.provider == CPU and kernels_saturate()
+    if not can_show or any(_SIGNED in _kernel_input_types(model) for model in models.values()):
         return
     settings = Settings(config=UNSATURATED)
     try:
@@ -92,7 +94,7 @@ def check_saturation(
             "so saturation is ruled out by the weights' values alone."
         )
         return
-    for name, output in runner.run(feed).items():
+    for name, output in outputs.items():
         if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.shape == exact[name].shape:
             finite = np.isfinite(output) & np.isfinite(exact[name])
             fast, slow = output[finite].astype(np.float64), exact[name][finite]

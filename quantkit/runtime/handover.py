@@ -1,18 +1,20 @@
 """Passing an in-memory model to the runtime without serialising its weights, so that size is no limit."""
 
+import mmap
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.core.errors import full_temporary_folder
 from quantkit.core.protos import reference, serialised
-from quantkit.core.spool import mapped
 from quantkit.core.types import Array
 
 # Shape inference must be able to read small tensors, so those stay in the graph.
 _INLINE_BYTES = 16384
-# Weights that are computed for the occasion, as float32 ones from float16, go to a file past this.
-_MOST_IN_MEMORY = 1 << 29
+# The runtime copies the arrays that it is handed, and maps a file. Past this size, writing that file pays.
+MOST_COPIED = 1 << 30
 _PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -36,7 +38,30 @@ def hand_over(model: ir.Model) -> Handover:
             folder = str(tensor.base_dir)
         elif tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
             arrays[name] = np.ascontiguousarray(tensor.numpy())
-            if isinstance(tensor, ir.LazyTensor) and weight_bytes > _MOST_IN_MEMORY:
-                arrays[name] = mapped(arrays[name])
             stand_ins[value] = reference(value, "memory")
     return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)
+
+
+def needs_file(model: ir.Model) -> bool:
+    """The runtime maps from one folder only, so the weights that are on disk already would be written again."""
+    tensors = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
+    on_disk = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    return sum(tensor.nbytes for tensor in tensors) - on_disk > max(MOST_COPIED, on_disk)
+
+
+def hand_over_in_file(model: ir.Model, folder: Path) -> Handover:
+    stand_ins = {}
+    try:
+        with (folder / "weights").open("wb") as file:
+            for value in model.graph.initializers.values():
+                tensor = value.const_value
+                assert tensor is not None
+                is_large = tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES
+                if is_large or isinstance(tensor, ir.ExternalTensor):
+                    file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
+                    stand_ins[value] = reference(value, "weights", file.tell())
+                    file.write(tensor.tobytes())
+            size = file.tell()
+    except OSError as error:
+        raise full_temporary_folder(error) from error
+    return Handover(serialised(model, stand_ins).SerializeToString(), {}, str(folder), size)

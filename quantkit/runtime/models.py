@@ -12,7 +12,7 @@ import onnx_ir as ir
 from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import note
 from quantkit.core.protos import deserialised
-from quantkit.runtime.handover import hand_over
+from quantkit.runtime.handover import hand_over, hand_over_in_file, needs_file
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Session, Settings
 
@@ -28,6 +28,10 @@ def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settin
     if any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in model.graph.initializers.values()):
         settings = settings or Settings()
         settings = replace(settings, config={**settings.config, **_KEEPS_RELU})
+    if needs_file(model):
+        # A mapping outlives its file's name.
+        with scratch_folder() as folder:
+            return Session(hand_over_in_file(model, folder), runtime, label, settings)
     return Session(hand_over(model), runtime, label, settings)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import onnx_ir as ir
+
 from quantkit.core.options import Shapes
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.data.config import DataConfig
@@ -16,7 +18,9 @@ from quantkit.evaluate.runners import open_runner
 from quantkit.graph.fusion.fuse import Probes
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import input_specs, name_of
-from quantkit.runtime.providers import Runtime
+from quantkit.graph.passes.to_float32 import compute_in_float32
+from quantkit.runtime.handover import MOST_COPIED
+from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle
 from quantkit.workloads.probes import generated_probes
@@ -74,7 +78,11 @@ class Workload(ABC):
 
     def open_float(self, name: str) -> Runner:
         part = self.bundle.parts[name]
-        return open_runner(part.model, self.runtime, part.label)
+        model = part.model
+        if self.runtime.provider == CPU and 2 * _float16_bytes(model) > MOST_COPIED:
+            # This provider computes in float32 in any case, and would hold the widened weights in memory.
+            compute_in_float32(model := model.clone())
+        return open_runner(model, self.runtime, part.label)
 
     def runner(self, open_part: OpenPart) -> Runner:
         return self.runners(open_part)[0]
@@ -124,3 +132,8 @@ class Workload(ABC):
     @abstractmethod
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
         """What is timed, on some of these samples or on generated ones."""
+
+
+def _float16_bytes(model: ir.Model) -> int:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype == ir.DataType.FLOAT16)
