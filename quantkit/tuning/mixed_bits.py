@@ -12,7 +12,7 @@ from quantkit.quantize.plan.assignment import Choice
 from quantkit.quantize.plan.precision import Reason
 
 # Of the block-wise weights. That makes the model about a tenth larger.
-_SHARE = 0.16
+_SHARE = 0.17
 # A ranking needs only this many rows of the weights, and four times as many of the input.
 _TELLING_ROWS = 256
 

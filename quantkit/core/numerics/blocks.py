@@ -13,10 +13,7 @@ def quantize_blocks(matrix: Array, bits: int, block_size: int, feedback: Feedbac
     rows, size = matrix.shape
     blocks = np.pad(matrix, ((0, 0), (0, -size % block_size))).reshape(rows, -1, block_size)
     top = (1 << bits) - 1
-    costs = np.ones(blocks.shape[1] * block_size, np.float32)
-    if feedback is not None:
-        costs[feedback.order] = feedback.residual[0] / feedback.residual.mean()
-    scales, zero_points = _fit_blocks(blocks, top, _SHRINK[bits], costs.reshape(-1, block_size))
+    scales, zero_points = _fit_blocks(blocks, top, _SHRINK[bits])
     qvalues = np.clip(np.rint(blocks / scales[..., None]) + zero_points[..., None], 0, top)
     if feedback is not None:
         block_scales, block_zeros = scales.T.copy(), zero_points.T.copy()
@@ -32,8 +29,8 @@ def quantize_blocks(matrix: Array, bits: int, block_size: int, feedback: Feedbac
     return BlockWeight(qvalues.astype(np.uint8), scales, zero_points.astype(np.uint8), bits)
 
 
-def _fit_blocks(blocks: Array, top: int, shrink: tuple[float, ...], costs: Array) -> tuple[Array, Array]:
-    """Each block's scale and zero point of least squared error, given what an error costs in each column."""
+def _fit_blocks(blocks: Array, top: int, shrink: tuple[float, ...]) -> tuple[Array, Array]:
+    """Each block's scale and zero point of least squared error."""
     low, high = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
     best_error = np.full(low.shape, np.inf, np.float32)
     best_scales, best_zeros = np.ones_like(low), np.zeros_like(low)
@@ -42,7 +39,7 @@ def _fit_blocks(blocks: Array, top: int, shrink: tuple[float, ...], costs: Array
         zeros = np.clip(np.rint(top / 2 - (high + low) / (2 * scales)), 0, top)
         exact = blocks / scales[..., None] + zeros[..., None]
         exact -= np.clip(np.rint(exact), 0, top)
-        error = np.einsum("rbk,bk->rb", np.square(exact, out=exact), costs) * np.square(scales)
+        error = np.einsum("rbk,rbk->rb", exact, exact) * np.square(scales)
         better = error < best_error
         best_error[better], best_scales[better], best_zeros[better] = error[better], scales[better], zeros[better]
     return best_scales, best_zeros
