@@ -37,7 +37,9 @@ def hand_over(model: ir.Model) -> Handover:
         if isinstance(tensor, ir.ExternalTensor):
             folder = str(tensor.base_dir)
         elif tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
-            arrays[name] = np.ascontiguousarray(tensor.numpy())
+            # The runtime drops a constant that nothing reads, and then refuses an array of that name.
+            if value.uses() or value.is_graph_output():
+                arrays[name] = np.ascontiguousarray(tensor.numpy())
             stand_ins[value] = reference(value, "memory")
     return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)
 

@@ -1,5 +1,8 @@
-"""A large model goes to the runtime in a file, and computes what it does from memory."""
+"""Weights reach the runtime, from memory or in a file, without changing what the model computes."""
 
+import nets
+import numpy as np
+import onnx
 import oracles
 import pytest
 from llama import Llama, logits_of
@@ -24,3 +27,10 @@ def test_weights_in_a_file_give_the_same_model(dtype, monkeypatch, tmp_path):
     sides = (logits_of(oracles.session(each.model), [0], [9, 1]) for each in (usual, large))
     assert oracles.decibels(*sides) > 80
     assert large.report["check"]["sqnr_db"] == pytest.approx(usual.report["check"]["sqnr_db"], abs=0.2)
+
+
+def test_a_large_constant_that_nothing_reads_changes_nothing():
+    model = nets.classifier()
+    usual = quantkit.quantize_static(model, random=4).model
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((100, 100), "f"), "left over"))
+    assert quantkit.quantize_static(model, random=4).model.graph == usual.graph
