@@ -29,7 +29,8 @@ def test_tensorrt_lacks_the_runtimes_own_operators_and_some_standard_ones():
     x = net.BiasGelu(net.linear(net.input("x", [2, 8, 8]), 8, 8), np.zeros(8), domain="com.microsoft")
     report = quantkit.inspect(net.model(nets.info(net.Det(x), [2])), target="tensorrt").report
     assert [each["op"] for each in report["device"]["fallbacks"]] == ["BiasGelu", "Det"]
-    assert report["nodes"][0]["kernel"] == "MatMul"
+    # A kernel is named only where the runtime was asked.
+    assert (report["nodes"][0]["op"], report["nodes"][0]["kernel"]) == ("MatMul", None)
 
 
 @pytest.mark.parametrize(

@@ -77,5 +77,6 @@ def test_any_model_keeps_its_most_sensitive_layers_at_eight_bits():
         x = net.Add(x, net.Tanh(net.linear(x, 32, 32)))
     model = net.model(x)
     result = quantkit.quantize_dynamic(model, data=nets.feeds_for(model), weight_only=True, weight_type="int4")
-    assert [node["mode"] for node in result.report["nodes"]].count("dynamic") == 1
+    # A sixth of twelve equal layers.
+    assert [node["mode"] for node in result.report["nodes"]].count("dynamic") == 2
     onnx.checker.check_model(result.model)
