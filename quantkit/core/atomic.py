@@ -196,6 +196,7 @@ def scratch_folder() -> Iterator[Path]:
     parent = Path(tempfile.gettempdir())
     # The age covers the moment between a folder's creation and its lock.
     _sweep(parent, younger_than=5)
+    # Windows cannot delete a file that a session still maps. A later sweep takes it.
     with tempfile.TemporaryDirectory(prefix=_MARK, dir=parent, ignore_cleanup_errors=True) as name, locked(Path(name)):
         # One level down, so that a draft in it does not wait for the lock that this run holds.
         (inner := Path(name, "work")).mkdir()

@@ -36,12 +36,16 @@ def hand_over(model: ir.Model) -> Handover:
         weight_bytes += tensor.nbytes
         if isinstance(tensor, ir.ExternalTensor):
             folder = str(tensor.base_dir)
-        elif tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES:
+        elif _leaves_graph(tensor):
             # The runtime drops a constant that nothing reads, and then refuses an array of that name.
             if value.uses() or value.is_graph_output():
                 arrays[name] = np.ascontiguousarray(tensor.numpy())
             stand_ins[value] = reference(value, "memory")
     return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)
+
+
+def _leaves_graph(tensor: ir.TensorProtocol) -> bool:
+    return tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES
 
 
 def needs_file(model: ir.Model) -> bool:
@@ -58,8 +62,7 @@ def hand_over_in_file(model: ir.Model, folder: Path) -> Handover:
             for value in model.graph.initializers.values():
                 tensor = value.const_value
                 assert tensor is not None
-                is_large = tensor.nbytes > _INLINE_BYTES and tensor.dtype in _PLAIN_TYPES
-                if is_large or isinstance(tensor, ir.ExternalTensor):
+                if _leaves_graph(tensor) or isinstance(tensor, ir.ExternalTensor):
                     file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
                     stand_ins[value] = reference(value, "weights", file.tell())
                     file.write(tensor.tobytes())
