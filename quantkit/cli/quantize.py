@@ -21,7 +21,7 @@ from quantkit.core.options import DynamicOptions, StaticOptions
 from quantkit.core.wording import counted, decibel_text, milliseconds_text
 from quantkit.report.models import Planned, Quantized
 from quantkit.report.verdict import Basis
-from quantkit.report.wording import TRADE_OFF_HEADER, by_reason, scheme_text, trade_off_cells
+from quantkit.report.wording import TRADE_OFF_HEADER, batch_dependence_text, by_reason, scheme_text, trade_off_cells
 
 
 def _plan(plan: Planned) -> list[Block]:
@@ -87,6 +87,8 @@ def _making_rows(result: Quantized, verbose: bool) -> FactRows:
     if result.oldest_onnxruntime:
         older = "; --skip fuse suits older ones" if fitting.fused else ""
         rows.append(("Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer{older}"))
+    if result.batch_dependent:
+        rows.append(("Batches", batch_dependence_text(result.batch_dependent, with_names=verbose)))
     if fitting.samples:
         remark = f" ({counted(fitting.skipped_images, 'unreadable file')} skipped)" if fitting.skipped_images else ""
         rows.append(("Fitted", f"on {counted(fitting.samples, 'sample')}{remark}"))

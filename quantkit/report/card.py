@@ -8,7 +8,14 @@ from quantkit.core.version import VERSION
 from quantkit.core.wording import decibel_text, size_text
 from quantkit.report.models import Quantized
 from quantkit.report.verdict import Basis
-from quantkit.report.wording import agreement_text, basis_text, gate_figure, scheme_text, score_tables
+from quantkit.report.wording import (
+    agreement_text,
+    basis_text,
+    batch_dependence_text,
+    gate_figure,
+    scheme_text,
+    score_tables,
+)
 
 # The hub reads the licence from this header, and only at the very start.
 _HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
@@ -34,6 +41,8 @@ def _facts(result: Quantized, source: str, cpu: str, loader: str | None) -> Iter
     yield "Size", f"{size_text(result.bytes.quantized)}, from {size_text(result.bytes.float)}"
     if result.oldest_onnxruntime:
         yield "Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer"
+    if result.batch_dependent:
+        yield "Batches", batch_dependence_text(result.batch_dependent)
     if verdict.speed:
         yield "Speed", f"{verdict.speed.speedup:.2f} times float's, in a quick timing on {cpu}"
     if verdict.ruined:

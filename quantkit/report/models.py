@@ -127,6 +127,8 @@ class Quantized:
     # For the targets that are ONNX Runtime's own CPU kernels.
     oldest_onnxruntime: str | None = None
     weight_bytes: WeightBytes | None = None
+    # The layers that find one scale for a whole batch at run time.
+    batch_dependent: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Results as words, the same in the terminal and on the report page."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from quantkit.core.modes import Mode
 from quantkit.core.wording import counted, decibel_text
@@ -177,6 +177,15 @@ def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
         decibel_text(each.sqnr_db),
         "-" if each.agreement_percent is None else f"{each.agreement_percent:.1f}",
         ("met" if each.meets_gates else "missed") + ", chosen" * each.chosen,
+    )
+
+
+def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> str:
+    names = f" ({', '.join(layers)})" if with_names else ""
+    verb, pronoun = ("shares", "it") if len(layers) == 1 else ("share", "them")
+    return (
+        f"{counted(len(layers), 'layer')}{names} {verb} one run-time scale across a batch, because the runtime has no "
+        f"other integer kernel for {pronoun}, so a row's result can depend on the other rows of its batch"
     )
 
 
