@@ -59,6 +59,8 @@ Shapes = Mapping[str, Sequence[int]]
 Numbers = float | Sequence[float]
 _SHAPE_EXAMPLE = "as in images=1x3x640x640. Repeatable."
 _THREADS = "The runtime's threads. Default: a core each."
+# Far more than any range needs to settle.
+_MOST_RANDOM = 100_000
 _THREAD_COUNT = number("N", 1, 1024, whole=True)
 _BY_CHANNEL = _images(NUMBERS, "One number, or one for each channel in the model's order.")
 _HTML = _own(FILE, "Also write a self-contained report page, even if a gate is missed.")
@@ -75,7 +77,12 @@ class ImageOptions(TypedDict, total=False):
     pad_side: Annotated[PadSide, _images(choice(PadSide), "Where a letterbox is padded. Default: center.")]
     pad_value: Annotated[float, _images(number("PIXEL", 0, 255), "The padding, before normalisation. Default: 114.")]
     interpolation: Annotated[Interpolation, _images(choice(Interpolation), "Default: bilinear.")]
-    scale: Annotated[Numbers, _images(NUMBERS, "In (pixel * scale - mean) / std, on pixels of 0..255. Default: 1/255.")]
+    scale: Annotated[
+        Numbers,
+        _images(
+            NUMBERS, "In (pixel * scale - mean) / std, on pixels of 0..255. Default: 1/255, or 1 for a mean above 1."
+        ),
+    ]
     mean: Annotated[Numbers, _BY_CHANNEL]
     std: Annotated[Numbers, _BY_CHANNEL]
     layout: Annotated[Layout, _images(choice(Layout), "Default: the model's.")]
@@ -91,7 +98,9 @@ class DataOptions(ImageOptions, total=False):
             "text.",
         ),
     ]
-    random: Annotated[int, _data(COUNT, "Use N random samples. They calibrate poorly.")]
+    random: Annotated[
+        int, _data(number("N", 1, _MOST_RANDOM, whole=True), "Use N random samples. They calibrate poorly.")
+    ]
     reader: Annotated[str, _data(HOOK, "A function that returns an iterable of {input name: array}.")]
     limit: Annotated[int, _data(COUNT, "Use at most N samples, chosen across folders.")]
     seed: Annotated[int, _data(NATURAL, "Seed of --limit, --random and held-out samples. Default: 0.")]
@@ -211,7 +220,12 @@ class StaticOptions(QuantizeOptions, MethodOptions, total=False):
 
 
 class DynamicOptions(QuantizeOptions, total=False):
-    weight_only: Annotated[bool, _quantization(FLAG, "Block-wise weights (MatMulNBits) between float activations.")]
+    weight_only: Annotated[
+        bool,
+        _quantization(
+            FLAG, "Block-wise weights (MatMulNBits). The runtime may round their inputs to 8 bits, block by block."
+        ),
+    ]
     block_size: Annotated[int, _quantization(COUNT, "Weights that share a scale: 16 to 256. Default: 32.")]
 
 

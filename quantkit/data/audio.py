@@ -6,12 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.events import note
 from quantkit.core.types import Array, Feed
 from quantkit.core.wording import shape_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.unreadable import Unreadable
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+# A file in one of these formats is often kept beside its copy in a common one. soundfile cannot read the last four,
+# and such a clip counts as unreadable, so that it is not passed over unseen.
+RARE_AUDIO_SUFFIXES = (".aif", ".aiff", ".au", ".caf", ".oga", ".sph", ".m4a", ".aac", ".wma", ".amr")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", *RARE_AUDIO_SUFFIXES)
 # Attention over a longer waveform takes more memory than calibration needs.
 _LONGEST_SECONDS = 30
 
@@ -53,6 +57,8 @@ class AudioReader:
                 file.seekable = lambda: False
                 rate = file.samplerate
                 sound = file.read(_LONGEST_SECONDS * rate, "float32", always_2d=True).mean(1)
+                if len(file.read(1)):
+                    note(f"Of a clip that is longer than {_LONGEST_SECONDS} seconds, only that much is used.")
         except (RuntimeError, OSError, ValueError) as error:
             self.unreadable.skip(path, one_line(Exception(getattr(error, "error_string", error)), 100))
             return None

@@ -8,10 +8,11 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.ledger import note_input
 from quantkit.core.text import read_lines
 from quantkit.data.arrays import ARRAY_SUFFIXES
-from quantkit.data.audio import AUDIO_SUFFIXES
-from quantkit.data.images import IMAGE_SUFFIXES
+from quantkit.data.audio import AUDIO_SUFFIXES, RARE_AUDIO_SUFFIXES
+from quantkit.data.images import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES
 
 _SUFFIXES = IMAGE_SUFFIXES + AUDIO_SUFFIXES + ARRAY_SUFFIXES
+_RARE_SUFFIXES = RARE_IMAGE_SUFFIXES + RARE_AUDIO_SUFFIXES
 
 
 def is_test_set(path: Path) -> bool:
@@ -23,7 +24,7 @@ def find_files(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise QuantkitError(f"{path}: no such file or folder. Check the path.")
     if path.is_dir():
-        found = {file.relative_to(path).as_posix(): file for file in _walk(path, set())}
+        found = {file.relative_to(path).as_posix(): file for file in _without_originals(_walk(path, set()))}
     elif path.suffix.lower() in _SUFFIXES:
         found = {path.name: path}
     else:
@@ -60,6 +61,16 @@ def _walk(folder: Path, above: set[Path]) -> list[Path]:
         elif Path(entry).suffix.lower() in _SUFFIXES:
             found.append(Path(entry))
     return found
+
+
+def _without_originals(files: list[Path]) -> list[Path]:
+    """Leave out each file of a rare format that lies beside its copy in a common one, as a camera's raw files do."""
+    copies = {file.with_suffix("") for file in files if file.suffix.lower() in _SUFFIXES and not _is_rare(file)}
+    return [file for file in files if not (_is_rare(file) and file.with_suffix("") in copies)]
+
+
+def _is_rare(file: Path) -> bool:
+    return file.suffix.lower() in _RARE_SUFFIXES
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

@@ -1,6 +1,7 @@
 """Random inputs, for smoke tests, timing and `--random`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 
@@ -8,9 +9,12 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
+from quantkit.core.wording import shape_text
 
 _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 32
+# A model's activations take many times its input's memory, so a larger input is a slip of the keyboard.
+_LARGEST_INPUT = 2 << 30
 # What a free batch gets, and a free length.
 FreeSizes = tuple[int, int | None]
 
@@ -52,6 +56,17 @@ def _shape_alone(spec: InputSpec, batch: int, length: int | None) -> tuple[int, 
     return tuple(size if size is not None else free if axis else batch for axis, size in enumerate(spec.shape))
 
 
+def require_affordable(specs: Sequence[InputSpec], shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuse shapes whose arrays would exhaust the memory."""
+    for spec in specs:
+        shape = tuple(shapes.get(spec.name, ()))
+        if math.prod(shape) * spec.dtype.itemsize > _LARGEST_INPUT:
+            raise QuantkitError(
+                f"The input {spec.name!r} would be {shape_text(shape)}, which is more than the limit of "
+                f"{_LARGEST_INPUT >> 30} GiB for one input. Give it a smaller shape or batch."
+            )
+
+
 def generated_samples(specs: Sequence[InputSpec], count: int, seed: int = 0) -> list[Sample]:
     return [Sample(index, (f"random {index}",), partial(generated_feed, specs, seed, index)) for index in range(count)]
 
@@ -59,6 +74,7 @@ def generated_samples(specs: Sequence[InputSpec], count: int, seed: int = 0) -> 
 def generated_feed(specs: Sequence[InputSpec], seed: int = 0, index: int = 0, sizes: FreeSizes = (1, None)) -> Feed:
     generator = np.random.default_rng([seed, index])
     shapes = generated_shapes([spec.entry or spec for spec in specs], sizes)
+    require_affordable(specs, shapes)
     return {spec.name: _values(generator, spec, shapes[spec.name]) for spec in specs}
 
 

@@ -6,16 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError, features
 
-from quantkit.core.errors import one_line
+from quantkit.core.errors import UsageError, one_line
 from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.data.recipe import Recipe, image_input, is_pixel_mask
 from quantkit.data.unreadable import Unreadable
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+# Formats that are not decoded. Such a photo counts as unreadable, so that it is not passed over unseen.
+_UNREAD_SUFFIXES = (
+    ".heic", ".heif", ".hif", ".jxl", ".jp2", ".exr", ".tga", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf",
+    ".raf", ".rw2",
+)  # fmt: skip
+# A file in one of these formats is often kept beside its copy in a common one.
+RARE_IMAGE_SUFFIXES = (".avif", ".pbm", ".pnm", *_UNREAD_SUFFIXES)
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
+    *RARE_IMAGE_SUFFIXES,
+)  # fmt: skip
 MOST_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "BMP",
+    "WEBP",
+    "TIFF",
+    "GIF",
+    "PPM",
+    *(["AVIF"] if "avif" in features.get_supported_modules() else []),
+)
 _ORIENTATION = 0x0112
 
 # Our own limit takes the place of Pillow's warning.
@@ -114,12 +133,19 @@ def to_picture(array: Array, recipe: Recipe) -> Image.Image:
 
 class ImageReader:
     def __init__(self, recipe: Recipe, specs: Sequence[InputSpec], scales_boxes: bool = False) -> None:
+        if recipe.size and recipe.size[0] * recipe.size[1] > MOST_PIXELS:
+            raise UsageError(
+                f"A size of {recipe.size[0]}x{recipe.size[1]} is more than the limit of {MOST_PIXELS:,} pixels. "
+                "Give a smaller --size."
+            )
         self._scales_boxes = scales_boxes
         self._recipe, self._specs, self._image = recipe, specs, image_input(specs)
         self.unreadable = Unreadable("image")
 
     def read(self, path: Path) -> Feed | None:
         try:
+            if path.suffix.lower() in _UNREAD_SUFFIXES:
+                raise ValueError(f"quantkit reads no {path.suffix.lower()} files, so convert it to JPEG or PNG")
             image = decode(path, "L" if self._recipe.color == "gray" else "RGB")
         except Exception as error:  # decoders raise all kinds on damaged files
             unknown = isinstance(error, UnidentifiedImageError)

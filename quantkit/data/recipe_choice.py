@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, UsageError, one_line
-from quantkit.core.events import note, warn
+from quantkit.core.events import note
 from quantkit.core.types import InputSpec
 from quantkit.core.wording import shape_text
 from quantkit.data.config import ImageConfig
@@ -37,14 +37,27 @@ def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | Non
         )
     if spec.dtype.kind in "iu":
         base = replace(base, scale=(1.0,), mean=(0.0,), std=(1.0,))  # an integer input takes raw pixels
+    if _is_on_raw_pixels(base, steps):
+        note("--mean is above 1, so the pixels stay in 0..255, as with --scale 1.")
+        steps["scale"] = (1.0,)
     recipe = _fitted(base, steps, spec)
     if steps.keys() & {"pad", "pad_side"} and recipe.resize != "letterbox":
         raise UsageError(f"--pad-side and --pad-value have no effect on a {recipe.resize}. Add --resize letterbox.")
     if found:
         note(f"Preprocessing from {found[1]}{' and your flags' if steps else ''}: {recipe.describe()}.")
-    if max(recipe.mean) > 1 and recipe.scale == Recipe.scale and "scale" not in steps and not found:
-        warn("--mean is above 1, but pixels are scaled to 0..1 first. For a mean on 0..255 pixels, add --scale 1.")
     return recipe
+
+
+def _is_on_raw_pixels(base: Recipe, steps: dict[str, Any]) -> bool:
+    """A mean above 1 cannot be that of pixels in 0..1, so the flags speak of pixels in 0..255."""
+    if "scale" in steps or base.scale != Recipe.scale or np.max(steps.get("mean", 0)) <= 1:
+        return False
+    if "std" not in steps and set(base.std) != {1}:
+        raise UsageError(
+            "--mean is for pixels in 0..255, but the std of the preset or the model is for pixels in 0..1. "
+            "Pass --std too, or divide the mean by 255."
+        )
+    return True
 
 
 def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:

@@ -20,5 +20,5 @@ class Unreadable:
             if len(self.files) * 10 > self.total:
                 raise QuantkitError(
                     f"More than a tenth of the {self.total} {self._noun}s cannot be read, among them {path}. "
-                    f"Mend or remove them."
+                    "Convert, mend or remove them."
                 )

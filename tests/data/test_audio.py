@@ -49,6 +49,19 @@ def test_any_format_rate_and_channel_count_gives_the_waveform(tmp_path, suffix, 
     )
 
 
+def test_every_clip_is_used_or_named_and_a_cut_is_noted(cli, tmp_path):
+    from decoders import save_speech_model
+
+    save_speech_model(tmp_path / "asr")
+    line = "calibrate asr/encoder_model.onnx --data clips -o c --json"
+    before = cli(line).json
+    soundfile.write("clips/long.aiff", np.tile(chirp(8000), 31), 8000)
+    Path("clips/memo.m4a").write_bytes(b"\0\0\0\x18ftypM4A ")
+    report = cli(line).json
+    assert (report["samples"], report["skipped_images"]) == (before["samples"] + 1, 1)
+    assert "30 seconds" in " ".join(report["notes"]) and "30 seconds" not in " ".join(before["notes"])
+
+
 def test_a_clip_that_cannot_be_read_is_skipped_until_a_tenth_are(cli, tmp_path):
     from decoders import save_speech_model
 

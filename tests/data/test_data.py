@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from conftest import save_photos, save_tokenizer
-from PIL import Image
+from PIL import Image, features
 
 import quantkit
 from quantkit.core.types import InputSpec
@@ -94,7 +94,9 @@ def test_single_steps_and_unusual_inputs(tmp_path):
 
 def test_normalisation_is_never_guessed(cli, project):
     assert "imagenet|inception|yolo|yolov3" in cli("calibrate model.onnx --data photos -o c", code=2).err
-    assert "--scale 1" in cli("calibrate model.onnx --data photos --mean 123,117,104 -o c").err
+    line = "calibrate model.onnx --data photos --mean 123,117,104 -o c --json"
+    assert cli(line).json["preprocessing"] == cli(line, "--scale", 1).json["preprocessing"]
+    assert "Pass --std too" in cli(line, "--preset", "imagenet", code=2).json["error"]
     (project / "preprocessor_config.json").write_text(
         json.dumps({"size": 16, "image_mean": [0.1, 0.2, 0.3], "image_std": [1, 1, 2], "resample": 3})
     )
@@ -131,6 +133,41 @@ def test_corrupt_images_are_skipped_and_counted_until_a_tenth_are(cli, project):
     assert "0.png: skipped" in outcome.err and (outcome.json["samples"], outcome.json["skipped_images"]) == (11, 1)
     (photos / "1.png").write_text("not an image")
     assert "More than a tenth" in cli(line, code=1).json["error"]
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="needs Pillow 11.3")
+def test_avif_photos_are_read(tmp_path):
+    Image.new("RGB", (8, 8), (200, 100, 50)).save(tmp_path / "a.avif")
+    [feed] = load(tmp_path, **RAW)
+    assert feed["x"].mean((0, 2, 3)) == pytest.approx([200, 100, 50], abs=4)
+
+
+def test_photos_of_an_unread_format_count_as_unreadable_unless_a_copy_lies_beside_them(cli, project):
+    line = "calibrate model.onnx --data photos --preset imagenet -o c --json"
+    for index in range(13):
+        (project / f"photos/{index}.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    report = cli(line).json
+    assert (report["samples"], report["skipped_images"]) == (12, 1) and "convert it" in report["warnings"][0]
+    (project / "photos/0.png").unlink()
+    assert "More than a tenth" in cli(line, code=1).json["error"]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("calibrate free.onnx -o c --random 100000000", 2),
+        ("calibrate free.onnx -o c --random 2 --input-shape x=1x3x100000x100000", 1),
+        ("calibrate free.onnx -o c --data photos --preset imagenet --input-shape x=100000x3x224x224", 1),
+        ("calibrate free.onnx -o c --data photos --preset imagenet --size 100000", 2),
+        ("calibrate fixed.onnx -o c --random 2", 1),
+    ],
+)
+def test_a_size_that_would_exhaust_the_memory_is_refused(cli, project, line, code):
+    for name, shape in (("free", ["n", 3, "h", "w"]), ("fixed", [1, 3, 100_000, 100_000])):
+        net = nets.Net()
+        onnx.save(net.model(net.Relu(net.input("x", shape))), f"{name}.onnx")
+    error = cli(line, code=code).err
+    assert "limit of" in error or "from 1 to 100000" in error
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
