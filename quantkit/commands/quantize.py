@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,7 +11,6 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import write_bytes
 from quantkit.evaluate.latency import machine
 from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
@@ -25,7 +23,7 @@ from quantkit.tuning.plan_file import plan_bytes
 from quantkit.tuning.state import Part, State
 from quantkit.tuning.steps import follow_plan, tune
 from quantkit.workloads.loaders import FolderLayout, layout_of
-from quantkit.workloads.output import save_bundle
+from quantkit.workloads.output import save_bundle, save_companions
 
 
 def quantize(config: Config) -> CommandResult:
@@ -52,7 +50,7 @@ def quantize(config: Config) -> CommandResult:
         page = page_bytes(result, config.workload, models, samples.evaluator, comparison, samples.fitting)
         companions[destinations.page] = page
     if verdict.failures:
-        _write_each(companions)
+        save_companions(bundle, destinations.model, companions)
         return CommandResult(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
     if destinations.plan:
         jobs = {name: part.job for name, part in state.parts.items()}
@@ -61,15 +59,8 @@ def quantize(config: Config) -> CommandResult:
         size = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
         result = replace(result, bytes=Sides(bundle.size, size))
     else:
-        _write_each(companions)
+        save_companions(bundle, None, companions)
     return CommandResult(result, next(iter(models.values())) if len(models) == 1 else None)
-
-
-def _write_each(files: Mapping[Path, bytes]) -> None:
-    for path, content in files.items():
-        # It may lie in an output folder that is not written.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(path, content)
 
 
 def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> FolderLayout:

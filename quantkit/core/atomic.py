@@ -10,8 +10,8 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
@@ -54,6 +54,14 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def is_locked(folder: Path) -> bool:
+    """Tell whether a live run holds this folder with `locked`."""
+    try:
+        return not _is_abandoned(folder)
+    except OSError:
+        return False
+
+
 def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
     for path in folder.glob(f"{_MARK}*"):
         with suppress(OSError):
@@ -62,10 +70,23 @@ def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
             if not _is_abandoned(path):
                 continue
             if path.is_dir():
-                restore(path)
-                shutil.rmtree(path)
+                _remove_stage(path)
             else:
                 path.unlink()
+
+
+def _remove_stage(stage: Path) -> None:
+    """A stage goes only once all that an unfinished move had put in it is back in its place."""
+    restore(stage)
+    try:
+        shutil.rmtree(stage)
+    except PermissionError:  # what was replaced may have been read-only
+        for folder, folders, files in os.walk(stage):
+            for path in (Path(folder, name) for name in (*folders, *files)):
+                # Elsewhere a file's mode does not matter, and it may be shared with a hard link of the user's.
+                if not path.is_symlink() and (path.is_dir() or sys.platform == "win32"):
+                    path.chmod(0o700)
+        shutil.rmtree(stage)
 
 
 def _is_abandoned(path: Path) -> bool:
@@ -134,8 +155,8 @@ class Staging:
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._stages: dict[Path, Path] = {}
-        # Called once they are all in place, while other runs still wait their turn.
-        self.afterwards: list[Callable[[], None]] = []
+        # These are entered around the move, while other runs wait their turn.
+        self.around_move: list[AbstractContextManager[None]] = []
 
     @contextmanager
     def draft_of(self, destination: Path) -> Iterator[Path]:
@@ -143,9 +164,12 @@ class Staging:
         folder = destination.parent.resolve()
         with _writing(destination):
             if folder not in self._stages:
+                stage = folder / f"{_MARK}{secrets.token_hex(8)}"
                 with locked(folder):
-                    stage = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_MARK, dir=folder)))
+                    # On Windows, files would keep a private folder's permissions after they have left it.
+                    stage.mkdir(0o777 if sys.platform == "win32" else 0o700)
                     self._cleanup.enter_context(locked(stage))
+                    self._cleanup.callback(_remove_stage, stage)
                 (stage / NEW).mkdir()
                 self._stages[folder] = stage
             yield self._stages[folder] / NEW / destination.name
@@ -154,19 +178,18 @@ class Staging:
         with ExitStack() as turns:
             for folder in sorted(self._stages):
                 turns.enter_context(locked(folder))
+            for context in self.around_move:
+                turns.enter_context(context)
             publish(list(self._stages.values()))
-            for action in self.afterwards:
-                action()
 
 
 @contextmanager
 def staging(main: Path) -> Iterator[Staging]:
     """What is drafted appears when the block ends well. Errors in moving it name `main`."""
-    with ExitStack() as cleanup:
+    with _writing(main), ExitStack() as cleanup:
         staged = Staging(cleanup)
         yield staged
-        with _writing(main):
-            staged.publish()
+        staged.publish()
 
 
 def write_bytes(destination: Path, content: bytes) -> None:

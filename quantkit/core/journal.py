@@ -30,9 +30,10 @@ def publish(stages: Sequence[Path]) -> None:
                 _move_in(stage, name)
     except BaseException:
         _move_out(names)
-        raise
-    finally:
+        # If that was interrupted too, the journal stays, and `restore` does the rest.
         (stages[0] / _JOURNAL).unlink()
+        raise
+    (stages[0] / _JOURNAL).unlink()
 
 
 def _move_in(stage: Path, name: str) -> None:

@@ -1,6 +1,5 @@
 """Writing a model, with its weights inside it or in a side file."""
 
-import glob
 import hashlib
 import re
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx_ir as ir
 
 from quantkit.core.protos import reference, serialised
 from quantkit.graph.nodes import array_of, bytes_of
+from quantkit.recorder.identity import hash_of_file
 
 # A protobuf holds 2 GB at most, and building one takes three times its size.
 _LARGEST_SINGLE_FILE = 1 << 29
@@ -81,7 +81,7 @@ def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int]
     return offsets, digest.hexdigest()[:_HASH_DIGITS]
 
 
-def side_files_of(path: Path) -> list[Path]:
-    """Those that `save` has named after their content."""
-    pattern = rf"{re.escape(path.name)}\.[0-9a-f]{{{_HASH_DIGITS}}}\.data"
-    return [file for file in path.parent.glob(f"{glob.escape(path.name)}.*.data") if re.fullmatch(pattern, file.name)]
+def is_named_after_content(side_file: Path) -> bool:
+    """Tell whether `save` wrote this side file, and nobody has changed it since."""
+    named = re.fullmatch(rf".+\.([0-9a-f]{{{_HASH_DIGITS}}})\.data", side_file.name)
+    return named is not None and hash_of_file(side_file).startswith(named[1])

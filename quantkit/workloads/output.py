@@ -1,37 +1,38 @@
 """A model or its folder, and the files that go with it. A folder replaces only one that quantkit wrote."""
 
+import hashlib
+import os
 import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import onnx_ir as ir
 
 from quantkit.core.atomic import drafting, staging, writable
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.events import note
-from quantkit.core.ledger import is_input, note_output
+from quantkit.core.events import note, warn
+from quantkit.core.folders import contents_of, entries_of
+from quantkit.core.ledger import note_output
 from quantkit.core.options import StrPath
 from quantkit.graph.load import ModelSource
-from quantkit.graph.save import save, side_files_of
+from quantkit.graph.save import save
+from quantkit.recorder.identity import hash_of_file
 from quantkit.workloads.bundle import Bundle, is_folder
 from quantkit.workloads.loaders import FolderLayout
+from quantkit.workloads.ownership import (
+    MANIFEST,
+    manifest_bytes,
+    removing_spent_side_files,
+    require_replaceable,
+    unchanged_files,
+)
 
-_MANIFEST = "quantkit-files.txt"
-# What file managers and download tools leave, which is no part of a model.
-_LITTER = re.compile(r"(^|/)(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
-_HIDDEN_FOLDER = re.compile(r"(^|/)\.[^/]*/")
 # The main model's weights for other frameworks, under the names that the hub's libraries give them.
 _DUPLICATE = re.compile(
     r"(model|pytorch_model|tf_model|flax_model|rust_model|consolidated)([-.][^/]*)?"
     r"\.(safetensors|bin|h5|msgpack|ot|pth|ckpt)(\.index\.json)?|(openvino|coreml|original)/.*|[^/]*\.(gguf|tflite)"
 )
-
-
-def _files(folder: Path) -> list[str]:
-    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-    return sorted(name for name in found if not _LITTER.search(name))
 
 
 def writable_like(model: ModelSource, output: StrPath | None, companions: Sequence[StrPath] = ()) -> Path | None:
@@ -60,26 +61,17 @@ def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPa
         raise QuantkitError(
             f"{destination}: must be a folder, or a new name in a folder that exists, because the model is a folder."
         )
-    if destination.resolve().is_mount():
+    if os.path.ismount(destination.resolve()):
         raise UsageError(f"{destination}: is a mount point, which cannot be replaced whole. Name a folder inside it.")
     names = [_name_in(destination, Path(each)) or "" for each in companions]
-    if taken := next((name for name in names if (source / name).exists() or name in ("README.md", _MANIFEST)), None):
+    if taken := next((name for name in names if (source / name).exists() or name in ("README.md", MANIFEST)), None):
         raise UsageError(f"{destination / taken}: is one of the model's own files. Choose another name.")
     # This also puts back an earlier output that a killed run had moved aside.
     with drafting(destination.resolve()):
-        _require_ours(destination, names)
-    for name in [*(name for name in _files(destination) if name not in names), *names]:
+        require_replaceable(destination, names)
+    for name in [*(name for name in entries_of(destination) if name not in names), *names]:
         note_output(destination / name)
     return destination
-
-
-def _require_ours(folder: Path, companions: Collection[str]) -> None:
-    manifest = folder / _MANIFEST
-    ours = {_MANIFEST, *manifest.read_text("utf-8", "surrogateescape").splitlines()} if manifest.is_file() else set()
-    if foreign := next((name for name in _files(folder) if name not in ours and name not in companions), None):
-        raise UsageError(
-            f"{folder}: holds {foreign}, which quantkit did not write, so it is not replaced. Choose another folder."
-        )
 
 
 def save_bundle(
@@ -95,26 +87,42 @@ def save_bundle(
     with staging(destination) as staged:
         with staged.draft_of(destination) as draft:
             if bundle.folder:
-                size = _write_folder(bundle, models, draft, layout, inside)
-                _require_ours(destination, inside)
+                size = _write_folder(bundle, models, draft, layout, inside, _carried_over(bundle, destination))
+                require_replaceable(destination, inside)
             else:
                 [(name, model)] = models.items()
                 size = save(model, draft, bool(bundle.parts[name].side_files))
-                staged.afterwards.append(partial(_remove_side_files, destination, side_files_of(draft)))
+                staged.around_move.append(removing_spent_side_files(destination))
         for file in (file for file in companions if not _name_in(destination, file)):
             with staged.draft_of(file) as draft:
                 draft.write_bytes(companions[file])
     return size
 
 
-def _remove_side_files(model: Path, but: Sequence[Path]) -> None:
-    for file in side_files_of(model):
-        if file.name not in [each.name for each in but] and not is_input(file):
-            file.unlink(missing_ok=True)
+def save_companions(bundle: Bundle, destination: Path | None, companions: Mapping[Path, bytes]) -> None:
+    """Write the page or the plan without a model. Those in the output folder join its list of files."""
+    files = dict(companions)
+    if bundle.folder and destination:
+        inside = {name: content for file, content in files.items() if (name := _name_in(destination, file))}
+        hashes = {name: hashlib.sha256(content).hexdigest() for name, content in inside.items()}
+        if hashes:
+            files[destination / MANIFEST] = manifest_bytes(unchanged_files(destination) | hashes)
+    if not files:
+        return
+    with staging(next(iter(files))) as staged:
+        for file, content in files.items():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with staged.draft_of(file) as draft:
+                draft.write_bytes(content)
 
 
 def _write_folder(
-    bundle: Bundle, models: Mapping[str, ir.Model], draft: Path, layout: FolderLayout, companions: Mapping[str, bytes]
+    bundle: Bundle,
+    models: Mapping[str, ir.Model],
+    draft: Path,
+    layout: FolderLayout,
+    companions: Mapping[str, bytes],
+    copies: Sequence[str],
 ) -> int:
     assert bundle.folder is not None
 
@@ -122,7 +130,7 @@ def _write_folder(
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         return draft / name
 
-    for name in _carried_over(bundle):
+    for name in copies:
         shutil.copyfile(bundle.folder / name, place(name))
     size = 0
     for name, model in models.items():
@@ -133,21 +141,25 @@ def _write_folder(
         place(name).write_text(text, "utf-8", "surrogateescape")
     for name, content in companions.items():
         place(name).write_bytes(content)
-    place(_MANIFEST).write_text("".join(f"{name}\n" for name in _files(draft)), "utf-8", "surrogateescape")
+    hashes = {name: hash_of_file(draft / name) for name in entries_of(draft)}
+    place(MANIFEST).write_bytes(manifest_bytes(hashes))
     return size
 
 
-def _carried_over(bundle: Bundle) -> list[str]:
+def _carried_over(bundle: Bundle, destination: Path) -> list[str]:
     """Every file but the models that are replaced, and the copies of their weights."""
     assert bundle.folder is not None
     weights = {file.absolute() for part in bundle.parts.values() for file in part.side_files}
     replaced = (*bundle.parts, *bundle.left_out)
     names = [
         name
-        for name in _files(bundle.folder)
-        if not (_HIDDEN_FOLDER.search(name) or name == _MANIFEST or (bundle.folder / name).absolute() in weights)
+        for name in contents_of(bundle.folder, without=[destination])
+        if not (name == MANIFEST or (bundle.folder / name).absolute() in weights)
         and not any(re.fullmatch(rf"{re.escape(model)}([._]data(_\d+)?)?", name) for model in replaced)
     ]
+    if broken := [name for name in names if not (bundle.folder / name).is_file()]:
+        warn(f"{bundle.label}: these lead to no file, and are left out: {', '.join(broken)}.")
+        names = [name for name in names if name not in broken]
     if duplicates := [name for name in names if _DUPLICATE.fullmatch(name)]:
         note(f"{bundle.label}: these copies of its float weights are left out: {', '.join(duplicates)}.")
     if others := [name for name in names if PurePosixPath(name).suffix == ".onnx" and name not in duplicates]:

@@ -1,6 +1,7 @@
 """A run that is stopped, at any step of writing, leaves the earlier output whole."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -89,6 +90,44 @@ def test_a_full_disk(cli, earlier, monkeypatch, step):
 def test_a_missed_gate_leaves_the_earlier_output(cli, earlier, project):
     cli(LINE, "--data", "samples.npy", "--min-sqnr", "150", code=3)
     assert contents() == earlier
+
+
+@pytest.mark.parametrize("keep", [shutil.move, shutil.copy, os.link])
+@pytest.mark.parametrize("name", ["q-v1.onnx", ".q.onnx.bak"])
+def test_a_model_that_was_moved_or_copied_keeps_its_weights(cli, earlier, keep, name):
+    keep("out/q.onnx", f"out/{name}")
+    for flag in ("--per-tensor", "--reduce-range"):
+        cli(LINE, flag)
+    assert len(contents()) == 4 and oracles.session(f"out/{name}") and oracles.session("out/q.onnx")
+
+
+def test_a_side_file_goes_only_with_its_model_and_only_if_it_is_unchanged(cli, earlier):
+    [side] = Path("out").glob("*.data")
+    side.write_bytes(b"edited")
+    stranger = Path("out/q.onnx.0123456789abcdef.data")
+    stranger.write_bytes(b"mine")
+    cli(LINE, "--per-tensor")
+    assert (side.read_bytes(), stranger.read_bytes()) == (b"edited", b"mine")
+
+
+def test_a_move_whose_undoing_is_interrupted_too_loses_nothing(cli, earlier, monkeypatch):
+    line = "quantize-dynamic in -o folder"
+    cli(line)
+    before = contents("folder")
+    rename = os.rename
+    calls = []
+
+    def failing(source, target):
+        calls.append(source)
+        # The first names the side file, and the second moves the earlier folder aside.
+        if len(calls) in (3, 4):
+            raise OSError(5, "Input/output error")
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", failing)
+    monkeypatch.setattr(os, "replace", failing)
+    cli(line, "--per-tensor", code=1)
+    assert len(calls) == 5 and contents("folder") == before
 
 
 def test_parallel_runs_in_one_folder(earlier):

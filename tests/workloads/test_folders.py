@@ -1,6 +1,9 @@
 """What a written folder holds, for each library that loads it, and that it appears whole."""
 
+import hashlib
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -59,8 +62,78 @@ def test_a_plan_and_a_page_may_lie_in_the_folder(cli, encoder):
     assert "own files" in cli("quantize-dynamic in -o out --save-plan out/config.json", code=2).err
 
 
+def test_the_page_of_a_missed_gate_does_not_block_the_next_run(cli, encoder):
+    np.savez("tokens.npz", **nets.token_feeds()[0])
+    for _ in range(2):  # into a new folder, and then into an earlier output
+        cli(
+            "quantize-dynamic in -o out --data tokens.npz --eval-data tokens.npz --min-sqnr 150 --html out/r.html",
+            code=3,
+        )
+        assert "r.html" in files("out")
+        cli("quantize-dynamic in -o out")
+        assert "r.html" not in files("out")
+
+
+def test_a_linked_subfolder_is_copied_unless_it_leads_up_or_into_the_output(cli, encoder, tmp_path):
+    Path("shared").mkdir()
+    Path("shared/config.json").write_text("pooling")
+    for name, target in {"1_Pooling": "shared", "up": ".", "latest": "out", "gone.txt": "absent"}.items():
+        (encoder / name).symlink_to(tmp_path / target)
+    cli("quantize-dynamic in -o out")
+    assert "gone.txt" in cli("quantize-dynamic in -o out").err
+    assert {name: content for name, content in files("out").items() if "/" in name} == {
+        "1_Pooling/config.json": b"pooling"
+    }
+
+
+def test_a_model_in_a_linked_subfolder_is_found(cli, encoder, tmp_path):
+    Path("outer").mkdir()
+    Path("outer/part").symlink_to(encoder)
+    cli("quantize-dynamic outer -o out")
+    assert oracles.narrow_share(onnx.load("out/part/model.onnx")) > 0.5
+
+
+def test_a_folder_that_holds_only_a_link_is_not_replaced(cli, encoder):
+    Path("out").mkdir()
+    Path("out/mine").symlink_to(encoder)
+    assert "holds mine" in cli("quantize-dynamic in -o out", code=2).err and Path("out/mine").is_symlink()
+
+
+@pytest.mark.parametrize("name", ["README.md", "config.json", "model.onnx"])
+def test_an_output_that_the_user_has_edited_is_not_replaced(cli, encoder, name):
+    cli("quantize-dynamic in -o out")
+    file = Path("out", name)
+    before = file.stat()
+    file.write_bytes(file.read_bytes()[::-1])
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    edited = files("out")
+    assert f"{name} was changed" in cli("quantize-dynamic in -o out", code=2).err and files("out") == edited
+    file.unlink()
+    cli("quantize-dynamic in -o out")
+
+
+def test_a_copy_of_an_output_is_listed_by_its_hashes_and_may_be_replaced(cli, encoder):
+    cli("quantize-dynamic in -o first")
+    shutil.copytree("first", "out", copy_function=shutil.copyfile)
+    written = files("out")
+    listed = written.pop("quantkit-files.txt").decode().splitlines()
+    assert listed == [f"{hashlib.sha256(written[name]).hexdigest()}  {name}" for name in sorted(written)]
+    cli("quantize-dynamic in -o out")
+
+
+def test_a_list_with_no_hashes_covers_the_files_that_are_older_than_itself(cli, encoder):
+    Path("out").mkdir()
+    Path("out/README.md").write_text("A card")
+    Path("out/quantkit-files.txt").write_text("README.md\n")
+    os.utime("out/quantkit-files.txt", (2000, 2000))
+    assert "README.md was changed" in cli("quantize-dynamic in -o out", code=2).err
+    os.utime("out/README.md", (1000, 1000))
+    cli("quantize-dynamic in -o out")
+
+
 def test_a_mount_point_is_refused_before_any_work(cli, encoder, monkeypatch):
-    monkeypatch.setattr(Path, "is_mount", lambda path: path.name == "out")
+    monkeypatch.delattr(Path, "is_mount")  # Windows lacks it before Python 3.12
+    monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "out")
     assert "mount point" in cli("quantize-dynamic in -o out", code=2).err
 
 
