@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantkit.commands.record import describe_recording, mark_complete, recording
+from quantkit.commands.record import describe_recording, recording
 from quantkit.core.declaration import declared
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import Level, Listener, listening, warn
@@ -29,22 +29,26 @@ class _Warner(Listener):
 def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
     """Keep a sample of what this block, and any Python process that it starts, feeds to ONNX Runtime."""
     most = layout.DEFAULT_LIMIT if limit is None else declared(RecordOptions)["limit"].checked("limit", limit)
-    with listening(_Warner()), recording(output, most, in_this_process=True), listening():
-        yield
-    mark_complete(output)
+    with listening(_Warner()), recording(output, most, in_this_process=True) as run, listening():
+        try:
+            yield
+        except SystemExit as ending:
+            run.has_succeeded = not ending.code
+            raise
+        run.has_succeeded = True
 
 
 def record_command(output: StrPath, command: Sequence[str], limit: int | None) -> tuple[int, InspectedRecording]:
     """Its exit code, which is negative for a signal, and what was recorded."""
-    if not shutil.which(command[0]):
+    executable = shutil.which(command[0])
+    if not executable:
         raise QuantkitError(f"{command[0]}: no such program. Give a whole command, as in `-- python app.py`.")
     code = None
     try:
-        with recording(output, limit or layout.DEFAULT_LIMIT, in_this_process=False):
-            code = _run(command)
-        if code >= 0:
-            mark_complete(output)
-        return code, describe_recording(Path(output))
+        with recording(output, limit or layout.DEFAULT_LIMIT, in_this_process=False) as run:
+            code = _run(executable, command)
+            run.has_succeeded = code == 0
+        return code, describe_recording(run.kept_in)
     except (QuantkitError, OSError) as error:
         if code is None:
             raise
@@ -52,9 +56,10 @@ def record_command(output: StrPath, command: Sequence[str], limit: int | None) -
         return code, InspectedRecording(str(output), layout.VERSION, False, 0, 0, layout.BYTES_A_MODEL, [], [])
 
 
-def _run(command: Sequence[str]) -> int:
+def _run(executable: str, command: Sequence[str]) -> int:
     """The program keeps our streams and descriptors, and gets the signals that are sent to us."""
-    child = subprocess.Popen(command, close_fds=False)
+    # Windows would look beside the base interpreter before PATH, and so miss the python of a virtual environment.
+    child = subprocess.Popen(command, executable=executable, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
         if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()):

@@ -22,7 +22,7 @@ from quantkit.report.serialise import to_json
 
 
 def recording_blocks(report: InspectedRecording, verbose: bool) -> list[Block]:
-    ending = "" if report.complete else ", of a program that was killed"
+    ending = "" if report.complete else ", of a program that failed or was stopped"
     rows = [
         ("Recording", f"{report.recording} ({size_text(report.bytes)}{ending}). It holds your real data."),
         ("Limit", f"{counted(report.limit, 'sample')} and {size_text(report.most_bytes_a_model)} for each model"),

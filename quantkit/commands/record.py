@@ -2,18 +2,18 @@
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
-from quantkit.core.atomic import scratch_folder, write_bytes
+from quantkit.commands.takes import adopt, is_current, new_take, remove_other_takes, remove_take, seal
+from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.options import StrPath
-from quantkit.core.text import read_json
-from quantkit.data.recording import Recording, is_recording, read_recording, stretch_files
+from quantkit.data.recording import Recording, is_recording, read_recording
 from quantkit.recorder import layout
 from quantkit.recorder.start import Recorder
 from quantkit.report.models import Port
@@ -24,34 +24,35 @@ _SITECUSTOMIZE = f"""import os
 from {_PACKAGE}.start import as_sitecustomize
 as_sitecustomize(os.path.dirname(__file__))
 """
-# Where an earlier recording waits, until the new one holds something.
-_EARLIER = ".earlier"
+
+
+@dataclass
+class Run:
+    """What the recorded block tells of its program, and learns of its calls."""
+
+    # The recording that shows what the run did.
+    kept_in: Path
+    # The block sets this once the program has ended well.
+    has_succeeded: bool = False
 
 
 @contextmanager
-def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[None]:
+def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[Run]:
     """Python processes that are started inside the block are recorded."""
-    folder = Path(output).absolute()
     if layout.ENVIRONMENT in os.environ:
         raise UsageError("This program is being recorded already. Record it only once.")
-    _begin(Path(output), limit)
-    with scratch_folder() as site, ExitStack() as stack:
+    run = Run(Path(output))
+    with new_take(Path(output), limit) as begun, scratch_folder() as site, ExitStack() as stack:
+        # The program may change its working folder.
+        take = begun.absolute()
         shutil.copytree(Path(layout.__file__).parent, site / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
         (site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         paths = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
-        stack.callback(_end, folder)
-        stack.enter_context(_environment({"PYTHONPATH": paths, layout.ENVIRONMENT: json.dumps([str(folder), limit])}))
+        stack.callback(_end, take, limit, run)
+        stack.enter_context(_environment({"PYTHONPATH": paths, layout.ENVIRONMENT: json.dumps([str(take), limit])}))
         if in_this_process:
-            stack.callback(Recorder(folder, limit).stop)
-        yield
-
-
-def mark_complete(output: StrPath) -> None:
-    """With the size of each file, by which a later loss shows."""
-    folder = Path(output)
-    manifest = read_json(folder / layout.MANIFEST)
-    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in stretch_files(folder)}
-    write_bytes(folder / layout.MANIFEST, json.dumps({"files": files} | manifest).encode())
+            stack.callback(Recorder(take, limit).stop)
+        yield run
 
 
 @contextmanager
@@ -66,51 +67,30 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-def _own_entries(folder: Path) -> list[Path]:
-    own = (layout.MANIFEST, layout.FAULTS)
-    return [path for path in folder.iterdir() if path.name in own or re.fullmatch("[0-9a-f]{32}", path.name)]
-
-
-def _begin(folder: Path, limit: int) -> None:
-    if not folder.absolute().parent.is_dir() or (folder.exists() and not folder.is_dir()):
-        raise QuantkitError(f"{folder}: must be a folder, or a new name in a folder that exists.")
-    folder.mkdir(exist_ok=True)
-    if not is_recording(folder) and any(folder.glob("[!.]*")):
-        raise UsageError(f"{folder}: holds other files than a recording, so it is not used. Choose another folder.")
-    _restore_if_empty(folder)
-    if is_recording(folder):
-        (folder / _EARLIER).mkdir()
-        for path in _own_entries(folder):
-            path.rename(folder / _EARLIER / path.name)
-    manifest = {"format": layout.FORMAT, "version": layout.VERSION, "limit": limit}
-    write_bytes(folder / layout.MANIFEST, json.dumps(manifest).encode())
-
-
-def _end(folder: Path) -> None:
-    if not is_recording(folder):
-        raise QuantkitError(f"{folder}: was removed while the program ran. Record into a folder that it leaves alone.")
-    found = read_recording(folder)
+def _end(take: Path, limit: int, run: Run) -> None:
+    """An earlier recording goes only for one that holds calls, and whose program ended well."""
+    output = run.kept_in
+    if not is_recording(take):
+        raise QuantkitError(f"{output}: was removed while the program ran. Record into a folder that it leaves alone.")
+    seal(take, limit, run.has_succeeded)
+    found = read_recording(take)
     for fault in found.faults:
         warn(f"Some calls were not recorded: {fault}.")
     if not found.stretches:
         warn(f"Nothing was recorded. {_why_nothing(found)}")
-    if _restore_if_empty(folder):
-        note(f"{folder.name} still holds the earlier recording.")
-
-
-def _restore_if_empty(folder: Path) -> bool:
-    """An earlier recording goes only once the one after it holds something."""
-    earlier = folder / _EARLIER
-    if not earlier.is_dir():
-        return False
-    is_empty = not any(path.stat().st_size for path in stretch_files(folder))
-    if is_empty:
-        for path in _own_entries(folder):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for path in earlier.iterdir():
-            path.rename(folder / path.name)
-    shutil.rmtree(earlier)
-    return is_empty
+        if not is_current(take):
+            remove_take(take)
+            note(f"{output} still holds the earlier recording.")
+        return
+    if run.has_succeeded:
+        adopt(take)
+    elif not is_current(take):
+        run.kept_in = output / take.name
+        warn(
+            f"The program failed or was stopped, so {output} still holds the earlier recording. "
+            f"To use this run's calls, pass --data {run.kept_in}, which is kept until you record there again."
+        )
+    remove_other_takes(take)
 
 
 def _why_nothing(found: Recording) -> str:

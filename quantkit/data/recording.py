@@ -1,10 +1,11 @@
 """Reading a recording. Every length and every reference in it is checked before it is believed."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,15 +46,25 @@ class RecordedCall:
     # Those that the program asked for.
     outputs: Sequence[str]
 
+    def renamed(self, digests: Mapping[str, str]) -> "RecordedCall":
+        inputs = dict(self.inputs)
+        for name, each in self.inputs.items():
+            if each.link and each.link.model in digests:
+                inputs[name] = replace(each, link=replace(each.link, model=digests[each.link.model]))
+        return RecordedCall(digests.get(self.model, self.model), inputs, self.outputs)
+
 
 @dataclass(frozen=True)
 class Stretch:
     path: Path
     # Without their arrays.
     calls: Sequence[RecordedCall]
+    # The models that go by another digest than the one in the file.
+    digests: Mapping[str, str] = field(default_factory=dict)
 
     def load(self) -> list[RecordedCall]:
-        return _read_calls(self.path, with_arrays=True)[: len(self.calls)]
+        calls = _read_calls(self.path, with_arrays=True)[: len(self.calls)]
+        return [call.renamed(self.digests) for call in calls] if self.digests else calls
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Recording:
     path: Path
     version: int
     limit: int
-    # Whether the program came to its end.
+    # Whether the program came to its end, and did not fail.
     is_complete: bool
     # The file name of each model that was opened, by its hash. One that was given as bytes has none.
     names: Mapping[str, str | None]
@@ -74,6 +85,17 @@ class Recording:
     def name_of(self, model: str) -> str:
         return self.names.get(model) or f"a model from bytes ({model[:8]})"
 
+    def attributed(self, owners: Mapping[str, Sequence[str]]) -> "Recording":
+        """Give the calls of each model in `owners` to every one of the digests that are listed for it."""
+        stretches = []
+        for stretch in self.stretches:
+            models = {call.model for call in stretch.calls} & owners.keys()
+            for turn in range(max((len(owners[model]) for model in models), default=1)):
+                digests = {model: each[turn % len(each)] for model, each in owners.items()}
+                stretches.append(Stretch(stretch.path, [call.renamed(digests) for call in stretch.calls], digests))
+        names = {digest: name for model, name in self.names.items() for digest in owners.get(model, [model])}
+        return replace(self, names=names, stretches=stretches)
+
 
 def is_recording(path: Path | None) -> bool:
     return path is not None and (path / layout.MANIFEST).is_file()
@@ -81,13 +103,24 @@ def is_recording(path: Path | None) -> bool:
 
 def stretch_files(folder: Path) -> list[Path]:
     """In the order in which the program began them."""
-    paths = folder.glob(f"[!.]*/*{layout.STRETCH_SUFFIX}")
+    paths = current_take(folder).glob(f"[!.]*/*{layout.STRETCH_SUFFIX}")
     return sorted(paths, key=lambda path: (path.parent.name, path.stem.partition("-")[2].zfill(12), path.name))
 
 
-def read_recording(folder: Path) -> Recording:
+def current_take(folder: Path) -> Path:
+    """Return the folder that holds a recording's calls. In version 1, and in a take, that is the folder itself."""
+    manifest = _read_manifest(folder)
+    if "take" not in manifest:
+        return folder
     with _blaming(folder / layout.MANIFEST):
-        manifest = json.loads(read_bytes(folder / layout.MANIFEST))
+        if not re.fullmatch(layout.TAKE, manifest["take"]) or not is_recording(folder / manifest["take"]):
+            raise ValueError("its take is missing")
+        return current_take(folder / manifest["take"])
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with _blaming(folder / layout.MANIFEST):
+        manifest: dict[str, Any] = json.loads(read_bytes(folder / layout.MANIFEST))
         if manifest["format"] != layout.FORMAT:
             raise ValueError("it has another format's name")
         if manifest["version"] > layout.VERSION:
@@ -95,6 +128,15 @@ def read_recording(folder: Path) -> Recording:
                 f"{folder}: has format version {manifest['version']}, which is newer than this quantkit reads "
                 f"({layout.VERSION}). Upgrade quantkit."
             )
+    return manifest
+
+
+def read_recording(given: Path) -> Recording:
+    folder = current_take(given)
+    manifest = _read_manifest(folder)
+    with _blaming(folder / layout.MANIFEST):
+        # Version 1 has only the sizes to show that its program ended.
+        is_complete = bool(manifest.get("complete", "files" in manifest))
         sizes = {folder / name: int(size) for name, size in manifest.get("files", {}).items()}
         limit = int(manifest["limit"])
     for path, size in sizes.items():
@@ -108,9 +150,7 @@ def read_recording(folder: Path) -> Recording:
             names[path.parent.name] = name and str(name)
     stretches = [Stretch(path, calls) for path in stretch_files(folder) if (calls := _read_calls(path, False))]
     faults = [line for _, line in read_lines(folder / layout.FAULTS)] if (folder / layout.FAULTS).exists() else []
-    return Recording(
-        folder, manifest["version"], limit, "files" in manifest, names, stretches, list(dict.fromkeys(faults))
-    )
+    return Recording(given, manifest["version"], limit, is_complete, names, stretches, list(dict.fromkeys(faults)))
 
 
 @contextmanager

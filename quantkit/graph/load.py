@@ -19,7 +19,7 @@ from quantkit.core.text import read_bytes
 from quantkit.graph.nodes import all_values, name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
-from quantkit.recorder.hooks import digest_of
+from quantkit.recorder.identity import digest_of
 
 ModelSource = StrPath | onnx.ModelProto
 OLDEST_OPSET = 7
@@ -59,7 +59,7 @@ class Source:
     size: int
     node_names: frozenset[str]
     node_count: int
-    # What a recording knows it by.
+    # What a recording knows it by: a hash of its file and of its side files.
     digest: Callable[[], str]
 
 

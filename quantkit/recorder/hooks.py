@@ -4,29 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .sampler import Sampler
+from .identity import digest_of
+from .sampler import Call, Sampler
 
 SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
-
-
-def digest_of(source: Path | bytes) -> str:
-    """What a model is known by: the hash of its .onnx file, wherever that lies."""
-    if isinstance(source, bytes):
-        return hashlib.sha256(source).hexdigest()[:32]
-    digest = hashlib.sha256()
-    with source.open("rb") as file:
-        for chunk in iter(functools.partial(file.read, 1 << 20), b""):
-            digest.update(chunk)
-    return digest.hexdigest()[:32]
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class Hooks:
@@ -40,6 +30,7 @@ class Hooks:
             self._wrap(module.InferenceSession, "__init__", self._opened)
             for name in ("run", "run_with_ort_values", "run_async"):
                 self._wrap(module.Session, name, self._run)
+            self._wrap(module.Session, "run_with_ortvaluevector", self._run_vectors)
             self._wrap(module.Session, "run_with_iobinding", self._run_bound)
             for name in ("bind_cpu_input", "bind_ortvalue_input", "bind_input", "clear_binding_inputs"):
                 self._wrap(module.IOBinding, name, functools.partial(self._bind, "_quantkit_inputs"))
@@ -79,25 +70,40 @@ class Hooks:
     def _model_of(self, session: Any) -> str:
         if "_quantkit_model" not in vars(session):
             path = session._model_path and Path(os.fsdecode(session._model_path))
-            session._quantkit_model = digest_of(path or bytes(session._model_bytes)), path and path.name
+            digest = digest_of(path) if path else digest_of(bytes(session._model_bytes), _weights_folder(session))
+            session._quantkit_model = digest, path and path.name
         model, name = session._quantkit_model
         if model not in self._described:
             self._sampler.describe(model, {"name": name})
             self._described.add(model)
         return str(model)
 
+    def _before(self, session: Any, inputs: dict[str, Any], outputs: list[str]) -> Call:
+        types = _input_types(session)
+        feed = {name: _as_array(value, types[name]) for name, value in inputs.items() if name in types}
+        return self._sampler.before(self._model_of(session), feed, outputs)
+
+    def _after(self, call: Call | None, results: Callable[[], Iterable[Any]]) -> None:
+        if call is not None:
+            with self._guarded():
+                self._sampler.after(call, dict(zip(call.outputs, map(_result, results()))))
+
     def _run(self, session: Any, given: list[Any], proceed: Callable[[], Any]) -> Any:
         call = None
         with self._guarded():
-            names = list(given[0] or (each.name for each in session.get_outputs()))
-            types = {each.name: each.type for each in session.get_inputs()}
-            feed = {name: _as_array(value, types[name]) for name, value in given[1].items() if name in types}
-            call = self._sampler.before(self._model_of(session), feed, names)
+            call = self._before(session, given[1], list(given[0] or (each.name for each in session.get_outputs())))
         results = proceed()
-        if call is not None:
-            with self._guarded():
-                # run_async gives none, so what it puts out is not followed.
-                self._sampler.after(call, {name: _result(each) for name, each in zip(names, results or ())})
+        # run_async gives none, so what it puts out is not followed.
+        self._after(call, lambda: results or ())
+        return results
+
+    def _run_vectors(self, session: Any, given: list[Any], proceed: Callable[[], Any]) -> Any:
+        call = None
+        with self._guarded():
+            _, feed_names, feeds, fetch_names, fetches = given[:5]
+            call = self._before(session, dict(zip(feed_names, feeds)), list(fetch_names))
+        results = proceed()
+        self._after(call, lambda: fetches)
         return results
 
     def _bind(self, side: str, binding: Any, given: list[Any], proceed: Callable[[], Any]) -> None:
@@ -112,17 +118,27 @@ class Hooks:
     def _run_bound(self, session: Any, given: list[Any], proceed: Callable[[], Any]) -> Any:
         call, binding = None, given[0]
         with self._guarded():
-            types = {each.name: each.type for each in session.get_inputs()}
+            types = _input_types(session)
             inputs = vars(binding).get("_quantkit_inputs", {})
-            if types.keys() - inputs.keys():
+            if {each.name for each in session.get_inputs()} - inputs.keys():
                 raise ValueError("some inputs were bound before the recording began")
-            feed = {name: _bound_array(inputs[name], kind) for name, kind in types.items()}
+            feed = {name: _bound_array(inputs[name], kind) for name, kind in types.items() if name in inputs}
             call = self._sampler.before(self._model_of(session), feed, list(binding._quantkit_outputs))
         results = proceed()
-        if call is not None:
-            with self._guarded():
-                self._sampler.after(call, dict(zip(call.outputs, map(_result, binding.get_outputs()))))
+        self._after(call, binding.get_outputs)
         return results
+
+
+def _input_types(session: Any) -> dict[str, str]:
+    """Return the type of each input, which includes those that have a default value."""
+    return {each.name: each.type for each in (*session.get_inputs(), *session.get_overridable_initializers())}
+
+
+def _weights_folder(session: Any) -> Path:
+    """Return where the runtime looks for the side files of a model that it was given as bytes."""
+    with suppress(RuntimeError):  # the entry is not set
+        return Path(session.get_session_options().get_session_config_entry(_WEIGHTS_FOLDER))
+    return Path()
 
 
 def _dtype(kind: str) -> str:

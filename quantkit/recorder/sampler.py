@@ -5,11 +5,12 @@ A call that is fed an earlier output joins that call's stretch. Whole stretches 
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import threading
 import zlib
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ from . import layout
 
 # Multiples of this, less their whole part, fill 0..1 evenly however many there are.
 _GOLDEN = 0.6180339887498949
+# The same holds for this number, which sets apart the processes that begin with the same data.
+_SILVER = 0.4142135623730951
+# Eviction looks at every file, so a process evicts only when it has added this share of a limit.
+_SLACK = 1 / 16
 # More outputs than any decoder's step has.
 _REMEMBERED_OUTPUTS = 4096
 # A larger array is known by this many of its values, so that a long cache costs no time.
@@ -60,6 +65,8 @@ class Sampler:
         self._started: dict[str, int] = {}
         self._offsets: dict[str, float] = {}
         self._bars: dict[str, str] = {}
+        # The share of each model's limits that may yet be added before the next eviction.
+        self._room: dict[str, float] = defaultdict(float)
         self._latest: dict[str, Call] = {}
         self._faults: set[str] = set()
 
@@ -117,33 +124,38 @@ class Sampler:
             if stretch.calls < layout.LONGEST_STRETCH and stretch.size < layout.LARGEST_STRETCH:
                 return stretch
         if model not in self._started:
-            # From the data, so that processes differ and a second run does not.
-            self._offsets[model] = zlib.crc32(b"".join(_some_bytes(feed[name]) for name in sorted(feed))) / 2**32
+            self._offsets[model] = self._claim_offset(model, feed)
         number = self._started[model] = self._started.get(model, -1) + 1
         rank = (self._offsets[model] + number * _GOLDEN) % 1
         return OpenStretch(model, self._admit(model, f"{int(rank * 1e12):012d}-{number}"))
+
+    def _claim_offset(self, model: str, feed: dict[str, Any]) -> float:
+        """Seed this process's draw from its first input, so that a second run draws the same.
+
+        Workers often begin with one and the same warm-up call, so each takes the next seed that is free.
+        """
+        checksum = zlib.crc32(b"".join(_some_bytes(feed[name]) for name in sorted(feed)))
+        for turn in itertools.count():
+            with suppress(FileExistsError):
+                (self._folder / model / f"{layout.SEED_PREFIX}{checksum}-{turn}").touch(exist_ok=False)
+                break
+        return checksum / 2**32 + turn * _SILVER
 
     def _admit(self, model: str, name: str) -> Path | None:
         """The stretches of the lowest ranks are kept. All processes share the folder, and so the bound."""
         if name > self._bars.get(model, "~"):
             return None
         path = self._folder / model / (name + layout.STRETCH_SUFFIX)
-        try:
-            path.touch(exist_ok=False)
-        except FileExistsError:  # another process has begun with the same data
-            return None
-        self._evict(model)
+        path.touch(exist_ok=False)
+        self._use_room(model, 1 / self._limit)
         return path
 
-    def _evict(self, model: str) -> None:
-        paths = sorted((self._folder / model).glob("*" + layout.STRETCH_SUFFIX))
-        size = 0
-        for index, path in enumerate(paths):
-            with suppress(FileNotFoundError):
-                size += path.stat().st_size
-                if index >= self._limit or (index and size > layout.BYTES_A_MODEL):
-                    self._bars[model] = min(self._bars.get(model, "~"), path.name)
-                    path.unlink()
+    def _use_room(self, model: str, share: float) -> None:
+        self._room[model] -= share
+        if self._room[model] < 0:
+            self._room[model] = _SLACK
+            evicted = evict(self._folder / model, self._limit)
+            self._bars[model] = min([self._bars.get(model, "~"), *evicted])
 
     def _append(self, call: Call, stretch: OpenStretch) -> None:
         call.places[stretch] = stretch.calls
@@ -160,9 +172,22 @@ class Sampler:
         for name, entry in facts["inputs"].items():
             if "mark" in entry:
                 stretch.held[entry["mark"]] = call.places[stretch], name
-        earlier, stretch.size = stretch.size, stretch.size + len(text) + len(data)
-        if stretch.size >> 20 > earlier >> 20:
-            self._evict(stretch.model)
+        size = len(text) + len(data)
+        stretch.size += size
+        self._use_room(stretch.model, size / layout.BYTES_A_MODEL)
+
+
+def evict(folder: Path, limit: int) -> list[str]:
+    """Delete a model's stretches of the highest ranks until the rest fit its limits, and return their names."""
+    evicted = []
+    size = 0
+    for index, path in enumerate(sorted(folder.glob("*" + layout.STRETCH_SUFFIX), key=str)):
+        with suppress(FileNotFoundError):  # another process may be evicting too
+            size += path.stat().st_size
+            if index >= limit or (index and size > layout.BYTES_A_MODEL):
+                evicted.append(path.name)
+                path.unlink()
+    return evicted
 
 
 def _encode(

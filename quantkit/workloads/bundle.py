@@ -10,14 +10,18 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.events import note
+from quantkit.core.events import note, warn
+from quantkit.core.folders import contents_of
 from quantkit.core.options import Shapes
 from quantkit.core.types import InputSpec
+from quantkit.core.wording import counted
 from quantkit.data.facts import ModelFacts
+from quantkit.data.generated import require_affordable
 from quantkit.data.recording import Recording, read_recording
 from quantkit.graph.load import ModelSource, Source, load
 from quantkit.graph.nodes import input_specs, name_of
 from quantkit.graph.shapes import check_input_shapes
+from quantkit.recorder.identity import graph_of
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,11 @@ def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
 
 
 def _model_files(folder: Path, nested: bool) -> list[str]:
-    for pattern in ("**/*.onnx",) if nested else ("*.onnx", "onnx/*.onnx", "**/*.onnx"):
-        found = (path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
-        if names := sorted(path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)):
-            return names
+    for place in () if nested else (folder, folder / "onnx"):
+        if found := sorted(path for path in place.glob("[!.]*.onnx") if path.is_file()):
+            return [path.relative_to(folder).as_posix() for path in found]
+    if names := [name for name in contents_of(folder) if (folder / name).match("[!.]*.onnx")]:
+        return names
     raise QuantkitError(
         f"{folder}: holds no .onnx file. Export the model first, as with `optimum-cli export onnx -m FOLDER OUT`."
     )
@@ -87,6 +92,7 @@ def _model_files(folder: Path, nested: bool) -> list[str]:
 def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
     """The model's inputs, narrowed to the shapes that the data is to have."""
     check_input_shapes(source.model, shapes)
+    require_affordable(input_specs(source.model), shapes)
     return [
         replace(spec, shape=tuple(shapes[spec.name])) if spec.name in shapes else spec
         for spec in input_specs(source.model)
@@ -110,10 +116,35 @@ def _declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
 
 
 def recording_of(path: Path, bundle: Bundle) -> Recording:
-    """Fails unless it ran one of these parts."""
-    recording = read_recording(path)
-    if any(recording.calls_of(part.digest()) for part in bundle.parts.values()):
+    """Open a recording, with its models under the digests of these parts. It must have run one of them."""
+    digests = [part.digest() for part in bundle.parts.values()]
+    recording = _with_weights_known(read_recording(path), bundle)
+    calls = sum(len(recording.calls_of(digest)) for digest in set(digests))
+    if calls:
+        if not recording.is_complete:
+            warn(f"{path}: its program failed or was stopped, so its {counted(calls, 'call')} may not show real use.")
         return recording
-    ran = [recording.name_of(model) for model in recording.names if recording.calls_of(model)]
-    holds = f"is a recording of {', '.join(ran)}, and not of {bundle.label}" if ran else "holds no calls"
+    ran = [model for model in recording.names if recording.calls_of(model)]
+    if set(map(graph_of, ran)) & set(map(graph_of, digests)):
+        holds = f"is a recording of a model with the graph of {bundle.label}, but with other weights"
+    elif ran:
+        holds = f"is a recording of {', '.join(map(recording.name_of, ran))}, and not of {bundle.label}"
+    else:
+        holds = "holds no calls"
     raise QuantkitError(f"{path}: {holds}. Models are told by their content, so record the program on this very file.")
+
+
+def _with_weights_known(recording: Recording, bundle: Bundle) -> Recording:
+    """Version 1 knows a model by its graph alone, and so does a later one if the weights came from memory."""
+    parts_by_graph: dict[str, dict[str, str]] = {}
+    for name, part in bundle.parts.items():
+        graph = graph_of(part.digest())
+        if graph != part.digest() and graph in recording.names:
+            parts_by_graph.setdefault(graph, {})[part.digest()] = name
+    for twins in parts_by_graph.values():
+        if len(twins) > 1:
+            warn(
+                f"{recording.path}: does not tell {' from '.join(twins.values())}, which differ only in their weights, "
+                "so each gets the calls of all. Record the program again."
+            )
+    return recording.attributed({graph: list(twins) for graph, twins in parts_by_graph.items()})
