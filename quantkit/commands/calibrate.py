@@ -11,7 +11,7 @@ from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode, tenso
 from quantkit.calibration.statistics import Statistics
 from quantkit.commands.inputs import RANDOM_DATA_WARNING, given_samples, method_of, open_workload, runtime_of
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import writable, write_bytes
+from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import CalibrateOptions, StrPath
@@ -24,6 +24,7 @@ from quantkit.graph.nodes import all_values, name_of
 from quantkit.graph.passes.prepare import prepared
 from quantkit.report.calibrations import Calibrated, CalibrationFacts
 from quantkit.tuning.ranges import recipe_of
+from quantkit.workloads.overwriting import FileKind, writable
 from quantkit.workloads.workload import Workload
 
 
@@ -33,7 +34,7 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
     index, shards = options.get("shard", (1, 1))
     if not 1 <= index <= shards:
         raise UsageError(f"--shard {index}/{shards}: I counts from 1 to N.")
-    destination = writable(output)
+    destination = writable(output, FileKind.CALIBRATION)
     workload = open_workload(model, options, runtime_of(options))
     open_float = cache(workload.open_float)
     given = given_samples(workload)

@@ -9,7 +9,7 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.inputs import given_samples, runtime_of
 from quantkit.commands.page import errors_by_layer, page_bytes
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import writable, write_bytes
+from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.options import CompareOptions
@@ -29,6 +29,7 @@ from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
 from quantkit.workloads.bundle import Bundle, open_bundle, plain_stem
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.overwriting import writable
 from quantkit.workloads.workload import Workload
 
 

@@ -96,7 +96,7 @@ def asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
 
 def _outputs(model: ModelSource, output: StrPath | None, options: StaticOptions) -> Destinations:
     page, plan = (Path(each) if each else None for each in (options.get("html"), options.get("save_plan")))
-    return Destinations(writable_like(model, output, [each for each in (page, plan) if each]), page, plan)
+    return Destinations(writable_like(model, output, page, plan), page, plan)
 
 
 def _refuse_conflicts(options: StaticOptions, evaluation: EvaluationConfig) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from quantkit.core.atomic import is_locked, locked, write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.data.recording import current_take, is_recording, stretch_files
+from quantkit.data.recording import current_take, is_recording, read_manifest, stretch_files
 from quantkit.recorder import layout
 from quantkit.recorder.sampler import evict
 
@@ -53,8 +53,16 @@ def _make_take(folder: Path) -> Path:
 
 
 def _is_take(path: Path) -> bool:
-    is_named_so = bool(re.fullmatch(layout.TAKE, path.name)) and not path.is_symlink()
-    return is_named_so and (is_recording(path) or (path / layout.RUNNING).is_dir())
+    """The name is no proof, since a user may keep whole recordings under such names."""
+    if not re.fullmatch(layout.TAKE, path.name) or path.is_symlink():
+        return False
+    if not is_recording(path):
+        return (path / layout.RUNNING).is_dir()
+    try:
+        # Only a take's manifest has this field.
+        return "complete" in read_manifest(path)
+    except QuantkitError:
+        return False
 
 
 def _holds_calls(folder: Path) -> bool:

@@ -12,13 +12,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.journal import NEW, publish, restore
-from quantkit.core.ledger import note_output
 
 _MARK = ".quantkit-tmp-"
 _DAY = 86400
@@ -196,22 +194,6 @@ def write_bytes(destination: Path, content: bytes) -> None:
     with drafting(destination) as draft:
         draft.file.write(content)
         draft.publish(destination)
-
-
-def writable(output: str | PathLike[str] | None) -> Path | None:
-    """The output's path. Fails now, before the work, if it could not be written; the ledger guards the inputs."""
-    if output is None:
-        return None
-    destination = Path(output)
-    if destination.is_dir():
-        raise QuantkitError(f"{destination}: is a folder. Give the output a file name.")
-    if destination.exists() and not destination.is_file():
-        raise QuantkitError(f"{destination}: is not a regular file. Give the output a file name.")
-    note_output(destination)
-    if not destination.parent.is_dir():
-        raise QuantkitError(f"{destination}: the folder {destination.parent} does not exist. Create it first.")
-    with drafting(destination):
-        return destination
 
 
 @contextmanager

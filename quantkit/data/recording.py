@@ -109,7 +109,7 @@ def stretch_files(folder: Path) -> list[Path]:
 
 def current_take(folder: Path) -> Path:
     """Return the folder that holds a recording's calls. In version 1, and in a take, that is the folder itself."""
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     if "take" not in manifest:
         return folder
     with _blaming(folder / layout.MANIFEST):
@@ -118,7 +118,7 @@ def current_take(folder: Path) -> Path:
         return current_take(folder / manifest["take"])
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     with _blaming(folder / layout.MANIFEST):
         manifest: dict[str, Any] = json.loads(read_bytes(folder / layout.MANIFEST))
         if manifest["format"] != layout.FORMAT:
@@ -133,7 +133,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 def read_recording(given: Path) -> Recording:
     folder = current_take(given)
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     with _blaming(folder / layout.MANIFEST):
         # Version 1 has only the sizes to show that its program ended.
         is_complete = bool(manifest.get("complete", "files" in manifest))

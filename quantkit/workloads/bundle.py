@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path, PurePosixPath
 
@@ -53,6 +54,7 @@ class Bundle:
 
 # Exports in other precisions, or already optimised, that lie beside the float files.
 _OTHER_PRECISION = re.compile(r"_(fp16|bf16|quantized|u?int[48]|q[1248](f16)?|bnb4|O[1-4]|qu?int8_\w+)$")
+_COPY_MARK = "-copy-"
 
 
 def is_folder(model: ModelSource) -> bool:
@@ -75,7 +77,18 @@ def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
     others = tuple(name for name in names if name not in plain)
     if others:
         note(f"{folder}: its files in other precisions are left out: {', '.join(others)}.")
-    return Bundle(str(folder), {name: load(folder / name) for name in plain}, folder, others)
+    sources = [load(folder / name) for name in plain]
+    parts = {
+        name: replace(source, digest=partial(_distinct_digest, source, sources[:index]))
+        for index, (name, source) in enumerate(zip(plain, sources, strict=True))
+    }
+    return Bundle(str(folder), parts, folder, others)
+
+
+def _distinct_digest(source: Source, earlier: Sequence[Source]) -> str:
+    """Number the copies of one model, so that each is quantized and checked as a part of its own."""
+    copies = sum(each.digest() == source.digest() for each in earlier)
+    return f"{source.digest()}{_COPY_MARK}{copies}" if copies else source.digest()
 
 
 def _model_files(folder: Path, nested: bool) -> list[str]:
@@ -118,7 +131,7 @@ def _declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
 def recording_of(path: Path, bundle: Bundle) -> Recording:
     """Open a recording, with its models under the digests of these parts. It must have run one of them."""
     digests = [part.digest() for part in bundle.parts.values()]
-    recording = _with_weights_known(read_recording(path), bundle)
+    recording = _attributed_to_parts(read_recording(path), bundle)
     calls = sum(len(recording.calls_of(digest)) for digest in set(digests))
     if calls:
         if not recording.is_complete:
@@ -134,17 +147,24 @@ def recording_of(path: Path, bundle: Bundle) -> Recording:
     raise QuantkitError(f"{path}: {holds}. Models are told by their content, so record the program on this very file.")
 
 
-def _with_weights_known(recording: Recording, bundle: Bundle) -> Recording:
-    """Version 1 knows a model by its graph alone, and so does a later one if the weights came from memory."""
-    parts_by_graph: dict[str, dict[str, str]] = {}
-    for name, part in bundle.parts.items():
-        graph = graph_of(part.digest())
-        if graph != part.digest() and graph in recording.names:
-            parts_by_graph.setdefault(graph, {})[part.digest()] = name
-    for twins in parts_by_graph.values():
-        if len(twins) > 1:
+def _attributed_to_parts(recording: Recording, bundle: Bundle) -> Recording:
+    """Give a recorded model's calls to each part that it may have been.
+
+    Version 1 knows a model by its graph alone, and so does a later one if the weights came from memory.
+    """
+    owners: dict[str, list[str]] = {}
+    for model in recording.names:
+        names = [name for name, part in bundle.parts.items() if model in (_content_of(part), graph_of(part.digest()))]
+        digests = [bundle.parts[name].digest() for name in names]
+        if digests and digests != [model]:
+            owners[model] = digests
+        if len({_content_of(bundle.parts[name]) for name in names}) > 1:
             warn(
-                f"{recording.path}: does not tell {' from '.join(twins.values())}, which differ only in their weights, "
+                f"{recording.path}: does not tell {' from '.join(names)}, which differ only in their weights, "
                 "so each gets the calls of all. Record the program again."
             )
-    return recording.attributed({graph: list(twins) for graph, twins in parts_by_graph.items()})
+    return recording.attributed(owners)
+
+
+def _content_of(part: Source) -> str:
+    return part.digest().partition(_COPY_MARK)[0]

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import onnx_ir as ir
 
-from quantkit.core.atomic import drafting, staging, writable
+from quantkit.core.atomic import drafting, staging
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.core.folders import contents_of, entries_of
@@ -20,6 +20,7 @@ from quantkit.graph.save import save
 from quantkit.recorder.identity import hash_of_file
 from quantkit.workloads.bundle import Bundle, is_folder
 from quantkit.workloads.loaders import FolderLayout
+from quantkit.workloads.overwriting import FileKind, require_overwritable, writable
 from quantkit.workloads.ownership import (
     MANIFEST,
     manifest_bytes,
@@ -35,15 +36,22 @@ _DUPLICATE = re.compile(
 )
 
 
-def writable_like(model: ModelSource, output: StrPath | None, companions: Sequence[StrPath] = ()) -> Path | None:
-    """A folder's output is a folder. It may hold its companions, such as the plan and the page."""
-    inside = [each for each in companions if output and is_folder(model) and _name_in(Path(output), Path(each))]
-    destination = (
-        _writable_folder(Path(output), Path(str(model)), inside) if output and is_folder(model) else writable(output)
-    )
-    for each in companions:
-        if each not in inside:
-            writable(each)
+def writable_like(
+    model: ModelSource, output: StrPath | None, page: Path | None = None, plan: Path | None = None
+) -> Path | None:
+    """A folder's output is a folder. It may hold its companions, which are the page and the plan."""
+    companions = [(file, kind) for file, kind in ((page, None), (plan, FileKind.PLAN)) if file]
+    inside = []
+    if output and is_folder(model):
+        inside = [file for file, _ in companions if _name_in(Path(output), file)]
+        destination: Path | None = _writable_folder(Path(output), Path(str(model)), inside)
+    else:
+        destination = writable(output, FileKind.MODEL)
+    for file, kind in companions:
+        if file in inside:
+            require_overwritable(file, kind)
+        else:
+            writable(file, kind)
     return destination
 
 
@@ -68,7 +76,7 @@ def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPa
         raise UsageError(f"{destination / taken}: is one of the model's own files. Choose another name.")
     # This also puts back an earlier output that a killed run had moved aside.
     with drafting(destination.resolve()):
-        require_replaceable(destination, names)
+        require_replaceable(destination, source, names)
     for name in [*(name for name in entries_of(destination) if name not in names), *names]:
         note_output(destination / name)
     return destination
@@ -88,7 +96,7 @@ def save_bundle(
         with staged.draft_of(destination) as draft:
             if bundle.folder:
                 size = _write_folder(bundle, models, draft, layout, inside, _carried_over(bundle, destination))
-                require_replaceable(destination, inside)
+                require_replaceable(destination, bundle.folder, inside)
             else:
                 [(name, model)] = models.items()
                 size = save(model, draft, bool(bundle.parts[name].side_files))
@@ -106,7 +114,7 @@ def save_companions(bundle: Bundle, destination: Path | None, companions: Mappin
         inside = {name: content for file, content in files.items() if (name := _name_in(destination, file))}
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in inside.items()}
         if hashes:
-            files[destination / MANIFEST] = manifest_bytes(unchanged_files(destination) | hashes)
+            files[destination / MANIFEST] = manifest_bytes(unchanged_files(destination, bundle.folder) | hashes)
     if not files:
         return
     with staging(next(iter(files))) as staged:

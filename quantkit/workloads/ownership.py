@@ -1,5 +1,6 @@
 """A run replaces or deletes only files that quantkit wrote, that are unchanged, and that nothing else reads."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,13 +11,11 @@ from quantkit.core.folders import entries_of
 from quantkit.core.ledger import is_input
 from quantkit.graph.save import is_named_after_content
 from quantkit.recorder.identity import hash_of_file, side_locations
+from quantkit.workloads.overwriting import models_reading
 
 MANIFEST = "quantkit-files.txt"
 # As `sha256sum` writes a line. Version 0.2.0 wrote the name alone.
 _LINE = re.compile(r"(?:([0-9a-f]{64})  )?(.+)")
-# The first field of a model is its IR version, and a protobuf holds less than 2 GiB.
-_MODEL_START = b"\x08"
-_LARGEST_MODEL = 1 << 31
 
 
 def manifest_bytes(hashes: Mapping[str, str]) -> bytes:
@@ -31,8 +30,8 @@ def _listed(folder: Path) -> dict[str, str | None]:
     return {match[2]: match[1] for line in lines if (match := _LINE.fullmatch(line))}
 
 
-def unchanged_files(folder: Path) -> dict[str, str]:
-    """Return the hash of each file of an output folder that is still as quantkit wrote it."""
+def unchanged_files(folder: Path, source: Path) -> dict[str, str]:
+    """Return the hash of each file of an output folder that is still as quantkit wrote it from the folder `source`."""
     listed = _listed(folder)
     unchanged = {}
     for name in listed.keys() & entries_of(folder):
@@ -40,7 +39,14 @@ def unchanged_files(folder: Path) -> dict[str, str]:
         if file.is_symlink() or not file.is_file():
             continue
         digest = hash_of_file(file)
-        if digest == listed[name] or (listed[name] is None and not _was_filled_after(file, folder / MANIFEST)):
+        if listed[name] is not None:
+            is_unchanged = digest == listed[name]
+        elif _was_filled_after(file, folder / MANIFEST):
+            # Git and `cp` give new dates to all files. A copy of the source's own file is still no loss.
+            is_unchanged = (source / name).is_file() and digest == hash_of_file(source / name)
+        else:
+            is_unchanged = True
+        if is_unchanged:
             unchanged[name] = digest
     return unchanged
 
@@ -48,10 +54,15 @@ def unchanged_files(folder: Path) -> dict[str, str]:
 def _was_filled_after(file: Path, manifest: Path) -> bool:
     """A list with no hashes was written last, so what is newer than the list was put there by someone else."""
     facts = file.stat()
-    return facts.st_size > 0 and facts.st_mtime_ns > manifest.stat().st_mtime_ns
+    listing = manifest.stat()
+    filled = facts.st_mtime_ns
+    # A file that is moved in keeps its date, but not its change time. That counts unless the list was moved too.
+    if listing.st_ctime_ns == listing.st_mtime_ns:
+        filled = max(filled, facts.st_ctime_ns)
+    return facts.st_size > 0 and filled > listing.st_mtime_ns
 
 
-def require_replaceable(folder: Path, named: Collection[str]) -> None:
+def require_replaceable(folder: Path, source: Path, named: Collection[str]) -> None:
     """Refuse a folder that holds anything of the user's, other than the files that are `named` as outputs."""
     listed = _listed(folder)
     entries = [name for name in entries_of(folder) if name != MANIFEST and name not in named]
@@ -60,9 +71,10 @@ def require_replaceable(folder: Path, named: Collection[str]) -> None:
             f"{folder}: holds {foreign[0]}, which is no part of an earlier output, so the folder is not replaced. "
             "Move that away, or choose another folder."
         )
-    if changed := sorted(set(entries) - unchanged_files(folder).keys()):
+    if changed := sorted(set(entries) - unchanged_files(folder, source).keys()):
+        verb = "was changed" if listed[changed[0]] else "was changed or copied"
         raise UsageError(
-            f"{folder}: its {changed[0]} was changed after quantkit wrote it, so the folder is not replaced. "
+            f"{folder}: its {changed[0]} {verb} after quantkit wrote it, so the folder is not replaced. "
             "Move that away, or choose another folder."
         )
 
@@ -84,17 +96,8 @@ def removing_spent_side_files(model: Path) -> Iterator[None]:
 
 
 def _has_reader(side_file: Path) -> bool:
-    """A model names its side file by a path from its own folder, so a renamed or copied model lies in the same one."""
+    """A file beside it that cannot be read may be such a model too."""
     for path in side_file.parent.iterdir():
-        if not path.is_file():
-            continue
-        if path.is_symlink() and path.samefile(side_file):
+        if path.is_file() and (not os.access(path, os.R_OK) or (path.is_symlink() and path.samefile(side_file))):
             return True
-        if _may_be_model(path) and side_file.name in (Path(each).name for each in side_locations(path)):
-            return True
-    return False
-
-
-def _may_be_model(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(1) == _MODEL_START and path.stat().st_size < _LARGEST_MODEL
+    return any(models_reading(side_file))

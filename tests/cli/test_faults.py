@@ -150,6 +150,27 @@ def test_an_input_is_never_overwritten(cli, earlier, project):
     assert contents("in") == before
 
 
+def test_an_output_replaces_neither_a_file_of_another_kind_nor_a_models_weights(cli, earlier):
+    [weights] = Path("out").glob("*.data")
+    lines = {
+        "out/q.onnx": "quantize-dynamic in/m.onnx -o",
+        "out/stats": "calibrate in/m.onnx --random 2 -o",
+        "out/plan": "quantize-dynamic in/m.onnx -o other.onnx --save-plan",
+        "out/page": "quantize-dynamic in/m.onnx -o other.onnx --html",
+        "out/table": "export-table stats --format trt -o",
+    }
+    cli(lines["out/stats"], "stats")
+    for own in ("out/stats", "out/plan", "out/page", "out/table"):
+        for _ in range(2):
+            cli(lines[own], own)
+    before = contents()
+    for own, line in lines.items():
+        assert "holds the weights of q.onnx" in cli(line, weights, code=2).err
+        for other in {"out/q.onnx", "out/stats", "out/plan"} - {own}:
+            assert "this output is not" in cli(line, other, code=2).err
+    assert contents() == before
+
+
 def test_nothing_is_written_to_the_working_folder(cli, project, monkeypatch):
     (project / "frozen").mkdir(mode=0o555)
     monkeypatch.chdir(project / "frozen")

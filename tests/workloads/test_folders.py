@@ -131,6 +131,27 @@ def test_a_list_with_no_hashes_covers_the_files_that_are_older_than_itself(cli, 
     cli("quantize-dynamic in -o out")
 
 
+def test_a_list_with_no_hashes_covers_a_newer_copy_of_the_sources_file(cli, encoder):
+    Path("out").mkdir()
+    Path("out/quantkit-files.txt").write_text("config.json\n")
+    os.utime("out/quantkit-files.txt", (2000, 2000))
+    shutil.copyfile("in/config.json", "out/config.json")
+    cli("quantize-dynamic in -o out")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows gives no change time")
+def test_a_list_with_no_hashes_does_not_cover_an_older_file_that_was_moved_in(cli, encoder):
+    Path("out").mkdir()
+    card = Path("mine.md")
+    card.write_text("My card")
+    listing = Path("out/quantkit-files.txt")
+    listing.write_text("README.md\n")
+    card = card.rename("out/README.md")
+    while card.stat().st_ctime_ns <= listing.stat().st_ctime_ns:  # the file system's clock is coarse
+        card.chmod(0o644)
+    assert "README.md was changed" in cli("quantize-dynamic in -o out", code=2).err
+
+
 def test_a_mount_point_is_refused_before_any_work(cli, encoder, monkeypatch):
     monkeypatch.delattr(Path, "is_mount")  # Windows lacks it before Python 3.12
     monkeypatch.setattr(os.path, "ismount", lambda path: Path(path).name == "out")

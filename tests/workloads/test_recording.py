@@ -144,6 +144,16 @@ def test_a_recording_is_whole_at_every_step_of_its_replacement(monkeypatch, vers
     assert list(notes.parent.iterdir()) == [notes]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_users_recording_that_is_named_like_a_take_stays(cli, version):
+    shutil.copytree(FIXTURES / f"v{version}.recording", "runs/take-7")
+    assert "other files" in cli("record -o runs --", sys.executable, "-V", code=2).err
+    record_rows(1)
+    shutil.move("runs/take-7", "run/take-7")
+    record_rows(2)
+    assert quantkit.inspect("run/take-7").report["models"][0]["calls"] == 8
+
+
 def test_the_program_is_the_one_that_the_path_gives(cli, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: sys.executable)
     cli("record -o run -- snake -c", "open('ran', 'w').close()")
@@ -258,6 +268,17 @@ def test_a_model_is_known_by_its_weights_too(cli):
         shutil.copytree("models", wrong)
         shutil.copyfile(f"models/{right}/weights.bin", f"{wrong}/{wrong}/weights.bin")
         cli(f"compare models {wrong} --data run --min-sqnr 20", code=3)
+
+
+def test_each_copy_of_one_model_gets_its_calls(cli):
+    save_twins()
+    shutil.copytree("models", "wrong")
+    shutil.copyfile("models/a/weights.bin", "models/b/weights.bin")
+    with quantkit.record("run"):
+        streams.chain("models/b/m.onnx", "models/b/m.onnx")
+    assert "never ran" not in cli("quantize-static models -o out --data run").err
+    assert Path("out/a/m.onnx").read_bytes() == Path("out/b/m.onnx").read_bytes()
+    cli("compare models wrong --data run --min-sqnr 20", code=3)
 
 
 def test_a_model_from_bytes_is_known_by_the_weights_that_the_runtime_found(cli):
