@@ -9,6 +9,7 @@ from quantkit.cli.summary import gate_rows
 from quantkit.core.options import BenchOptions
 from quantkit.core.wording import counted, milliseconds_text, size_text
 from quantkit.report.timings import Benchmarked, Timed
+from quantkit.report.wording import CLOCK_NAMES
 
 _OPERATORS_SHOWN = 12
 
@@ -17,10 +18,11 @@ def _render(report: Benchmarked, verbose: bool) -> list[Block]:
     machine = report.machine
     features = "unknown" if machine.int8_features is None else ", ".join(machine.int8_features) or "none"
     runs = counted(report.runs, "run")
+    clock = CLOCK_NAMES[report.clock]
     facts = [
         ("Machine", f"{machine.cpu}, {counted(machine.cores, 'core')}; int8 features: {features}"),
         ("Runtime", f"onnxruntime {machine.onnxruntime} on {report.provider}"),
-        ("Timing", f"{runs} in turns on {report.inputs} inputs, after {report.warmup} to warm up"),
+        ("Timing", f"{clock} of {runs} in turns on {report.inputs} inputs, after {report.warmup} to warm up"),
     ]
     blocks: list[Block] = [Facts(facts + gate_rows(report.gates))]
     settings = groupby(

@@ -18,10 +18,17 @@ from quantkit.cli.summary import (
 )
 from quantkit.core.modes import Mode
 from quantkit.core.options import DynamicOptions, StaticOptions
-from quantkit.core.wording import counted, decibel_text, milliseconds_text
+from quantkit.core.wording import counted, decibel_text
 from quantkit.report.models import Planned, Quantized
 from quantkit.report.verdict import Basis
-from quantkit.report.wording import TRADE_OFF_HEADER, batch_dependence_text, by_reason, scheme_text, trade_off_cells
+from quantkit.report.wording import (
+    TRADE_OFF_HEADER,
+    batch_dependence_text,
+    by_reason,
+    scheme_text,
+    timing_text,
+    trade_off_cells,
+)
 
 
 def _plan(plan: Planned) -> list[Block]:
@@ -55,8 +62,7 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     verdict, fitting = result.verdict, result.fitting
     rows = [_outcome(result), size_row(result)]
     if speed := verdict.speed:
-        times = " -> ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
-        rows.append(("Speed", f"{speed.speedup:.2f}x float's ({times} ms, in a quick timing here)"))
+        rows.append(("Speed", f"{speed.speedup:.2f}x float's ({timing_text(speed)})"))
     rows += check_rows(verdict.check)
     matched = [each for each in verdict.check.outputs if each.match_percent is not None]
     rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from quantkit.data.config import DataConfig
 from quantkit.data.iterables import given_feeds
 from quantkit.data.recording import is_recording
 from quantkit.evaluate.kernels import integer_share, kernel_census
-from quantkit.evaluate.latency import machine, summarise, time_in_turns
+from quantkit.evaluate.latency import Contender, clock_for, machine, summarise, time_in_turns
 from quantkit.evaluate.memory import peak_memory
 from quantkit.evaluate.profile import by_operator, profiling
 from quantkit.graph.load import ModelSource
@@ -68,9 +69,8 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     later = [row.timing.speedup for index, row in enumerate(rows) if index % len(given)]
     gates = [Gate.held(GateName.MIN_SPEEDUP, options["min_speedup"], min(later))] if "min_speedup" in options else []
     failures = gate_failures(gates)
-    result = Benchmarked(
-        runtime.name, machine(), "real" if data.is_real else "generated", runs, warmup, rows, gates, failures
-    )
+    inputs: Literal["real", "generated"] = "real" if data.is_real else "generated"
+    result = Benchmarked(runtime.name, machine(), inputs, runs, warmup, rows, gates, failures, clock_for(runtime))
     return CommandResult(result, missed=f"{failures[0]}. --profile shows where the time goes." if failures else None)
 
 
@@ -167,7 +167,7 @@ def _measure(
         raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
     rows: list[Timed] = []
     for sides in zip(*prepared, strict=True):
-        times = time_in_turns([phase.calls for _, phase in sides], runs, warmup)
+        times = time_in_turns([Contender(phase.calls, clock_for(runtime)) for _, phase in sides], runs, warmup)
         timings = summarise(times, [phase.count for _, phase in sides])
         rows += map(Timed, (footprint for footprint, _ in sides), timings)
     return rows

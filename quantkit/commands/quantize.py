@@ -11,7 +11,6 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
-from quantkit.evaluate.latency import machine
 from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
 from quantkit.quantize.build import as_measured
@@ -70,7 +69,7 @@ def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> 
     layout = layout_of(bundle, models, loader, 4 if state.scheme.weight_type == "int4" else 8)
     own = bundle.folder / "README.md"
     own_card = own.read_text("utf-8-sig", "surrogateescape") if own.is_file() else ""
-    card = model_card(result, bundle.name, own_card, machine().cpu, loader)
+    card = model_card(result, bundle.name, own_card, loader)
     return replace(layout, files={**layout.files, "README.md": card})
 
 

@@ -51,7 +51,7 @@ class Evaluator:
 
     def on(self, dataset: Dataset, gates: Gates | None = None) -> "Evaluator":
         """The same task on samples that the model is fitted on, whose labels count only where a ranking needs them."""
-        reference = Reference(self.reference.open_float, dataset, SEARCH_MEMORY)
+        reference = Reference(self.reference.open_float, dataset, SEARCH_MEMORY, self.reference.runtime)
         task, labels = self.task, None
         if task and task.ranks_samples:
             has_pairs = dataset.texts and dataset.texts.annotation_kind is Relevance

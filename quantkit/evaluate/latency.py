@@ -3,6 +3,8 @@
 import platform
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,29 +13,58 @@ from quantkit.core.events import track
 from quantkit.core.parallel import usable_cores
 from quantkit.core.types import Array
 from quantkit.report.timings import Machine, Timing
-from quantkit.runtime.providers import RUNTIME_VERSION
+from quantkit.report.verdict import Clock
+from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime
 
 _INT8_FEATURES = ("avx2", "avx512bw", "avx512_vnni", "avx_vnni", "avx_vnni_int8", "amx_int8", "asimddp", "i8mm")
-
-
 # A call this long has pushed its own weights out of the caches too.
 _OUTLASTS_CACHES_MS = 100
+# A clock that counts scheduler ticks, of a millisecond or more, stands still for this many readings in a row.
+_CLOCK_READINGS = 64
 
 
-def time_in_turns(models: Sequence[Sequence[Callable[[], object]]], runs: int, warmup: int) -> Array:
-    """Milliseconds as [run, model]. Each model is a list of calls, one a sample."""
-    for calls in models:
+@dataclass(frozen=True)
+class Contender:
+    """A model to time."""
+
+    # One for each sample.
+    calls: Sequence[Callable[[], object]]
+    clock: Clock
+
+
+def clock_for(runtime: Runtime) -> Clock:
+    """Choose the clock that other programs disturb least.
+
+    On the CPU provider, the calling thread takes its share of each operator and spins until the other threads are
+    done. So its CPU time is the latency on an idle machine, and leaves out the time for which other programs had its
+    core. The process's CPU time would not do, since it counts all that the other threads spin meanwhile. On any other
+    provider the calling thread may sleep while the work is done, and only wall time sees that work.
+    """
+    return Clock.CPU if runtime.provider == CPU and _has_fine_cpu_clock() else Clock.WALL
+
+
+@cache
+def _has_fine_cpu_clock() -> bool:
+    """Windows and some sandboxes count CPU time in scheduler ticks, whatever resolution they report."""
+    readings = {time.thread_time_ns() for _ in range(_CLOCK_READINGS)}
+    return len(readings) > 2
+
+
+def time_in_turns(models: Sequence[Contender], runs: int, warmup: int) -> Array:
+    """Return milliseconds as [run, model]."""
+    for model in models:
         for index in range(warmup):
-            calls[index % len(calls)]()
+            model.calls[index % len(model.calls)]()
     times = np.empty((runs, len(models)))
     for run in track(range(runs), "Timing", runs):
-        for index, calls in enumerate(models):
-            call = calls[run % len(calls)]
+        for index, model in enumerate(models):
+            call = model.calls[run % len(model.calls)]
+            seconds = time.thread_time if model.clock is Clock.CPU else time.perf_counter
             if len(models) > 1 and not (run and times[run - 1, index] > _OUTLASTS_CACHES_MS):
                 call()  # the other models have pushed this one out of the caches
-            start = time.perf_counter()
+            start = seconds()
             call()
-            times[run, index] = 1000 * (time.perf_counter() - start)
+            times[run, index] = 1000 * (seconds() - start)
     return times
 
 

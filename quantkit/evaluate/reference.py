@@ -9,13 +9,19 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
 from quantkit.core.types import Feed, Outputs, Runner, Sample
 from quantkit.data.dataset import Dataset, feeds
+from quantkit.runtime.providers import Runtime
 
 
 class Reference:
     """Outputs are remembered only as far as `memory` bytes, which pays where many models are compared."""
 
-    def __init__(self, open_float: Callable[[], Runner], dataset: Dataset, memory: int = 0) -> None:
-        self.open_float, self.dataset, self.memory = open_float, dataset, memory
+    def __init__(
+        self, open_float: Callable[[], Runner], dataset: Dataset, memory: int = 0, runtime: Runtime | None = None
+    ) -> None:
+        self.open_float = open_float
+        self.dataset = dataset
+        self.memory = memory
+        self.runtime = runtime or Runtime()
         self._remembered: dict[int, Outputs] = {}
         self._bytes = 0
         self._runner: Runner | None = None

@@ -1,12 +1,16 @@
 """A quick timing of a quantized model against float, in turns."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from quantkit.core.events import listening, warn
-from quantkit.core.types import Runner
-from quantkit.evaluate.latency import summarise, time_in_turns
+from quantkit.core.types import Feed, Runner
+from quantkit.core.wording import shape_text
+from quantkit.evaluate.latency import Contender, clock_for, summarise, time_in_turns
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.report.verdict import Sides, Speed
@@ -25,23 +29,48 @@ _SLOWER = 0.95
 _SECOND_LOOK = 4
 
 
+@dataclass(frozen=True)
+class TimedRun:
+    call: Callable[[], object]
+    # What the call does, as a phrase that can follow "for".
+    description: str
+
+
+@runtime_checkable
+class CompositeRunner(Protocol):
+    """A runner that makes many calls for one sample, and so has to say which of them are timed."""
+
+    def timed_run(self, feed: Feed) -> TimedRun: ...
+
+
+def _timed_run(runner: Runner, feed: Feed) -> TimedRun:
+    if isinstance(runner, CompositeRunner):
+        return runner.timed_run(feed)
+    largest = max(feed.values(), key=lambda array: array.size, default=None)
+    shape = f" on an input of {shape_text(largest.shape)}" if largest is not None and largest.ndim else ""
+    return TimedRun(partial(unseeded(runner).run, feed), f"one run{shape}")
+
+
 def speed_against_float(reference: Reference, runner: Runner) -> Speed | None:
-    """None for a model that is too small to time."""
+    """Time both models on the first sample. Return None for a model that is too small to time."""
     feed = reference.first()[1]
-    calls = [[partial(unseeded(each).run, feed)] for each in (reference.runner, runner)]
+    clock = clock_for(reference.runtime)
+    runs = [_timed_run(each, feed) for each in (reference.runner, runner)]
+    contenders = [Contender([run.call], clock) for run in runs]
     with listening():
-        first = time_in_turns(calls, 1, warmup=0)
+        first = time_in_turns(contenders, 1, warmup=0)
         turn = first.sum() / 1000
         turns = int(np.clip(_SECONDS / (2 * turn), _FEWEST_TURNS, _MOST_TURNS))
-        times = first if turn > _LONG_TURN else time_in_turns(calls, turns, warmup=0)
+        times = first if turn > _LONG_TURN else time_in_turns(contenders, turns, warmup=0)
         before, after = summarise(times, [1, 1])
         if before.median_ms < _SHORTEST_MS:
             return None
         if after.speedup < _SLOWER and (times is first or after.speedup_interval[1] >= _SLOWER):
             # It may be noise, so time it for longer before anyone is warned.
-            more = time_in_turns(calls, _SECOND_LOOK * len(times), warmup=0)
+            more = time_in_turns(contenders, _SECOND_LOOK * len(times), warmup=0)
             before, after = summarise(np.concatenate([times, more]), [1, 1])
-    return Speed(after.speedup, after.speedup_interval, Sides(before.median_ms, after.median_ms))
+    median_ms = Sides(before.median_ms, after.median_ms)
+    return Speed(after.speedup, after.speedup_interval, median_ms, clock, runs[0].description)
 
 
 def warn_if_slower(speed: Speed | None) -> None:

@@ -21,10 +21,13 @@ from quantkit.report.wording import (
 _HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 
 
-def model_card(result: Quantized, source: str, own_card: str, cpu: str, loader: str | None) -> str:
-    """The source's own card follows ours, and its header stays first."""
+def model_card(result: Quantized, source: str, own_card: str, loader: str | None) -> str:
+    """The source's own card follows ours, and its header stays first.
+
+    The card holds no speed, which belongs to one machine and would make the folder differ from run to run.
+    """
     header = found.group() if (found := _HEADER.match(own_card)) else ""
-    rows = [f"| {name} | {_as_text(value)} |" for name, value in _facts(result, source, cpu, loader)]
+    rows = [f"| {name} | {_as_text(value)} |" for name, value in _facts(result, source, loader)]
     lines = [header.rstrip(), ""] if header else []
     lines += [f"# {_as_text(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
     if rest := own_card[len(header) :].strip():
@@ -32,7 +35,7 @@ def model_card(result: Quantized, source: str, own_card: str, cpu: str, loader: 
     return "\n".join(lines)
 
 
-def _facts(result: Quantized, source: str, cpu: str, loader: str | None) -> Iterator[tuple[str, str]]:
+def _facts(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:
     verdict, check, fitting = result.verdict, result.verdict.check, result.fitting
     yield "Source", source
     yield "Made by", f"quantkit {VERSION}" + (f", for {loader}" if loader else "")
@@ -43,8 +46,6 @@ def _facts(result: Quantized, source: str, cpu: str, loader: str | None) -> Iter
         yield "Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer"
     if result.batch_dependent:
         yield "Batches", batch_dependence_text(result.batch_dependent)
-    if verdict.speed:
-        yield "Speed", f"{verdict.speed.speedup:.2f} times float's, in a quick timing on {cpu}"
     if verdict.ruined:
         yield "Warning", f"it was written by force, though {'; '.join(verdict.ruined)}"
     if check.kind in (Basis.LOAD, Basis.SMOKE):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from quantkit.report.models import IntegerShare
 from quantkit.report.serialise import INLINE
-from quantkit.report.verdict import Gate
+from quantkit.report.verdict import Clock, Gate
 
 
 @dataclass(frozen=True)
@@ -59,3 +59,4 @@ class Benchmarked:
     results: Sequence[Timed]
     gates: Sequence[Gate]
     failures: Sequence[str]
+    clock: Clock

@@ -139,11 +139,22 @@ class Gate:
         return self.most or self.least or 0.0
 
 
+class Clock(StrEnum):
+    """How a time was measured."""
+
+    # The CPU time of the thread that calls the model.
+    CPU = "cpu"
+    WALL = "wall"
+
+
 @dataclass(frozen=True)
 class Speed:
     speedup: float
     interval: tuple[float, float]
     median_ms: Sides[float]
+    clock: Clock
+    # What one timed call did, in words.
+    timed: str
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,21 @@ import math
 from collections.abc import Iterable, Sequence
 
 from quantkit.core.modes import Mode
-from quantkit.core.wording import counted, decibel_text
+from quantkit.core.wording import counted, decibel_text, milliseconds_text
 from quantkit.report.models import Kernel, Planned, PlannedNode, TradeOff
-from quantkit.report.verdict import Agreement, Basis, Check, Gate, GateName, Measure, OutputFigures, Score, Verdict
+from quantkit.report.verdict import (
+    Agreement,
+    Basis,
+    Check,
+    Clock,
+    Gate,
+    GateName,
+    Measure,
+    OutputFigures,
+    Score,
+    Speed,
+    Verdict,
+)
 
 SCORE_NAMES = {
     "top1": "Top-1",
@@ -20,6 +32,7 @@ SCORE_NAMES = {
     "ndcg10": "nDCG@10",
     "recall10": "Recall@10",
 }
+CLOCK_NAMES = {Clock.CPU: "CPU time", Clock.WALL: "wall time"}
 _FORMATS = {"qdq": "Q/DQ", "qoperator": "QOperator"}
 _GATE_WORDS = {
     GateName.MIN_SQNR: ("SQNR", " dB"),
@@ -76,6 +89,12 @@ def basis_text(check: Check) -> str:
     if check.kind is Basis.SAMPLED:
         return f"{counted(check.samples, 'text')} that the float model sampled itself"
     return f"{counted(check.samples, 'sample')} {seen}".rstrip()
+
+
+def timing_text(speed: Speed) -> str:
+    before = milliseconds_text(speed.median_ms.float)
+    after = milliseconds_text(speed.median_ms.quantized)
+    return f"{before} -> {after} ms of {CLOCK_NAMES[speed.clock]} here, for {speed.timed}"
 
 
 def task_text(check: Check) -> str:
@@ -193,4 +212,7 @@ def scheme_text(plan: Planned) -> str:
     form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
     if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
         form = f"{form} and dynamic"
-    return f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
+    text = f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
+    if plan.activation_type is None and any(node.mode in (Mode.BLOCKS, Mode.DYNAMIC) for node in plan.nodes):
+        return f"{text} that the runtime may round to 8 bits inside each product"
+    return text

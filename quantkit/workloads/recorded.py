@@ -17,6 +17,7 @@ from quantkit.core.options import Shapes
 from quantkit.core.spool import Spool
 from quantkit.core.spread import evenly, spread_indices
 from quantkit.core.types import Array, Feed, Outputs, Runner, Sample
+from quantkit.core.wording import counted
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.recipe import Recipe
@@ -25,6 +26,8 @@ from quantkit.data.samples import Item, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
 from quantkit.evaluate.reference import Reference
+from quantkit.evaluate.runners import unseeded
+from quantkit.evaluate.speed import TimedRun
 from quantkit.graph.fusion.fuse import FusionTrial, Probes
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
@@ -135,7 +138,7 @@ class Recorded(Workload):
         }
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
-        reference = Reference(lambda: self.runner(self.open_float), samples)
+        reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
         return open_evaluator(reference, facts_of(self.entry), config)
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
@@ -190,6 +193,11 @@ class _Replay:
             for model, name in self.answers
             if (model, name) in found
         }
+
+    def timed_run(self, feed: Feed) -> TimedRun:
+        replay = replace(self, open_part=lambda name: unseeded(self.open_part(name)))
+        calls = sum(call.model in self.parts for call in feed[_CALLS])
+        return TimedRun(partial(replay.run, feed), f"a replay of {counted(calls, 'recorded call')}")
 
 
 def _value(given: RecordedInput, held: Mapping[tuple[int | None, str], Array]) -> Array:

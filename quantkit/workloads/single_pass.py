@@ -76,7 +76,7 @@ class SinglePass(Workload):
         return {self._name: samples}
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
-        reference = Reference(partial(self.open_float, self._name), samples, _REMEMBERED_BYTES)
+        reference = Reference(partial(self.open_float, self._name), samples, _REMEMBERED_BYTES, self.runtime)
         evaluator = open_evaluator(reference, facts_of(self.entry, self.data.input_shape), config)
         reference.memory = 0
         return evaluator

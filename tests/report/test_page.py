@@ -78,4 +78,7 @@ def test_the_page_gives_the_speed_that_the_summary_gave(cli, project):
 
 def test_the_page_says_that_a_devices_model_was_not_timed_on_the_device(cli, project):
     cli("quantize-static model.onnx -o q.onnx --data photos --preset imagenet --target tensorrt --html page.html")
-    assert "ms here, not on the target" in Document((project / "page.html").read_text()).text
+    assert (
+        "here, for one run on an input of 1x3x16x16, not on the target"
+        in Document((project / "page.html").read_text()).text
+    )

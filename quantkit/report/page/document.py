@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from quantkit.core.version import VERSION
-from quantkit.core.wording import counted, decibel_text, milliseconds_text, size_text
+from quantkit.core.wording import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.charts import depth_chart, histogram_chart, trade_off_chart
 from quantkit.report.page.content import Page, Sound
@@ -24,6 +24,7 @@ from quantkit.report.wording import (
     output_cells,
     score_tables,
     task_text,
+    timing_text,
     trade_off_cells,
 )
 
@@ -87,8 +88,8 @@ def _cards(page: Page) -> str:
     sizes, check = page.result.bytes, page.result.verdict.check
     cards = [("Size", size_text(sizes.quantized), f"{sizes.quantized / sizes.float:.0%} of {size_text(sizes.float)}")]
     if speed := page.speed:
-        times = " to ".join(map(milliseconds_text, (speed.median_ms.float, speed.median_ms.quantized)))
-        cards.append(("Speed", f"{speed.speedup:.2f}x", f"{times} ms here{', not on the target' * check.simulated}"))
+        timing = escape(timing_text(speed)) + ", not on the target" * check.simulated
+        cards.append(("Speed", f"{speed.speedup:.2f}x", timing))
     if check.sqnr_db is not None:
         cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
     if check.agreement and check.agreement.percent is not None:

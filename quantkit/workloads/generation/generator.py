@@ -1,7 +1,7 @@
 """A chain of parts, run as it is in real use: the encoder once, a prompt at once, and then a token at a time."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
 from quantkit.core.types import Array, Feed, Runner
+from quantkit.core.wording import counted
+from quantkit.evaluate.speed import TimedRun
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context, Decoder
@@ -84,6 +86,14 @@ class Generator:
         if SAMPLED not in feed and not np.array_equal(self._allowed(logits).argmax(1), answer):
             answer = self.continued(Context(tokens[:, :0], encoded=encoded), tokens[:, :prompt])[0]
         return {"logits": logits, "answer": answer}
+
+    def timed_run(self, feed: Feed) -> TimedRun:
+        """Follow the sample's tokens. Writing an answer of its own would give one model more work than the other."""
+        count = feed[TOKENS].shape[1] - 1
+        at_once = int(feed[PROMPT]) if self.chain.encoder else max(count - _SINGLE_STEPS, 1)
+        encoder = "the encoder, " if self.chain.encoder else ""
+        description = f"{encoder}a prompt of {counted(at_once, 'token')} and {count - at_once} more one at a time"
+        return TimedRun(partial(self.run, feed | {SAMPLED: np.array(True)}), description)
 
     def prompt(self, context: Context) -> Array:
         """What an encoder-decoder starts with. It picks a token that is left open, as Whisper's language is."""

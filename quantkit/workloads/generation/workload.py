@@ -133,7 +133,8 @@ class Generation(Workload):
         task = generation_task(lambda feed: feed[TOKENS][0], self._text_reader(), evidence)
         if config.task == "none":
             warn_of_no_effect(["task none"], "these parts run only together, as a model that generates text")
-        evaluator = Evaluator(Reference(lambda: self.runner(self.open_float), samples), config, task)
+        reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
+        evaluator = Evaluator(reference, config, task)
         require_measurable(evaluator)
         return evaluator
 
