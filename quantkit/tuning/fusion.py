@@ -1,33 +1,39 @@
 """The step that fuses each part, where its target has the operators for that."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 
-import onnx_ir as ir
-
-from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
-from quantkit.graph.fusion.fuse import FusionFailure, fused, has_attention, with_fixed_sizes
-from quantkit.graph.fusion.shared_cache import with_shared_cache
+from quantkit.core.types import Feed
+from quantkit.core.wording import counted
+from quantkit.data.dataset import Dataset, feeds
+from quantkit.graph.fusion.fuse import Fused, fused, has_attention, with_fixed_sizes
+from quantkit.graph.fusion.grouped_attention import GroupedAttention
+from quantkit.graph.fusion.standard_attention import StandardAttention
+from quantkit.graph.fusion.trials import FusionFailure, Trial
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.quantize.job import Job
-from quantkit.runtime.session import RunFailure
 from quantkit.tuning.state import Part, State
-from quantkit.workloads.loaders import genai_refusal
+from quantkit.workloads.loaders import genai_context_length, genai_refusal
 
 
 def fuse(state: State) -> State:
     parts = dict(state.parts)
     counts: Counter[str] = Counter()
-    for name in (
-        track(state.parts, "Fusing", len(parts)) if any(can_fuse(part.job) for part in parts.values()) else parts
-    ):
+    is_slow = any(can_fuse(part.job) for part in parts.values())
+    own_feeds = _feeds_in_a_sample(state) if is_slow else {}
+    for name in track(state.parts, "Fusing", len(parts)) if is_slow else state.parts:
         job = parts[name].job
-        base, found = _fused(job, state, name)
-        parts[name] = Part(replace(job, base=base, is_fused=bool(found))) if base is not job.base else parts[name]
-        counts.update(found)
+        trials = _trials(state, name, own_feeds.get(name))
+        result = _fused_for_genai(job, trials, state) if _needs_shared_cache(job, state) else _fused(job, trials)
+        base = result.model if result and result.counts else with_fixed_sizes(job.base)
+        if base is not job.base:
+            parts[name] = Part(replace(job, base=base, is_fused=bool(result and result.counts)))
+        counts.update(result.counts if result else {})
     return replace(state, parts=parts).reporting(fused=dict(counts))
 
 
@@ -39,39 +45,52 @@ def can_fuse(job: Job) -> bool:
     return is_open and bool(modes & {Mode.DYNAMIC, Mode.BLOCKS}) and has_attention(job.base)
 
 
-def _fused(job: Job, state: State, part: str) -> tuple[ir.Model, Counter[str]]:
-    if can_fuse(job):
-        given = state.config.given
-        cause = "it takes none of the inputs that were tried"
-        for probes in state.workload.probes(part, given.data or given.evaluation):
-            try:
-                model, counts = fused(job.base, probes, job.runtime, job.source.label)
-            except FusionFailure as error:
-                cause = str(error).rstrip(".")
-                # Other inputs can help only if it was the original that did not run.
-                if not (isinstance(error.__cause__, RunFailure) and cause.startswith(job.source.label)):
-                    break
-            else:
-                if counts:
-                    return model, counts
-                cause = "its attention is of a form that quantkit does not know"
-                break
-        note(f"{job.source.label} keeps the graph that it was exported with, because {cause}.")
-    return with_fixed_sizes(job.base), Counter()
+def _feeds_in_a_sample(state: State) -> Mapping[str, Dataset]:
+    """Return what each part is fed in one of the user's samples, if there are any."""
+    samples = state.config.given.data or state.config.given.evaluation
+    if samples is None or not samples.real:
+        return {}
+    open_part = cache(state.open_float)
+    return state.workload.part_feeds(state.workload.completed(samples.spread(1), open_part), open_part)
 
 
-def share_cache(state: State) -> State:
-    """For --loader genai. It comes before the samples are drawn, so a decoder that does not suit costs little."""
-    [(name, part)] = state.parts.items()
-    job = part.job
-    if any(node.op_type == "GroupQueryAttention" for node in job.base.graph):
-        return state
-    cause = ""
-    for probes in state.workload.probes(name, None):
-        try:
-            base = with_shared_cache(job.base, probes.trials, job.runtime, job.source.label)
-        except QuantkitError as error:
-            cause = cause or one_line(error, 200).rstrip(".")
-        else:
-            return replace(state, parts={name: Part(replace(job, base=base))})
-    raise genai_refusal(state.workload.bundle, cause)
+def _trials(state: State, part: str, own_feeds: Dataset | None) -> Iterator[Trial]:
+    yield from state.workload.trials(part)
+    # A part may be called in several ways in one sample, as a decoder is in its first and its later steps.
+    for _, feed in feeds(own_feeds.spread(2).samples) if own_feeds else ():
+        yield Trial("one of the samples", [feed], is_padded=_may_be_padded(feed))
+
+
+def _may_be_padded(feed: Feed) -> bool:
+    return "attention_mask" in feed and not feed["attention_mask"].all()
+
+
+def _fused(job: Job, trials: Iterable[Trial]) -> Fused | None:
+    if not can_fuse(job):
+        return None
+    label = job.source.label
+    try:
+        result = fused(job.base, StandardAttention(), trials, job.runtime)
+    except FusionFailure as failure:
+        note(f"{label} keeps the graph that it was exported with, because {failure}.")
+        return None
+    for reason, count in result.unfused_attention.items():
+        note(f"{label} keeps {counted(count, 'attention layer')} unfused, because {reason}.")
+    return result
+
+
+def _needs_shared_cache(job: Job, state: State) -> bool:
+    has_shared_cache = any(node.op_type == "GroupQueryAttention" for node in job.base.graph)
+    return state.config.loader == "genai" and not has_shared_cache
+
+
+def _fused_for_genai(job: Job, trials: Iterable[Trial], state: State) -> Fused:
+    bundle = state.workload.bundle
+    if not can_fuse(job):
+        raise genai_refusal(bundle, "with these options quantkit does not fuse its attention")
+    # GenAI pads in its own way.
+    unpadded = (trial for trial in trials if not trial.is_padded)
+    try:
+        return fused(job.base, GroupedAttention(genai_context_length(bundle)), unpadded, job.runtime)
+    except FusionFailure as failure:
+        raise genai_refusal(bundle, str(failure)) from failure

@@ -16,7 +16,7 @@ from quantkit.quantize.build import as_measured
 from quantkit.quantize.draft import Draft
 from quantkit.quantize.job import Job
 from quantkit.tuning.effort import refit_as_planned, refit_if_better
-from quantkit.tuning.fusion import fuse, share_cache
+from quantkit.tuning.fusion import fuse
 from quantkit.tuning.mixed_bits import sensitive_layers
 from quantkit.tuning.plan_file import read_plan
 from quantkit.tuning.ranges import Ranges
@@ -34,7 +34,6 @@ def steps_for(config: TuningConfig) -> list[TuningStep]:
     steps: list[tuple[TuningStep, bool]] = [
         (follow_plan, not chooses),
         (fuse, config.fuses),
-        (share_cache, config.loader == "genai"),
         (draw, True),
         (spare_steady_inputs, True),
         (calibrate, True),

@@ -68,14 +68,22 @@ def _require_genai_decoder(bundle: Bundle, scheme: Scheme) -> None:
         raise genai_refusal(bundle, f"it has an input {others[0]!r}")
     if "attention_mask" not in names or not any(map(_GENAI_CACHE.fullmatch, names)):
         raise genai_refusal(bundle, "it was exported without a cache or an attention_mask")
-    if not _context_length(_settings(bundle, "config.json")):
-        raise genai_refusal(bundle, "no config.json gives its max_position_embeddings")
+    genai_context_length(bundle)  # it fails here, before any work
     if not facts_of(source).beside("tokenizer.json"):
         raise genai_refusal(bundle, "it has no tokenizer.json")
 
 
 def _settings(bundle: Bundle, name: str) -> dict[str, Any]:
     return facts_of(next(iter(bundle.parts.values()))).settings(name)
+
+
+def genai_context_length(bundle: Bundle) -> int:
+    """Return the most tokens that GenAI will give the decoder."""
+    own_length = _settings(bundle, "genai_config.json").get("model", {}).get("context_length")
+    length = own_length or _context_length(_settings(bundle, "config.json"))
+    if not length:
+        raise genai_refusal(bundle, "no config.json gives its max_position_embeddings")
+    return int(length)
 
 
 def _context_length(config: Mapping[str, Any]) -> int | None:

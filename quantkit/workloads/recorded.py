@@ -28,13 +28,13 @@ from quantkit.evaluate.evaluator import Evaluator, open_evaluator
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.evaluate.speed import TimedRun
-from quantkit.graph.fusion.fuse import FusionTrial, Probes
+from quantkit.graph.fusion.trials import Trial
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.generation.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.generator import Generator
-from quantkit.workloads.generation.probes import decoder_probes
+from quantkit.workloads.generation.trials import decoder_trials
 from quantkit.workloads.workload import OpenPart, Phase, Rig, Workload
 
 # A sample's key for the calls that it stands for.
@@ -104,20 +104,15 @@ class Recorded(Workload):
         assert samples is not None
         return None, samples
 
-    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
-        yield from self._decoder_probes(part) or super().probes(part, samples)
-        if samples and (fed := self.part_feeds(samples.spread(2), cache(self.open_float)).get(part)):
-            some = [feed for _, feed in feeds(fed.spread(4).samples)]
-            yield Probes(some[::2], [FusionTrial(feed) for feed in some[1::2] or some])
-
-    def _decoder_probes(self, part: str) -> list[Probes]:
-        """Where the part is a decoder of a known kind, whose masks and caches must fit together."""
+    def trials(self, part: str) -> Iterator[Trial]:
+        model = self.bundle.parts[part].model
+        # The masks and caches of a decoder must fit together, if it is of a known kind.
         with suppress(QuantkitError):
             is_alone = is_decoder(self.bundle.parts[part])
             for chain in [Chain(None, part, part)] if is_alone else find_chains(self.bundle):
                 if part in (chain.first_step, chain.later_steps):
-                    return list(decoder_probes(Generator(self.bundle, chain, self.open_float), part))
-        return []
+                    return decoder_trials(Generator(self.bundle, chain, self.open_float), part, model)
+        return super().trials(part)
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         """Evenly spaced calls of each part, with the states that the float model had then."""

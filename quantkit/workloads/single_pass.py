@@ -1,6 +1,6 @@
 """A model that answers each sample in one run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,6 @@ from quantkit.data.samples import Item, batched, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
 from quantkit.evaluate.reference import Reference
-from quantkit.graph.fusion.fuse import FusionTrial, Probes
 from quantkit.graph.nodes import input_specs
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import data_specs, facts_of, recording_of
@@ -66,11 +65,6 @@ class SinglePass(Workload):
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         specs = data_specs(self.entry, {**shapes, **self.data.input_shape})
         return None, Dataset(generated_samples(specs, _SMOKE_SAMPLES, self.data.seed), real=False)
-
-    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
-        yield from super().probes(part, samples)
-        if samples and (some := [feed for _, feed in feeds(samples.spread(2).samples)]):
-            yield Probes(some[:1], [FusionTrial(some[-1])])
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         return {self._name: samples}

@@ -15,15 +15,15 @@ from quantkit.data.recipe import Recipe
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.runners import open_runner
-from quantkit.graph.fusion.fuse import Probes
+from quantkit.graph.fusion.trials import Trial
 from quantkit.graph.load import Source
-from quantkit.graph.nodes import input_specs, name_of
+from quantkit.graph.nodes import name_of
 from quantkit.graph.passes.to_float32 import compute_in_float32
 from quantkit.runtime.handover import MOST_COPIED
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle
-from quantkit.workloads.probes import generated_probes
+from quantkit.workloads.trials import generated_trials
 
 # Opens a part, by its name, as the float or the quantized model.
 OpenPart = Callable[[str], Runner]
@@ -117,9 +117,9 @@ class Workload(ABC):
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """For want of data: any samples to fit on, and some to check on."""
 
-    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
-        """Inputs to fuse a part with, best first. A later set is for a part that does not run on the earlier ones."""
-        yield from generated_probes(input_specs(self.bundle.parts[part].model))
+    def trials(self, part: str) -> Iterator[Trial]:
+        """Generate awkward inputs, on which a rewrite of this part must compute what the part does."""
+        return generated_trials(self.bundle.parts[part].model)
 
     @abstractmethod
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:

@@ -11,8 +11,9 @@ from llama import Llama, logits_of
 
 import quantkit
 from quantkit.data.config import DataConfig
-from quantkit.graph.fusion import attention
+from quantkit.graph.fusion import layer
 from quantkit.graph.fusion.fuse import fused
+from quantkit.graph.fusion.standard_attention import StandardAttention
 from quantkit.graph.passes.prepare import prepared, simplify
 from quantkit.graph.save import to_proto
 from quantkit.runtime.providers import Runtime
@@ -41,8 +42,8 @@ def fused_float(model):
     bundle = open_bundle(model)
     base = prepared(bundle.parts["model.onnx"].model)
     simplify(base)
-    probes = next(choose_workload(bundle, Runtime(), DataConfig()).probes("model.onnx", None))
-    return to_proto(fused(base, probes, Runtime(), "the model")[0])
+    trials = choose_workload(bundle, Runtime(), DataConfig()).trials("model.onnx")
+    return to_proto(fused(base, StandardAttention(), trials, Runtime()).model)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -95,16 +96,16 @@ def test_a_layer_that_is_excluded_is_not_joined_with_its_siblings():
 
 
 def test_a_fusion_that_nearly_fits_is_not_kept(monkeypatch):
-    real = attention.find_scores
+    real = layer.read_scoring
 
-    def without_the_second_mask(probe, softmax, seen=[]):  # noqa: B006
-        seen.append(real(probe, softmax))
-        return replace(seen[-1], addends=seen[0].addends)
+    def without_the_second_mask(*arguments, seen=[]):  # noqa: B006
+        seen.append(real(*arguments))
+        return replace(seen[-1], masks=seen[0].masks)
 
-    monkeypatch.setattr(attention, "find_scores", without_the_second_mask)
-    # The window is longer than any probe, so only the check past it can tell.
-    report = quantkit.quantize_dynamic(Llama(window=40).model(), **FEW).report
-    assert report["fused"] == {} and "differs" in report["notes"][0]
+    monkeypatch.setattr(layer, "read_scoring", without_the_second_mask)
+    # Only the trial with a long cache reaches past this window.
+    report = quantkit.quantize_dynamic(Llama(window=2000).model(), **FEW).report
+    assert report["fused"] == {} and "differs on a step behind a long cache" in report["notes"][0]
 
 
 def test_a_cache_that_is_cropped_stays_right():

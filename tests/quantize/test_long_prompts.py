@@ -40,3 +40,13 @@ def test_a_prompt_whose_tokens_see_later_ones_is_taken_whole(monkeypatch):
     assert np.array_equal(whole, logits(spelling, monkeypatch))
     # Without its look at the mask, the same graph takes the pieces, and is wrong.
     assert oracles.decibels(whole, logits(spelling, monkeypatch, _HIDDEN=np.inf)) < 30
+
+
+def test_padding_that_sees_no_token_is_the_same_in_a_long_prompt():
+    model = Llama(blocks=1).model()
+    mask = np.int64(np.arange(300) >= np.array([[0], [200]]))
+    ids = np.random.default_rng(0).integers(64, size=mask.shape)
+    cache = np.zeros((2, 2, 0, 16), "f")
+    feed = {"input_ids": ids, "attention_mask": mask, "position_ids": mask.cumsum(1)}
+    feed |= {f"past_key_values.0.{part}": cache for part in ("key", "value")}
+    assert oracles.sqnr(model, quantkit.quantize_dynamic(model, **OPTIONS).model, [feed]) > 30

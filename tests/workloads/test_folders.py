@@ -247,6 +247,21 @@ def test_genai_gets_a_cache_that_is_shared_in_place(cli, tmp_path, spelling):
     assert oracles.decibels(expected, with_one_buffer(oracles.session("out/model.onnx"), ids, spelling)) > 25
 
 
+def test_genai_gets_a_window_of_any_length_from_the_mask_itself(cli, tmp_path):
+    Llama(window=50_000).save(tmp_path / "lm")
+    config = json.loads(Path("lm/config.json").read_text())
+    Path("lm/config.json").write_text(json.dumps(config | {"sliding_window": None, "max_position_embeddings": 1 << 17}))
+    cli("quantize-dynamic lm -o out --loader genai --random 4")
+    attributes = (each for node in onnx.load("out/model.onnx").graph.node for each in node.attribute)
+    assert [each.i for each in attributes if each.name == "local_window_size"] == [-1, 50_000]
+
+
+def test_genai_does_not_get_a_mask_that_no_window_describes(cli, tmp_path):
+    Llama(prefix=100).save(tmp_path / "lm")
+    refusal = cli("quantize-dynamic lm -o out --loader genai", code=2).err
+    assert "neither causal nor a sliding window" in " ".join(refusal.split())
+
+
 def test_what_genai_cannot_run_is_refused_before_any_sample_is_drawn(cli, encoder, tmp_path):
     assert "not one decoder" in cli("quantize-dynamic in -o out --loader genai", code=2).err
     Llama(forgets_after=12, window=6).save(tmp_path / "lm")

@@ -1,1 +1,5 @@
-"""Transformers rewritten with fused operators, which are recognised by what they compute."""
+"""Transformers rewritten with fused operators.
+
+A match rests on what the graph says for every input: symbolic shapes, and constants that fold. Runs of the model only
+try to refute the result.
+"""

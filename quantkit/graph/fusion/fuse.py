@@ -1,129 +1,116 @@
-"""The fusions in order, and the check that the fused model computes what the original does."""
+"""The fusions in order, and the trials that try to refute them."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.types import Feed, Outputs
 from quantkit.graph.editor import Editor, prune
-from quantkit.graph.fusion.attention import fuse_attention
+from quantkit.graph.fusion.layer import describe_layer, leading_operands
+from quantkit.graph.fusion.lowering import Lowering
+from quantkit.graph.fusion.matching import Analysis, Matches, NoMatch, find_activations, nodes_of_type, rewrite_each
+from quantkit.graph.fusion.operands import OperandWriter
 from quantkit.graph.fusion.pointwise import fuse_rms_norms, fuse_tanh_gelus
-from quantkit.graph.fusion.probe import Probe
 from quantkit.graph.fusion.projections import fix_head_shapes, split_packed_products, unflatten_products
+from quantkit.graph.fusion.scores import find_score_path
+from quantkit.graph.fusion.sizes import SizeReader
+from quantkit.graph.fusion.trials import FusionFailure, Trial, require_same
 from quantkit.graph.nodes import is_constant, op
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.passes.folding import fold_constants
 from quantkit.graph.passes.sharing import share_equal_nodes
 from quantkit.graph.shapes import infer_shapes
-from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
-from quantkit.runtime.session import Settings
 
 # Attention, RMSNormalization and RotaryEmbedding came with this opset.
 FUSED_OPSET = 23
-# Fused kernels sum in another order, and float16 outputs round that to about 65 dB. A wrong fusion is under 30.
-_SAME_DB = 50.0
 
 
 @dataclass(frozen=True)
-class FusionTrial:
-    feed: Feed
-    # Where tokens are padded on the left, the outputs that count are the first one's last tokens.
-    is_padded: bool = False
-
-
-@dataclass(frozen=True)
-class Probes:
-    """Small feeds of different sizes to look at a model with, and others to check it on."""
-
-    feeds: Sequence[Feed]
-    trials: Sequence[FusionTrial]
-
-
-class FusionFailure(QuantkitError):
-    """The original is kept."""
+class Fused:
+    model: ir.Model
+    # How many of each kind of operator the model has gained.
+    counts: Counter[str]
+    # How many attention layers stayed as they were, for each reason.
+    unfused_attention: Counter[str]
 
 
 def has_attention(model: ir.Model) -> bool:
-    """Whether it is worth a closer look."""
+    """Return whether a model is worth a closer look."""
     nodes = list(model.graph.all_nodes())
     products = (node for node in nodes if op(node) == "MatMul" and not any(map(is_constant, node.inputs)))
     return any(op(node) == "Softmax" for node in nodes) and any(products)
 
 
 def with_fixed_sizes(model: ir.Model) -> ir.Model:
-    """A copy in which shape arithmetic is folded as far as fixed dimensions decide it; or the model, if none is."""
+    """Return a copy whose shape arithmetic is folded as far as fixed dimensions decide it, or the model if none is."""
     if not any(op(node) == "Shape" for node in model.graph.all_nodes()):
         return model
     folded = model.clone()
     return folded if fold_constants(folded, single_sizes=True) else model
 
 
-def fused(model: ir.Model, probes: Probes, runtime: Runtime, label: str) -> tuple[ir.Model, Counter[str]]:
-    """A fused copy, and how many of each kind of operator it has gained."""
+def fused(model: ir.Model, lowering: Lowering, trials: Iterable[Trial], runtime: Runtime) -> Fused:
+    """Return a fused copy that no trial could tell from the model, or raise `FusionFailure`."""
     try:
-        if len(probes.feeds) == 1:
-            model = with_fixed_sizes(model)  # one run cannot tell which sizes are fixed
-        probe = Probe(model, probes.feeds, runtime, label)
         result = model.clone()
         raise_opset(result, FUSED_OPSET)
-        counts = _fuse(result, probe)
-        if counts:
-            require_same(probe.run_original, result, probes.trials, runtime)
+        outcome = fuse_in_place(result, lowering)
+        if not outcome.counts:
+            return Fused(model, outcome.counts, outcome.unfused_attention)
+        require_same(model, result, trials, runtime)
     except FusionFailure:
         raise
     except QuantkitError as error:
-        raise FusionFailure(one_line(error, 160)) from error
-    return result if counts else model, counts
+        raise FusionFailure(one_line(error, 160).rstrip(".")) from error
+    return outcome
 
 
-def _fuse(model: ir.Model, probe: Probe) -> Counter[str]:
+def fuse_in_place(model: ir.Model, lowering: Lowering) -> Fused:
+    """Rewrite a model of opset 23 or later, by what its graph says alone."""
+    share_equal_nodes(model)
     editor = Editor(model)
-    unflatten_products(editor, probe)
-    counts = Counter(norms=fuse_rms_norms(editor, probe), gelus=fuse_tanh_gelus(editor, probe))
+    activations = find_activations(model)
+    paths = [path for path in map(find_score_path, nodes_of_type(model, "Softmax")) if path]
+    analysis = Analysis(model, activations, leading_operands(paths, activations))
+    unflatten_products(editor, analysis.facts)
+    counts = Counter(norms=fuse_rms_norms(editor, analysis.facts), gelus=fuse_tanh_gelus(editor))
     prune(model)
-    counts["attention"] = fuse_attention(editor, probe)
-    _tidy(model)
-    fix_head_shapes(editor, probe)
+    attention = _fuse_attention(editor, analysis, [path.softmax for path in paths], lowering)
+    counts["attention"] = attention.count
+    _sort_and_prune(model)
+    fix_head_shapes(editor, analysis.facts)
     split_packed_products(editor)
-    _tidy(model)
+    _sort_and_prune(model)
+    try:
+        lowering.finish(editor)
+    except NoMatch as failure:
+        # A layer that did not match is the cause of whatever is left undone.
+        raise FusionFailure(next(iter(attention.failures), str(failure))) from failure
     share_equal_nodes(model)
     prune(model)
     infer_shapes(model)
     fold_constants(model, single_sizes=True)
-    return +counts
+    return Fused(model, +counts, attention.failures)
 
 
-def _tidy(model: ir.Model) -> None:
+def _fuse_attention(editor: Editor, analysis: Analysis, softmaxes: list[ir.Node], lowering: Lowering) -> Matches:
+    sizes = SizeReader(editor, analysis.facts)
+
+    def rewrite(softmax: ir.Node) -> None:
+        path = find_score_path(softmax)
+        assert path is not None
+        layer = describe_layer(analysis, path)
+        lowering.write_layer(OperandWriter(editor, analysis.facts, sizes, layer))
+
+    return rewrite_each(softmaxes, rewrite)
+
+
+def _sort_and_prune(model: ir.Model) -> None:
     try:
         model.graph.sort()
     except ValueError as error:
         raise FusionFailure("a mask depends on the attention that it is for") from error
     prune(model)
-
-
-def require_same(
-    original: Callable[[Feed], Outputs], model: ir.Model, trials: Sequence[FusionTrial], runtime: Runtime
-) -> None:
-    session = open_session(model, runtime, "the fused model", Settings("none", arena=False))
-    for trial in trials:
-        expected, actual = original(trial.feed), session.run(trial.feed)
-        for name in list(expected)[: 1 if trial.is_padded else None]:
-            sides = [each[name][:, -1] if trial.is_padded else each[name] for each in (expected, actual)]
-            if not _is_same(*sides):
-                raise FusionFailure(f"fused, its output {name!r} differs")
-
-
-def _is_same(expected: Any, actual: Any) -> bool:
-    if not isinstance(expected, np.ndarray):
-        return True
-    if expected.shape != actual.shape or expected.dtype.kind != "f":
-        return np.array_equal(expected, actual)
-    is_signal = np.abs(expected.astype(np.float32)) < 1e15
-    wanted, got = expected[is_signal].astype(np.float64), actual[is_signal]
-    return bool(np.square(got - wanted).sum() <= np.square(wanted).sum() * 10 ** (-_SAME_DB / 10))

@@ -1,45 +1,46 @@
-"""How attention's queries, keys and values come from a projection.
-
-The nodes between the two are linear. So they are run on the numbers of the channels and of the positions, and what
-comes out shows where each value went, whatever mix of reshapes, slices and repeats an exporter has written.
-"""
+"""How attention's queries, keys and values come from a projection."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array
-from quantkit.graph.fusion.probe import Probe, require
-from quantkit.graph.nodes import input_of, is_constant, op, other_input
+from quantkit.graph.fusion.matching import Analysis, NoMatch
+from quantkit.graph.fusion.replay import Replay, moves_whole_tokens
+from quantkit.graph.fusion.rotary import AngleTable, Rotation, angle_table, pair_channels, rotation_of
+from quantkit.graph.nodes import input_of, is_constant, op
+from quantkit.graph.symbolic.moves import MOVES
+from quantkit.graph.symbolic.sizes import Dim, Unknown
 
-_MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Expand", "Tile", "Slice", "Split", "Gather")
+_NOT_HEADS = "its queries, keys or values are not a projection that is cut into heads"
 
 
 @dataclass(frozen=True)
-class Rotation:
-    """A rotary embedding of the first `width` channels of each head."""
+class Operand:
+    """A tensor of [batch, heads, tokens, channels], or with the batch and the heads on one axis."""
 
-    cos: ir.Value
-    sin: ir.Value
-    width: int
-    is_interleaved: bool
-    # Which of a table's columns hold one angle for each pair of channels.
-    columns: slice
+    value: ir.Value
+    batch: Dim
+    tokens: Dim
+    # Whether its last two axes are swapped, as those of the keys are for their product.
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
 class Heads:
-    """A tensor of [batch, heads, tokens, channels], as a scaled and perhaps rotated choice of a source's values."""
+    """An operand, as a scaled and perhaps rotated choice of a source's values."""
 
     source: ir.Value
+    # The nodes from the source to the operand.
     nodes: Sequence[ir.Node]
     # The source's axes in the order batch, tokens, and then those that hold heads and channels.
-    order: tuple[int, ...]
+    axis_order: tuple[int, ...]
     # For each distinct head and each of its channels, the place in those last axes.
     places: Array
+    # Whether the places are all of the source's, in order.
     is_whole: bool
     scale: float
     rotation: Rotation | None
@@ -49,133 +50,211 @@ class Heads:
         return len(self.places)
 
     @property
+    def width(self) -> int:
+        return int(self.places.shape[1])
+
+    @property
+    def token_axis(self) -> int:
+        return self.axis_order[1]
+
+    @property
     def is_laid_out(self) -> bool:
         """Whether the source is [batch, heads, tokens, channels] already."""
-        return self.order == (0, 2, 1, 3) and self.is_whole and self.rotation is None
+        return self.axis_order == (0, 2, 1, 3) and self.is_whole and self.rotation is None
 
 
-def given_input(value: ir.Value) -> ir.Value | None:
-    """The model's input that this is, perhaps widened from float16."""
-    maker = value.producer()
-    source = input_of(maker) if maker is not None and op(maker) == "Cast" else value
+def model_input_behind(value: ir.Value) -> ir.Value | None:
+    """Return the model's input that this is, perhaps widened from float16."""
+    producer = value.producer()
+    source = input_of(producer) if producer is not None and op(producer) == "Cast" else value
     return source if source.is_graph_input() else None
 
 
-def is_put_out(value: ir.Value) -> bool:
+def is_model_output(value: ir.Value) -> bool:
+    """Return whether the model puts this out, perhaps narrowed to float16."""
     casts = (node.outputs[0] for node in value.consumers() if op(node) == "Cast")
     return any(each.is_graph_output() for each in (value, *casts))
 
 
-def find_heads(
-    model: ir.Model, probe: Probe, end: ir.Value, run: int, batch: int, turned: bool = False, through_end: bool = False
-) -> Heads:
-    """`turned` is for keys, whose last two axes come swapped. The way back ends at a cache, unless `through_end`."""
-    nodes, source, tables = _way_back(probe, end, through_end)
-    shape, end_shape = probe.shape(source, run), probe.shape(end, run)
-    require(len(shape) in (3, 4) and len(end_shape) in (3, 4) and shape[0] == batch and len(tables) in (0, 2))
-    replay = probe.replay(model, nodes, end, run) if nodes else lambda given: np.asarray(given[source], np.float32)
-
-    def result(values: Array, tables_as: Sequence[Array | float]) -> Array:
-        given = {
-            each: np.broadcast_to(fill, probe.shape(each, run)) for each, fill in zip(tables, tables_as, strict=False)
-        }
-        found = replay(given | {source: np.broadcast_to(values, shape)})
-        require(found.size and found.size % (batch * end_shape[-2] * end_shape[-1]) == 0)
-        found = found.reshape(batch, -1, *end_shape[-2:])
-        return found.swapaxes(2, 3) if turned else found
-
-    straight, across = (1.0, 0.0), (0.0, 1.0)
-    ones = result(np.ones(()), straight)
-    if np.ptp(ones):  # the sine has a minus in it
-        tables.reverse()
-        ones = result(np.ones(()), straight)
-    scale = float(ones.flat[0])
-    require(scale > 0 and not np.ptp(ones))
-    coordinates: tuple[Array, ...] = np.indices(shape, sparse=True)
-    wanted: tuple[Array, ...] = np.indices(ones.shape, sparse=True)
-    moved = [np.rint(result(each, straight) / scale) for each in coordinates]
-    token_axes = [
-        axis for axis in range(1, len(shape) - 1) if shape[axis] == ones.shape[2] and (moved[axis] == wanted[2]).all()
-    ]
-    require(token_axes and (moved[0] == wanted[0]).all())
-    token_axis = token_axes[-1]
-    rest = [axis for axis in range(1, len(shape)) if axis != token_axis]
-    sizes = [shape[axis] for axis in rest]
-    places = np.ravel_multi_index([moved[axis].astype(np.int64) for axis in rest], sizes)
-    require((places == places[:1, :, :1]).all())
-    places = places[0, :, 0]
-    rotation = None
-    if tables:
-        numbers = sum(coordinates[axis] * math.prod(sizes[index + 1 :]) for index, axis in enumerate(rest)) + 1
-        partners = np.rint(result(np.asarray(numbers), across) / scale)
-        require((partners == partners[:1, :, :1]).all())
-        rotation = _rotation(
-            probe, tables, places + 1, partners[0, :, 0], lambda *fills: result(np.ones(()), fills) / scale, run
-        )
-    distinct = places[:: max(1, int((places[:, 0] == places[0, 0]).sum()))]
-    require(len(places) % len(distinct) == 0 and (np.repeat(distinct, len(places) // len(distinct), 0) == places).all())
-    is_whole = np.array_equal(distinct.ravel(), np.arange(math.prod(sizes)))
-    return Heads(source, nodes, (0, token_axis, *rest), distinct, is_whole, scale, rotation)
+def factor_slots(operands: Sequence[ir.Value], activations: Collection[str]) -> dict[ir.Node, int]:
+    """Find each Mul that applies a factor on the way to these operands, and the input that it applies it to."""
+    slots: dict[ir.Node, int] = {}
+    seen: set[ir.Node] = set()
+    pending = list(operands)
+    while pending:
+        node = pending.pop().producer()
+        if node is None or node in seen or op(node) not in (*MOVES, "Neg", "Add", "Sub", "Mul", "Div"):
+            continue
+        seen.add(node)
+        own = [slot for slot, value in enumerate(node.inputs) if value is not None and value.name in activations]
+        if op(node) == "Mul" and len(own) == 1:
+            slots[node] = own[0]
+        if op(node) in (*MOVES, "Mul", "Div") or len(own) == len(node.inputs):
+            pending += [input_of(node, slot) for slot in own]
+    return slots
 
 
-def _way_back(probe: Probe, end: ir.Value, through_end: bool) -> tuple[list[ir.Node], ir.Value, list[ir.Value]]:
-    """The linear nodes before a tensor in running order, the data that they start from, and any tables of angles."""
-    nodes: dict[ir.Node, None] = {}
-    sources, tables = dict[ir.Value, None](), dict[ir.Value, None]()
+def find_heads(analysis: Analysis, operand: Operand, looks_past_output: bool = False) -> Heads:
+    """Trace an operand back to its source. The way ends at a model's output, unless told to look past the operand."""
+    try:
+        return _Layout(analysis, operand, _WayBack(analysis, operand, looks_past_output, True).trace()).heads()
+    except (NoMatch, Unknown):
+        # Arithmetic that is no rotary embedding stays in the graph, and its result is the source.
+        return _Layout(analysis, operand, _WayBack(analysis, operand, looks_past_output, False).trace()).heads()
 
-    def visit(value: ir.Value) -> None:
+
+@dataclass
+class _Piece:
+    """The linear nodes before an operand in running order, and what they read."""
+
+    nodes: list[ir.Node] = field(default_factory=list)
+    sources: list[ir.Value] = field(default_factory=list)
+    tables: dict[ir.Value, AngleTable] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _WayBack:
+    analysis: Analysis
+    operand: Operand
+    looks_past_output: bool
+    takes_rotations: bool
+
+    def trace(self) -> _Piece:
+        piece = _Piece()
+        self._visit(self.operand.value, piece)
+        if len(set(piece.sources)) != 1 or len(piece.tables) not in (0, 2):
+            raise NoMatch(_NOT_HEADS)
+        return piece
+
+    def _visit(self, value: ir.Value, piece: _Piece) -> None:
         node = value.producer()
-        is_kept = is_put_out(value) and not (through_end and value is end)
-        if node is None or is_kept or node.graph is not end.graph or not _is_linear(probe, node):
-            sources[value] = None
-        elif node not in nodes:
-            for each in filter(None, node.inputs):
-                if probe.is_data(each):
-                    visit(each)
-                elif op(node) in ("Mul", "Div") and probe.number(each) is None:
-                    tables[each] = None
-            nodes[node] = None
+        if node in piece.nodes:
+            return
+        is_needed = is_model_output(value) and not (self.looks_past_output and value is self.operand.value)
+        is_elsewhere = node is None or node.graph is not self.operand.value.graph
+        inputs = [] if node is None or is_elsewhere or is_needed else self._linear_inputs(node)
+        if node is None or not inputs:
+            piece.sources.append(value)
+            return
+        for each in inputs:
+            self._visit(each, piece)
+        for factor in node.inputs if op(node) == "Mul" else ():
+            if factor is not None and factor not in inputs and self.analysis.facts.scalar(factor) is None:
+                piece.tables[factor] = angle_table(self.analysis.facts, node, factor)
+        piece.nodes.append(node)
 
-    visit(end)
-    require(len(sources) == 1)
-    return list(nodes), next(iter(sources)), list(tables)
+    def _linear_inputs(self, node: ir.Node) -> list[ir.Value]:
+        """Return the inputs that a node is linear in, or none if the way back ends here."""
+        facts = self.analysis.facts
+        inputs = [value for value in node.inputs if value is not None]
+        activations = [value for value in inputs if self.analysis.is_activation(value)]
+        if op(node) in MOVES and not moves_whole_tokens(facts, node, self.operand.batch, self.operand.tokens):
+            return []
+        if op(node) in ("Add", "Sub", "Concat", "Neg"):
+            return inputs if self.takes_rotations and activations == inputs else []
+        if op(node) in MOVES or (op(node) in ("Mul", "Div") and facts.scalar(inputs[1]) is not None):
+            return inputs[:1]
+        if op(node) == "Mul" and facts.scalar(inputs[0]) is not None:
+            return inputs[1:]
+        if op(node) == "Mul" and len(activations) == 1 and not any(map(is_constant, inputs)):
+            return activations if self.takes_rotations else []
+        return []
 
 
-def _is_linear(probe: Probe, node: ir.Node) -> bool:
-    inputs = [value for value in node.inputs if value is not None]
-    data = [value for value in inputs if probe.is_data(value)]
-    if op(node) in (*_MOVES, "Neg", "Identity"):
-        return data == inputs[:1]
-    if op(node) in ("Add", "Sub", "Concat"):
-        return data == inputs and not any(map(given_input, inputs))
-    if op(node) in ("Mul", "Div") and len(data) == 1:
-        factor = other_input(node, data[0])
-        if probe.number(factor) is not None:
-            return op(node) == "Mul" or data[0] is inputs[0]
-        return op(node) == "Mul" and not is_constant(factor)
-    return False
+class _Layout:
+    """Replays a piece on numbered values to guess what it does, and then on random ones to confirm the guess."""
+
+    def __init__(self, analysis: Analysis, operand: Operand, piece: _Piece) -> None:
+        self._facts = analysis.facts
+        self._operand = operand
+        self._nodes = piece.nodes
+        self._source = piece.sources[0]
+        # The cosines first, once `_scale` has told them apart.
+        self._tables = list(piece.tables.values())
+        self._replay = Replay(self._facts, piece.nodes, self._source, operand.batch, operand.tokens)
+        self._shape = self._replay.shape_of(self._source)
+
+    def heads(self) -> Heads:
+        source_shape = self._facts.shape(self._source)
+        if len(source_shape) < 3 or source_shape[0] != self._operand.batch:
+            raise NoMatch(_NOT_HEADS)
+        scale = self._scale()
+        for token_axis in reversed(range(1, len(source_shape))):
+            if source_shape[token_axis] == self._operand.tokens:
+                heads = self._guess(token_axis, scale)
+                if heads is not None and self._is_confirmed(heads):
+                    return _without_repeats(heads)
+        raise NoMatch(_NOT_HEADS)
+
+    def _run(self, source: Array, tables: Sequence[Array | float]) -> Array:
+        """Return the operand as [batch, heads, tokens, channels]."""
+        given = {table.value: np.asarray(fill) for table, fill in zip(self._tables, tables, strict=False)}
+        result = self._replay.run(given | {self._source: source}, self._operand.value)
+        result = result.reshape(self._replay.batch, -1, *result.shape[-2:])
+        return result.swapaxes(2, 3) if self._operand.is_transposed else result
+
+    def _scale(self) -> float:
+        ones = np.ones(self._shape)
+        result = self._run(ones, (1.0, 0.0))
+        if np.ptp(result):  # the first table was the sine, which has a minus for half of the channels
+            self._tables.reverse()
+            result = self._run(ones, (1.0, 0.0))
+        if np.ptp(result) or not result.flat[0] > 0:
+            raise NoMatch(_NOT_HEADS)
+        return float(result.flat[0])
+
+    def _guess(self, token_axis: int, scale: float) -> Heads | None:
+        channel_axes = [axis for axis in range(1, len(self._shape)) if axis != token_axis]
+        sizes = [size if axis in channel_axes else 1 for axis, size in enumerate(self._shape)]
+        channels = math.prod(sizes)
+        # Counted from one, so that a sign shows.
+        numbers = np.broadcast_to(np.arange(1.0, channels + 1).reshape(sizes), self._shape)
+        own = np.rint(self._run(numbers, (1.0, 0.0))[0, :, 0] / scale).astype(np.int64)
+        if own.min() < 1 or own.max() > channels:
+            return None
+        rotation = None
+        if self._tables:
+            partners = np.rint(self._run(numbers, (0.0, 1.0))[0, 0, 0] / scale)
+            rotation = rotation_of(self._facts, self._tables[0], self._tables[1], own[0], partners)
+        places = own - 1
+        is_whole = np.unique(places).size == channels
+        return Heads(self._source, self._nodes, (0, token_axis, *channel_axes), places, is_whole, scale, rotation)
+
+    def _is_confirmed(self, heads: Heads) -> bool:
+        rng = np.random.default_rng(0)
+        source = rng.random(self._shape)
+        by_token = source.transpose(heads.axis_order).reshape(self._replay.batch, self._replay.tokens, -1)
+        expected = by_token[..., heads.places].swapaxes(1, 2) * heads.scale
+        tables = []
+        if rotation := heads.rotation:
+            angles = [self._random_angles(table, rotation, rng) for table in self._tables]
+            expected = rotation.apply(expected, *angles)
+            tables = [self._as_given(table, rotation, each) for table, each in zip(self._tables, angles, strict=True)]
+        actual = self._run(source, tables)
+        return actual.shape == expected.shape and np.allclose(actual, expected)
+
+    def _random_angles(self, table: AngleTable, rotation: Rotation, rng: np.random.Generator) -> Array:
+        batch = 1 if table.batch_axis is None else self._replay.batch
+        tokens = 1 if table.token_axis is None else self._replay.tokens
+        return rng.random((batch, tokens, rotation.width // 2))
+
+    def _as_given(self, table: AngleTable, rotation: Rotation, angles: Array) -> Array:
+        """Lay [batch, tokens, pairs] out as the graph holds this table."""
+        *leading, width = self._facts.shape(table.value)
+        if width == rotation.width:
+            pairs = angles
+            angles = np.empty((*pairs.shape[:2], rotation.width))
+            for channels in pair_channels(rotation.width, rotation.is_interleaved):
+                angles[..., channels] = pairs
+        sizes = {table.batch_axis: angles.shape[0], table.token_axis: angles.shape[1]}
+        return angles.reshape(*(sizes.get(axis, 1) for axis in range(len(leading))), -1)
 
 
-def _rotation(
-    probe: Probe, tables: list[ir.Value], own: Array, partners: Array, with_tables: Callable[..., Array], run: int
-) -> Rotation:
-    """`own` and `partners` say which channel the cosine and the sine multiply, with the sign of that."""
-    width = int((partners[0] != own[0]).sum())
-    require(width and width % 2 == 0 and (partners[:, width:] == own[:, width:]).all())
-    pairs = np.arange(width // 2)
-    is_interleaved = width > 2 and bool(partners[0, 0] == -own[0, 1])
-    first, second = (2 * pairs, 2 * pairs + 1) if is_interleaved else (pairs, pairs + width // 2)
-    require((partners[:, first] == -own[:, second]).all() and (partners[:, second] == own[:, first]).all())
-    cos, sin = tables
-    shape = probe.shape(cos, run)
-    require(shape == probe.shape(sin, run) and shape[-1] in (width, width // 2))
-    columns = slice(0, width // 2) if shape[-1] < width or not is_interleaved else slice(0, width, 2)
-    # With its real tables, both channels of a pair must turn by the same angle: that of their own token.
-    for table, fills, signs in ((cos, (probe.array(cos, run), 0.0), 1), (sin, (0.0, probe.array(sin, run)), -1)):
-        got = with_tables(*fills)
-        require(math.prod(shape[:-1]) in (got.shape[2], got.shape[0] * got.shape[2]))
-        angles = probe.array(table, run)[..., columns].reshape(-1, 1, got.shape[2], width // 2)
-        require(
-            np.allclose(got[..., first], signs * angles, atol=1e-5) and np.allclose(got[..., second], angles, atol=1e-5)
-        )
-    return Rotation(cos, sin, width, is_interleaved, columns)
+def _without_repeats(heads: Heads) -> Heads:
+    """Keep one of each group of equal heads, which grouped-query attention repeats by itself."""
+    group_size = int((heads.places == heads.places[0]).all(axis=1).sum())
+    distinct = heads.places[::group_size]
+    if not np.array_equal(np.repeat(distinct, group_size, axis=0), heads.places):
+        distinct = heads.places
+    is_in_order = np.array_equal(distinct.ravel(), np.arange(distinct.size))
+    return replace(heads, places=distinct, is_whole=heads.is_whole and is_in_order)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert, set_constant
-from quantkit.graph.fusion.probe import Probe, count_matches, require
+from quantkit.graph.fusion.matching import NoMatch, nodes_of_type, rewrite_each
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
     array_of,
@@ -25,21 +25,26 @@ from quantkit.graph.nodes import (
     tensor_array,
 )
 from quantkit.graph.operators import Family
+from quantkit.graph.symbolic.facts import Facts
 
 
-def unflatten_products(editor: Editor, probe: Probe) -> int:
-    """GPT-2 lays its tokens out as a matrix for each Gemm, and back again."""
+def unflatten_products(editor: Editor, facts: Facts) -> None:
+    """Turn each Gemm into a MatMul of tokens, where a model lays its tokens out as a matrix for it and back again."""
     layers = find_layers(editor.model)
 
     def unflatten(gemm: ir.Node) -> None:
-        before, after = input_of(gemm).producer(), sole_reader(gemm.outputs[0])
-        require(gemm in layers and layers[gemm].is_linear and op(before) == op(after) == "Reshape")
-        assert before is not None and after is not None
-        weight, tokens, result = layers[gemm].weight, input_of(before), after.outputs[0]
-        for run in probe.runs_of(result):
-            *leading, channels = probe.shape(tokens, run)
-            require(channels == weight.columns and probe.shape(result, run) == (*leading, weight.rows))
-        require(not attribute(gemm, "transB"))
+        if gemm not in layers or not layers[gemm].is_linear or attribute(gemm, "transB"):
+            raise NoMatch("the Gemm is no plain linear layer")
+        before = input_of(gemm).producer()
+        after = sole_reader(gemm.outputs[0])
+        if before is None or after is None or not op(before) == op(after) == "Reshape":
+            raise NoMatch("the Gemm is not between two Reshape nodes")
+        weight = layers[gemm].weight
+        tokens = input_of(before)
+        result = after.outputs[0]
+        *leading, channels = facts.shape(tokens)
+        if channels != weight.columns or facts.shape(result) != (*leading, weight.rows):
+            raise NoMatch("the result does not get the tokens' layout back")
         product = editor.node("MatMul", [tokens, gemm.inputs[1]], name_of(gemm))
         value = insert(after, product)
         product.name, gemm.name = gemm.name, product.name
@@ -49,23 +54,26 @@ def unflatten_products(editor: Editor, probe: Probe) -> int:
             value = editor.before(after, "Add", [value, bias], f"{product.name}_bias")
         hand_on(result, value)
 
-    return count_matches(editor.model, "Gemm", unflatten)
+    rewrite_each(nodes_of_type(editor.model, "Gemm"), unflatten)
 
 
-def fix_head_shapes(editor: Editor, probe: Probe) -> int:
-    """A projection that is cut into heads needs no arithmetic for that: its width is that of its weights."""
+def fix_head_shapes(editor: Editor, facts: Facts) -> None:
+    """Give a constant shape to each Reshape that cuts a projection into heads. Its width is that of its weights."""
     results = {layer.result for layer in find_layers(editor.model).values() if layer.family is Family.MATRIX}
 
     def fix(reshape: ir.Node) -> None:
-        source, result = input_of(reshape), reshape.outputs[0]
-        require(probe.is_exhaustive and source in results and not is_constant(reshape.inputs[1]))
-        shapes = [(probe.shape(source, run), probe.shape(result, run)) for run in probe.runs_of(result)]
-        kept = len(shapes[0][0]) - 1
-        require(all(new[:kept] == old[:kept] and new[kept:] == shapes[0][1][kept:] for old, new in shapes))
-        editor.set_input(reshape, 1, np.array([*[0] * kept, *shapes[0][1][kept:]]), f"{reshape.name}_shape")
+        source = input_of(reshape)
+        if source not in results or is_constant(reshape.inputs[1]):
+            raise NoMatch("the Reshape has no computed shape for a projection")
+        leading = facts.shape(source)[:-1]
+        shape = facts.shape(reshape.outputs[0])
+        heads = shape[len(leading) :]
+        if shape[: len(leading)] != leading or not all(isinstance(size, int) for size in heads):
+            raise NoMatch("the Reshape does more than cut the last axis")
+        editor.set_input(reshape, 1, np.array([*[0] * len(leading), *heads]), f"{reshape.name}_shape")
         reshape.attributes.pop("allowzero", None)
 
-    return count_matches(editor.model, "Reshape", fix)
+    rewrite_each(nodes_of_type(editor.model, "Reshape"), fix)
 
 
 def split_packed_products(editor: Editor) -> None:

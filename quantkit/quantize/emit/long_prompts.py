@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert, remove
-from quantkit.graph.fusion.attention import MASK, has_cache
+from quantkit.graph.fusion.standard_attention import MASK, is_masked_with_cache
 from quantkit.graph.nodes import input_of, name_of, op
 
 # Eight are a tenth quicker on 1,000 tokens, and make the model slower to load.
@@ -36,7 +36,7 @@ class _Cuts:
 def split_long_prompts(model: ir.Model) -> None:
     layers = [node for node in model.graph if op(node) == "Attention"]
     # A decoder that also attends to an encoder starts from a few tokens.
-    if not all(map(has_cache, layers)):
+    if not all(map(is_masked_with_cache, layers)):
         return
     writer = _Writer(Editor(model))
     cuts: dict[ir.Value, _Cuts] = {}
@@ -81,7 +81,10 @@ class _Writer:
                 later = self._add(body, "Slice", rows, seen, total, np.array([-1]))
                 left_out.append(self._add(body, "ReduceMax", later, keepdims=0))
         highest = self._add(body, "Max", *left_out)
-        is_hidden = self._add(body, "LessOrEqual", highest, np.array(_HIDDEN, np.float32))
+        # A row that is wholly masked, as padding is, spreads its attention over the later tokens too.
+        lowest_peak = self._add(body, "ReduceMin", self._add(body, "ReduceMax", mask, np.array([-1])), keepdims=0)
+        gap = self._add(body, "Sub", highest, lowest_peak)
+        is_hidden = self._add(body, "LessOrEqual", gap, np.array(_HIDDEN, np.float32))
         return [is_hidden, self._add(body, "Concat", *lengths, axis=0), *masks]
 
     def branch(self, node: ir.Node, cuts: _Cuts) -> None:

@@ -21,7 +21,7 @@ from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, require_measurable
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.tasks.generate import generation_task
-from quantkit.graph.fusion.fuse import Probes
+from quantkit.graph.fusion.trials import Trial
 from quantkit.graph.load import Source
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
@@ -30,8 +30,8 @@ from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
-from quantkit.workloads.generation.probes import decoder_probes
 from quantkit.workloads.generation.texts import as_texts, sampled_texts, stand_in
+from quantkit.workloads.generation.trials import decoder_trials
 from quantkit.workloads.workload import OpenPart, Phase, Workload
 
 # How many texts a model samples to be fitted on, and how many more to be checked on.
@@ -111,11 +111,11 @@ class Generation(Workload):
         reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
         return texts.kind is SampleKind.SAMPLED and not reads_tokens
 
-    def probes(self, part: str, samples: Dataset | None) -> Iterator[Probes]:
+    def trials(self, part: str) -> Iterator[Trial]:
         if part == self._encoder:
-            return super().probes(part, samples)
+            return super().trials(part)
         chain = next(chain for chain in self._chains if part in chain.parts)
-        return decoder_probes(Generator(self.bundle, chain, self.open_float), part)
+        return decoder_trials(Generator(self.bundle, chain, self.open_float), part, self.bundle.parts[part].model)
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         fed = follow_texts(self.bundle, self._chains, samples, open_part)

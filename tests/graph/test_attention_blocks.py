@@ -1,0 +1,106 @@
+"""Fusion is right by what the graph says. These tests leave out the trials, which would hide a wrong match."""
+
+from dataclasses import replace
+
+import numpy as np
+import oracles
+import pytest
+from attention_blocks import LOWEST, AttentionBlock
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import quantkit
+from quantkit.graph.fusion.fuse import FUSED_OPSET, fuse_in_place
+from quantkit.graph.fusion.standard_attention import StandardAttention
+from quantkit.graph.opset import raise_opset
+from quantkit.graph.passes.prepare import prepared, simplify
+from quantkit.graph.save import to_proto
+from quantkit.workloads.bundle import open_bundle
+
+WAYS = st.sampled_from([None, "added", "filled"])
+BLOCKS = st.builds(
+    AttentionBlock,
+    heads=st.integers(1, 3),
+    group=st.integers(1, 2),
+    head_size=st.sampled_from([3, 5, 8]),
+    crosses=st.booleans(),
+    shares_batch_name=st.booleans(),
+    merges_heads=st.booleans(),
+    padding=WAYS,
+    causal=WAYS,
+    hidden_value=st.sampled_from([LOWEST, -np.inf, -1e9, -1e4]),
+    guarded=st.booleans(),
+    biases_each_head=st.booleans(),
+    cap=st.sampled_from([0.0, 2.0]),
+    scaled=st.sampled_from(["scores", "queries"]),
+)
+
+
+def fuse(model):
+    base = prepared(open_bundle(model).parts["model.onnx"].model)
+    simplify(base)
+    raise_opset(base, FUSED_OPSET)
+    return fuse_in_place(base, StandardAttention())
+
+
+def assert_same(model, fused, feeds):
+    expected, actual = (oracles.run(each, feeds) for each in (model, to_proto(fused.model)))
+    is_defined = np.isfinite(expected)
+    # A mask of -1e4 rounds the scores of a row that is all padding to a thousandth.
+    np.testing.assert_allclose(actual[is_defined], expected[is_defined], atol=3e-3)
+
+
+@settings(max_examples=120)
+@given(BLOCKS, st.integers(1, 40), st.integers(1, 40))
+def test_a_fused_block_computes_what_it_did_on_any_lengths_and_padding(block, queries, keys):
+    model = block.model()
+    fused = fuse(model)
+    masks_compete = block.hidden_value == -1e4 and {block.causal, block.padding} == {"filled", "added"}
+    assert fused.counts["attention"] == (0 if masks_compete else 1), fused.unfused_attention
+    assert_same(model, fused, [block.feed(3, queries, keys), block.feed(1, 1, keys), block.feed(2, queries, 1)])
+
+
+def test_keys_of_one_text_serve_a_batch_of_queries():
+    block = AttentionBlock(crosses=True, shares_batch_name=False)
+    feed = block.feed(3, 4, 6)
+    feed["memory"] = feed["memory"][:1]
+    fused = fuse(block.model())
+    assert fused.counts["attention"] == 1
+    assert_same(block.model(), fused, [feed])
+
+
+def test_a_length_that_is_padded_to_whole_chunks_is_not_taken_as_fixed():
+    block = AttentionBlock(crosses=True, chunk=64)
+    fused = fuse(block.model())
+    assert fused.counts["attention"] == 1
+    assert_same(block.model(), fused, [block.feed(2, length, 9) for length in (5, 64, 65, 200)])
+
+
+@pytest.mark.parametrize(
+    ("block", "reason"),
+    [
+        # The scale is 1 on every input of up to 5,000 tokens, so no trial could tell.
+        (AttentionBlock(scaled="by length"), "the scale of the scores is not a constant"),
+        (AttentionBlock(causal="filled", hidden_value=-1e4), "compete with those that another mask lowers"),
+        (AttentionBlock(padding="filled", hidden_value=-5.0), "a value that does not hide them"),
+    ],
+)
+def test_a_layer_that_does_not_match_is_kept_and_the_summary_says_why(block, reason):
+    report = quantkit.quantize_dynamic(block.model()).report
+    assert "attention" not in report["fused"]
+    assert any("keeps 1 attention layer unfused" in note and reason in note for note in report["notes"])
+
+
+def test_the_users_own_samples_can_refute_a_fusion(monkeypatch):
+    block = AttentionBlock(padding=None)
+    real = StandardAttention.write_layer
+
+    def with_a_cap_that_only_loud_samples_reach(self, writer):
+        writer.layer = replace(writer.layer, scoring=replace(writer.layer.scoring, cap=300.0))
+        real(self, writer)
+
+    monkeypatch.setattr(StandardAttention, "write_layer", with_a_cap_that_only_loud_samples_reach)
+    assert quantkit.quantize_dynamic(block.model()).report["fused"] == {"attention": 1}
+    loud = [{"x": 30 * block.feed(1, 9, 9, seed)["x"]} for seed in range(4)]
+    report = quantkit.quantize_dynamic(block.model(), data=loud, force=True).report
+    assert report["fused"] == {} and any("differs on one of the samples" in note for note in report["notes"])
