@@ -65,11 +65,16 @@ def collect(
 
 
 def _blame_the_data(sample: Sample, feed: Feed) -> None:
-    """A mask may hold such values too, but those never reach a weighted layer."""
+    """A mask or a missing value may look the same, but those never reach a weighted layer."""
     for name, array in feed.items():
-        if array.dtype.kind == "f" and float(np.abs(array).max(initial=0)) >= LARGEST_SIGNAL:
+        if array.dtype.kind != "f":
+            continue
+        is_missing = np.isnan(array)
+        is_enormous = float(np.abs(array[~is_missing]).max(initial=0)) >= LARGEST_SIGNAL
+        if is_enormous or is_missing.any():
+            fault = "an infinite or enormous value" if is_enormous else "NaN"
             raise QuantkitError(
-                f"{' or '.join(sample.names)}: the data for {name!r} holds an infinite or enormous value, "
+                f"{' or '.join(sample.names)}: the data for {name!r} holds {fault}, "
                 "which reaches a weighted layer. Mend or remove this sample."
             )
 

@@ -84,6 +84,7 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
         fits=_fits(workload, scheme, plans, given, options),
         fuses="fuse" not in scheme.skip,
         repairs=is_calibrated and not is_chosen and "repair" not in scheme.skip,
+        rescues=not is_chosen and "repair" not in scheme.skip,
         plan=Path(options["plan"]) if "plan" in options else None,
     )
     warn_of_idle_options(options, workload, jobs.values(), plans, tuning)

@@ -12,7 +12,7 @@ from quantkit.core.wording import counted
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.kernels import integer_share, kernel_census
-from quantkit.evaluate.runners import QUANTIZED_LABEL, check_saturation, is_simulated
+from quantkit.evaluate.runners import QUANTIZED_LABEL, is_simulated
 from quantkit.evaluate.speed import speed_against_float, warn_if_slower
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import name_of
@@ -107,24 +107,23 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     speed = None if simulated else speed_against_float(evaluator.reference, runners[0])
     warn_if_slower(speed)
     evaluator.reference.release()
-    if scheme.target.weight_limit == "pairs" and scheme.weight_type == "int8" and scheme.kind != "weight-only":
-        models = {name: part.built.model for name, part in state.parts.items() if part.built}
-        outputs = runners[0].run(feed)
-        del runners, open_part  # the exact kernels need a copy of the weights of their own
-        check_saturation(models, workload.runner, outputs, feed, workload.runtime)
     if not evaluator.dataset.real:
-        _warn_of_noise(verdict.check)
-        # Figures from generated inputs say nothing about accuracy, so none is given.
-        verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples))
+        ruined = [] if state.config.ranges.are_from_real_data else _ruin_on_generated_inputs(verdict.check)
+        remedy = "Pass real samples, which may fare better, as --data. --force writes it anyway" if ruined else None
+        # Figures from generated inputs say nothing more about accuracy, so none is given.
+        verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples), ruined=ruined, remedy=remedy)
     return _concluded(replace(verdict, speed=speed), state, force), comparison
 
 
-def _warn_of_noise(check: Check) -> None:
-    if check.sqnr_db is not None and check.sqnr_db < _RUINED_SMOKE_DB:
-        warn(
-            f"The result may be ruined: on generated inputs, an output is mostly noise ({check.sqnr_db:.1f} dB). "
-            "Real inputs can fare better. Check it with --eval-data before you use it."
-        )
+def _ruin_on_generated_inputs(check: Check) -> list[str]:
+    signs = []
+    for output in check.outputs:
+        subject = f"on generated inputs, the output {output.name!r}"
+        if output.new_non_finite:
+            signs.append(f"{subject} has non-finite values that the float model's has not")
+        elif output.sqnr_db is not None and output.sqnr_db < _RUINED_SMOKE_DB:
+            signs.append(f"{subject} is mostly noise ({output.sqnr_db:.1f} dB)")
+    return signs
 
 
 def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:

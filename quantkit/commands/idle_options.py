@@ -9,6 +9,7 @@ from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.graph.fusion.fuse import with_fixed_sizes
+from quantkit.quantize.algorithms.standardisation import has_unlike_features
 from quantkit.quantize.job import Job
 from quantkit.quantize.plan.plan import Plan
 from quantkit.tuning.fusion import can_fuse
@@ -47,7 +48,8 @@ def warn_of_idle_options(
         warn_of_no_effect(idle, "there are no real samples to judge on")
     if not tuning.fuses and not any(can_fuse(job) or with_fixed_sizes(job.base) is not job.base for job in jobs):
         warn_of_no_effect(["skip fuse"], "this run would fuse no attention, and fold no shape arithmetic")
-    for step, why in _idle_steps(plans, tuning, has_rows=workload.samples_itself or (tuning.fits and data.is_real)):
+    has_rows = workload.samples_itself or (tuning.fits and data.is_real)
+    for step, why in _idle_steps(plans, tuning, has_rows, generates_text=workload.samples_itself):
         if step in plans[0].scheme.skip:
             warn_of_no_effect([f"skip {step}"], why)
 
@@ -75,16 +77,21 @@ def warn_of_idle_task_options(evaluator: Evaluator) -> None:
         warn_of_no_effect(["class_names"], "the task is not classify, tag or detect")
 
 
-def _idle_steps(plans: Sequence[Plan], tuning: TuningConfig, has_rows: bool) -> Iterator[tuple[Step, str]]:
+def _idle_steps(
+    plans: Sequence[Plan], tuning: TuningConfig, has_rows: bool, generates_text: bool
+) -> Iterator[tuple[Step, str]]:
     """The steps that would not have run in any case, each with the cause."""
     scheme = plans[0].scheme
     modes = {plan.mode(node) for plan in plans for node in plan.layers}
     fits_rows = has_rows and any(plan.fitted_on_rows() for plan in plans)
     if Mode.INTEGER not in modes:
-        steps: list[Step] = ["equalize", "range-search", "repair", "bias-correction"]
+        steps: list[Step] = ["equalize", "range-search", "bias-correction"]
         if tuning.effort == "high":
             steps.remove("bias-correction")
-        if not fits_rows:
+        # Any other result that is close to noise is rescued, whatever its mode.
+        if generates_text:
+            steps.append("repair")
+        if "smooth" in scheme.skip and not fits_rows and not any(map(has_unlike_features, plans)):
             steps.append("smooth")
         yield from ((step, "no layer has calibrated ranges") for step in steps)
     elif tuning.ranges.method.name not in ("auto", "minmax"):

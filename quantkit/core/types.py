@@ -1,6 +1,6 @@
 """Plain values that cross stages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +24,10 @@ class InputSpec:
     dimensions: tuple[str | None, ...] = ()
     # For a sequence or a map, what each of its entries takes. Those travel as a record with a field for each entry.
     entry: "InputSpec | None" = None
+    # Whether the graph may replace or leave out a NaN, as it does where that marks a missing value.
+    may_hold_nan: bool = False
+    # The model's inputs that have a default value, which a sample may hold beside this one.
+    optional: tuple["InputSpec", ...] = ()
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
@@ -33,6 +37,11 @@ class InputSpec:
     @property
     def batch(self) -> int:
         return (self.shape[0] or 1) if self.shape else 1
+
+
+def optional_specs(specs: Sequence[InputSpec], names: Container[str]) -> list[InputSpec]:
+    """Return the inputs with a default value that are among these names."""
+    return [optional for spec in specs[:1] for optional in spec.optional if optional.name in names]
 
 
 @dataclass(frozen=True)

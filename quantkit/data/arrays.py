@@ -18,7 +18,7 @@ import onnx
 
 from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
 from quantkit.core.text import read_bytes
-from quantkit.core.types import Array, Feed, InputSpec
+from quantkit.core.types import Array, Feed, InputSpec, optional_specs
 from quantkit.data.samples import Item, as_feed, match_names, mismatch
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -166,23 +166,34 @@ def _takes(spec: InputSpec, shape: tuple[int, ...]) -> bool:
 
 
 def with_batch_axes(feed: Feed, specs: Sequence[InputSpec]) -> Feed:
-    lacking = {spec.name for spec in specs if spec.shape and feed[spec.name].ndim == len(spec.shape) - 1}
+    given = (*specs, *optional_specs(specs, feed))
+    lacking = {spec.name for spec in given if spec.shape and feed[spec.name].ndim == len(spec.shape) - 1}
     return {name: array[None] if name in lacking else array for name, array in feed.items()}
 
 
 def _load(file: _ArrayFile, keys: dict[str, str], specs: Sequence[InputSpec], row: int | None) -> Feed:
-    return with_batch_axes(
-        {name: file.whole(key) if row is None else file.row(key, row) for name, key in keys.items()}, specs
-    )
+    if row is None:
+        return with_batch_axes({name: file.whole(key) for name, key in keys.items()}, specs)
+    # Beside a stack of samples, an optional input may be given once for them all.
+    count = file.headers[keys[specs[0].name]].shape[0]
+    shapes = {spec: file.headers[spec.name].shape for spec in optional_specs(specs, keys)}
+    once = {spec.name for spec, shape in shapes.items() if not _is_stack_of(spec, shape, count)}
+    feed = {name: file.whole(key) if name in once else file.row(key, row) for name, key in keys.items()}
+    return with_batch_axes(feed, specs)
+
+
+def _is_stack_of(spec: InputSpec, shape: tuple[int, ...], count: int) -> bool:
+    return shape[:1] == (count,) and shape != spec.shape and _takes(spec, shape[1:])
 
 
 def onnx_test_item(folder: Path, name: str, specs: Sequence[InputSpec]) -> Item:
     """A folder of input_0.pb, input_1.pb and so on, matched by name where they have the names, else by order."""
 
     def load() -> Feed:
-        named = {index: _read_tensor(folder / f"input_{index}.pb") for index in range(len(specs))}
+        count = max(len(specs), len(list(folder.glob("input_*.pb"))))
+        named = {index: _read_tensor(folder / f"input_{index}.pb") for index in range(count)}
         feed = dict(named.values())
-        if set(feed) != {spec.name for spec in specs}:
+        if not all(spec.name in feed for spec in specs):
             feed = {spec.name: named[index][1] for index, spec in enumerate(specs)}
         return as_feed(name, feed, specs)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, suggestion
-from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
+from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record, optional_specs
 from quantkit.core.wording import shape_text
 
 
@@ -56,8 +56,9 @@ def _load_batch(items: Sequence[Item], size: int, specs: Sequence[InputSpec]) ->
     for name, feed in usable:
         _check_values(name, feed, specs)
     batch = {}
-    for spec in specs:
-        parts = [row[spec.name] for row in rows[: spec.batch if size > 1 else 1]]
+    for spec in (*specs, *_shared_optional_inputs(items[0].name, rows, specs)):
+        is_whole = size == 1 or (spec not in specs and spec.fits(rows[0][spec.name].shape))
+        parts = [row[spec.name] for row in rows[: 1 if is_whole else spec.batch]]
         if len({part.shape for part in parts}) > 1:
             raise QuantkitError(
                 f"{items[0].name}: its batch of {size} holds different shapes for {spec.name!r}. Pad them to one."
@@ -69,6 +70,15 @@ def _load_batch(items: Sequence[Item], size: int, specs: Sequence[InputSpec]) ->
     return batch
 
 
+def _shared_optional_inputs(name: str, rows: Sequence[Feed], specs: Sequence[InputSpec]) -> list[InputSpec]:
+    """Return the inputs with a default value that the rows of one batch give."""
+    given = optional_specs(specs, {key for row in rows for key in row})
+    for spec in given:
+        if not all(spec.name in row for row in rows):
+            raise QuantkitError(f"{name}: only some samples of its batch give {spec.name!r}. Give it in all or none.")
+    return given
+
+
 def mismatch(name: str, spec: InputSpec, shape: Sequence[int]) -> QuantkitError:
     return QuantkitError(
         f"{name}: the input {spec.name!r} takes {shape_text(spec.shape)}, but the data is {shape_text(shape)}. "
@@ -78,19 +88,21 @@ def mismatch(name: str, spec: InputSpec, shape: Sequence[int]) -> QuantkitError:
 
 def match_names(name: str, keys: Sequence[str], specs: Sequence[InputSpec]) -> dict[str, str]:
     """Which key feeds each input. A lone array needs no name; keys that no input has are passed over."""
-    if len(keys) == len(specs) == 1:
-        return {specs[0].name: keys[0]}
+    optional = {spec.name: spec.name for spec in optional_specs(specs, keys)}
+    others = [key for key in keys if key not in optional]
+    if len(others) == len(specs) == 1:
+        return {specs[0].name: others[0]} | optional
     for spec in specs:
         if spec.name not in keys:
             raise QuantkitError(f"{name}: has no array for the input {spec.name!r}. {suggestion(spec.name, keys)}")
-    return {spec.name: spec.name for spec in specs}
+    return {spec.name: spec.name for spec in specs} | optional
 
 
 def as_feed(name: str, given: Any, specs: Sequence[InputSpec]) -> Feed:
     if not isinstance(given, Mapping):
         raise QuantkitError(f"{name}: is a {type(given).__name__}. Each sample must be a dict of input name to array.")
     keys, feed = match_names(name, list(given), specs), {}
-    for spec in specs:
+    for spec in (*specs, *optional_specs(specs, keys)):
         value = given[keys[spec.name]]
         feed[spec.name] = (
             as_record(value) if spec.entry and isinstance(value, Mapping | list | tuple) else np.asarray(value)
@@ -104,8 +116,11 @@ def as_feed(name: str, given: Any, specs: Sequence[InputSpec]) -> Feed:
 def _check_values(name: str, feed: Feed, specs: Sequence[InputSpec]) -> None:
     for spec in specs:
         array = feed[spec.name]
-        if array.dtype.kind == "f" and np.isnan(array).any():
-            raise QuantkitError(f"{name}: the data for {spec.name!r} holds NaN. Mend or remove this sample.")
+        if array.dtype.kind == "f" and not spec.may_hold_nan and np.isnan(array).any():
+            raise QuantkitError(
+                f"{name}: the data for {spec.name!r} holds NaN, which the model does not replace. "
+                "Mend or remove this sample."
+            )
 
 
 def _cast(name: str, spec: InputSpec, array: Array) -> Array:

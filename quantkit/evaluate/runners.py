@@ -1,13 +1,13 @@
 """Opening a model to be judged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.core.events import note, warn
+from quantkit.core.events import note
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
@@ -71,20 +71,19 @@ def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
     return {input_of(each.node).dtype for each in find_products(model) if each.integer}
 
 
-def check_saturation(
+def can_show_saturation(models: Iterable[ir.Model], runtime: Runtime) -> bool:
+    is_unsigned = all(_SIGNED not in _kernel_input_types(model) for model in models)
+    return runtime.provider == CPU and kernels_saturate() and is_unsigned
+
+
+def saturates(
     models: Mapping[str, ir.Model],
     assemble: Callable[[Callable[[str], Runner]], Runner],
     outputs: Outputs,
     feed: Feed,
     runtime: Runtime,
-) -> None:
-    """Pair limits lean on how the runtime packs weights, so each model is held to kernels that cannot saturate.
-
-    `outputs` are what the usual kernels make of the feed.
-    """
-    can_show = runtime.provider == CPU and kernels_saturate()
-    if not can_show or any(_SIGNED in _kernel_input_types(model) for model in models.values()):
-        return
+) -> bool:
+    """Return whether kernels that cannot saturate give other outputs than these, which the usual ones gave."""
     settings = Settings(config=UNSATURATED)
     try:
         exact = assemble(lambda name: open_runner(models[name], runtime, QUANTIZED_LABEL, settings)).run(feed)
@@ -93,13 +92,11 @@ def check_saturation(
             "The runtime cannot load shared weights with its exact kernels, "
             "so saturation is ruled out by the weights' values alone."
         )
-        return
+        return False
     for name, output in outputs.items():
         if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.shape == exact[name].shape:
             finite = np.isfinite(output) & np.isfinite(exact[name])
             fast, slow = output[finite].astype(np.float64), exact[name][finite]
             if np.square(fast - slow).sum() > 1e-6 * np.square(fast).sum():
-                warn(
-                    f"The output {name!r} differs on kernels that cannot saturate, "
-                    "so some weights do saturate on this CPU. Try --reduce-range."
-                )
+                return True
+    return False

@@ -148,7 +148,7 @@ def prune(model: ir.Model) -> None:
             remove(node)
     for graph in model.graphs():
         for name, value in list(graph.initializers.items()):
-            if not value.uses() and not value.is_graph_output():
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
                 del graph.initializers[name]
 
 

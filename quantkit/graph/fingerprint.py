@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from quantkit.graph.nodes import array_of, bytes_of, name_of, tensor_array
+from quantkit.graph.nodes import array_of, bytes_of, name_of, required_inputs, tensor_array
 
 _PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS")}
 
@@ -16,7 +16,7 @@ _PLAIN = {getattr(ir.AttributeType, name) for name in ("INT", "INTS", "FLOAT", "
 def fingerprint(model: ir.Model) -> str:
     """Of the wiring, the plain attributes and the weights."""
     digest = hashlib.sha256()
-    digest.update(repr([name_of(value) for value in model.graph.inputs]).encode())
+    digest.update(repr([name_of(value) for value in required_inputs(model)]).encode())
     for node in model.graph.all_nodes():
         wiring = [[value.name if value else "" for value in side] for side in (node.inputs, node.outputs)]
         settings = [(name, found.value) for name, found in sorted(node.attributes.items()) if found.type in _PLAIN]
@@ -33,7 +33,7 @@ def fingerprint(model: ir.Model) -> str:
 def semantics(model: ir.Model) -> str:
     """Of what gives that wiring its meaning: opsets, domains, types, and attributes that are tensors."""
     nodes = list(model.graph.all_nodes())
-    given = (*model.graph.inputs, *(value for _, value in sorted(model.graph.initializers.items())))
+    given = (*required_inputs(model), *(value for _, value in sorted(model.graph.initializers.items())))
     facts = (
         [(node.domain, model.opset_imports.get(node.domain)) for node in nodes],
         [int(each.dtype or 0) for each in given],

@@ -58,7 +58,7 @@ def fragile_nodes(model: ir.Model) -> set[ir.Node]:
         node = pending.pop().producer()
         if node is None or node in seen:
             continue
-        if (layer := layers.get(node)) and layer.family is not Family.TABLE:
+        if layer := layers.get(node):
             seen.add(node)
             found.add(node)
             pending += [layer.source] if _is_filter_bank(layer) else []
@@ -72,6 +72,22 @@ def fragile_nodes(model: ir.Model) -> set[ir.Node]:
     for node in model.graph.all_nodes():
         if (node in seen or node in steep) and any(value and value.producer() in found for value in node.inputs):
             found.add(node)
+    return found
+
+
+def exact_tables(model: ir.Model) -> set[ir.Node]:
+    """Return the lookups whose values are turned into integers or tested for equality, as codes and indices are."""
+    layers = find_layers(model)
+    origins: dict[ir.Value | None, set[ir.Node]] = {}
+    found = set[ir.Node]()
+    for node in model.graph.all_nodes():
+        reaching = set[ir.Node]().union(*(origins.get(value, ()) for value in node.inputs))
+        if op(node) == "Gather" and node in layers:
+            origins[node.outputs[0]] = {node}
+        elif op(node) == "Equal" or (op(node) == "Cast" and ir.DataType(attribute(node, "to")).is_integer()):
+            found |= reaching
+        elif reaching and (only_moves_values(node) or op(node) in ("Cast", "Concat", "Round", "Floor")):
+            origins |= dict.fromkeys(node.outputs, reaching)
     return found
 
 

@@ -1,17 +1,32 @@
 """Reading nodes and values."""
 
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.protos import hidden_type
-from quantkit.core.types import Array, InputSpec
+from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.graph.operators import OPERATORS, UNKNOWN, Family, Operator
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"
+# Every NaN that goes into these comes out again.
+_PASS_NAN_ON = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Cast",
+    "Identity",
+    "Flatten",
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 # In a widened float16 model, whether a node computed in float32 already.
 IN_FLOAT32 = "quantkit.in_float32"
@@ -91,7 +106,8 @@ def input_of(node: ir.Node, index: int = 0) -> ir.Value:
 
 
 def is_constant(value: ir.Value | None) -> bool:
-    return value is not None and value.const_value is not None
+    """An input's default value is no constant, since a caller may feed another."""
+    return value is not None and value.const_value is not None and not value.is_graph_input()
 
 
 def dims(value: ir.Value) -> tuple[int, ...]:
@@ -214,17 +230,44 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
             yield from node.outputs
 
 
+def required_inputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def default_feed(model: ir.Model) -> Feed:
+    """Return the default value of each input that has one."""
+    return {name_of(value): array_of(value) for value in model.graph.inputs if value.is_initializer()}
+
+
 def input_specs(model: ir.Model) -> list[InputSpec]:
-    specs = []
-    for value in model.graph.inputs:
-        shape = None if value.shape is None else tuple(d if isinstance(d, int) else None for d in value.shape)
-        names = tuple(None if isinstance(d, int) else d.value for d in value.shape or ())
-        spec = InputSpec(name_of(value), np.dtype((value.dtype or ir.DataType.FLOAT).numpy()), shape, names)
-        if is_map := hidden_type(value) is not None:
-            spec = InputSpec(spec.name, spec.dtype, ())
-        holds_entries = is_map or isinstance(value.type, ir.SequenceType)
-        specs.append(InputSpec(spec.name, np.dtype(np.void), None, entry=spec) if holds_entries else spec)
-    return specs
+    """Describe the inputs that every feed must hold. Each names the optional ones that may come with it."""
+    optional = tuple(_input_spec(value) for value in model.graph.inputs if value.is_initializer())
+    return [replace(_input_spec(value), optional=optional) for value in required_inputs(model)]
+
+
+def _input_spec(value: ir.Value) -> InputSpec:
+    shape = None if value.shape is None else tuple(d if isinstance(d, int) else None for d in value.shape)
+    names = tuple(None if isinstance(d, int) else d.value for d in value.shape or ())
+    dtype = np.dtype((value.dtype or ir.DataType.FLOAT).numpy())
+    spec = InputSpec(name_of(value), dtype, shape, names, may_hold_nan=dtype.kind == "f" and not _spreads_nan(value))
+    if is_map := hidden_type(value) is not None:
+        spec = InputSpec(spec.name, spec.dtype, ())
+    holds_entries = is_map or isinstance(value.type, ir.SequenceType)
+    return InputSpec(spec.name, np.dtype(np.void), None, entry=spec) if holds_entries else spec
+
+
+def _spreads_nan(source: ir.Value) -> bool:
+    """Return whether any NaN in the value is sure to reach a weighted node or an output."""
+    pending = [source]
+    seen = set[ir.Node]()
+    while pending:
+        value = pending.pop()
+        nodes = [node for node in value.consumers() if node.graph is source.graph and node not in seen]
+        if value.is_graph_output() or any(operator_of(node).family not in (None, Family.TABLE) for node in nodes):
+            return True
+        seen.update(nodes)
+        pending += [node.outputs[0] for node in nodes if op(node) in _PASS_NAN_ON]
+    return False
 
 
 def opset_of(model: ir.Model) -> int:

@@ -5,9 +5,13 @@ import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.graph.nodes import attribute, op, opset_of
+from quantkit.graph.retired_operators import replace_retired_operators
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.skeleton import skeleton, with_weights
 from quantkit.graph.tidy import tidy
+
+# The converter passes over the nodes of a domain that it does not know.
+_SET_ASIDE = "quantkit.set_aside"
 
 
 def raise_opset(model: ir.Model, version: int) -> None:
@@ -16,9 +20,13 @@ def raise_opset(model: ir.Model, version: int) -> None:
     if old >= version:
         return
     try:
-        graph = with_weights(onnx.version_converter.convert_version(skeleton(model), version), model)
+        graph = with_weights(onnx.version_converter.convert_version(_for_the_converter(model), version), model)
     except Exception as error:  # the converter's errors have no common type
         raise QuantkitError(f"The opset cannot be raised from {old} to {version}: {one_line(error, 160)}") from error
+    for node in graph.all_nodes():
+        if node.domain == _SET_ASIDE:
+            node.domain = ""
+    graph.opset_imports.pop(_SET_ASIDE, None)
     graph.doc_string = model.graph.doc_string
     graph.metadata_props.update(model.graph.metadata_props)
     for new, given in zip((*graph.inputs, *graph.outputs), (*model.graph.inputs, *model.graph.outputs), strict=True):
@@ -28,9 +36,31 @@ def raise_opset(model: ir.Model, version: int) -> None:
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     )
     tidy(model)
+    replace_retired_operators(model)
     if old < 11:
         _keep_old_resize(model)
     infer_shapes(model)
+
+
+def _for_the_converter(model: ir.Model) -> onnx.ModelProto:
+    """Return a skeleton in which the operators that only the runtime has in this opset are set aside."""
+    opset = opset_of(model)
+    copy = model.clone()
+    for node in copy.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, opset):
+            node.domain = _SET_ASIDE
+            copy.opset_imports[_SET_ASIDE] = 1
+            if node.op_type == "MeanVarianceNormalization":
+                _spell_out_axes(node)
+    return skeleton(copy)
+
+
+def _spell_out_axes(norm: ir.Node) -> None:
+    """The runtime's early MeanVarianceNormalization had a flag where the standard one has axes."""
+    if attribute(norm, "normalize_variance", 1):
+        axes = [0, 1, 2, 3] if attribute(norm, "across_channels") else [0, 2, 3]
+        norm.attributes.clear()
+        norm.attributes.add(ir.AttrInt64s("axes", axes))
 
 
 def _keep_old_resize(model: ir.Model) -> None:

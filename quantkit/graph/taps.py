@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array, Feed
 from quantkit.graph.editor import Editor
-from quantkit.graph.nodes import all_values, name_of, op, subgraphs_of
+from quantkit.graph.nodes import all_values, default_feed, name_of, op, subgraphs_of
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
@@ -30,6 +30,7 @@ class Taps:
         model = model.clone()
         editor, values = Editor(model), {name_of(value): value for value in all_values(model)}
         owners = {body: node for node in model.graph.all_nodes() for body in subgraphs_of(node)}
+        self._defaults = default_feed(model)
         self._fed: list[str] = []
         self._direct: list[str] = []
         self._nested: dict[str, tuple[str, str]] = {}
@@ -53,7 +54,7 @@ class Taps:
         return self._session.run(feed, names)
 
     def run(self, feed: Feed) -> dict[str, list[Array]]:
-        results = self._session.run(feed, self._wanted) | feed
+        results = self._session.run(feed, self._wanted) | self._defaults | feed
         found = {name: [results[name]] for name in (*self._fed, *self._direct) if isinstance(results[name], np.ndarray)}
         return found | {
             name: _unflattened(results[data], results[shapes]) for name, (data, shapes) in self._nested.items()

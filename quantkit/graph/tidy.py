@@ -5,16 +5,15 @@ from onnx_ir.passes import common
 
 from quantkit.graph.editor import Editor, Names, remove, set_constant
 from quantkit.graph.nodes import all_values, name_of, op
+from quantkit.graph.optional_inputs import drop_weights_from_inputs
 
 # Constants need not be graph inputs from IR version 4 on, and opset 13 came with 7.
 _OLDEST_IR = 7
 
 
 def tidy(model: ir.Model) -> None:
-    model.ir_version = max(model.ir_version, _OLDEST_IR)
     model.opset_imports.setdefault("", 13)
     model.graph.name = model.graph.name or "main"
-    common.RemoveInitializersFromInputsPass()(model)
     if model.functions:
         domains = {domain for domain, _, _ in model.functions}
         common.InlinePass()(model)
@@ -22,6 +21,8 @@ def tidy(model: ir.Model) -> None:
         for domain in domains - {node.domain for node in model.graph.all_nodes()} - {""}:
             model.opset_imports.pop(domain, None)
     common.TopologicalSortPass()(model)
+    drop_weights_from_inputs(model)
+    model.ir_version = max(model.ir_version, _OLDEST_IR)
     name_everything(model)
     lift_constants(model)
 
@@ -54,6 +55,8 @@ def lift_constants(model: ir.Model) -> None:
                 make_constant(editor, node.outputs[0], tensor)
                 remove(node)
         for name, value in list(graph.initializers.items()):
+            if value.is_graph_input():
+                continue
             assert value.const_value is not None
             set_constant(value, value.const_value)
             if graph is not model.graph:

@@ -12,6 +12,7 @@ from quantkit.graph.trained import trained_qparams
 from quantkit.quantize.algorithms.equalization import equalize
 from quantkit.quantize.algorithms.smoothquant import smooth
 from quantkit.quantize.algorithms.smoothquant_tokens import smooth_tokens
+from quantkit.quantize.algorithms.standardisation import standardise_features, standardise_tables
 from quantkit.quantize.draft import Draft, Pass, run_passes
 from quantkit.quantize.plan.kernels import Obstacle
 from quantkit.quantize.plan.precision import Reason
@@ -31,9 +32,11 @@ from quantkit.quantize.rewrites.softmax import expand_inner_softmaxes
 
 # Each with the name under which --skip switches it off.
 _AFTER_STATISTICS: tuple[tuple[Pass, Step | None], ...] = (
+    (standardise_tables, "smooth"),
     (lower_channel_arithmetic, None),
     (lower_prelus, None),
     (settle_matmul_biases, None),
+    (standardise_features, "smooth"),
     (equalize, "equalize"),
     (smooth, "smooth"),
     (smooth_tokens, "smooth"),

@@ -38,6 +38,11 @@ class Ranges:
         return self.stored if isinstance(self.stored, Calibration) else None
 
     @property
+    def are_from_real_data(self) -> bool:
+        """Whether they were stored from real samples, so that generated inputs may well lie outside them."""
+        return self.stored is not None and (self.calibration is None or self.calibration.real_data)
+
+    @property
     def recipe(self) -> Recipe | None:
         return recipe_of(self.calibration)
 

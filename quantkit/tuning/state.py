@@ -33,6 +33,7 @@ class TuningConfig:
     fits: bool
     fuses: bool = True
     repairs: bool = False
+    rescues: bool = False
     effort: Effort = "default"
     search: bool = False
     max_float: float | None = None
@@ -46,6 +47,8 @@ class Part:
     measured: Draft | None = None
     # The model of the job's assignment, once a step has needed it.
     built: Built | None = None
+    # That model, loaded, where several steps in a row run it.
+    session: Runner | None = None
 
     @property
     def draft(self) -> Draft:
@@ -96,7 +99,7 @@ class State:
     def open_built(self, name: str) -> Runner:
         part = self.parts[name]
         assert part.built is not None
-        return open_quantized(part.built.model, part.job.scheme.target, part.job.runtime)
+        return part.session or open_quantized(part.built.model, part.job.scheme.target, part.job.runtime)
 
     def runner(self) -> Runner:
         """The quantized model, from end to end."""
@@ -109,13 +112,17 @@ class State:
         }
         return replace(self, parts=parts)
 
+    def opened(self) -> "State":
+        """With each part's model loaded, and kept so until it changes."""
+        parts = {name: replace(part, session=self.open_built(name)) for name, part in self.parts.items()}
+        return replace(self, parts=parts)
+
     def refitted(self, samples: Dataset, rounding: Rounding) -> "State":
         """With each part built again, and fitted layer by layer on these samples."""
         fed = self.workload.part_feeds(samples, cache(self.open_float))
+        real = {name: feeds for name, feeds in fed.items() if feeds.real}
         parts = {
-            name: replace(
-                part, built=build(part.job, part.draft, fed[name] if name in fed and fed[name].real else None)
-            )
+            name: Part(part.job, part.measured, build(part.job, part.draft, real.get(name)))
             for name, part in self.parts.items()
         }
         return replace(self, parts=parts).reporting(rounding=rounding)

@@ -8,7 +8,7 @@ from quantkit.core.types import Feed
 from quantkit.core.wording import counted
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.graph.nodes import name_of, operator_of, subgraphs_of
+from quantkit.graph.nodes import default_feed, name_of, operator_of, subgraphs_of
 from quantkit.graph.operators import Family
 from quantkit.graph.segments import reads
 from quantkit.quantize.job import Job
@@ -29,17 +29,20 @@ def spare_steady_inputs(state: State) -> State:
 def _choices(job: Job, data: Dataset) -> dict[str, Choice]:
     inputs = {name_of(value): value for value in job.base.graph.inputs}
     calibrated = job.plan().integer_layers()
-    steady = _steady_inputs(data) if len(inputs) > 1 and calibrated else {}
+    steady = _steady_inputs(data, default_feed(job.base)) if len(inputs) > 1 and calibrated else {}
     if not steady or len(steady) == len(inputs):
         return {}
     # Zeros are how a state starts. Once it is fed back, all that it reaches has other values.
     reached = _downstream(job.base, {inputs[name] for name, array in steady.items() if not array.any()})
     varying = _downstream(job.base, {value for name, value in inputs.items() if name not in steady})
+    # A default value is there to be changed. Scaling at run time allows for that where it costs no speed.
+    adjustable = _downstream(job.base, {inputs[name] for name in steady if inputs[name].is_initializer()})
     choices = {}
     for layer in calibrated:
         own = job.assignment.of(layer.node)
-        if (layer.source in reached or layer.source not in varying) and not own.is_pinned:
-            has_kernel = layer.family is Family.MATRIX and job.scheme.target.dynamic_ops
+        has_kernel = layer.family is Family.MATRIX and job.scheme.target.dynamic_ops
+        is_unknown = layer.source in reached or layer.source not in varying
+        if (is_unknown or (has_kernel and layer.source in adjustable)) and not own.is_pinned:
             precision = own.precision.dynamic() if has_kernel else own.precision.stored()
             choices[name_of(layer.node)] = Choice(precision, Reason.NEVER_VARIED)
     if choices:
@@ -51,9 +54,9 @@ def _choices(job: Job, data: Dataset) -> dict[str, Choice]:
     return choices
 
 
-def _steady_inputs(data: Dataset) -> Feed:
+def _steady_inputs(data: Dataset, defaults: Feed) -> Feed:
     """One sample shows only which inputs are all zeros."""
-    loaded = (feed for _, feed in feeds(data.samples))
+    loaded = (defaults | feed for _, feed in feeds(data.samples))
     first = {name: array for name, array in next(loaded, {}).items() if array.dtype.kind == "f" and array.size}
     steady = {name: array for name, array in first.items() if len(data.samples) > 1 or not array.any()}
     for feed in loaded:

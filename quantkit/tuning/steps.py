@@ -10,6 +10,7 @@ from functools import cache, partial
 
 from quantkit.calibration.collect import collect
 from quantkit.calibration.rows import collect_rows
+from quantkit.core.events import note
 from quantkit.data.dataset import Dataset
 from quantkit.quantize.algorithms.smoothquant_tokens import token_scale_choices
 from quantkit.quantize.build import as_measured
@@ -21,6 +22,8 @@ from quantkit.tuning.mixed_bits import sensitive_layers
 from quantkit.tuning.plan_file import read_plan
 from quantkit.tuning.ranges import Ranges
 from quantkit.tuning.repair import repair
+from quantkit.tuning.rescue import rescue
+from quantkit.tuning.saturation import may_saturate, shows_saturation, with_seven_bits
 from quantkit.tuning.search import search
 from quantkit.tuning.state import Part, State, TuningConfig
 from quantkit.tuning.steady_inputs import spare_steady_inputs
@@ -31,6 +34,7 @@ TuningStep = Callable[[State], State]
 
 def steps_for(config: TuningConfig) -> list[TuningStep]:
     chooses = config.plan is None
+    searches = config.search or config.max_float is not None
     steps: list[tuple[TuningStep, bool]] = [
         (follow_plan, not chooses),
         (fuse, config.fuses),
@@ -40,15 +44,26 @@ def steps_for(config: TuningConfig) -> list[TuningStep]:
         (keep_sensitive_layers_wide, chooses),
         (choose_token_scales, True),
         (repair, config.repairs),
+        (rescue, config.rescues and not searches),
         (refit_as_planned, not chooses),
         (refit_if_better, chooses and config.effort == "high"),
-        (search, config.search or config.max_float is not None),
+        (search, searches),
         (State.built, True),
     ]
     return [step for step, runs in steps if runs]
 
 
 def tune(state: State) -> State:
+    """Run the steps, and run them again with 7-bit weights if the result saturates this CPU's kernels."""
+    tuned = _run_steps(state)
+    if may_saturate(tuned) and shows_saturation(tuned := tuned.opened()):
+        note("Some sums of 8-bit weights overflow on this CPU, so the model is built again with 7-bit weights.")
+        del tuned
+        return _run_steps(with_seven_bits(state))
+    return tuned
+
+
+def _run_steps(state: State) -> State:
     for step in steps_for(state.config):
         state = step(state)
     steps: Counter[str] = Counter(state.fitting.steps)

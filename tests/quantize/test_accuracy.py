@@ -11,8 +11,12 @@ import pytest
 import quantkit
 
 
-def gain_of(step, model, fit, unseen):
-    with_step, without = (quantkit.quantize_static(model, data=fit, skip=skip).model for skip in ([], [step]))
+def gain_of(step, model, fit, unseen, alone=False):
+    """With `alone`, smoothing is off, since it would remove the same error first."""
+    others = ["smooth"] if alone else []
+    with_step, without = (
+        quantkit.quantize_static(model, data=fit, skip=skip).model for skip in (others, [*others, step])
+    )
     return oracles.sqnr(model, with_step, unseen) - oracles.sqnr(model, without, unseen)
 
 
@@ -48,7 +52,7 @@ def test_bias_correction_removes_the_mean_error():
     net = nets.Net()
     model = net.model(net.Gemm(net.input("x", [64, 256]), net.weights(256, 16)))
     fit, unseen = ([{"x": 5 + feed["x"] / 5} for feed in nets.feeds_for(model, seed=seed)] for seed in (0, 1))
-    assert gain_of("bias-correction", model, fit, unseen) > 5
+    assert gain_of("bias-correction", model, fit, unseen, alone=True) > 5
 
 
 def test_range_search_ignores_the_flat_side_of_a_silu():
@@ -67,7 +71,7 @@ def test_rounding_across_the_kernel_helps_on_smooth_inputs():
     fit, unseen = (
         [{"x": live * feed["x"].cumsum(-1).cumsum(-2)} for feed in nets.feeds_for(model, 32, seed)] for seed in (0, 1)
     )
-    assert gain_of("rounding", model, fit, unseen) > 3
+    assert gain_of("rounding", model, fit, unseen, alone=True) > 3
 
 
 def test_high_effort_beats_the_default_on_unseen_samples():
@@ -236,7 +240,7 @@ def fragile():
 
 def test_the_budget_returns_the_cheapest_set_and_its_exclude_list_repeats_it():
     model = fragile()
-    given = {"data": nets.feeds_for(model, 20), "min_sqnr": 25, "skip": ["repair"]}
+    given = {"data": nets.feeds_for(model, 20), "min_sqnr": 25, "skip": ["repair", "smooth"]}
     result = quantkit.quantize_static(model, max_float=60, **given)
     assert result.report["budget"]["exclude"] == ["fragile[[]0]"]
     assert result.report["budget"]["float_percent"] == pytest.approx(10)
@@ -249,7 +253,9 @@ def test_the_budget_returns_the_cheapest_set_and_its_exclude_list_repeats_it():
 def test_too_small_a_budget_misses_the_gate_with_the_best_figure():
     model = fragile()
     with pytest.raises(quantkit.GateError, match="SQNR is") as missed:
-        quantkit.quantize_static(model, data=nets.feeds_for(model, 20), min_sqnr=25, max_float=5, skip=["repair"])
+        quantkit.quantize_static(
+            model, data=nets.feeds_for(model, 20), min_sqnr=25, max_float=5, skip=["repair", "smooth"]
+        )
     assert missed.value.report["budget"]["float_percent"] <= 5 and missed.value.report["gates"][0]["value"] < 25
 
 

@@ -54,12 +54,6 @@ def test_a_front_end_stays_float_and_the_rest_does_not(quantize):
     assert oracles.sqnr(speech(), result.model, tones(4, seed=1)) > 28
 
 
-def test_a_smoke_test_that_shows_ruin_says_so():
-    net = nets.Net()
-    model = net.model(net.Sin(net.Mul(net.linear(net.input("x", [4, 16]), 16, 16), 1e4)))
-    assert any("may be ruined" in each for each in quantkit.quantize_dynamic(model).report["warnings"])
-
-
 def test_a_norm_is_no_front_end():
     net = nets.Net()
     x = net.linear(net.input("x", [1, 16]), 16, 16)

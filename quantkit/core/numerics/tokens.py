@@ -83,8 +83,10 @@ def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: floa
     edges = np.arange(0, len(mean), block or len(mean))
     ends = np.cumsum([len(each.values) for each in sources])[:-1]
     for values, shift, power in ((pooled.values, np.zeros_like(mean), variance + mean**2), (centred, -mean, variance)):
-        # A channel that was quiet in the samples may not stay so.
-        wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(power + 0.1 * np.median(power) + 1e-30)
+        # A channel that was quiet in the samples may not stay so. In a bag of words, most channels are silent.
+        usual = np.median(power[power > 0]) if power.any() else 0.0
+        expected = np.where(power > 0, power, usual) + 0.1 * usual
+        wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(expected + 1e-30)
         for strength in _STRENGTHS:
             gains = np.exp((wish - np.median(wish)) * strength / 2).clip(1 / _LARGEST_GAIN, _LARGEST_GAIN)
             gains = gains.astype(np.float32)

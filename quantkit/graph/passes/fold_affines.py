@@ -6,6 +6,7 @@ import onnx_ir as ir
 from quantkit.core.types import Array
 from quantkit.graph.affine import as_affine, is_padded
 from quantkit.graph.editor import Editor, absorb, remove
+from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import (
     array_of,
     attribute,
@@ -20,7 +21,13 @@ from quantkit.graph.nodes import (
     size_along,
     sole_reader,
 )
+from quantkit.graph.raw_features import raw_features
 from quantkit.graph.trained import trained_qparams
+
+# Folding leaves the raw features on one scale. The usual normalisations of pixels have scales within a tenth of each
+# other, and shift by about two standard deviations.
+_MOST_UNEVEN = 2.0
+_LARGEST_SHIFT = 4.0
 
 
 def fold_affines(model: ir.Model) -> int:
@@ -29,8 +36,9 @@ def fold_affines(model: ir.Model) -> int:
     for node in nodes:
         if op(node) in ("Conv", "ConvTranspose", "Gemm") and _owns_its_weights(node):
             _fold_followers(editor, node)
+    raw = raw_features(model, find_layers(model))
     for node in nodes:
-        if op(node) == "Conv" and _owns_its_weights(node):
+        if op(node) == "Conv" and _owns_its_weights(node) and not (input_of(node) in raw and _standardises(node)):
             _fold_leaders(editor, node)
     return sum(node.graph is None for node in nodes)
 
@@ -68,6 +76,21 @@ def _fold_followers(editor: Editor, node: ir.Node) -> None:
     else:
         scaled = weight.reshape(groups, shape[0] // groups, shape[1], -1) * total.scale.reshape(groups, 1, -1, 1)
     _write(editor, node, scaled.reshape(shape).astype(weight.dtype), _bias(node) * total.scale + total.shift)
+
+
+def _standardises(conv: ir.Node) -> bool:
+    """Return whether the arithmetic in front of it evens out features that could not share a scale without it."""
+    shape = dims(input_of(conv, 1))
+    channels = shape[1] * attribute(conv, "group", 1)
+    total = None
+    source = input_of(conv)
+    while step := as_affine(source.producer(), len(shape), channels):
+        total = step.then(total) if total else step
+        source = step.source
+    if total is None:
+        return False
+    sizes = np.abs(total.scale)
+    return bool(sizes.max() > _MOST_UNEVEN * sizes.min() or np.abs(total.shift).max() > _LARGEST_SHIFT)
 
 
 def _fold_leaders(editor: Editor, conv: ir.Node) -> None:

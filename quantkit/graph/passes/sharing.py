@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from quantkit.graph.layers import find_layers
-from quantkit.graph.nodes import array_of, dims, inherit_names, op, operator_of, subgraphs_of
+from quantkit.graph.nodes import array_of, dims, inherit_names, is_constant, op, operator_of, subgraphs_of
 
 # Larger constants are weights, which are equal only by chance.
 _LARGEST_SHARED = 64
@@ -13,7 +13,7 @@ _LARGEST_SHARED = 64
 
 def share_equal_nodes(model: ir.Model) -> int:
     constants: dict[object, ir.Value] = {}
-    for value in list(model.graph.initializers.values()):
+    for value in list(filter(is_constant, model.graph.initializers.values())):
         if math.prod(dims(value)) <= _LARGEST_SHARED and not any(
             operator_of(node).is_layer for node in value.consumers() if op(node) != "Gather"
         ):

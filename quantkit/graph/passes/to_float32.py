@@ -26,7 +26,7 @@ def _retype(model: ir.Model, kind: ir.DataType) -> int:
     inputs = [value for value in model.graph.inputs if value.dtype == kind]
     outputs = [value for value in model.graph.outputs if value.dtype == kind and value.producer()]
     for value in values:
-        if value.const_value is not None:
+        if value.const_value is not None and value not in inputs:
             set_constant(value, lazy_cast(value.const_value, _FLOAT))
         elif isinstance(value.type, ir.SequenceType | ir.OptionalType):
             value.type = type(value.type)(ir.TensorType(_FLOAT))

@@ -72,7 +72,8 @@ class _Group:
         """All that the choice of gains depends on, in any copy of the model."""
         layers = ((name_of(layer.node), plan.formats[layer.weight.value].format) for layer in self.layers)
         homes = ((bool(home.norm), bool(home.multiplied)) for home in self.homes.values())
-        return *layers, *homes, self.weight, _tables(self.weights, self.layers, plan) is None
+        sources = map(name_of, self.readers)
+        return *layers, *sources, *homes, self.weight, _tables(self.weights, self.layers, plan) is None
 
 
 def smooth_tokens(draft: Draft) -> Changes:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantkit.core.parallel import ordered_map, usable_cores
 from quantkit.core.types import Feed
-from quantkit.graph.nodes import is_constant, name_of
+from quantkit.graph.nodes import default_feed, is_constant, name_of
 from quantkit.graph.segments import reads, segment
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
@@ -23,7 +23,7 @@ class Walker:
         self._model, self._runtime = model, runtime
         self._position = {node: index for index, node in enumerate(model.graph)}
         self._waiting = Counter(name_of(value) for node in model.graph for value in set(reads(node)))
-        self._held: list[dict[str, Any]] = [dict(feed) for feed in feeds]
+        self._held: list[dict[str, Any]] = [default_feed(model) | feed for feed in feeds]
         self._done: set[ir.Node] = set()
         self.peak_bytes = 0
 

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
 from quantkit.graph.layers import find_layers
-from quantkit.graph.nodes import array_of, dims, name_of
-from quantkit.graph.operators import MICROSOFT
+from quantkit.graph.nodes import array_of, dims, is_constant, name_of
+from quantkit.graph.summed import is_only_summed
 from quantkit.quantize.plan.plan import Plan
 
 _SMALLEST = 4096
@@ -20,8 +20,8 @@ _SMALLEST = 4096
 _FEWEST_FOR_A_SCALE = 32
 # Normal weights keep about 42 dB.
 _LEAST_DB = 35.0
-# These read positions, offsets and angles, whose errors do not average out in a sum.
-_READ_NO_WEIGHTS = ("Add", "Sub", "Where", "Resize", "GridSample", "RotaryEmbedding", "GroupQueryAttention")
+# Normal weights lose about one value in a hundred to zero. Far more are lost where parts have different units.
+_MOST_LOST_SHARE = 0.1
 
 
 def store_other_weights(plan: Plan) -> int:
@@ -44,15 +44,11 @@ def store_other_weights(plan: Plan) -> int:
 
 
 def _may_be_stored(value: ir.Value, plan: Plan) -> bool:
-    if value.dtype != ir.DataType.FLOAT or math.prod(dims(value)) < _SMALLEST or value.is_graph_output():
+    if not is_constant(value) or value.dtype != ir.DataType.FLOAT or math.prod(dims(value)) < _SMALLEST:
         return False
-    return sum(size > 1 for size in dims(value)) > 1 and all(
-        node.domain in ("", MICROSOFT)
-        and node.op_type not in _READ_NO_WEIGHTS
-        and node not in plan.quantized_inputs
-        and not plan.assignment.refusal(node)
-        for node in value.consumers()
-    )
+    is_matrix = sum(size > 1 for size in dims(value)) > 1
+    is_open = not any(node in plan.quantized_inputs or plan.assignment.refusal(node) for node in value.consumers())
+    return is_matrix and is_open and is_only_summed(value)
 
 
 def _rounded(array: Array) -> tuple[Array, Array] | None:
@@ -68,4 +64,5 @@ def _rounded(array: Array) -> tuple[Array, Array] | None:
     scales = np.maximum(peaks / 127, np.finfo(np.float32).tiny)
     qvalues = np.rint(array / scales).astype(np.int8)
     is_close = np.square(qvalues * scales - array).sum() <= np.square(array).sum() * 10 ** (-_LEAST_DB / 10)
-    return (qvalues, scales) if is_close else None
+    lost_share = 1 - np.count_nonzero(qvalues) / np.count_nonzero(array)
+    return (qvalues, scales) if is_close and lost_share <= _MOST_LOST_SHARE else None

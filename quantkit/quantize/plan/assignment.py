@@ -7,11 +7,12 @@ import onnx_ir as ir
 
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
-from quantkit.graph.fragile import angle_layers, fragile_nodes
+from quantkit.graph.fragile import angle_layers, exact_tables, fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
+from quantkit.graph.raw_features import layers_with_hidden_offsets
 from quantkit.graph.trained import is_trained
 from quantkit.quantize.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.quantize.plan.scheme import Scheme
@@ -67,6 +68,9 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     deciding = set() if is_asked else deciding_lengths(model)
     fragile = {} if is_asked else dict.fromkeys(fragile_nodes(model), Reason.FRAGILE)
     fragile |= {} if is_asked else dict.fromkeys(angle_layers(model), Reason.ANGLE)
+    fragile |= {} if is_asked else dict.fromkeys(exact_tables(model), Reason.DECODES)
+    if not is_asked and default.mode is not Mode.INTEGER:
+        fragile |= dict.fromkeys(layers_with_hidden_offsets(model, layers), Reason.OFFSET)
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node) or fragile.get(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)

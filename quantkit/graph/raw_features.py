@@ -1,0 +1,68 @@
+"""Which tensors still hold features in the units that they came in, because no layer or norm has mixed them yet."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.numerics.units import means_from_bias
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import is_constant, op, operator_of, subgraphs_of
+from quantkit.graph.operators import Family
+
+# Hidden units are of the order of 1. An offset of this many times that leaves them about 22 dB.
+_LARGE_BIAS = 12.0
+_NORMS = ("GroupNormalization", "InstanceNormalization", "LpNormalization", "Softmax")
+
+
+def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Value, set[ir.Node]]:
+    """Map each such tensor to the table lookups that it comes from. Those from the model's inputs may have none."""
+    lookups: dict[ir.Value, set[ir.Node]] = {value: set() for value in model.graph.inputs}
+    for node in model.graph.all_nodes():
+        reaching = [lookups[value] for value in node.inputs if value in lookups]
+        if node in layers and op(node) == "Gather":
+            lookups[node.outputs[0]] = {node}
+        elif reaching and _keeps_units(node):
+            body_inputs = [value for body in subgraphs_of(node) for value in body.inputs]
+            lookups |= dict.fromkeys((*node.outputs, *body_inputs), set[ir.Node]().union(*reaching))
+    return lookups
+
+
+def layers_with_hidden_offsets(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> set[ir.Node]:
+    """Return the first layers whose bias cancels large means of their features, and does not show what those are.
+
+    Such features, as a year or a latitude is, fill their range with a constant that no run-time scale removes.
+    """
+    suspects = [layer for layer in layers.values() if _has_large_bias(layer) and not layer.result.is_graph_output()]
+    if not suspects or len(layers) == 1:
+        return set()
+    raw = raw_features(model, layers)
+    firsts = (layer for layer in suspects if layer.source in raw)
+    return {layer.node for layer in firsts if means_from_bias(layer.weight.matrix(), layer.bias()) is None}
+
+
+def _has_large_bias(layer: Layer) -> bool:
+    is_product = layer.family is Family.MATRIX and layer.is_linear
+    return is_product and bool(np.sqrt(np.square(layer.bias()).mean()) > _LARGE_BIAS)
+
+
+def _keeps_units(node: ir.Node) -> bool:
+    row = operator_of(node)
+    if row.family not in (None, Family.TABLE) or row.reads_shape_only:
+        return False
+    if row.scale_input is not None or op(node) in _NORMS or "LayerNorm" in node.op_type:
+        return False
+    # A norm that is written out ends by dividing by what it has measured.
+    return not (op(node) in ("Mul", "Div") and _is_measured_size(node))
+
+
+def _is_measured_size(product: ir.Node) -> bool:
+    """Return whether a factor or the divisor comes from a root, as a standard deviation or a length does."""
+    for value in product.inputs:
+        maker = value.producer() if value is not None else None
+        while maker is not None and op(maker) in ("Add", "Cast", "Clip", "Div", "Expand", "Max", "Reciprocal"):
+            computed = [each for each in maker.inputs if each is not None and not is_constant(each)]
+            maker = computed[0].producer() if computed else None
+        if op(maker) in ("Sqrt", "Pow", "ReduceL2"):
+            return True
+    return False
