@@ -7,7 +7,14 @@ from pathlib import Path
 from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
 from quantkit.commands.idle_options import warn_of_idle_options
-from quantkit.commands.inputs import RANDOM_DATA_WARNING, method_of, open_calibration, runtime_of, static_shapes
+from quantkit.commands.inputs import (
+    RANDOM_DATA_WARNING,
+    find_calibration,
+    method_of,
+    open_calibration,
+    runtime_of,
+    static_shapes,
+)
 from quantkit.core.declaration import picked
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
@@ -96,6 +103,9 @@ def asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
 
 
 def _outputs(model: ModelSource, output: StrPath | None, options: StaticOptions) -> Destinations:
+    if "calibration" in options:
+        # An output that is one of these is then refused as an input, which is the more telling cause.
+        find_calibration(options["calibration"])
     page, plan = (Path(each) if each else None for each in (options.get("html"), options.get("save_plan")))
     return Destinations(writable_like(model, output, page, plan), page, plan)
 

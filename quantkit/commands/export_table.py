@@ -29,8 +29,8 @@ def export_table(
 ) -> CommandResult:
     if "trt_version" in options and format != "trt":
         raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
-    destination = writable(output)
     found = open_calibration(calibration)
+    destination = writable(output)
     method, symmetric = method_of(options, found), format not in ("json", "ort-json")
     table = table_of(found, method, symmetric) if isinstance(found, Calibration) else found
     content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)

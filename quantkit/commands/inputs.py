@@ -11,6 +11,7 @@ from quantkit.calibration.tables.table import Table
 from quantkit.commands.idle_options import warn_of_idle_data_options
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note
+from quantkit.core.ledger import note_input
 from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes, TaskName
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset
@@ -74,6 +75,15 @@ def static_shapes(source: Source, given: Shapes, target: Target) -> Shapes:
 
 def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> Calibration | Table:
     """Calibration files merged into one, or a single table of ranges."""
+    sources = find_calibration(given)
+    tables = [each for each in sources if isinstance(each, Path) and not is_calibration_file(each)]
+    if not sources or (tables and len(sources) > 1):
+        raise UsageError("Pass the calibration files of one run, or a single table: tables cannot be merged.")
+    return read_table(tables[0]) if tables else merge_shards(sources)
+
+
+def find_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> list[Path | bytes]:
+    """List the calibration files and tables that were given, and note them as inputs."""
     sources: list[Path | bytes] = []
     for each in [given] if isinstance(given, str | bytes | PathLike) else given:
         if isinstance(each, bytes):
@@ -86,8 +96,6 @@ def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> 
         elif not path.exists():
             raise QuantkitError(f"{path}: no such file. Make it with `quantkit calibrate`.")
         else:
+            note_input(path)
             sources.append(path)
-    tables = [each for each in sources if isinstance(each, Path) and not is_calibration_file(each)]
-    if not sources or (tables and len(sources) > 1):
-        raise UsageError("Pass the calibration files of one run, or a single table: tables cannot be merged.")
-    return read_table(tables[0]) if tables else merge_shards(sources)
+    return sources

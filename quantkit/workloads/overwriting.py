@@ -58,7 +58,7 @@ def require_overwritable(file: Path, new_kind: FileKind | None) -> None:
         return
     kind = _kind_of(file)
     if kind and kind is not new_kind:
-        raise UsageError(f"{file}: is {kind.value}, and this output is not. Choose another name, or delete it first.")
+        raise UsageError(f"{file}: is {kind.value}, and this output is not. Choose another name.")
     if not kind and (model := next(models_reading(file), None)):
         raise UsageError(f"{file}: holds the weights of {model.name}, and is never overwritten. Choose another name.")
 
