@@ -18,13 +18,19 @@ _NORMS = ("GroupNormalization", "InstanceNormalization", "LpNormalization", "Sof
 def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Value, set[ir.Node]]:
     """Map each such tensor to the table lookups that it comes from. Those from the model's inputs may have none."""
     lookups: dict[ir.Value, set[ir.Node]] = {value: set() for value in model.graph.inputs}
+    hidden = set[ir.Value | None]()
     for node in model.graph.all_nodes():
         reaching = [lookups[value] for value in node.inputs if value in lookups]
+        reads_hidden = not hidden.isdisjoint(node.inputs)
+        # A mask or a residual sum does not make hidden units raw again. A Concat leaves the raw ones as they are.
+        is_mixed = reads_hidden and node.op_type != "Concat" and not subgraphs_of(node)
         if node in layers and op(node) == "Gather":
             lookups[node.outputs[0]] = {node}
-        elif reaching and _keeps_units(node):
+        elif reaching and _keeps_units(node) and not is_mixed:
             body_inputs = [value for body in subgraphs_of(node) for value in body.inputs]
             lookups |= dict.fromkeys((*node.outputs, *body_inputs), set[ir.Node]().union(*reaching))
+        elif (reaching or reads_hidden) and not operator_of(node).reads_shape_only:
+            hidden.update(node.outputs)
     return lookups
 
 

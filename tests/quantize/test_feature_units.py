@@ -94,6 +94,17 @@ def test_features_of_one_unit_gain_no_node():
     assert oracles.operators(judged(case, "no data")[1]) == oracles.operators(plain)
 
 
+def test_one_huge_filter_and_masked_hidden_units_are_no_raw_features():
+    net = nets.Net()
+    first = net.weights(16, 8, 3)
+    first[0, 0] *= 1e3
+    second = net.weights(16, 16, 3) * np.geomspace(0.1, 10, 16)[:, None]
+    x = net.Conv(net.input("x", [1, 8, 12]), first, pads=[1, 1])
+    model = net.model(net.Conv(net.Mul(net.Tanh(x), net.input("mask", [1, 1, 12])), second))
+    plain = quantkit.quantize_dynamic(model, skip=["smooth"]).model
+    assert oracles.operators(quantkit.quantize_dynamic(model).model) == oracles.operators(plain)
+
+
 def looked_up(read):
     """Build a perceptron behind `read(net, items)`, which makes 16 features of each item."""
     net = nets.Net(4)

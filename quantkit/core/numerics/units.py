@@ -69,6 +69,16 @@ def imbalance(sizes: Array) -> float:
     return float(np.sqrt(np.mean(np.square(alive.max() / alive))))
 
 
+def are_alike_in_most_rows(weights: Array) -> bool:
+    """Return whether features look alike once each row counts the same. The axes are groups, rows, taps and features.
+
+    Each row has a scale of its own, so a few huge ones, as a folded batch norm leaves, say nothing about units.
+    """
+    energy = np.einsum("grtf,grtf->grf", weights, weights, dtype=np.float64)
+    shares = energy / np.maximum(energy.sum(2, keepdims=True), np.finfo(np.float64).tiny)
+    return imbalance(np.sqrt(shares.sum(1)).reshape(-1)) <= _TOLERATED_IMBALANCE
+
+
 def standardise_by_weights(
     sizes: Array, means: Array | None, tolerated: float = _TOLERATED_IMBALANCE
 ) -> Standardisation | None:

@@ -15,6 +15,7 @@ from quantkit.core.numerics.tokens import RowSource
 from quantkit.core.numerics.units import (
     FeatureStats,
     Standardisation,
+    are_alike_in_most_rows,
     far_means,
     means_from_bias,
     standardise_by_statistics,
@@ -110,7 +111,9 @@ def _choose(layer: Layer, draft: Draft, is_raw: bool) -> Standardisation | None:
         return None
     rows = draft.rows.get(name_of(layer.source))
     if is_raw:
-        return standardise_by_weights(_weight_sizes(layer), _means(layer, rows))
+        means = _means(layer, rows)
+        is_even = means is None and are_alike_in_most_rows(_by_feature(layer))
+        return None if is_even else standardise_by_weights(_weight_sizes(layer), means)
     # With samples, SmoothQuant chooses the gains of hidden units.
     if layer.family is Family.MATRIX and not layer.reads_tokens and rows is None:
         return standardise_by_weights(_weight_sizes(layer), None, _TOLERATED_HIDDEN_IMBALANCE)
