@@ -64,8 +64,6 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if speed := verdict.speed:
         rows.append(("Speed", f"{speed.speedup:.2f}x float's ({timing_text(speed)})"))
     rows += check_rows(verdict.check)
-    matched = [each for each in verdict.check.outputs if each.match_percent is not None]
-    rows += listed("Matches", [f"{each.match_percent:.1f}% of {each.name}" for each in matched])
     rows += [*gate_rows(verdict.gates), *_making_rows(result, verbose)]
     repeat: list[Block] = []
     if (

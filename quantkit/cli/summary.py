@@ -6,7 +6,7 @@ from quantkit.cli.layout import Block, Table
 from quantkit.core.wording import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.verdict import Basis, Check, Gate, Verdict
-from quantkit.report.wording import agreement_text, basis_text, gate_figure, score_tables, task_text
+from quantkit.report.wording import agreement_text, answers_text, basis_text, gate_figure, score_tables, task_text
 
 FactRows = list[tuple[str, str]]
 
@@ -35,7 +35,11 @@ def check_rows(check: Check) -> FactRows:
         return [("Check", "loads; it was not run")]
     if check.kind is Basis.SMOKE:
         return [("Check", f"smoke test on generated inputs{how}: it loads and runs. For accuracy, pass --eval-data.")]
-    rows = [("Agreement", agreement_text(check.agreement))] if check.agreement else []
+    rows = listed("Agreement", list(map(agreement_text, check.agreements)))
+    matched = [each for each in check.outputs if each.answers or each.match_percent is not None]
+    rows += listed("Matches", list(map(answers_text, matched)))
+    if check.without_agreement:
+        rows.append(("SQNR only", ", ".join(check.without_agreement)))
     if check.sqnr_db is not None:
         rows.append(("SQNR", decibel_text(check.sqnr_db) + " on the worst output" * (len(check.outputs) > 1)))
     changed = (each for each in check.outputs if each.length_changes)

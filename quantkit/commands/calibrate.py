@@ -38,7 +38,7 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
     workload = open_workload(model, options, runtime_of(options))
     open_float = cache(workload.open_float)
     given = given_samples(workload)
-    dataset = given or workload.stand_ins(open_float, {}, to_fit=False)[1]
+    dataset = workload.affordable(given) if given else workload.stand_ins(open_float, {}, to_fit=False)[1]
     if not dataset.real:
         warn(RANDOM_DATA_WARNING)
     share = replace(dataset, samples=dataset.samples[index - 1 :: shards])

@@ -29,7 +29,9 @@ from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
 from quantkit.workloads.bundle import Bundle, open_bundle, plain_stem
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.generation.chains import repeated_by_merged_decoder
 from quantkit.workloads.overwriting import writable
+from quantkit.workloads.samples import samples_to_check
 from quantkit.workloads.workload import Workload
 
 
@@ -49,12 +51,13 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     simulated = is_simulated(target, runtime)
     if simulated:
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
-    runners = workload.runners(
-        cache(lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label))
-    )
+    open_part = cache(lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label))
+    for name in twins:
+        open_part(name)  # even a part that no sample runs must load
+    runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
     verdict = _with_ruin(verdict)
-    del runners
+    del runners, open_part
     evaluator.reference.release()
     models = {name: each.model for name, each in twins.items()}
     census = None
@@ -82,17 +85,21 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
 
 
 def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
-    """The quantized counterpart of each float part that has one."""
+    """The quantized counterpart of each float part."""
     if len(original.parts) == len(quantized.parts) == 1:
         twins = dict(zip(original.parts, quantized.parts.values(), strict=True))
     else:
         by_name = {_role(name): part for name, part in quantized.parts.items()}
         twins = {name: by_name[_role(name)] for name in original.parts if _role(name) in by_name}
-        if len(twins) < min(2, len(original.parts)):
+        missing = [name for name in original.parts if name not in twins]
+        # Transformers.js loads only the merged decoder, so a folder that is written for it has no other.
+        if missing and (not twins or missing != repeated_by_merged_decoder(original)):
             raise QuantkitError(
-                f"{quantized.label} has the parts {', '.join(quantized.parts)}, but {original.label} has "
-                f"{', '.join(original.parts)}. Compare a model with its own quantized form."
+                f"{quantized.label} lacks {', '.join(missing)}, which {original.label} has. "
+                "Compare a folder with its whole quantized form, or name one file of each."
             )
+        if missing:
+            note(f"{quantized.label} has only the merged decoder, so {' and '.join(missing)} are not compared.")
     for name, twin in twins.items():
         _require_same_interface(original.parts[name], twin)
     return twins
@@ -110,7 +117,10 @@ def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
         if config.needs_real_samples and not workload.data.is_real:
             raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
     given = given_samples(workload, has_labels=bool(config.labels))
-    samples = workload.completed(given, open_float) if given else workload.stand_ins(open_float, {}, to_fit=False)[1]
+    if given:
+        samples = samples_to_check(workload, given, config, open_float)
+    else:
+        _, samples = workload.stand_ins(open_float, {}, to_fit=False)
     if not samples.real:
         warn("Figures from random data say little about accuracy. Use --data.")
     evaluator = workload.evaluator(samples, config)

@@ -1,6 +1,7 @@
 """Gathering what the HTML report shows beyond a command's own result."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -33,7 +34,8 @@ _PICTURES = 6
 
 
 def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], samples: Dataset) -> list[LayerError]:
-    fed = workload.part_feeds(samples.spread(UNGATED_SAMPLES), cache(workload.open_float))
+    beginnings = replace(samples, samples=[each for each in samples.samples if not each.is_continuation])
+    fed = workload.part_feeds(beginnings.spread(UNGATED_SAMPLES), cache(workload.open_float))
     errors = []
     for name in (name for name in fed if name in quantized):
         original = prepared(workload.bundle.parts[name].model)

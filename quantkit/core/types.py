@@ -53,6 +53,8 @@ class Sample:
     # None where the sample is unreadable and was skipped with a warning.
     load: Callable[[], Feed | None]
     padded: bool = False
+    # Whether it is a later piece of a text that is too long for one run.
+    is_continuation: bool = False
 
 
 class Runner(Protocol):

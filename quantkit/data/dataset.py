@@ -40,6 +40,11 @@ class Dataset:
     tokenizer: Tokenizer | None = None
     # Grows as unreadable images are met.
     skipped: set[Path] = field(default_factory=set)
+    # The texts that are cut short, each with the tokens that are left of it. It grows as texts are read.
+    cut_texts: dict[str, int] = field(default_factory=dict)
+    # How many of the given samples were passed over to save time, and the word for one.
+    left_out: int = 0
+    unit: str = "sample"
 
     @property
     def count(self) -> int:
@@ -63,7 +68,9 @@ class Dataset:
 
     def spread(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
-        return replace(self, samples=evenly(self.samples, count))
+        kept = evenly(self.samples, count)
+        dropped = len(self.names) - sum(len(sample.names) for sample in kept)
+        return replace(self, samples=kept, left_out=self.left_out + dropped)
 
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
         """The samples to fit on, and a seeded choice that is kept from them."""
@@ -92,17 +99,19 @@ def open_dataset(config: DataConfig, model: ModelFacts, recorded: Recipe | None 
     if not config.is_real:
         return None
     texts, tokenizer = None, None
+    cut_texts: dict[str, int] = {}
     if config.path is None:
         items = iterable_items(given_feeds(config), specs, config.limit)
     elif file := _tokenizer_for(config.path, config, model):
         tokenizer, texts = open_tokenizer(file, specs), read_texts(config.path, config)
-        items = text_items(texts, tokenizer, model)
+        items = text_items(texts, tokenizer, model, cut_texts)
     else:
         return _from_files(config.path, config, model, recorded)
     if not items:
         raise QuantkitError("The data holds no samples. Pass at least one.")
     samples = batched(limited(items, config.limit, config.seed), specs)
-    return Dataset(samples, kind=SampleKind.TEXTS if texts else SampleKind.ARRAYS, texts=texts, tokenizer=tokenizer)
+    kind = SampleKind.TEXTS if texts else SampleKind.ARRAYS
+    return Dataset(samples, kind=kind, texts=texts, tokenizer=tokenizer, cut_texts=cut_texts)
 
 
 def first_input_names(config: DataConfig) -> tuple[DataConfig, set[str]]:

@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.text import read_lines
-from quantkit.core.types import Feed, InputSpec
+from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.core.wording import counted
 from quantkit.data.annotated import (
     GRADE_HEADINGS,
@@ -132,30 +132,37 @@ def _fixed_length(specs: Sequence[InputSpec]) -> int | None:
     return next((spec.shape[-1] for spec in specs if spec.shape and spec.shape[-1]), None)
 
 
-def text_items(texts: Texts, tokenizer: Tokenizer, model: ModelFacts) -> list[Item]:
+def text_items(texts: Texts, tokenizer: Tokenizer, model: ModelFacts, cut_texts: dict[str, int]) -> list[Item]:
+    """A text that fills the tokenizer's limit is entered in `cut_texts` when it is read."""
     specs, length = model.specs, _fixed_length(model.specs)
     fields = {spec: _field(spec, len(specs)) for spec in specs}
     if length is None and any(spec.batch > 1 for spec in specs):
         length = max((len(tokenizer.encode(each)["ids"]) for each in texts.texts.values()), default=None)
 
-    def encode(text: tuple[str, ...]) -> Feed:
-        parts = tokenizer.encode(text, length)
+    def tokenize(name: str, text: tuple[str, ...], padded_to: int | None) -> dict[str, Array]:
+        parts = tokenizer.encode(text, padded_to)
+        if parts["mask"].sum() >= tokenizer.longest:
+            cut_texts[name] = tokenizer.longest
+        return parts
+
+    def encode(name: str, text: tuple[str, ...]) -> Feed:
+        parts = tokenize(name, text, length)
         return {
             spec.name: parts[key] if spec.shape and len(spec.shape) == 1 else parts[key][None]
             for spec, key in fields.items()
         }
 
-    def encode_apart(pair: tuple[str, ...]) -> Feed:
+    def encode_apart(name: str, pair: tuple[str, ...]) -> Feed:
         """A query and its passage, as a batch of two."""
         prompted = [(prompt + text,) for prompt, text in zip(prompts, pair, strict=True)]
         longest = length or max(len(tokenizer.encode(each)["ids"]) for each in prompted)
-        rows = [tokenizer.encode(each, longest) for each in prompted]
+        rows = [tokenize(name, each, longest) for each in prompted]
         return {spec.name: np.stack([row[key] for row in rows]) for spec, key in fields.items()}
 
     if texts.annotation_kind is Relevance and not model.scores_pairs:
         prompts = model.prompts()
-        return [Item(name, partial(encode_apart, pair), is_row=False) for name, pair in texts.texts.items()]
-    return [Item(name, partial(encode, text)) for name, text in texts.texts.items()]
+        return [Item(name, partial(encode_apart, name, pair), is_row=False) for name, pair in texts.texts.items()]
+    return [Item(name, partial(encode, name, text)) for name, text in texts.texts.items()]
 
 
 def _field(spec: InputSpec, inputs: int) -> str:

@@ -16,6 +16,8 @@ from quantkit.core.types import Array
 _LONGEST = 512
 # transformers writes 1e30 for "no limit".
 _NO_LIMIT = 1 << 24
+# The largest limit that every release of the library takes.
+_MOST_TOKENS = (1 << 31) - 1
 
 
 class Tokenizer:
@@ -24,6 +26,7 @@ class Tokenizer:
             import tokenizers
         except ImportError as error:
             raise QuantkitError("Texts need the `text` extra. Run `pip install tokenizers`.") from error
+        self._path = path
         settings, beside = read_json(path), path.with_name("tokenizer_config.json")
         config = read_json(beside) if beside.is_file() else {}
         try:
@@ -44,6 +47,11 @@ class Tokenizer:
             raise QuantkitError(
                 f"{path}: is not a tokenizer.json ({one_line(error, 100)}). Pass the model's own."
             ) from error
+
+    @cached_property
+    def unlimited(self) -> "Tokenizer":
+        """The same tokenizer, but one that cuts no text."""
+        return Tokenizer(self._path, _MOST_TOKENS)
 
     def encode(self, texts: Sequence[str], length: int | None = None) -> dict[str, Array]:
         """One text or a pair, as ids, mask, token types and positions."""

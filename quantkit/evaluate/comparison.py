@@ -1,8 +1,7 @@
 """A quantized model's outputs against the float model's, sample by sample, in bounded memory."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -12,8 +11,9 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.events import warn
 from quantkit.core.types import Array, Feed, Outputs, Sample
 from quantkit.evaluate.fidelity import OutputFidelity
-from quantkit.evaluate.tasks.task import Tally, Task
-from quantkit.report.verdict import Basis, Check, Score, Sides, Verdict
+from quantkit.evaluate.ranked_rows import MatchedRows, Ranking, match_rows
+from quantkit.evaluate.tasks.task import Task, is_state
+from quantkit.report.verdict import Basis, Check, OutputFigures, Score, Sides, Verdict
 
 _MOST_CHANGES = 6
 # Enough shares of the samples to tell a spread from, and few enough that each has a figure of its own.
@@ -32,89 +32,155 @@ class ChangedSample:
     answers: Sides[Any]
 
 
-@dataclass
-class _Fold:
-    """What every eighth sample added."""
+class _Sums:
+    """What some of the samples added: all of them, or every eighth."""
 
-    tally: Tally | None
-    sums: defaultdict[str, Array] = field(default_factory=lambda: defaultdict(lambda: np.zeros(4)))
-    answers: int = 0
+    def __init__(self, heads: Sequence[Task]) -> None:
+        self._heads = heads
+        self.tallies = [head.tally() for head in heads]
+        # How many answers each head has given.
+        self.answers = [0] * len(heads)
+        self.outputs: dict[str, Array] = {}
+
+    def add_answer(self, head: int, expected: Any, actual: Any, label: Any) -> float:
+        self.answers[head] += 1
+        return self.tallies[head].add(expected, actual, label)
+
+    def with_agreements(self, check: Check) -> Check:
+        if not (self.tallies and all(self.answers)):
+            return check
+        found = [tally.agreement() for tally in self.tallies]
+        if len(found) == 1:
+            return replace(check, agreement=found[0])
+        heads = [replace(each, output=head.outputs[0]) for each, head in zip(found, self._heads, strict=True)]
+        # If the first head finds nothing, the samples do not show the model at its job.
+        measured = [each for each in heads if each.percent is not None] if heads[0].percent is not None else heads[:1]
+        return replace(check, agreement=min(measured, key=lambda each: each.percent or 0), heads=heads)
+
+    def accuracy(self) -> Sides[Mapping[str, Score]] | None:
+        return self.tallies[0].accuracy() if self.tallies and self.answers[0] else None
 
 
 class Comparison:
-    def __init__(self, task: Task | None = None, labels: Labels | None = None, with_folds: bool = False) -> None:
+    def __init__(
+        self,
+        task: Task | None = None,
+        labels: Labels | None = None,
+        with_folds: bool = False,
+        rankings: Sequence[Ranking] = (),
+    ) -> None:
         self.task = task
         self._labels = labels
-        self._tally = task.tally() if task else None
+        self._heads = [task, *task.other_heads] if task else []
+        # A task that aligns its outputs knows better which of their rows count.
+        self._rankings = () if task and task.align else rankings
+        self._sums = _Sums(self._heads)
         self._outputs: dict[str, OutputFidelity] = {}
         self._samples = 0
         # A recording may also hold samples of other parts, whose outputs the task cannot read.
         self._outputs_of_task: set[str] = set()
-        self._folds = [
-            _Fold(task.tally() if task and not task.ranks_samples else None) for _ in range(_FOLDS * with_folds)
-        ]
+        heads_of_folds = [] if task and task.ranks_samples else self._heads
+        self._folds = [_Sums(heads_of_folds) for _ in range(_FOLDS * with_folds)]
         self._turns = cycle(self._folds)
         # The samples whose answers changed most, worst first.
         self.changed: list[ChangedSample] = []
+        # The files, rows or calls of the data that have been read.
+        self.names: set[str] = set()
 
     def add(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs) -> None:
         """Rows that only pad the sample's batch count for SQNR alone."""
         self._outputs_of_task = self._outputs_of_task or set(expected)
         task = self.task if self._outputs_of_task == set(expected) else None
         fold = next(self._turns, None)
+        count = len(sample.names)
         with np.errstate(all="ignore"):  # what is not finite is counted, and fails every gate
             before, after = task.align(expected, actual, feed) if task and task.align else (expected, actual)
-            for name, output in before.items():
-                fidelity = self._outputs.setdefault(name, OutputFidelity(name))
-                was_sound = not fidelity.float_non_finite
-                earlier = fidelity.sums()
-                fidelity.add(output, after[name])
-                if fold:
-                    fold.sums[name] += fidelity.sums() - earlier
-                if was_sound and fidelity.float_non_finite:
-                    warn(
-                        f"{sample.names[0]}: the float model's output {name!r} holds NaN or infinity, so nothing can "
-                        "be measured against it. Check this sample and its preprocessing."
-                    )
-            self._samples += self._add_answers(sample, feed, expected, actual, fold) if task else len(sample.names)
+            self._add_outputs(sample, feed, before, after, fold)
+            if task:
+                count = self._add_answers(0, sample, feed, expected, actual, fold)
+                for head in range(1, len(self._heads)):
+                    self._add_answers(head, sample, feed, expected, actual, fold)
+        if not sample.is_continuation:
+            self._samples += count
+            self.names.update(sample.names)
 
-    def _add_answers(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs, fold: _Fold | None) -> int:
-        assert self.task is not None and self._tally is not None
+    def _add_outputs(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs, fold: _Sums | None) -> None:
+        matched: dict[str, MatchedRows] = {}
+        for ranking in self._rankings:
+            matched |= match_rows(ranking, expected, actual, feed)
+        for name, output in expected.items():
+            fidelity = self._outputs.setdefault(name, OutputFidelity(name))
+            was_finite = not fidelity.float_non_finite
+            earlier = fidelity.sums()
+            if rows := matched.get(name):
+                fidelity.add(rows.expected, rows.actual)
+                fidelity.add_ranked_rows(rows.rows, rows.lost)
+            else:
+                fidelity.add(output, actual[name])
+            if fold:
+                fold.outputs[name] = fold.outputs.get(name, 0) + fidelity.sums() - earlier
+            if was_finite and fidelity.float_non_finite:
+                warn(
+                    f"{sample.names[0]}: the float model's output {name!r} holds NaN or infinity, so nothing can "
+                    "be measured against it. Check this sample and its preprocessing."
+                )
+
+    def _add_answers(
+        self, head: int, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs, fold: _Sums | None
+    ) -> int:
+        """Count one head's answer to each row of a sample, and return how many there were."""
+        task = self._heads[head]
+        labels = self._labels if head == 0 else None
         rows = len(sample.names) if sample.padded else None
-        pairs = list(zip(*(self.task.decode(each, feed)[:rows] for each in (expected, actual)), strict=True))
-        if self._labels and len(pairs) != len(sample.names):
+        pairs = list(zip(*(task.decode(each, feed)[:rows] for each in (expected, actual)), strict=True))
+        if labels and len(pairs) != len(sample.names):
             raise QuantkitError("Labels are one a file, but these files hold whole batches. Save a sample a file.")
         for row, answers in enumerate(pairs):
             name = sample.names[min(row, len(sample.names) - 1)]
-            label = self._labels(name) if self._labels else None
-            change = self._tally.add(answers[0], answers[1], label)
-            if fold and fold.tally:
-                fold.tally.add(answers[0], answers[1], label)
-                fold.answers += 1
-            if change > (self.changed[-1].change if len(self.changed) == _MOST_CHANGES else 0):
-                shown = map(self.task.describe, answers) if self.task.describe else answers
+            label = labels(name) if labels else None
+            change = self._sums.add_answer(head, answers[0], answers[1], label)
+            if fold and fold.tallies:
+                fold.add_answer(head, answers[0], answers[1], label)
+            if head == 0 and change > (self.changed[-1].change if len(self.changed) == _MOST_CHANGES else 0):
+                shown = map(task.describe, answers) if task.describe else answers
                 self.changed.append(ChangedSample(change, name, sample, row, Sides(*shown)))
                 self.changed = sorted(self.changed, key=lambda each: -each.change)[:_MOST_CHANGES]
         return len(pairs)
 
     def check(self, kind: Basis = Basis.REAL) -> Check:
-        outputs = [output.figures() for output in self._outputs.values()]
+        outputs = [self._with_own_answers(output.figures()) for output in self._outputs.values()]
         check = Check(kind, samples=self._samples, outputs=outputs)
         if self.task:
             check = replace(check, task=self.task.name, task_evidence=self.task.evidence)
         if not self.is_sound:
             return check
         worst = min((output.sqnr_db for output in outputs if output.sqnr_db is not None), default=None)
-        return replace(check, sqnr_db=worst, agreement=self._tally.agreement() if self._tally else None)
+        judged = [each.name for each in outputs if self._is_read_by_task(each.name) or each.answers]
+        others = [each.name for each in outputs if each.name not in judged and not is_state(each.name)]
+        check = replace(check, sqnr_db=worst, without_agreement=others if judged else [])
+        return self._sums.with_agreements(check)
+
+    def _is_read_by_task(self, output: str) -> bool:
+        if self.task is None or output not in self._outputs_of_task:
+            return False
+        return not self.task.outputs or any(output in head.outputs for head in self._heads)
+
+    def _with_own_answers(self, output: OutputFigures) -> OutputFigures:
+        """Keep an output's count of changed answers only if no task judges it, and its values can be compared."""
+        is_in_other_order = bool(self.task and self.task.align)
+        # Such as the number of boxes that an NMS kept.
+        is_derived = any(output.name in each.derived for each in self._rankings) and output.kept_rows_percent is None
+        if self._is_read_by_task(output.name) or is_in_other_order or is_derived or output.length_changes:
+            return replace(output, answers=None)
+        return output
 
     def folds(self, with_accuracy: bool) -> list[Verdict]:
-        """The figures of each share of the samples."""
+        """Return the figures of each share of the samples."""
         verdicts = []
-        for fold in (fold for fold in self._folds if fold.sums and self.is_sound):
-            tally = fold.tally if fold.answers else None
-            outputs = [self._outputs[name].figures_of(sums) for name, sums in fold.sums.items()]
-            check = Check(Basis.REAL, agreement=tally.agreement() if tally else None, outputs=outputs)
-            verdicts.append(Verdict(check, tally.accuracy() if tally and with_accuracy else None))
+        for fold in (fold for fold in self._folds if fold.outputs and self.is_sound):
+            figures = (self._outputs[name].figures_of(sums) for name, sums in fold.outputs.items())
+            check = Check(Basis.REAL, outputs=list(map(self._with_own_answers, figures)))
+            verdicts.append(Verdict(fold.with_agreements(check), fold.accuracy() if with_accuracy else None))
         return verdicts
 
     @property
@@ -123,4 +189,4 @@ class Comparison:
         return self._samples > 0 and not any(output.float_non_finite for output in self._outputs.values())
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
-        return self._tally.accuracy() if self._tally and self.is_sound else None
+        return self._sums.accuracy() if self.is_sound else None

@@ -35,3 +35,8 @@ class EvaluationConfig:
     @property
     def needs_real_samples(self) -> bool:
         return bool(self.gates or self.labels)
+
+    @property
+    def reads_everything(self) -> bool:
+        """Whether a figure was asked for. That must rest on all of its data, and on none that is fitted on."""
+        return bool(self.gates or self.labels or self.metric)

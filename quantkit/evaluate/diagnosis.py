@@ -3,16 +3,23 @@
 from quantkit.core.events import warn
 from quantkit.evaluate.fidelity import COLLAPSED_DB
 from quantkit.evaluate.gates import NEXT_TO_NOTHING
-from quantkit.report.verdict import Check, Measure, Verdict
-from quantkit.report.wording import agreement_text
+from quantkit.report.verdict import Agreement, Check, Measure, Verdict
+from quantkit.report.wording import agreement_text, answers_text
 
-# A detector is ruined if it keeps less than this share of at least this many detections.
-_FEWEST_DETECTIONS, _LEAST_DETECTION_SHARE = 3, 0.2
+# A model is ruined if it changes most of its answers. Fewer answers than this may change by chance.
+_MOST_PERCENT = 50
+_FEWEST_ANSWERS = 5
+# The same for a detector that loses most of its detections. Of a few, it must lose nearly all.
+_MANY_DETECTIONS = 10
+_FEWEST_DETECTIONS = 3
+# mAP and mean IoU are means over classes, in which one rare class weighs much, so they fall further before it is ruin.
+# So does the share of equal next tokens, where several are equally good; KL judges those.
+_NEARLY_ALL_PERCENT = 20
+# Below this agreement on fewer answers than this, chance could put a model on either side of ruin.
+_DOUBTFUL_PERCENT = 75
+ENOUGH_ANSWERS = 32
 # Above this agreement, a lost slice is not one that the task needs.
 _HARMLESS_PERCENT = 60
-# Below this agreement, on at least this many answers, a model does some other job than float does.
-_RUINOUS_PERCENT = 20
-_FEWEST_ANSWERS = 5
 # In nats. Perplexity is then about half again as high as float's.
 _RUINOUS_KL = 0.4
 # Two different sentences in one voice lie about 9 dB apart.
@@ -20,8 +27,9 @@ _RUINOUS_MEL_DB = 6.0
 
 
 def signs_of_ruin(check: Check) -> list[str]:
-    """What makes a model useless whatever the gates say. A collapsed slice only warns."""
-    signs, found = [], check.agreement
+    """Return what makes a model useless, whatever the gates say."""
+    signs = []
+    found = check.agreement
     does_its_job = found is not None and (found.percent or 0) > _HARMLESS_PERCENT
     is_sound = found is not None and found.kind is Measure.AUDIO
     for output in check.outputs:
@@ -32,24 +40,56 @@ def signs_of_ruin(check: Check) -> list[str]:
             continue  # a waveform that sounds the same may have any SQNR
         elif output.sqnr_db is not None and output.sqnr_db < COLLAPSED_DB:
             signs.append(f"the output {name!r} is mostly noise ({output.sqnr_db:.1f} dB)")
-        elif part and part.collapsed and not does_its_job:
-            warn(
-                f"COLLAPSED SLICE: index {part.index} along axis {part.axis} of the output {name!r} has "
-                f"{part.sqnr_db:.1f} dB, though the whole has {output.sqnr_db:.1f}. "
-                "If it matters, `quantkit compare --layers` shows what to exclude."
+        elif part and part.collapsed and (not does_its_job or name in check.without_agreement):
+            loss = (
+                f"index {part.index} along axis {part.axis} of the output {name!r} has "
+                f"{part.sqnr_db:.1f} dB, though the whole has {output.sqnr_db:.1f}"
             )
-    if found and found.perplexity and not (found.kl or 0) <= _RUINOUS_KL:
-        signs.append(f"its next tokens are far from float's (KL {found.kl:.2f}, with {found.percent:.0f}% the same)")
-    if found and (found.mel_distance_db or 0) > _RUINOUS_MEL_DB:
-        signs.append(f"it does not sound like float ({agreement_text(found)})")
-    expected, kept = (found.float_detections or 0, found.quantized_detections or 0) if found else (0, 0)
-    if expected >= _FEWEST_DETECTIONS and kept < _LEAST_DETECTION_SHARE * expected:
-        signs.append(f"the detector finds {kept} objects where the float model finds {expected}")
-    elif found and found.percent is not None and found.percent < _RUINOUS_PERCENT and not signs:
-        answers = expected if found.kind is Measure.DETECTION else found.count or check.samples
-        if answers >= (_FEWEST_DETECTIONS if found.kind is Measure.DETECTION else _FEWEST_ANSWERS):
-            signs.append(f"its answers are not float's ({agreement_text(found)})")
+            if part.is_essential:
+                signs.append(loss)
+            else:
+                warn(f"COLLAPSED SLICE: {loss}. If it matters, `quantkit compare --layers` shows what to exclude.")
+    for head in check.agreements:
+        signs += _signs_in_agreement(head, check.samples, says_more=not signs)
+    for output in check.outputs:
+        answers = output.answers
+        if answers and answers.count >= _FEWEST_ANSWERS and answers.percent < _MOST_PERCENT:
+            signs.append(f"its answers are not float's ({answers_text(output)})")
     return signs
+
+
+def _signs_in_agreement(found: Agreement, samples: int, says_more: bool) -> list[str]:
+    """`says_more` is whether no other sign has been found, so that a low agreement is worth a mention."""
+    if found.perplexity and not (found.kl or 0) <= _RUINOUS_KL:
+        return [f"its next tokens are far from float's (KL {found.kl:.2f}, with {found.percent:.0f}% the same)"]
+    if (found.mel_distance_db or 0) > _RUINOUS_MEL_DB:
+        return [f"it does not sound like float ({agreement_text(found)})"]
+    if found.kind is Measure.DETECTION:
+        expected = found.float_detections or 0
+        kept = found.quantized_detections or 0
+        least_percent = _MOST_PERCENT if expected >= _MANY_DETECTIONS else _NEARLY_ALL_PERCENT
+        has_enough = expected >= _FEWEST_DETECTIONS
+        if has_enough and 100 * kept < least_percent * expected:
+            return [f"the detector finds {kept} objects where the float model finds {expected}"]
+    else:
+        has_enough = (found.count or samples) >= _FEWEST_ANSWERS
+    least_percent = _MOST_PERCENT if _is_share_of_answers(found) else _NEARLY_ALL_PERCENT
+    if says_more and has_enough and found.percent is not None and found.percent < least_percent:
+        return [f"its answers are not float's ({agreement_text(found)})"]
+    return []
+
+
+def _is_share_of_answers(found: Agreement) -> bool:
+    return found.kind not in (Measure.DETECTION, Measure.MASKS, Measure.AUDIO) and found.perplexity is None
+
+
+def is_ruin_in_doubt(check: Check) -> bool:
+    """Whether so many of so few answers changed that only more samples can tell if most of them do."""
+    shares = [(each.percent, each.count or check.samples) for each in check.agreements if _is_share_of_answers(each)]
+    shares += [(output.answers.percent, output.answers.count) for output in check.outputs if output.answers]
+    return any(
+        percent is not None and percent < _DOUBTFUL_PERCENT and count < ENOUGH_ANSWERS for percent, count in shares
+    )
 
 
 def fault_of_the_data(verdict: Verdict) -> str | None:

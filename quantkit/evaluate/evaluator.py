@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.types import Runner
+from quantkit.core.types import Runner, Sample
 from quantkit.data.annotated import Relevance
 from quantkit.data.class_names import read_class_names
 from quantkit.data.config import SampleKind
@@ -17,20 +17,24 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
 from quantkit.evaluate.comparison import Comparison, Labels
 from quantkit.evaluate.config import EvaluationConfig, Gates
-from quantkit.evaluate.diagnosis import fault_of_the_data, signs_of_ruin
-from quantkit.evaluate.fidelity import decibels
+from quantkit.evaluate.diagnosis import fault_of_the_data, is_ruin_in_doubt, signs_of_ruin
+from quantkit.evaluate.fidelity import decibels, is_whole
 from quantkit.evaluate.gates import hold_to_gates, warn_of_weak_gates
 from quantkit.evaluate.labels import in_order, open_labels, read_vocabulary
 from quantkit.evaluate.metric import user_metric
+from quantkit.evaluate.ranked_rows import Ranking
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.tasks.audio import error_share
 from quantkit.evaluate.tasks.choose import choose_task, postprocessed_task
+from quantkit.evaluate.tasks.classify import needs_more_samples
 from quantkit.evaluate.tasks.task import Evidence, Task
-from quantkit.report.verdict import Basis, Check, Sides, Verdict
+from quantkit.report.verdict import Basis, Check, Coverage, Sides, Verdict
 from quantkit.report.wording import gate_failures
 
 UNGATED_SAMPLES = 8
 _EVIDENCE_SAMPLES = 4
+# A classifier of two classes gives this many samples the same one once in 30,000 times.
+_MOST_EVIDENCE_SAMPLES = 16
 # For the float outputs that a search compares with again and again.
 SEARCH_MEMORY = 256 << 20
 
@@ -44,6 +48,9 @@ class Evaluator:
     # Whether the samples are among those that the model is fitted on.
     fitted_on: bool = False
     class_names: Sequence[str] = ()
+    rankings: Sequence[Ranking] = ()
+    # Samples that the dataset left out, which are read if too few answers leave it open whether the model is ruined.
+    reserve: Sequence[Sample] = ()
 
     @property
     def dataset(self) -> Dataset:
@@ -58,12 +65,16 @@ class Evaluator:
             task, labels = (
                 (task, dataset.texts.annotations.__getitem__) if dataset.texts and has_pairs else (None, None)
             )
-        return Evaluator(reference, EvaluationConfig(gates=gates or Gates()), task, labels, fitted_on=True)
+        config = EvaluationConfig(gates=gates or Gates())
+        return Evaluator(reference, config, task, labels, fitted_on=True, rankings=self.rankings)
 
     def compare(self, runner: Runner) -> Comparison:
-        comparison = Comparison(self.task, self.labels, with_folds=bool(self.config.gates))
-        for each in self.reference.beside(runner):
+        comparison = Comparison(self.task, self.labels, bool(self.config.gates), self.rankings)
+        for each in self.reference.beside(runner, self.dataset.samples):
             comparison.add(*each)
+        if self.reserve and is_ruin_in_doubt(comparison.check()):
+            for each in self.reference.beside(runner, self.reserve):
+                comparison.add(*each)
         return comparison
 
     def verdict(self, runner: Runner, comparison: Comparison | None = None, simulated: bool = False) -> Verdict:
@@ -76,7 +87,7 @@ class Evaluator:
             if self.dataset.real
             else Basis.RANDOM
         )
-        check = replace(check, simulated=simulated, fitted_on=self.fitted_on)
+        check = replace(check, simulated=simulated, fitted_on=self.fitted_on, coverage=self._coverage(comparison))
         verdict = Verdict(check, comparison.accuracy(), ruined=signs_of_ruin(check) if self.dataset.real else [])
         if self.config.metric and self.dataset.real:
             figures = user_metric(self.config.metric, runner, self.dataset, self.labels)
@@ -87,6 +98,16 @@ class Evaluator:
         if fault := fault_of_the_data(verdict):
             warn(f"{fault}.")
         return replace(verdict, gates=gates, failures=gate_failures(gates), remedy=fault)
+
+    def _coverage(self, comparison: Comparison) -> Coverage | None:
+        dataset = self.dataset
+        read = len(comparison.names)
+        from_reserve = len(comparison.names.difference(dataset.names))
+        unread = dataset.left_out - from_reserve
+        lengths = [length for name, length in dataset.cut_texts.items() if name in comparison.names]
+        if not (unread or lengths):
+            return None
+        return Coverage(read, read + unread, dataset.unit, len(lengths), max(lengths, default=None))
 
     @cached_property
     def _float_metric(self) -> Mapping[str, float]:
@@ -100,15 +121,16 @@ def closeness_db(check: Check) -> float | None:
     return check.sqnr_db if distance is None else decibels(1, error_share(distance))
 
 
-def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationConfig) -> Evaluator:
+def open_evaluator(
+    reference: Reference, model: ModelFacts, config: EvaluationConfig, rankings: Sequence[Ranking]
+) -> Evaluator:
     """Fails now, before any work, if a gate could never be measured."""
     dataset = reference.dataset
     if not dataset.real:
-        return Evaluator(reference, config)
+        return Evaluator(reference, config, rankings=rankings)
     first = reference.first()
     some = list(feeds(dataset.spread(_EVIDENCE_SAMPLES).samples)) or [first]
     runs = [(feed, reference.outputs(sample, feed)) for sample, feed in some]
-    reference.release()
     vocabulary = read_vocabulary(config.vocabulary, model)
     named = read_class_names(Path(config.class_names)) if config.class_names else {}
     evidence = Evidence(
@@ -120,7 +142,11 @@ def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationCo
         model.sample_rate(),
         has_queries=bool(dataset.texts and dataset.texts.annotation_kind is Relevance),
         read_tokens=dataset.tokenizer.decode if dataset.tokenizer else None,
+        ranked={name for ranking in rankings for name in ranking.outputs},
     )
+    if config.task == "auto" and not config.postprocess:
+        evidence = _with_enough_runs(evidence, reference, {sample.index for sample, _ in some})
+    reference.release()
     # transformers calls classes LABEL_0 and so on, where nobody has named them.
     if named and all(name.startswith("LABEL_") for name in evidence.class_names):
         evidence = replace(evidence, config={**evidence.config, "id2label": in_order(named)})
@@ -132,9 +158,26 @@ def open_evaluator(reference: Reference, model: ModelFacts, config: EvaluationCo
         else:
             task = choose_task(evidence, config.task, _needs_a_task(config, dataset))
     labels = open_labels(task, evidence, dataset, config, model, named)
-    evaluator = Evaluator(reference, config, task, labels, class_names=evidence.class_names)
-    require_measurable(evaluator)
+    evaluator = Evaluator(reference, config, task, labels, class_names=evidence.class_names, rankings=rankings)
+    has_labels = any(is_whole(output) for _, outputs in runs for output in outputs.values())
+    require_measurable(evaluator, has_answers=has_labels or bool(rankings))
     return evaluator
+
+
+def _with_enough_runs(evidence: Evidence, reference: Reference, seen: set[int]) -> Evidence:
+    """Run more samples while it is open whether the model is a classifier."""
+    outputs_of_first = set(evidence.runs[0][1])
+    if any(set(outputs) != outputs_of_first for _, outputs in evidence.runs):
+        return evidence
+    others = [each for each in reference.dataset.spread(_MOST_EVIDENCE_SAMPLES).samples if each.index not in seen]
+    unread = feeds(others)
+    with np.errstate(all="ignore"):
+        while needs_more_samples(evidence) and (found := next(unread, None)):
+            sample, feed = found
+            outputs = reference.outputs(sample, feed)
+            if set(outputs) == outputs_of_first:
+                evidence = replace(evidence, runs=[*evidence.runs, (feed, outputs)])
+    return evidence
 
 
 def _needs_a_task(config: EvaluationConfig, dataset: Dataset) -> bool:
@@ -143,14 +186,15 @@ def _needs_a_task(config: EvaluationConfig, dataset: Dataset) -> bool:
     return bool(config.labels) or drops_on_a_table or gates.min_agreement is not None or gates.max_kl is not None
 
 
-def require_measurable(evaluator: Evaluator) -> None:
+def require_measurable(evaluator: Evaluator, has_answers: bool = False) -> None:
+    """`has_answers` says that an output holds labels or ranked rows, which can agree with no task."""
     gates = evaluator.config.gates
     task = evaluator.task
-    if gates.min_agreement is not None and task is None:
+    if gates.min_agreement is not None and task is None and not has_answers:
         raise UsageError(
             "--min-agreement needs a task, and this model's outputs show none. Name it with --task, or use --min-sqnr."
         )
-    if gates.max_kl is not None and not (task and task.has_distributions):
+    if gates.max_kl is not None and not (task and any(head.has_distributions for head in (task, *task.other_heads))):
         raise UsageError(
             "--max-kl needs probabilities of classes or tokens, which this model's task has not. "
             "Check --task, or use --min-agreement."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.types import Array
-from quantkit.report.verdict import OutputFigures, WorstSlice
+from quantkit.report.verdict import Answers, OutputFigures, WorstSlice
 
 # JSON has no infinity, so an exact match reads as this.
 EXACT_DB = 200.0
@@ -18,8 +18,12 @@ _FEWEST_SLICE_VALUES = 64
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 0.02, 1e-3
 # A slice has collapsed if it is lost in this share of the runs, and had a peak of this size, or this share of the top.
 _MOSTLY, _CLEAR = 0.75, 0.25
+# Along an axis this short, each slice is a quantity of its own, such as a box's score or a picture's colour.
+_MOST_QUANTITIES = 16
 # The runtime's float-minimum masks say nothing by their size.
 _LARGEST_SIGNAL = 1e15
+# A label that changes moves by about twice the variance, squared. Pixels or durations move by less than this share.
+_NEAR_SHARE = 0.1
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -28,6 +32,40 @@ def decibels(signal: float, noise: float) -> float:
     if not (signal > 0 and math.isfinite(noise)):
         return -EXACT_DB
     return min(max(10 * math.log10(signal / noise), -EXACT_DB), EXACT_DB)
+
+
+class _WholeNumbers:
+    """An output of whole numbers, whatever its type. It holds labels, unless its changes are small steps."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.same = 0
+        self._sum = 0.0
+        self._squares = 0.0
+        self._squared_error = 0.0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        self.count += expected.size
+        self.same += int(np.count_nonzero(expected == actual))
+        if expected.dtype.kind in "iuf":
+            values = expected.astype(np.float64)
+            self._sum += float(values.sum())
+            self._squares += float(np.square(values).sum())
+            self._squared_error += float(np.square(values - actual).sum())
+
+    @property
+    def are_labels(self) -> bool:
+        variance = self._squares / self.count - (self._sum / self.count) ** 2
+        return self._squared_error >= _NEAR_SHARE * variance * (self.count - self.same)
+
+
+def is_whole(values: Any) -> bool:
+    if not isinstance(values, np.ndarray):
+        return False
+    if values.dtype.kind != "f":
+        return True
+    # The first value spares most outputs the test of all the others.
+    return all(np.array_equal(each, np.rint(each)) for each in (values.flat[:1], values))
 
 
 class OutputFidelity:
@@ -39,6 +77,10 @@ class OutputFidelity:
         self.float_non_finite = 0
         self._comparable = True
         self._length_changes = 0
+        # None once a value has been a fraction.
+        self._whole: _WholeNumbers | None = _WholeNumbers()
+        self._ranked_rows = 0
+        self._lost_rows = 0
         # By axis: each slice's signal, noise and peak, the runs in which it is lost, and the runs. An axis whose size
         # varies is dropped.
         self._slices: dict[int, Array | None] = {}
@@ -60,8 +102,19 @@ class OutputFidelity:
             self.float_non_finite += broken
         elif expected.shape == actual.shape:
             self._count(int((expected == actual).sum()), expected.size)
+            self._add_whole(expected, actual)
         else:
             self._length_changes += 1
+
+    def add_ranked_rows(self, rows: int, lost: int) -> None:
+        self._ranked_rows += rows
+        self._lost_rows += lost
+
+    def _add_whole(self, expected: Array, actual: Array) -> None:
+        if self._whole and is_whole(expected) and is_whole(actual):
+            self._whole.add(expected, actual)
+        else:
+            self._whole = None
 
     def _count(self, matching: int, total: int) -> None:
         self._comparable = False
@@ -80,6 +133,7 @@ class OutputFidelity:
                 self._count(-lost, 0)
             expected, actual = np.where(signal, expected, 0), np.where(signal & ~broken, actual, 0)
             size = np.abs(expected)
+        self._add_whole(expected, actual)
         error = actual - expected
         self._matching += int(np.count_nonzero(np.abs(error) <= 0.02 * size + 0.01))
         self._total += expected.size
@@ -99,18 +153,32 @@ class OutputFidelity:
             self._slices[axis] = known
 
     def sums(self) -> Array:
-        """The signal, the noise, the values that match and all values so far."""
-        return np.array([self._signal, self._noise, self._matching, self._total])
+        """Return the running sums from which `figures_of` works."""
+        whole = self._whole or _WholeNumbers()
+        counts = (self._matching, self._total, whole.same, whole.count, self._lost_rows, self._ranked_rows)
+        return np.array([self._signal, self._noise, *counts])
 
     def figures_of(self, sums: Array) -> OutputFigures:
-        """For a share of the samples, from what they added to the sums."""
-        signal, noise, matching, total = sums.tolist()
+        """Return the figures of a share of the samples, from what they added to the sums."""
+        signal, noise, matching, total = sums[:4].tolist()
+        counts = self._answers_of(sums)
         if self._comparable:
-            return OutputFigures(self._name, decibels(signal, noise) if signal else None)
-        return OutputFigures(self._name, match_percent=100 * matching / total if total else None)
+            return replace(counts, sqnr_db=decibels(signal, noise) if signal else None)
+        return replace(counts, match_percent=100 * matching / total if total else None)
+
+    def _answers_of(self, sums: Array) -> OutputFigures:
+        same, count, lost_rows, rows = map(int, sums[4:])
+        has_labels = bool(count and self._whole and self._whole.are_labels)
+        if not rows:
+            return OutputFigures(self._name, answers=Answers(count, same) if has_labels else None)
+        # A row that is kept, but with another label, is another answer too.
+        same_rows = round((rows - lost_rows) * (same / count if has_labels else 1))
+        kept_percent = 100 * (rows - lost_rows) / rows
+        return OutputFigures(self._name, kept_rows_percent=kept_percent, answers=Answers(rows, same_rows))
 
     def figures(self) -> OutputFigures:
-        counts = OutputFigures(self._name, new_non_finite=self._new_non_finite, float_non_finite=self.float_non_finite)
+        answers = self._answers_of(self.sums())
+        counts = replace(answers, new_non_finite=self._new_non_finite, float_non_finite=self.float_non_finite)
         if self._length_changes:
             return replace(counts, length_changes=self._length_changes)
         is_silent = self._comparable and not (self._signal or self._noise or self._new_non_finite)
@@ -135,8 +203,11 @@ class OutputFidelity:
                 telling = telling[collapsed[telling]]
             if telling.size:
                 index = int(telling[np.argmax(noise[telling] / signal[telling])])
-                found.append(WorstSlice(axis, index, decibels(signal[index], noise[index]), bool(collapsed[index])))
-        return min(found, key=lambda each: (not each.collapsed, each.sqnr_db), default=None)
+                is_collapsed = bool(collapsed[index])
+                is_essential = is_collapsed and (len(signal) <= _MOST_QUANTITIES or 2 * len(telling) > len(signal))
+                sqnr = decibels(signal[index], noise[index])
+                found.append(WorstSlice(axis, index, sqnr, is_collapsed, is_essential))
+        return min(found, key=lambda each: (not each.is_essential, not each.collapsed, each.sqnr_db), default=None)
 
 
 def _undefined(values: Array) -> int:

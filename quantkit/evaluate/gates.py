@@ -58,17 +58,19 @@ def _unsound(check: Check) -> _Figure | None:
 
 
 def _worst_output(verdict: Verdict) -> _Figure:
-    """An output that matches or not counts its share of mismatches as its error."""
+    """The share of an output's integers that differ counts as an error, and so does that of its lost rows."""
     outputs = verdict.check.outputs
     figures = {}
     for output in outputs:
         if output.length_changes:
             changes = counted(output.length_changes, "sample")
             return _Figure(None, cause=f"the two models' {output.name!r} differ in length on {changes}")
-        if output.match_percent is not None:
-            figures[output.name] = decibels(1, (1 - output.match_percent / 100) ** 2)
-        elif output.sqnr_db is not None:
-            figures[output.name] = output.sqnr_db
+        shares = [each for each in (output.match_percent, output.kept_rows_percent) if each is not None]
+        own = [decibels(1, (1 - percent / 100) ** 2) for percent in shares]
+        if output.sqnr_db is not None:
+            own.append(output.sqnr_db)
+        if own:
+            figures[output.name] = min(own)
     if not figures:
         return _Figure(None, cause="no output holds a value other than zero")
     name = min(figures, key=figures.__getitem__)
@@ -76,17 +78,24 @@ def _worst_output(verdict: Verdict) -> _Figure:
 
 
 def _agreement(verdict: Verdict) -> _Figure:
-    found = verdict.check.agreement
-    if found is None or found.percent is None:
-        return _Figure(None, cause="the float model finds nothing")
-    return _Figure(found.percent)
+    """Return the least agreement among the heads, and among the outputs of labels or of ranked rows."""
+    check = verdict.check
+    figures = [_Figure(each.answers.percent, each.name) for each in check.outputs if each.answers]
+    if found := check.agreement:
+        if found.percent is None:
+            return _Figure(None, cause="the float model finds nothing")
+        figures.insert(0, _Figure(found.percent, found.output))
+    if not figures:
+        return _Figure(None, cause="no output holds answers that can be compared")
+    return min(figures, key=lambda each: each.value or 0)
 
 
 def _divergence(verdict: Verdict) -> _Figure:
-    found = verdict.check.agreement
-    if found is None or found.kl is None:
+    figures = [_Figure(each.kl, each.output) for each in verdict.check.agreements if each.kl is not None]
+    if not figures:
         return _Figure(None, cause="the float model gives no probabilities")
-    return _Figure(found.kl)
+    # NaN is the worst of all.
+    return max(figures, key=lambda each: math.inf if math.isnan(each.value or 0) else each.value or 0)
 
 
 def _largest_drop(verdict: Verdict) -> _Figure:
@@ -135,6 +144,6 @@ def warn_of_weak_gates(check: Check, gates: Sequence[Gate]) -> None:
                 f"Did you mean {100 * gate.limit:g}?"
             )
     for output in check.outputs if gates else ():
-        has_figure = output.sqnr_db is not None or output.match_percent is not None
+        has_figure = (output.sqnr_db, output.match_percent, output.kept_rows_percent) != (None, None, None)
         if not (has_figure or output.float_non_finite or output.length_changes):
             warn(f"The output {output.name!r} held no value other than zero, so the gates say nothing of it.")

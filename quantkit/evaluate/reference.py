@@ -1,6 +1,6 @@
 """The float model's outputs on a set of samples."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,7 @@ class Reference:
             raise QuantkitError("None of the samples for checking can be read. Mend or remove them.")
         return found
 
-    def beside(self, runner: Runner) -> Iterator[tuple[Sample, Feed, Outputs, Outputs]]:
-        samples = self.dataset.samples
+    def beside(self, runner: Runner, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Feed, Outputs, Outputs]]:
         for sample, feed in feeds(track(samples, "Checking", len(samples))):
             yield sample, feed, self.outputs(sample, feed), runner.run(feed)
 

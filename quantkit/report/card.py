@@ -10,6 +10,7 @@ from quantkit.report.models import Quantized
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
     agreement_text,
+    answers_text,
     basis_text,
     batch_dependence_text,
     gate_figure,
@@ -52,8 +53,11 @@ def _facts(result: Quantized, source: str, loader: str | None) -> Iterator[tuple
         yield "Accuracy", "not measured"
         return
     yield "Measured on", basis_text(check)
-    if check.agreement:
-        yield "Agreement with float", agreement_text(check.agreement)
+    for found in check.agreements:
+        yield "Agreement with float", agreement_text(found)
+    for output in check.outputs:
+        if output.answers:
+            yield "Agreement with float", answers_text(output)
     if check.sqnr_db is not None:
         yield "SQNR", decibel_text(check.sqnr_db)
     for _, scores in score_tables(verdict):

@@ -26,6 +26,20 @@ class WorstSlice:
     sqnr_db: float
     # Whether it is lost in most samples, and not only by chance in a few.
     collapsed: bool
+    # Whether what is lost is a quantity of its own, or most of its axis, and not one feature among many.
+    is_essential: bool = field(default=False, metadata=UNLISTED)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """An output's values that are right or wrong, such as labels, or the rows that it ranks."""
+
+    count: int
+    same: int
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.same / self.count
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,9 @@ class OutputFigures:
     float_non_finite: int = 0
     # The samples on which the two models put out other shapes, and so could not be compared.
     length_changes: int = 0
+    # Of the rows that float ranks, those that the quantized model ranks too. The other figures are of these rows.
+    kept_rows_percent: float | None = None
+    answers: Answers | None = field(default=None, metadata=UNLISTED)
 
 
 class Measure(StrEnum):
@@ -71,6 +88,10 @@ class Agreement:
     word_error_percent: float | None = None
     mel_distance_db: float | None = None
     length_change_percent: float | None = None
+    # The output that it is of, where the model has several heads.
+    output: str | None = None
+    # Whether float gave every sample the same class.
+    is_constant: bool = field(default=False, metadata=UNLISTED)
 
 
 class Basis(StrEnum):
@@ -85,6 +106,19 @@ class Basis(StrEnum):
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How much of the data a check read, where that is not all of it."""
+
+    read: int
+    given: int
+    # What those two count: "sample", or of a recording "call" or "call sequence".
+    unit: str
+    # The texts that were read only as far as `longest_text` tokens.
+    cut_texts: int = 0
+    longest_text: int | None = None
+
+
+@dataclass(frozen=True)
 class Check:
     kind: Basis
     simulated: bool = False
@@ -93,8 +127,18 @@ class Check:
     task: str = "none"
     task_evidence: str | None = None
     sqnr_db: float | None = None
+    # Of several heads, that of the worst.
     agreement: Agreement | None = None
     outputs: Sequence[OutputFigures] = ()
+    # The agreement of each head, where there are several.
+    heads: Sequence[Agreement] = ()
+    # The outputs that give no answers to agree on, though others do. Only SQNR judges them.
+    without_agreement: Sequence[str] = ()
+    coverage: Coverage | None = None
+
+    @property
+    def agreements(self) -> Sequence[Agreement]:
+        return self.heads or ([self.agreement] if self.agreement else [])
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,22 @@ _GATE_WORDS = {
 
 def agreement_text(found: Agreement) -> str:
     """It starts with the figure, where there is one."""
+    text = _measure_text(found)
+    if found.is_constant:
+        text += "; float gives every sample the same class"
+    return f"{text} (output {found.output!r})" if found.output else text
+
+
+def answers_text(output: OutputFigures) -> str:
+    """Say how much of an output of labels or of ranked rows is as float's."""
+    if output.kept_rows_percent is None:
+        percent = output.answers.percent if output.answers else output.match_percent
+        return f"{percent:.1f}% of {output.name}"
+    percent = output.answers.percent if output.answers else output.kept_rows_percent
+    return f"{percent:.1f}% of the ranked rows of {output.name}, in any order"
+
+
+def _measure_text(found: Agreement) -> str:
     if found.percent is None:
         return "unknown: the float model finds nothing in these samples"
     kl = "" if found.kl is None else f", KL {found.kl:.4f}"
@@ -85,10 +101,18 @@ def agreement_text(found: Agreement) -> str:
 
 
 def basis_text(check: Check) -> str:
-    seen = "that it was fitted on" if check.fitted_on else ""
     if check.kind is Basis.SAMPLED:
         return f"{counted(check.samples, 'text')} that the float model sampled itself"
-    return f"{counted(check.samples, 'sample')} {seen}".rstrip()
+    text = counted(check.samples, "sample") + " that it was fitted on" * check.fitted_on
+    coverage = check.coverage
+    if coverage and coverage.read < coverage.given:
+        if coverage.unit == "sample" and coverage.read == check.samples:
+            text += f", of {coverage.given:,} given"
+        else:
+            text += f", from {coverage.read:,} of {counted(coverage.given, coverage.unit)}"
+    if coverage and coverage.cut_texts:
+        text += f", with {counted(coverage.cut_texts, 'text')} cut at {coverage.longest_text:,} tokens"
+    return text
 
 
 def timing_text(speed: Speed) -> str:
@@ -100,6 +124,8 @@ def timing_text(speed: Speed) -> str:
 def task_text(check: Check) -> str:
     if check.task_evidence:
         return f"{check.task}, because {check.task_evidence}"
+    if any(output.answers for output in check.outputs):
+        return "none; --task names one"
     return "none, so there is no agreement figure; --task names one"
 
 

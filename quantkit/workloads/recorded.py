@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from quantkit.data.recording import RecordedCall, RecordedInput, Recording, Stre
 from quantkit.data.samples import Item, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
+from quantkit.evaluate.ranked_rows import Ranking, find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.evaluate.speed import TimedRun
@@ -66,7 +67,16 @@ class Recorded(Workload):
             note(f"The program never ran {', '.join(idle)}, so that is quantized with no data, and only loaded.")
 
     def runners(self, open_part: OpenPart) -> list[Runner]:
-        return [_Replay(self._parts, self._answers, cache(open_part))]
+        ranked = {name for ranking in self._rankings for name in (*ranking.outputs, *ranking.derived)}
+        return [_Replay(self._parts, self._answers, cache(open_part), ranked)]
+
+    @cached_property
+    def _rankings(self) -> list[Ranking]:
+        return [
+            ranking.prefixed(_prefix(name, self._answers))
+            for name in self._parts.values()
+            for ranking in find_rankings(self.bundle.parts[name].model)
+        ]
 
     def rig(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Rig:
         """Whole stretches, with the other parts in float, since an error may show only in later calls."""
@@ -90,19 +100,25 @@ class Recorded(Workload):
                 "Other samples do not show how its state or its parts are fed. "
                 "Pass recordings as both --data and --eval-data."
             )
-        recording = self._recordings[data.path]
-        own = [each for each in recording.stretches if any(call.model in self._parts for call in each.calls)]
+        own = self._own_stretches(self._recordings[data.path])
         items = limited(
             [Item(f"stretch {number}", partial(_load, each)) for number, each in enumerate(own)], data.limit, data.seed
         )
         samples = [Sample(index, (item.name,), item.load) for index, item in enumerate(items)]
-        affordable = len(own) * _MOST_CALLS // sum(len(each.calls) for each in own)
-        return Dataset(samples, kind=SampleKind.RECORDED).spread(max(affordable, 1))
+        return Dataset(samples, kind=SampleKind.RECORDED, unit="call sequence")
+
+    def affordable(self, samples: Dataset) -> Dataset:
+        own = [stretch for recording in self._recordings.values() for stretch in self._own_stretches(recording)]
+        calls = sum(len(stretch.calls) for stretch in own)
+        return samples.spread(max(len(own) * _MOST_CALLS // calls, 1))
+
+    def _own_stretches(self, recording: Recording) -> list[Stretch]:
+        return [each for each in recording.stretches if any(call.model in self._parts for call in each.calls)]
 
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         samples = self.open_samples(replace(self.data, data=next(iter(self._recordings)), random=None))
         assert samples is not None
-        return None, samples
+        return None, self.affordable(samples)
 
     def trials(self, part: str) -> Iterator[Trial]:
         model = self.bundle.parts[part].model
@@ -134,7 +150,7 @@ class Recorded(Workload):
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
-        return open_evaluator(reference, facts_of(self.entry), config)
+        return open_evaluator(reference, facts_of(self.entry), config, self._rankings)
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
         if batch:
@@ -159,6 +175,8 @@ class _Replay:
     parts: Mapping[str, str]
     answers: Sequence[tuple[str, str]]
     open_part: OpenPart
+    # The outputs whose calls are not joined, since each call ranks its own rows.
+    ranked: Collection[str] = ()
 
     def calls(self, sample: Feed) -> Iterator[tuple[RecordedCall, Feed, Outputs]]:
         calls: Sequence[RecordedCall] = sample[_CALLS].tolist()
@@ -182,17 +200,22 @@ class _Replay:
         for call, _, outputs in self.calls(feed):
             for name in (name for name in call.outputs if (call.model, name) in self.answers):
                 found[call.model, name].append(outputs[name])
-        has_parts = len({model for model, _ in self.answers}) > 1
-        return {
-            f"{self.parts[model]}: {name}" if has_parts else name: _joined(found[model, name])
+        named = {
+            _prefix(self.parts[model], self.answers) + name: found[model, name]
             for model, name in self.answers
             if (model, name) in found
         }
+        return {name: calls if name in self.ranked else _joined(calls) for name, calls in named.items()}
 
     def timed_run(self, feed: Feed) -> TimedRun:
         replay = replace(self, open_part=lambda name: unseeded(self.open_part(name)))
         calls = sum(call.model in self.parts for call in feed[_CALLS])
         return TimedRun(partial(replay.run, feed), f"a replay of {counted(calls, 'recorded call')}")
+
+
+def _prefix(part: str, answers: Sequence[tuple[str, str]]) -> str:
+    """Return what stands before the names of a part's outputs. It is empty where only one part gives answers."""
+    return f"{part}: " if len({model for model, _ in answers}) > 1 else ""
 
 
 def _value(given: RecordedInput, held: Mapping[tuple[int | None, str], Array]) -> Array:

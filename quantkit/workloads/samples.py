@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 
 from quantkit.core.errors import UsageError
 from quantkit.core.options import Shapes
+from quantkit.core.spread import evenly
+from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.config import EvaluationConfig
+from quantkit.evaluate.diagnosis import ENOUGH_ANSWERS
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
 from quantkit.workloads.workload import OpenPart, Workload
 
-# The share of the data that a gate holds out of fitting.
+# The share of the data that a gate, labels or a metric hold out of fitting.
 _HELD_OUT_SHARE = 0.2
 # Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
 _MOST_COMPLETED = 128
@@ -42,30 +45,59 @@ def draw_samples(
     workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, open_part: OpenPart
 ) -> Samples:
     """`open_part` opens the float parts, in any form that computes the same."""
-    fit_on, checked, is_fitted_on = _split(given, config, fits, workload.data.seed)
-    if fit_on and workload.samples_itself:
-        fit_on = fit_on.spread(_MOST_COMPLETED)
-    fit_on, checked = (each and workload.completed(each, open_part) for each in (fit_on, checked))
+    fit_on, checked, is_fitted_on = _split(workload, given, config, fits)
+    if fit_on:
+        fit_on = workload.affordable(fit_on)
+        fit_on = fit_on.spread(_MOST_COMPLETED) if workload.samples_itself else fit_on
+        fit_on = workload.completed(fit_on, open_part)
+    if checked:
+        checked = samples_to_check(workload, checked, config, open_part)
     wants_more = fits and fit_on is None and workload.samples_itself
     if checked is None or wants_more:
         made_to_fit, made_to_check = workload.stand_ins(open_part, given.shapes, wants_more)
         fit_on = fit_on or made_to_fit
         checked = checked or made_to_check
     evaluator = replace(workload.evaluator(checked, config), fitted_on=is_fitted_on)
+    is_from_data = given.evaluation is None and is_fitted_on == fits
+    if given.data and is_from_data and not (evaluator.labels or workload.samples_itself):
+        evaluator = replace(evaluator, reserve=_reserve(given.data, checked))
     return Samples(fit_on, workload.part_feeds(fit_on, open_part) if fit_on else {}, evaluator)
 
 
+def samples_to_check(workload: Workload, given: Dataset, config: EvaluationConfig, open_part: OpenPart) -> Dataset:
+    if config.reads_everything:
+        return workload.completed(given, open_part, in_full=True)
+    return workload.completed(workload.affordable(given), open_part)
+
+
+def _reserve(data: Dataset, checked: Dataset) -> list[Sample]:
+    """Return some of the samples that a quick check passed over."""
+    if not checked.left_out:
+        return []
+    seen = {sample.index for sample in checked.samples}
+    others = [sample for sample in data.samples if sample.index not in seen]
+    return evenly(others, max(ENOUGH_ANSWERS - len(seen), 0))
+
+
 def _split(
-    given: GivenSamples, config: EvaluationConfig, fits: bool, seed: int
+    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool
 ) -> tuple[Dataset | None, Dataset | None, bool]:
-    """The samples to fit on, the real ones to check on, and whether those are among the first."""
+    """Return the samples to fit on, the real ones to check on, and whether those are among the first."""
     data = given.data
     fit_on = data if fits else None
     if given.evaluation or data is None or not data.real:
         return fit_on, given.evaluation, False
-    if config.gates and fits:
-        if len(data.samples) < 2:
+    if not fits:
+        return None, data if config.reads_everything else data.spread(UNGATED_SAMPLES), False
+    if len(data.samples) < 2:
+        if config.gates:
             raise UsageError("A gate needs samples that are kept out of fitting. Pass more than one, or --eval-data.")
-        return *data.split(max(1, round(len(data.samples) * _HELD_OUT_SHARE)), seed), False
-    checks_all = config.needs_real_samples or config.metric
-    return fit_on, data if checks_all else data.spread(UNGATED_SAMPLES), fits
+        return data, data, True
+    held_out = max(1, round(len(data.samples) * _HELD_OUT_SHARE))
+    if config.reads_everything:
+        return *data.split(held_out, workload.data.seed), False
+    if data.texts and (data.texts.labels or data.texts.annotations) and not workload.samples_itself:
+        # Labels that come with the texts are scored unasked, so that check stays as quick as any other.
+        fit_on, checked = data.split(min(held_out, UNGATED_SAMPLES), workload.data.seed)
+        return fit_on, replace(checked, left_out=len(fit_on.names)), False
+    return data, data.spread(UNGATED_SAMPLES), True

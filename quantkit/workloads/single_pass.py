@@ -8,7 +8,6 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.options import Shapes
-from quantkit.core.spread import evenly
 from quantkit.core.types import Feed, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
@@ -18,6 +17,7 @@ from quantkit.data.recording import Stretch, is_recording
 from quantkit.data.samples import Item, batched, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
+from quantkit.evaluate.ranked_rows import find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.graph.nodes import input_specs
 from quantkit.runtime.session import Session
@@ -57,10 +57,12 @@ class SinglePass(Workload):
             if call.model == model
         ]
         items = [
-            Item(f"call {number}", partial(_recorded_feed, *each), is_row=False)
-            for number, each in enumerate(evenly(places, _MOST_RECORDED))
+            Item(f"call {number}", partial(_recorded_feed, *each), is_row=False) for number, each in enumerate(places)
         ]
-        return Dataset(batched(limited(items, data.limit, data.seed), specs), kind=SampleKind.RECORDED)
+        return Dataset(batched(limited(items, data.limit, data.seed), specs), kind=SampleKind.RECORDED, unit="call")
+
+    def affordable(self, samples: Dataset) -> Dataset:
+        return samples.spread(_MOST_RECORDED) if samples.kind is SampleKind.RECORDED else samples
 
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         specs = data_specs(self.entry, {**shapes, **self.data.input_shape})
@@ -71,7 +73,8 @@ class SinglePass(Workload):
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         reference = Reference(partial(self.open_float, self._name), samples, _REMEMBERED_BYTES, self.runtime)
-        evaluator = open_evaluator(reference, facts_of(self.entry, self.data.input_shape), config)
+        facts = facts_of(self.entry, self.data.input_shape)
+        evaluator = open_evaluator(reference, facts, config, find_rankings(self.entry.model))
         reference.memory = 0
         return evaluator
 

@@ -109,8 +109,12 @@ class Workload(ABC):
     def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
         """The samples that the user gave, unread."""
 
-    def completed(self, samples: Dataset, open_part: OpenPart) -> Dataset:
-        """The user's samples, with all that a runner needs to follow them."""
+    def affordable(self, samples: Dataset) -> Dataset:
+        """Return as many of the user's samples as are read where no gate asks for all."""
+        return samples
+
+    def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
+        """Add all that a runner needs to follow the user's samples. Long ones are cut short, unless `in_full`."""
         return samples
 
     @abstractmethod

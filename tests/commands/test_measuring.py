@@ -90,8 +90,8 @@ def test_a_detector_whose_scores_are_zero_is_ruined_despite_its_sqnr():
     output = detections("yolov5")
     blind = passing_on(output.shape, lambda net, x: net.Mul(x, [1.0] * 4 + [0.0] * 4))
     report = quantkit.compare(passing_on(output.shape), blind, data=[{"x": output}] * 4).report
-    assert report["check"]["sqnr_db"] > 30 and "finds 0 objects" in report["ruined"][0]
-    assert "COLLAPSED SLICE" in report["warnings"][0]
+    assert report["check"]["sqnr_db"] > 30 and "finds 0 objects" in report["ruined"][1]
+    assert "along axis 2" in report["ruined"][0]
 
 
 def test_average_precision_by_hand():

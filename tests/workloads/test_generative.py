@@ -107,9 +107,9 @@ def test_an_encoder_decoder_merged_and_split(cli, speech, line):
         "no range" in (node["reason"] or "") for node in report["nodes"]
     )
     assert len(list(Path("out").glob("*.onnx"))) == 4
-    for absent in (None, "out/decoder_model_merged.onnx"):
-        if absent:
-            Path(absent).unlink()
+    for absent in ((), ("asr", "out")):
+        for folder in absent:
+            Path(folder, "decoder_model_merged.onnx").unlink()
         found = cli("compare asr out --data clips --max-kl 0.05 --html page.html --json").json["check"]["agreement"]
         assert found["kl"] > 0 and found["word_error_percent"] is not None
 

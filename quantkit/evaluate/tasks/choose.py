@@ -11,6 +11,7 @@ from quantkit.core.options import TaskName
 from quantkit.core.types import Feed, Outputs, rows_of
 from quantkit.core.wording import shape_text
 from quantkit.evaluate.tasks import answer, audio, classify, ctc, detect, embed, retrieve, segment, tag
+from quantkit.evaluate.tasks.heads import with_other_heads
 from quantkit.evaluate.tasks.task import Evidence, Task, TaskKind
 
 # In the order in which they are tried: the ones with the most particular outputs first.
@@ -29,17 +30,25 @@ _KINDS: dict[str, TaskKind] = {
 
 def choose_task(evidence: Evidence, asked: TaskName, needs_one: bool) -> Task | None:
     """Where a gate or labels need a task, one row of scores a sample is taken as a classifier's."""
+    task = _first_head(evidence, asked, needs_one)
+    return task and with_other_heads(task, evidence, needs_one or asked != "auto")
+
+
+def _first_head(evidence: Evidence, asked: TaskName, needs_one: bool) -> Task | None:
     if asked == "none":
         return None
     if asked == "auto":
         found = next(filter(None, (kind.recognise(evidence, False) for kind in _KINDS.values())), None)
-        return found or (classify.recognise(evidence, True) if needs_one else None)
+        return found or (classify.assume(evidence) if needs_one else None)
     if asked == "generate":
         raise QuantkitError(
             "--task generate needs a decoder with `input_ids`, `logits` and a cache, or its exported folder."
         )
     if task := _KINDS[asked].recognise(evidence, True):
         return task
+    for name in evidence.arrays:  # scores may follow an output of labels or of features
+        if task := _KINDS[asked].recognise(evidence.starting_with(name), True):
+            return task
     outputs = ", ".join(f"{name} ({shape_text(each.shape)})" for name, each in evidence.arrays.items())
     raise QuantkitError(
         f"--task {asked} cannot decode this model's outputs: {outputs}. "

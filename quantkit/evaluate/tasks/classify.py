@@ -18,26 +18,84 @@ from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
 # How far from a guess towards certainty the usual top class must be, for scores to pass as logits.
 _CONFIDENCE = 0.25
+# The top logit of a trained classifier leads the median one by up to 30 or so. Pixels and prices lead by more.
+_LARGEST_LEAD = 50
+# So many signed scores are a classifier's even if all the samples are of one class.
+_MANY_CLASSES = 100
 
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
-    name = evidence.first(2, 3, 4)
-    if name is None or not 1 < (output := evidence.arrays[name]).shape[1] == output[0].size:
+    name = _row_of_scores(evidence)
+    if name is None:
         return None
-    if not evidence.has_one_width(name, 1):
-        return None
-    rows, chance = evidence.rows(name, 1), 1 / output.shape[1]
+    rows = evidence.rows(name, 1)
     probabilities = are_probabilities(rows)
     why = evidence.head("Classification")
     if evidence.metadata.get("task") == "classify":
         why = "its metadata says so"
     elif not why and probabilities:
         why = f"its {rows.shape[1]:,} outputs sum to 1"
-    elif not why and np.median(np.exp(log_softmax(rows).max(1))) >= chance + _CONFIDENCE * (1 - chance):
+    elif not why and _one_stands_out(rows) and not _could_be_measurements(rows):
         why = f"one of its {rows.shape[1]:,} scores stands out"
     if not why and not asked:
         return None
-    return _task(evidence, why or ASKED, lambda outputs, feed: list(outputs[name]), probabilities)
+    task = _task(evidence, why or ASKED, lambda outputs, feed: list(outputs[name]), probabilities)
+    return replace(task, outputs=(name,))
+
+
+def assume(evidence: Evidence) -> Task | None:
+    """Take the first row of scores that could be logits or probabilities for a classifier's."""
+    for name in evidence.arrays:
+        own = evidence.starting_with(name)
+        if _row_of_scores(own) is None:
+            continue
+        rows = own.rows(name, 1)
+        if _has_one_winner(rows) and _are_far_apart(rows):
+            continue
+        task = recognise(own, True)
+        if task and task.evidence == ASKED:
+            return replace(task, evidence="a gate or labels need a task, and it gives a row of scores")
+        return task
+    return None
+
+
+def needs_more_samples(evidence: Evidence) -> bool:
+    """Whether a sample on which another score wins would show the model to be a classifier."""
+    name = _row_of_scores(evidence)
+    if name is None or recognise(evidence, False):
+        return False
+    rows = evidence.rows(name, 1)
+    return _one_stands_out(rows) and not _are_far_apart(rows)
+
+
+def _row_of_scores(evidence: Evidence) -> str | None:
+    name = evidence.first(2, 3, 4)
+    if name is None:
+        return None
+    output = evidence.arrays[name]
+    is_one_row = 1 < output.shape[1] == output[0].size
+    return name if is_one_row and evidence.has_one_width(name, 1) else None
+
+
+def _one_stands_out(rows: Array) -> bool:
+    chance = 1 / rows.shape[1]
+    usual_confidence = np.median(np.exp(log_softmax(rows).max(1)))
+    return bool(usual_confidence >= chance + _CONFIDENCE * (1 - chance))
+
+
+def _could_be_measurements(rows: Array) -> bool:
+    """A regressor's largest output stands out too, but it is always the same one, or further ahead than a logit."""
+    has_many_logits = rows.shape[1] >= _MANY_CLASSES and rows.min() < 0
+    return _are_far_apart(rows) or (_has_one_winner(rows) and not has_many_logits)
+
+
+def _has_one_winner(rows: Array) -> bool:
+    return len(np.unique(rows.argmax(1))) == 1
+
+
+def _are_far_apart(rows: Array) -> bool:
+    """A class that is masked out, with a very low logit, does not count."""
+    return bool(np.median(rows.max(1) - np.median(rows, 1)) > _LARGEST_LEAD)
 
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
@@ -66,6 +124,7 @@ class _Tally:
     def __init__(self) -> None:
         self._samples = self._same = self._labelled = self._classes = 0
         self._kl = 0.0
+        self._float_classes: set[int] = set()
         # For each model, the labels that were its first guess, and those among its first five.
         self._hits = np.zeros((2, 2), int)
 
@@ -73,13 +132,16 @@ class _Tally:
         guesses, kl = (_ranked(expected), _ranked(actual)), float(divergence(expected, actual))
         same = guesses[0][0] == guesses[1][0]
         self._samples, self._same, self._kl = self._samples + 1, self._same + same, self._kl + kl
+        self._float_classes.add(guesses[0][0])
         if label is not None:
             self._labelled, self._classes = self._labelled + 1, len(expected)
             self._hits += [[label == best[0], label in best] for best in guesses]
         return kl + (not same)
 
     def agreement(self) -> Agreement:
-        return Agreement(Measure.TOP_1, 100 * self._same / self._samples, self._kl / self._samples)
+        percent = 100 * self._same / self._samples
+        is_constant = self._samples > 1 and len(self._float_classes) == 1
+        return Agreement(Measure.TOP_1, percent, self._kl / self._samples, is_constant=is_constant)
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
         if not self._labelled:

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.types import Array, Feed, Outputs
+from quantkit.evaluate.tasks.box_layouts import image_shape, image_size
 from quantkit.evaluate.tasks.statistics import are_probabilities, edit_distance, log_probabilities, resampled_score
 from quantkit.evaluate.tasks.tag import has_tokens
 from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, LabelKind, Task
@@ -15,6 +16,8 @@ from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
 # A trained CTC model is sure of its usual step, and calls many of them blank.
 _CERTAINTY, _BLANK_SHARE = 0.8, 0.2
+# It gives a symbol for a step or two. A class that lasts longer than this marks a stretch, such as a speaker's turn.
+_LONGEST_SPIKE = 4
 # Without a vocabulary, an answer is the classes' numbers.
 Reading = str | tuple[int, ...]
 
@@ -30,7 +33,8 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
     sure = np.median(np.exp(log_probabilities(rows, are_probabilities(rows)).max(1))) >= _CERTAINTY
     # Logits that only look sure, such as a box's pixels, would have one class win every step.
     plausible = are_probabilities(rows) or are_probabilities(np.exp(np.minimum(rows, 1))) or np.count_nonzero(wins) > 3
-    if not why and sure and plausible and wins[blank] >= _BLANK_SHARE * len(rows):
+    has_blanks = wins[blank] >= _BLANK_SHARE * len(rows)
+    if not why and sure and plausible and has_blanks and (evidence.vocabulary or _reads_text(evidence, name, blank)):
         why = f"each step is sure of one of {classes:,} classes, and many are blank"
     if not asked and (not why or has_tokens(evidence.feed, evidence.arrays[name])):
         return None
@@ -43,7 +47,21 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
     def decode(outputs: Outputs, feed: Feed) -> list[Reading]:
         return list(map(read, outputs[name].swapaxes(0, 1) if steps_first else outputs[name]))
 
-    return Task("ctc", why or ASKED, decode, _Tally, LabelKind.TEXT, _describe)
+    return Task("ctc", why or ASKED, decode, _Tally, LabelKind.TEXT, _describe, outputs=(name,))
+
+
+def _reads_text(evidence: Evidence, name: str, blank: int) -> bool:
+    """Tell a sequence of symbols from a detector's anchors or a recording's frames, which are mostly background too."""
+    shape = evidence.arrays[name].shape
+    others = (each.shape for other, each in evidence.arrays.items() if other != name)
+    if (*shape[:2], 4) in others:
+        return False  # each step has a box
+    if image_shape(evidence.feed) and max(shape[:2]) > max(image_size(evidence.feed)):
+        return False  # steps run along one side of an image
+    winners = evidence.rows(name).argmax(1).tolist()
+    spikes = [(symbol, len(list(steps))) for symbol, steps in groupby(winners) if symbol != blank]
+    has_symbols = len({symbol for symbol, _ in spikes}) > 1
+    return has_symbols and bool(np.median([length for _, length in spikes]) <= _LONGEST_SPIKE)
 
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:

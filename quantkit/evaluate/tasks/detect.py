@@ -28,9 +28,8 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
     else:
         labels = LabelKind.POSES if evidence.metadata.get("task") == "pose" else LabelKind.BOXES
     align = partial(_aligned, layout) if layout.is_final else None
-    return Task(
-        "detect", f"its output has the {layout.name} layout", decode, partial(_Tally, layout.name), labels, align=align
-    )
+    why = f"its output has the {layout.name} layout"
+    return Task("detect", why, decode, partial(_Tally, layout.name), labels, align=align, outputs=layout.outputs)
 
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:

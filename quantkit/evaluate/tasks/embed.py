@@ -34,7 +34,7 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
         return [pooled(row[real], evidence.pooling) for row, real in rows]
 
     why = f"the rows of {name!r} have length 1" if unit else f"it puts out {name!r}" if named else ASKED
-    return Task("embed", why, decode, _Tally)
+    return Task("embed", why, decode, _Tally, outputs=(name,))
 
 
 def pooled(tokens: Array, pooling: str) -> Array:

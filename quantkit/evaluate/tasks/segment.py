@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.core.types import Array
+from quantkit.core.types import Array, Feed, Outputs
 from quantkit.data.image_labels import IGNORED
 from quantkit.evaluate.tasks.box_layouts import image_shape, image_size
 from quantkit.evaluate.tasks.statistics import are_probabilities, resampled_score
@@ -59,9 +59,10 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
             return Mask(maps.argmax(0) if classes > 1 else maps[0].astype(int))
         return Mask((maps[0] > (0.5 if bounded else 0)).astype(int), is_binary=True)
 
-    return Task(
-        "segment", why or ASKED, lambda outputs, feed: list(map(mask, as_maps(outputs[name]))), _Tally, LabelKind.MASK
-    )
+    def decode(outputs: Outputs, feed: Feed) -> list[Mask]:
+        return list(map(mask, as_maps(outputs[name])))
+
+    return Task("segment", why or ASKED, decode, _Tally, LabelKind.MASK, outputs=(name,))
 
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:

@@ -1,7 +1,7 @@
 """A class for each token. The standard form is [tokens, classes] of scores, with no padding."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,7 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
     def scores(outputs: Outputs, feed: Feed) -> list[Array]:
         return [row[real] for row, real in zip(outputs[name], real_tokens(feed, outputs[name].shape), strict=True)]
 
-    return _task(evidence, why or ASKED, scores, probabilities)
+    return replace(_task(evidence, why or ASKED, scores, probabilities), outputs=(name,))
 
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:

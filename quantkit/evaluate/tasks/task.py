@@ -1,8 +1,8 @@
 """What every task provides."""
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -41,6 +41,17 @@ class Evidence:
     # Whether each sample is a query with a passage.
     has_queries: bool = False
     read_tokens: Callable[[Sequence[int]], str] | None = None
+    # The outputs that are in the order of a TopK or an NMS, so that a place in them stands for no class.
+    ranked: Collection[str] = ()
+
+    def starting_with(self, name: str) -> "Evidence":
+        runs = [(feed, {name: outputs[name], **outputs}) for feed, outputs in self.runs if name in outputs]
+        return replace(self, runs=runs)
+
+    def narrowed_to(self, name: str) -> "Evidence":
+        """Return the evidence of one output alone. What came with the model describes only its first head."""
+        runs = [(feed, {name: outputs[name]}) for feed, outputs in self.runs if name in outputs]
+        return replace(self, runs=runs, metadata={}, config={}, vocabulary=())
 
     @property
     def feed(self) -> Feed:
@@ -57,7 +68,7 @@ class Evidence:
         """The name of the first output, if it is a float tensor of one of these ranks."""
         name, output = next(iter(self.runs[0][1].items()))
         fits = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim in ranks and output.size
-        return name if fits and not is_state(name) else None
+        return name if fits and not is_state(name) and name not in self.ranked else None
 
     def has_one_width(self, name: str, axis: int) -> bool:
         """A model has as many classes for one sample as for another."""
@@ -152,6 +163,10 @@ class Task:
     ranks_samples: bool = False
     # Where SQNR says nothing of the job: the error in two runs' outputs, as a share of the signal's power.
     error: Callable[[Outputs, Outputs], float] | None = None
+    # The outputs that it reads. It is empty where the task stands for the whole model.
+    outputs: tuple[str, ...] = ()
+    # A task for each other output that gives answers. Labels belong to the first head alone.
+    other_heads: tuple["Task", ...] = ()
 
 
 class TaskKind(Protocol):
@@ -164,4 +179,5 @@ class TaskKind(Protocol):
         """The task, for a decoder that gives what --postprocess returned."""
 
 
-ASKED, POSTPROCESSED = "it was asked for", "--postprocess decodes it"
+ASKED = "it was asked for"
+POSTPROCESSED = "--postprocess decodes it"

@@ -18,6 +18,7 @@ from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
     TRADE_OFF_HEADER,
     agreement_text,
+    answers_text,
     basis_text,
     by_reason,
     gate_figure,
@@ -92,9 +93,11 @@ def _cards(page: Page) -> str:
         cards.append(("Speed", f"{speed.speedup:.2f}x", timing))
     if check.sqnr_db is not None:
         cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
-    if check.agreement and check.agreement.percent is not None:
-        figure, _, meaning = agreement_text(check.agreement).partition(" ")
-        cards.append(("Agreement", figure, meaning))
+    agreements = [agreement_text(each) for each in check.agreements if each.percent is not None]
+    agreements += [answers_text(output) for output in check.outputs if output.answers]
+    for text in agreements:
+        figure, _, meaning = text.partition(" ")
+        cards.append(("Agreement", figure, escape(meaning)))
     if kernels := page.result.integer_kernels:
         cards.append(("Integer kernels", f"{kernels.integer} of {kernels.weighted}", "weighted nodes"))
     shown = "".join(f'<div>{name}<b>{figure}</b><span class="soft">{note}</span></div>' for name, figure, note in cards)

@@ -47,6 +47,13 @@ def find_chains(bundle: Bundle) -> list[Chain]:
     return chains
 
 
+def repeated_by_merged_decoder(bundle: Bundle) -> list[str]:
+    """Return the parts of the split decoder, if the folder has a merged one too."""
+    if "decoder_model_merged" not in map(plain_stem, bundle.parts):
+        return []
+    return [name for name in bundle.parts if plain_stem(name) in ("decoder_model", "decoder_with_past_model")]
+
+
 def _lacks(bundle: Bundle, stem: str) -> QuantkitError:
     return QuantkitError(
         f"{bundle.label}: lacks {stem}.onnx, which its other parts need. Export the model again, or name one file."

@@ -11,6 +11,7 @@ from quantkit.core.events import track
 from quantkit.core.types import Array, Feed, Runner
 from quantkit.core.wording import counted
 from quantkit.evaluate.speed import TimedRun
+from quantkit.runtime.session import RunFailure
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context, Decoder
@@ -19,14 +20,19 @@ from quantkit.workloads.generation.decoder import Context, Decoder
 TOKENS, PROMPT, SAMPLED = "quantkit.tokens", "quantkit.prompt", "quantkit.sampled"
 # And what the float encoder made of it, so that calibration need not run that again.
 STATES = "quantkit.states"
+# The most tokens that an answer may have, and a mark that the cache takes only one token at a time.
+LIMIT, STEPWISE = "quantkit.limit", "quantkit.stepwise"
 # At the end of a text that is read, this many tokens go through the cache one by one.
 _SINGLE_STEPS = 3
 # In tokens: half a minute of speech, or a paragraph.
-_LONGEST_ANSWER = 96
+USUAL_ANSWER = 96
+# Of the logits' power: more than float16 rounds, and less than a missing mask changes.
+_SAME_SHARE = 1e-5
+_LENGTH_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
 
 
 def encoder_feed(sample: Feed) -> Feed:
-    return {name: each for name, each in sample.items() if name not in (TOKENS, PROMPT, SAMPLED, STATES)}
+    return {name: each for name, each in sample.items() if name not in (TOKENS, PROMPT, SAMPLED, STATES, LIMIT)}
 
 
 class Generator:
@@ -47,6 +53,8 @@ class Generator:
         self._open = cache(open_part)
         self.decoder = self.decoders[chain.first_step]
         self._ends = set(np.ravel(self.settings.get("eos_token_id", [])).tolist())
+        # Where the last text ended, so that its next piece need not read all the earlier ones again.
+        self._ended: Context | None = None
         if chain.encoder and "decoder_start_token_id" not in self.settings:
             raise QuantkitError(
                 f"{bundle.label}: its config.json lacks decoder_start_token_id. "
@@ -75,17 +83,59 @@ class Generator:
         return logits
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        tokens, prompt, context = feed[TOKENS], int(feed[PROMPT]), self.begin(feed)
-        encoded, count = context.encoded, tokens.shape[1] - 1
-        at_once = prompt if self.chain.encoder else max(count - _SINGLE_STEPS, 1)
-        pieces = [tokens[:, :at_once], *(tokens[:, index : index + 1] for index in range(at_once, count))]
-        logits = np.concatenate([self.step(context, piece)[0] for piece in pieces])[prompt - 1 :]
-        if not self.chain.encoder:
-            return {"logits": logits}
+        return self._answered(feed) if self.chain.encoder else {"logits": self._read(feed)}
+
+    def _read(self, feed: Feed) -> Array:
+        """Return a decoder's logits for the tokens after the given ones."""
+        tokens = feed[TOKENS]
+        start = int(feed[PROMPT]) - 1
+        end = tokens.shape[1] - 1
+        context = self._context_after(tokens[:, :start])
+        singles_from = start + 1 if STEPWISE in feed else max(end - _SINGLE_STEPS, start + 1)
+        logits = self._followed(context, tokens[:, start:end], singles_from - start)
+        self._ended = context
+        return logits
+
+    def _context_after(self, tokens: Array) -> Context:
+        ended, self._ended = self._ended, None
+        if ended and np.array_equal(ended.tokens, tokens):
+            return ended
+        context = self.begin({})
+        if tokens.size:
+            self.step(context, tokens)
+        return context
+
+    def _followed(self, context: Context, tokens: Array, at_once: int) -> Array:
+        """Feed some of a text's tokens at once and the rest one by one, and return the logits after each."""
+        pieces = [tokens[:, :at_once], *(tokens[:, index : index + 1] for index in range(at_once, tokens.shape[1]))]
+        return np.concatenate([self.step(context, piece)[0] for piece in pieces])
+
+    def _answered(self, feed: Feed) -> dict[str, Any]:
+        """Return an encoder-decoder's logits along float's answer, and the answer that it gives by itself."""
+        tokens = feed[TOKENS]
+        prompt = int(feed[PROMPT])
+        context = self.begin(feed)
+        logits = self._followed(context, tokens[:, :-1], prompt)[prompt - 1 :]
         answer = tokens[0, prompt:]
         if SAMPLED not in feed and not np.array_equal(self._allowed(logits).argmax(1), answer):
-            answer = self.continued(Context(tokens[:, :0], encoded=encoded), tokens[:, :prompt])[0]
+            afresh = Context(tokens[:, :0], encoded=context.encoded)
+            answer = self.continued(afresh, tokens[:, :prompt], int(feed[LIMIT]))[0]
         return {"logits": logits, "answer": answer}
+
+    def takes_pieces(self, context: Context, tokens: Array) -> bool:
+        """Try whether later steps compute the same for several tokens at once. Not every export masks them."""
+        later = self.decoders[self.chain.later_steps]
+        if later.takes_pieces is None and tokens.shape[1] > 1:
+            alone = self.step(context.fork(), tokens[:, :1])
+            try:
+                together = self.step(context.fork(), tokens)[:, :1]
+                later.takes_pieces = bool(np.square(together - alone).sum() <= _SAME_SHARE * np.square(alone).sum())
+            except RunFailure:
+                later.takes_pieces = False
+        return bool(later.takes_pieces)
+
+    def has_ended(self, answer: Array) -> bool:
+        return answer[0, -1] in self._ends
 
     def timed_run(self, feed: Feed) -> TimedRun:
         """Follow the sample's tokens. Writing an answer of its own would give one model more work than the other."""
@@ -115,7 +165,7 @@ class Generator:
         self,
         context: Context,
         prompt: Array,
-        length: int = _LONGEST_ANSWER,
+        length: int,
         rng: np.random.Generator | None = None,
         label: str | None = None,
     ) -> Array:
@@ -145,8 +195,11 @@ class Generator:
 
     @property
     def longest(self) -> int:
-        keys = ("max_target_positions", "max_position_embeddings", "n_positions")
-        return int(next((self.settings[key] for key in keys if key in self.settings), 1 << 30))
+        return int(next((self.settings[key] for key in _LENGTH_KEYS if key in self.settings), 1 << 30))
+
+    @property
+    def has_known_length(self) -> bool:
+        return any(key in self.settings for key in _LENGTH_KEYS)
 
 
 def _from_genai(config: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from quantkit.core.events import track
 from quantkit.core.spool import Spool
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.runtime.session import RunFailure
 from quantkit.workloads.bundle import Bundle
 from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context
@@ -18,8 +15,6 @@ from quantkit.workloads.workload import OpenPart
 
 # Each later step gives one row. This many of each text are followed.
 _MOST_STEPS = 64
-# Of the logits' power: more than float16 rounds, and less than a missing mask changes.
-_SAME_SHARE = 1e-5
 
 
 def follow_texts(bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_float: OpenPart) -> dict[str, Dataset]:
@@ -52,22 +47,11 @@ def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
         start = int(sample[PROMPT])
         rest = tokens[:, start : start + _MOST_STEPS]
         generator.step(context, tokens[:, :start])
-        at_once = None if later.takes_one_token else _at_once(generator, context, rest)
-        fed[chain.later_steps] += [at_once] if at_once else _one_by_one(generator, context, rest)
+        if rest.size and not later.takes_one_token and generator.takes_pieces(context, rest):
+            fed[chain.later_steps].append(later.feed(context, rest))
+        else:
+            fed[chain.later_steps] += _one_by_one(generator, context, rest)
     return fed
-
-
-def _at_once(generator: Generator, context: Context, tokens: Array) -> Feed | None:
-    """All the later steps as one feed, if the part computes the same that way. Not every export masks them."""
-    later = generator.decoders[generator.chain.later_steps]
-    if later.takes_pieces is None and tokens.shape[1] > 1:
-        alone = generator.step(context.fork(), tokens[:, :1])
-        try:
-            together = generator.step(context.fork(), tokens)[:, :1]
-            later.takes_pieces = bool(np.square(together - alone).sum() <= _SAME_SHARE * np.square(alone).sum())
-        except RunFailure:
-            later.takes_pieces = False
-    return later.feed(context, tokens) if later.takes_pieces and tokens.size else None
 
 
 def _one_by_one(generator: Generator, context: Context, tokens: Array) -> list[Feed]:

@@ -1,9 +1,10 @@
 """The samples of a generative model: the user's, completed with what float answers, or text that it samples itself."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,10 +17,23 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_feed
 from quantkit.data.tokenizer import leading_marks
-from quantkit.workloads.generation.generator import PROMPT, SAMPLED, STATES, TOKENS, Generator
+from quantkit.workloads.generation.generator import (
+    LIMIT,
+    PROMPT,
+    SAMPLED,
+    STATES,
+    STEPWISE,
+    TOKENS,
+    USUAL_ANSWER,
+    Generator,
+)
 
 # The logits of one sample are held several times over, so its length is bounded.
-_LONGEST_TEXT = 256
+_PIECE = 256
+# Enough to show whether a cache takes several tokens at once.
+_TRIED_TOKENS = 8
+# Whisper has 448 positions, and translators 512. An answer that has not ended by then is going round in a loop.
+_LONGEST_ANSWER = 512
 # Sampling takes a step for each token, so many short texts come far quicker than a few long ones.
 _SAMPLED_LENGTH = 64
 _SAMPLED_ANSWER = 48
@@ -29,30 +43,121 @@ _MOST_CACHE_BYTES = 256 << 20
 _COMMON_TOKENS = (300, 4000)
 
 
-def as_texts(given: Dataset, generator: Generator, length: int | None) -> Dataset:
-    """Each sample with the tokens to follow. Those of an encoder-decoder are float's own answer, found here."""
-    samples, spool = [], Spool()
-    for sample, feed in feeds(track(given.samples, "Reading", len(given.samples))):
-        if generator.chain.encoder:
-            context = generator.begin(feed)
-            if len(context.encoded["encoder_hidden_states"]) != 1:
-                raise QuantkitError(
-                    f"{sample.names[0]}: holds a whole batch. Give a generative model one text or clip a sample."
-                )
-            prompt = generator.prompt(context)
-            text = {TOKENS: np.hstack([prompt, generator.continued(context, prompt)]), PROMPT: np.array(prompt.size)}
-            text[STATES] = context.encoded["encoder_hidden_states"]
-            samples.append(replace(sample, load=partial(_with_text, sample, spool.put(text))))
-        elif (tokens := feed["input_ids"][:1, : min(length or _LONGEST_TEXT, generator.longest)]).size > 1:
-            if tokens.max() >= (generator.decoder.vocabulary or math.inf):
-                raise QuantkitError(
-                    f"{sample.names[0]}: has the token {tokens.max()}, which the model has not. "
-                    f"Use the model's own tokenizer."
-                )
-            samples.append(replace(sample, load={TOKENS: tokens, PROMPT: np.array(1)}.copy))
-    if not samples:
+def as_texts(given: Dataset, generator: Generator, length: int | None, in_full: bool) -> Dataset:
+    """Give each sample the tokens to follow. Those of an encoder-decoder are float's own answer, found here."""
+    if generator.chain.encoder:
+        texts = _with_answers(given, generator, _LONGEST_ANSWER if in_full else USUAL_ANSWER)
+    elif in_full:
+        texts = _in_pieces(given, generator, length)
+    else:
+        texts = _beginnings(given, generator, min(length or _PIECE, generator.longest))
+    if not texts.samples:
         raise QuantkitError("No sample can be read and has two tokens or more. Pass longer texts.")
-    return replace(given, samples=samples)
+    return texts
+
+
+def _read_each(given: Dataset) -> Iterator[tuple[Sample, Feed]]:
+    return feeds(track(given.samples, "Reading", len(given.samples)))
+
+
+def _with_answers(given: Dataset, generator: Generator, limit: int) -> Dataset:
+    samples = []
+    spool = Spool()
+    cut_answers = {}
+    for sample, feed in _read_each(given):
+        context = generator.begin(feed)
+        states = context.encoded["encoder_hidden_states"]
+        if len(states) != 1:
+            raise QuantkitError(
+                f"{sample.names[0]}: holds a whole batch. Give a generative model one text or clip a sample."
+            )
+        prompt = generator.prompt(context)
+        answer = generator.continued(context, prompt, limit)
+        if answer.size == limit and not generator.has_ended(answer):
+            cut_answers[sample.names[0]] = limit
+        text = {
+            TOKENS: np.hstack([prompt, answer]),
+            PROMPT: np.array(prompt.size),
+            LIMIT: np.array(limit),
+            STATES: states,
+        }
+        samples.append(replace(sample, load=partial(_with_text, sample, spool.put(text))))
+    return replace(given, samples=samples, cut_texts=cut_answers | given.cut_texts)
+
+
+def _beginnings(given: Dataset, generator: Generator, length: int) -> Dataset:
+    """Keep the first tokens of each sample's first text."""
+    samples = []
+    cut_texts = {}
+    other_rows = 0
+    for sample, feed in _read_each(given):
+        ids = feed["input_ids"]
+        tokens = ids[:1, :length]
+        if tokens.size < 2:
+            continue
+        _require_known_tokens(sample, tokens, generator)
+        other_rows += len(ids) - 1
+        if ids.shape[1] > length:
+            cut_texts[sample.names[0]] = length
+        samples.append(replace(sample, load={TOKENS: tokens, PROMPT: np.array(1)}.copy))
+    return replace(given, samples=samples, cut_texts=given.cut_texts | cut_texts, left_out=given.left_out + other_rows)
+
+
+def _in_pieces(given: Dataset, generator: Generator, length: int | None) -> Dataset:
+    """Make a sample of each piece of each text, so that every token after a text's first is predicted once."""
+    context_length = max(min(length or _context_length(given, generator), generator.longest), 2)
+    samples: list[Sample] = []
+    for sample, feed in _read_each(given):
+        name = sample.names[0]
+        for tokens in _uncut(given, name, feed):
+            _require_known_tokens(sample, tokens, generator)
+            for place, piece in _pieces(tokens, context_length, generator):
+                own_name = name if place == 1 else f"{name}, from token {place + 1}"
+                samples.append(Sample(len(samples), (own_name,), piece.copy, is_continuation=place > 1))
+    return replace(given, samples=samples, cut_texts={})
+
+
+def _context_length(given: Dataset, generator: Generator) -> int:
+    """Where no config gives the model's positions, the tokenizer's limit is all that is known of them."""
+    return given.tokenizer.longest if given.tokenizer and not generator.has_known_length else generator.longest
+
+
+def _uncut(given: Dataset, name: str, feed: Feed) -> Array:
+    """Return a sample's texts as rows of tokens, whatever limit its tokenizer has."""
+    if given.texts and given.tokenizer and name in given.cut_texts:
+        return given.tokenizer.unlimited.encode(given.texts.texts[name])["ids"][None]
+    return feed["input_ids"]
+
+
+def _pieces(tokens: Array, context_length: int, generator: Generator) -> Iterator[tuple[int, Feed]]:
+    """Yield each piece of a text, with the place of the first token that it predicts.
+
+    A piece goes on from the cache of the one before. A text that outgrows the context starts afresh there.
+    """
+    for offset in range(0, len(tokens) - 1, context_length - 1):
+        window = tokens[None, offset : offset + context_length]
+        starts = [1, *range(_PIECE, window.size, _PIECE)]
+        for start, end in pairwise([*starts, window.size]):
+            piece = {TOKENS: window[:, :end], PROMPT: np.array(start)}
+            if start > 1 and not _goes_on_in_pieces(generator, window):
+                piece[STEPWISE] = np.array(True)
+            yield offset + start, piece
+
+
+def _goes_on_in_pieces(generator: Generator, tokens: Array) -> bool:
+    known = generator.decoders[generator.chain.later_steps].takes_pieces
+    if known is not None:
+        return known
+    context = generator.begin({})
+    generator.step(context, tokens[:, :_TRIED_TOKENS])
+    return generator.takes_pieces(context, tokens[:, _TRIED_TOKENS : 2 * _TRIED_TOKENS])
+
+
+def _require_known_tokens(sample: Sample, tokens: Array, generator: Generator) -> None:
+    if tokens.max(initial=0) >= (generator.decoder.vocabulary or math.inf):
+        raise QuantkitError(
+            f"{sample.names[0]}: has the token {tokens.max()}, which the model has not. Use the model's own tokenizer."
+        )
 
 
 def _with_text(sample: Sample, load_text: Callable[[], Feed]) -> Feed | None:

@@ -89,8 +89,8 @@ class Generation(Workload):
             warn_of_no_effect(others, f"a decoder's other inputs follow from {_IDS.name}")
         return open_dataset(data, self._facts, recipe) if data.is_real else None
 
-    def completed(self, samples: Dataset, open_part: OpenPart) -> Dataset:
-        return as_texts(samples, self._generator(open_part), self._length)
+    def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
+        return as_texts(samples, self._generator(open_part), self._length, in_full)
 
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """Random tokens would say nothing, so --random N asks for N texts that the model samples itself."""
