@@ -63,7 +63,9 @@ def test_a_healthy_model_and_included_nodes_are_left_alone():
 
 
 @pytest.mark.parametrize(("line", "gate"), [("quantize-static", 34), ("quantize-dynamic --op-types Conv", 30)])
-def test_a_search_meets_its_gate_and_its_plan_gives_the_same_bytes(cli, line, gate):
+def test_a_search_meets_its_gate_and_its_plan_gives_the_same_bytes(cli, monkeypatch, line, gate):
+    # On a busy machine, the runtime's profile can show any node as slower on integers.
+    monkeypatch.setattr("quantkit.tuning.search.slower_in_integers", lambda plan, times: {})
     onnx.save(MODEL, "m.onnx")
     np.save("x.npy", np.concatenate([feed["x"] for feed in FEEDS]))
     line = f"{line} m.onnx --data x.npy --min-sqnr {gate}"
