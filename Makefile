@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
-.PHONY: demo gpu test lint docs test-oldest test-consumers test-loaders test-arm benchmark benchmark-devices benchmark-language
+.PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm benchmark benchmark-devices benchmark-language
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
@@ -24,6 +24,10 @@ docs: .venv/ready
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(PYTEST_FLAGS)
+
+# Needs Python 3.11, for which the oldest of these releases were built.
+test-runtimes: .venv/ready
+	.venv/bin/pytest -m runtimes tests/runtime/test_oldest_runtimes.py
 
 test-consumers: .venv-consumers/ready .venv-provider/ready .venv-plugins/ready
 	.venv-consumers/bin/pytest -m consumers tests/runtime/test_consumers.py

@@ -43,6 +43,7 @@ def quantize(config: Config) -> CommandResult:
     oldest = oldest_runtime(models.values()) if state.scheme.target.has_fused_operators else None
     sizes = Sides(bundle.size, sum(map(saved_size, models.values())))
     result = Quantized(planned, state.fitting, sizes, kernels, verdict, oldest, count_weight_bytes(state))
+    result = replace(result, batch_dependent=[name for each in built.values() for name in each.batch_dependent])
     companions = {}
     if destinations.page:
         samples = state.samples

@@ -1,24 +1,46 @@
-"""The oldest ONNX Runtime that loads a model, from its opset, its IR version and the runtime's own operators."""
+"""The oldest ONNX Runtime that computes a model rightly. `make test-runtimes` runs such models on each one named."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from quantkit.graph.nodes import attribute, op, opset_of
 from quantkit.graph.operators import microsoft
 
-# onnxruntime.ai/docs/reference/compatibility: the first release that reads each opset, and each IR version.
-_BY_OPSET = {13: 6, 14: 8, 15: 9, 16: 11, 17: 12, 18: 14, 19: 15, 20: 17, 21: 18, 22: 21, 23: 23, 24: 23, 25: 24}
-_BY_IR = {7: 6, 8: 9, 9: 15, 10: 18, 11: 23, 12: 24, 13: 24}
+Version = tuple[int, ...]
+
+# No older release has a build for a Python that quantkit supports, so none has been tried.
+_OLDEST_TRIED: Version = (1, 15)
+# onnxruntime.ai/docs/reference/compatibility: the first release that reads each later opset, and each IR version.
+_BY_OPSET = {20: (1, 17), 21: (1, 18), 22: (1, 21), 23: (1, 23), 24: (1, 24, 1), 25: (1, 24, 1)}
+_BY_IR_VERSION = {10: (1, 18), 11: (1, 23), 12: (1, 24, 1), 13: (1, 24, 1)}
 # MatMulNBits got accuracy_level, and then 8 bits, in these releases.
-_BY_BITS = {4: 17, 8: 22}
+_BY_BITS = {4: (1, 17), 8: (1, 22)}
+# 1.23 reads opset 23, but has no kernels for its QuantizeLinear and DequantizeLinear.
+_QDQ_OF_OPSET_23 = (1, 24, 1)
+# 1.23.0 loads an Attention with grouped heads, and computes it wrongly.
+_ATTENTION = (1, 23, 1)
+# Older releases apply the soft cap after the mask, which undoes the mask.
+_CAPPED_ATTENTION = (1, 27)
 
 
 def oldest_runtime(models: Iterable[ir.Model]) -> str | None:
-    """None where a model is newer than these tables."""
-    needs: list[int | None] = []
+    """Return the version, or None where a model is newer than these tables."""
+    needs = [_OLDEST_TRIED]
     for model in models:
-        needs += [_BY_OPSET.get(max(opset_of(model), 13)), _BY_IR.get(model.ir_version)]
-        blocks = (node for node in model.graph.all_nodes() if op(node) == microsoft("MatMulNBits"))
-        needs += [_BY_BITS.get(attribute(node, "bits")) for node in blocks]
-    return None if None in needs else f"1.{max(filter(None, needs))}"
+        if opset_of(model) > max(_BY_OPSET) or model.ir_version > max(_BY_IR_VERSION):
+            return None
+        needs.append(_BY_OPSET.get(opset_of(model), _OLDEST_TRIED))
+        needs.append(_BY_IR_VERSION.get(model.ir_version, _OLDEST_TRIED))
+        needs.extend(_needs_of_operators(model))
+    return ".".join(map(str, max(needs)))
+
+
+def _needs_of_operators(model: ir.Model) -> Iterator[Version]:
+    for node in model.graph.all_nodes():
+        if op(node) == microsoft("MatMulNBits"):
+            yield _BY_BITS.get(attribute(node, "bits"), max(_BY_BITS.values()))
+        elif op(node) in ("QuantizeLinear", "DequantizeLinear") and not node.domain and opset_of(model) >= 23:
+            yield _QDQ_OF_OPSET_23
+        elif op(node) == "Attention":
+            yield _CAPPED_ATTENTION if attribute(node, "softcap") else _ATTENTION

@@ -1,6 +1,6 @@
 """From a plan and statistics to a quantized model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -18,6 +18,7 @@ from quantkit.quantize.emit.model import emit
 from quantkit.quantize.emit.other_weights import store_other_weights
 from quantkit.quantize.emit.siblings import join_siblings
 from quantkit.quantize.job import Job
+from quantkit.quantize.plan.input_scaling import batch_dependent_layers
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Placement, Plan
 from quantkit.quantize.plan.precision import Reason
@@ -35,6 +36,8 @@ class Built:
     # Whether this run stored any of the user's weights in fewer bits, and whether it put any node on integers.
     has_quantized_weights: bool
     has_quantized_nodes: bool
+    # The layers that find one scale for a whole batch at run time.
+    batch_dependent: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Solved:
 
     def emitted(self) -> Built:
         placements = self.plan.by_name()
+        batch_dependent = batch_dependent_layers(self.plan, self.parameters)
         tables = any(each.reason is Reason.TABLE for each in placements.values())
         any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
         plan = join_siblings(self.plan, self.parameters) if self.is_fused else self.plan
@@ -56,7 +60,7 @@ class Solved:
         model = emit(plan, self.parameters)
         if self.is_fused:
             split_long_prompts(model)
-        return Built(model, placements, self.steps, any_weights, bool(self.plan.quantized_inputs))
+        return Built(model, placements, self.steps, any_weights, bool(self.plan.quantized_inputs), batch_dependent)
 
 
 def planned_for(job: Job, draft: Draft) -> Draft:

@@ -24,6 +24,8 @@ class Draft:
     rows: Mapping[str, RowSource] = field(default_factory=dict)
     # For every layer that reads tokens. They cost another pass, so they are collected when a fallback first needs them.
     token_rows: Callable[[], Mapping[str, RowSource]] = dict
+    # In place of `rows` where there is no data. They show which way a tensor leans, and nothing is fitted on them.
+    synthetic_rows: Mapping[str, RowSource] = field(default_factory=dict)
     # What SmoothQuant has chosen for each set of tensors, shared by all the builds from this draft.
     smoothings: dict[tuple[object, ...], Smoothing | None] = field(default_factory=dict)
 

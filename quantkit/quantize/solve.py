@@ -24,6 +24,7 @@ from quantkit.graph.roles import is_multiplier
 from quantkit.graph.trained import trained_qparams, trained_weights
 from quantkit.quantize.algorithms.channels import input_stats
 from quantkit.quantize.algorithms.gptq import gptq_weights
+from quantkit.quantize.algorithms.input_ranges import fit_input_ranges
 from quantkit.quantize.algorithms.trained_scales import kept_qparams, kept_weights
 from quantkit.quantize.algorithms.windows import tap_coverage
 from quantkit.quantize.draft import Draft
@@ -53,7 +54,7 @@ def solve_parameters(draft: Draft, refitted: Collection[ir.Value] = ()) -> Param
     """Weights that will be refitted get plain rounding for now, so that GPTQ runs on each only once."""
     plan, statistics, method = draft.plan, draft.statistics, draft.method
     qparams = {qparams: _qparams(qparams[0], qparams[1], plan, statistics, method) for qparams in plan.qparams()}
-    parameters = Parameters(qparams, gptq_weights(plan, draft.rows, refitted), {})
+    parameters = Parameters(qparams, gptq_weights(plan, draft.rows, refitted), {}, *fit_input_ranges(draft))
     for value, form in plan.formats.items():
         if kept := trained_weights(value) and kept_weights(form):
             parameters.weights[value] = kept

@@ -227,10 +227,10 @@ def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
 
 def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> str:
     names = f" ({', '.join(layers)})" if with_names else ""
-    verb, pronoun = ("shares", "it") if len(layers) == 1 else ("share", "them")
+    verb = "shares" if len(layers) == 1 else "share"
     return (
-        f"{counted(len(layers), 'layer')}{names} {verb} one run-time scale across a batch, because the runtime has no "
-        f"other integer kernel for {pronoun}, so a row's result can depend on the other rows of its batch"
+        f"{counted(len(layers), 'layer')}{names} {verb} one run-time scale across a batch, "
+        "so a row's result can depend on the other rows of its batch"
     )
 
 

@@ -3,15 +3,19 @@
 Only the steps that edit the assignment decide a layer's precision, and none of them changes what a plan has pinned.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
 
 from quantkit.calibration.collect import collect
-from quantkit.calibration.rows import collect_rows
+from quantkit.calibration.rows import collect_rows, collect_synthetic_rows
 from quantkit.core.events import note
+from quantkit.core.modes import Mode
+from quantkit.core.types import Feed
 from quantkit.data.dataset import Dataset
+from quantkit.graph.nodes import is_random
 from quantkit.quantize.algorithms.smoothquant_tokens import token_scale_choices
 from quantkit.quantize.build import as_measured
 from quantkit.quantize.draft import Draft
@@ -90,16 +94,20 @@ def draw(state: State) -> State:
 
 
 def calibrate(state: State) -> State:
-    parts = {
-        name: replace(part, measured=measured(part.job, state.config.ranges, name, state.samples.feeds.get(name)))
-        for name, part in state.parts.items()
-    }
+    parts = {name: replace(part, measured=_measured_part(state, name)) for name, part in state.parts.items()}
     state = replace(state, parts=parts)
     fitted = state.samples.fitting
     return state.reporting(samples=fitted.count, skipped_images=len(fitted.skipped)) if fitted else state
 
 
-def measured(job: Job, ranges: Ranges, part: str, data: Dataset | None) -> Draft:
+def _measured_part(state: State, part: str) -> Draft:
+    job = state.parts[part].job
+    data = state.samples.feeds.get(part)
+    draft = measured(job, state.config.ranges, part, data, state.workload.stress_feeds(part))
+    return draft if data is not None and data.real else _with_synthetic_rows(draft, state, part)
+
+
+def measured(job: Job, ranges: Ranges, part: str, data: Dataset | None, stress: Iterable[Feed] = ()) -> Draft:
     plan, label = job.plan(), job.source.label
     statistics = ranges.statistics_for(part, job, plan)
     tensors = plan.measured()
@@ -110,10 +118,28 @@ def measured(job: Job, ranges: Ranges, part: str, data: Dataset | None) -> Draft
     draft = Draft(job.base, as_measured(job, plan, statistics or {}), statistics or {}, ranges.method)
     if data is None or not data.real:
         return draft
-    rows_of = partial(collect_rows, job.base, data=data, runtime=job.runtime, label=label)
+    stress = list(stress) if _has_dynamic_layers(draft) else []
+    rows_of = partial(collect_rows, job.base, data=data, stress=stress, runtime=job.runtime, label=label)
     planned = dict.fromkeys(layer.source for layer in draft.plan.fitted_on_rows())
     tokens = dict.fromkeys(layer.source for layer in draft.plan.layers.values() if layer.reads_tokens)
     return replace(draft, rows=rows_of(list(planned)), token_rows=cache(partial(rows_of, list(tokens))))
+
+
+def _with_synthetic_rows(draft: Draft, state: State, part: str) -> Draft:
+    job = state.parts[part].job
+    layers = (layer for layer in draft.plan.fitted_on_rows() if draft.plan.mode(layer.node) is Mode.DYNAMIC)
+    # The features of a table lean as its data does, which generated inputs cannot show.
+    sources = list(dict.fromkeys(layer.source for layer in layers if layer.reads_tokens))
+    if not sources or is_random(job.base):
+        return draft
+    feeds = (feed for trial in itertools.islice(state.workload.trials(part), 1) for feed in trial.feeds)
+    return replace(
+        draft, synthetic_rows=collect_synthetic_rows(job.base, sources, feeds, job.runtime, job.source.label)
+    )
+
+
+def _has_dynamic_layers(draft: Draft) -> bool:
+    return any(draft.plan.mode(node) is Mode.DYNAMIC for node in draft.plan.layers)
 
 
 def keep_sensitive_layers_wide(state: State) -> State:

@@ -121,6 +121,10 @@ class Workload(ABC):
     def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """For want of data: any samples to fit on, and some to check on."""
 
+    def stress_feeds(self, part: str) -> Iterator[Feed]:
+        """Generate alternative inputs that drive a part about as far as any could, if that can be done."""
+        return iter(())
+
     def trials(self, part: str) -> Iterator[Trial]:
         """Generate awkward inputs, on which a rewrite of this part must compute what the part does."""
         return generated_trials(self.bundle.parts[part].model)

@@ -212,7 +212,7 @@ def test_a_file_and_its_folder_get_the_same_model_and_the_report_names_its_form(
     file, folder = (run(quantkit.quantize_static, kind, options)[0] for kind in ("encoder file", "encoder folder"))
     operators = {node.op_type for node in onnx.GraphProto.FromString(file[2][0]).node}
     assert file[2] == folder[2] and file[0]["format"] == folder[0]["format"] == form
-    assert ("QuantizeLinear" in operators) == (form == "qdq") == (file[0]["method"] is not None)
+    assert ("DequantizeLinear" in operators) == (form == "qdq") == (file[0]["method"] is not None)
 
 
 @pytest.mark.parametrize("kind", ["encoder folder", "decoder", "encoder-decoder"])

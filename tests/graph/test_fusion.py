@@ -80,7 +80,7 @@ def test_a_quantized_decoder_has_one_product_for_q_k_and_v_and_one_for_gate_and_
     assert [each.report["integer_kernels"]["integer"] for each in (result, plain)] == [9, 15]
     assert result.report["fused"] == {"attention": 2, "norms": 5, "gelus": 2} and plain.report["fused"] == {}
     assert (result.report["oldest_onnxruntime"], plain.report["oldest_onnxruntime"]) == (
-        "1.23",
+        "1.27",
         "1.22" if options else "1.15",
     )
     assert closeness(model, result.model) > max(closeness(model, plain.model) - 2, 25)

@@ -83,10 +83,5 @@ def test_five_precisions_sit_in_one_model():
         "float",
     ]
     kernels = oracles.kernels(to_proto(built.model))
-    assert [kernels[each] for each in ("MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits", "MatMul")] == [
-        1,
-        1,
-        1,
-        2,
-    ]
+    assert [kernels[each] for each in ("MatMulIntegerToFloat", "MatMulNBits", "MatMul")] == [2, 1, 2]
     assert oracles.sqnr(model, to_proto(built.model), feeds) > 18

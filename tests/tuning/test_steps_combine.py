@@ -45,16 +45,14 @@ def test_smoothing_obeys_a_plan(word, tmp_path):
     plan["nodes"] = {name: word for name in plan["nodes"] if "matmul" in name}
     path.write_text(json.dumps(plan))
     result = quantkit.quantize_dynamic(model, plan=path, **options).model
-    scaled = sum(
-        name.endswith("_by_token") for node in result.graph.node for name in node.output if node.op_type == "Div"
-    )
+    scaled = sum("_by_token" in node.name for node in result.graph.node if node.op_type == "Div")
     assert scaled == (5 if word == "per-token" else 0)
 
 
 def test_rows_come_evenly_from_every_sample():
     source = load(nets.passing_on([1, "tokens", 2])).model
     samples = [Sample(index, ("",), {"x": np.full((1, 256, 2), index + 1, "f")}.copy) for index in range(128)]
-    rows = collect_rows(source, source.graph.outputs, Dataset(samples), Runtime(), "")["y"]()
+    rows = collect_rows(source, source.graph.outputs, Dataset(samples), [], Runtime(), "")["y"]()
     for some in (rows, rows.spread(1024)):
         assert np.ptp(np.unique(some.values[:, 0], return_counts=True)[1]) <= 3
         assert len(np.unique(some.values)) == 128

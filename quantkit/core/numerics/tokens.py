@@ -1,12 +1,13 @@
 """Rows of a tensor that matrix products read, and the rounding noise that they predict."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from quantkit.core.types import Array
+from quantkit.core.types import Array, Range
 
 # SmoothQuant's alpha: how much of a channel's size moves into the weights.
 _STRENGTHS = (0.0, 0.25, 0.5, 0.7)
@@ -15,6 +16,10 @@ _LARGEST_GAIN = 64.0
 _GOLDEN = 0.6180339887
 # Compensated rounding leaves about this share of plain rounding's error.
 _LEFT_BY_GPTQ = 0.5
+# A row's range is never more lopsided than these, so a row that leans the other way loses at most three bits.
+_SKEWS = (1.0, 2 / 3, 3 / 2, 1 / 2, 2.0, 1 / 3, 3.0, 1 / 5, 5.0, 1 / 8, 8.0)
+# A fixed range is this much wider than the samples and the stress prompt needed.
+_RANGE_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,30 @@ class Rows:
     """Tokens as [tokens, channels]."""
 
     values: Array
+    # The lowest and the highest value that each channel should ever take, as two rows. None if there is no telling.
+    extremes: Array | None = None
+
+    def fixed_range(self) -> Range | None:
+        """Return a range that other texts should stay within."""
+        if self.extremes is None:
+            return None
+        return _RANGE_MARGIN * min(float(self.extremes.min()), 0), _RANGE_MARGIN * max(float(self.extremes.max()), 0)
+
+    def best_skew(self) -> float:
+        """Return how far below zero each row's range should go for each unit that it goes above."""
+        lows = self.values.min(1)
+        highs = self.values.max(1)
+
+        def noise(skew: float) -> float:
+            spans = np.maximum(highs, -lows / skew) * (1 + skew)
+            return float(self.worth @ np.square(spans))
+
+        return min(_SKEWS, key=noise)
+
+    def transformed(self, shift: Array, gains: Array) -> "Rows":
+        values = self.values + shift
+        values *= gains
+        return Rows(values, None if self.extremes is None else (self.extremes + shift) * gains)
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -50,7 +79,8 @@ class Rows:
         # An even stride could fall on the same place of every text.
         places = np.arange(count - 1) * _GOLDEN % 1 + np.arange(count - 1)
         largest = np.einsum("tc,tc->t", self.values, self.values).argmax()
-        return Rows(self.values[np.union1d((places * len(self.values) / (count - 1)).astype(int), [largest])])
+        chosen = np.union1d((places * len(self.values) / (count - 1)).astype(int), [largest])
+        return Rows(self.values[chosen], self.extremes)
 
 
 # Rows stay on disk until they are needed.
@@ -64,7 +94,7 @@ class Smoothing:
     gains: Array
     shift: Array
     noise: float
-    # For each source, the noise that a scale for each token removes.
+    # For each source, the noise that a scale for each token removes. It is infinite where no fixed range is known.
     saved_by_tokens: Sequence[float]
 
 
@@ -96,25 +126,28 @@ def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: floa
                 yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
                 continue
             passed_on = worth * float(energy @ gains**-2) / 12
-            by_token, by_tensor = (passed_on * each for each in _squared_steps(values * gains, ends))
-            saved = [
-                float(part.sum() / share.sum()) / signal
-                for part, share in zip(np.split(by_tensor - by_token, ends), np.split(worth, ends), strict=True)
-            ]
+            by_token = passed_on * _squared_token_steps(values * gains)
+            saved = []
+            for source, part in zip(sources, np.split(np.arange(len(values)), ends), strict=True):
+                by_tensor = _fixed_step(source, shift, gains) ** 2 * float(passed_on[part].sum())
+                saved.append((by_tensor - float(by_token[part].sum())) / float(worth[part].sum()) / signal)
             yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
 
 
-def _squared_steps(values: Array, ends: Array) -> tuple[Array, Array]:
-    """Each token's 8-bit step: with a scale for each token, and with one for its tensor.
+def _squared_token_steps(values: Array) -> Array:
+    """Return the square of each token's 8-bit step, in a range of a shape that suits all the tokens.
 
-    A batch may bring any tokens of a tensor together, so the range is that of them all.
+    Counting on the best skew here would make an outlier look harmless, and cost MiniLM a dB of smoothing.
     """
-    low, high = np.minimum(values.min(1), 0), np.maximum(values.max(1), 0)
-    peak = np.maximum(np.maximum(high, -low), 1e-20)
-    starts = np.r_[0, ends]
+    lows = np.minimum(values.min(1), 0)
+    highs = np.maximum(values.max(1), 0)
+    peaks = np.maximum(np.maximum(highs, -lows), 1e-20)
+    span = (highs / peaks).max() - (lows / peaks).min()
+    squares: Array = np.square(peaks * span / 255)
+    return squares
 
-    def step(low: Array, high: Array) -> Array:
-        spans: Array = (np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts)) / 255
-        return np.repeat(spans, np.diff([*starts, len(values)]))
 
-    return np.square(peak * step(low / peak, high / peak)), np.square(step(low, high))
+def _fixed_step(source: Rows, shift: Array, gains: Array) -> float:
+    """Return the 8-bit step that all tokens share in a fixed range."""
+    bounds = replace(source, values=source.values[:0]).transformed(shift, gains).fixed_range()
+    return math.inf if bounds is None else (bounds[1] - bounds[0]) / 255

@@ -1,17 +1,19 @@
 """A float model that rounds as the quantized one will. Its weights can be changed, and its roundings switched."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.modes import Mode
-from quantkit.core.numerics.formats import Granularity
 from quantkit.core.numerics.qparams import BlockWeight, QParams, QuantizedWeight
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, find_layers
 from quantkit.graph.nodes import all_values, dims, input_of, is_constant, name_of
+from quantkit.quantize.emit.row_scales import write_quantized_rows
+from quantkit.quantize.plan.input_scaling import InputScaling, input_scaling
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Plan
 
@@ -75,7 +77,7 @@ class Simulation:
             for key in dict.fromkeys(plan.qparams_id(each, read) for each in rounders if each is not None):
                 twin.replace_input_with(slot, self._calibrated(twin, slot, parameters.qparams[key], plan.owners[read]))
         if node in plan.layers and plan.mode(node) is Mode.DYNAMIC:
-            rounded = self._at_run_time(twin, plan.activations(node).granularity is Granularity.TOKEN)
+            rounded = self._in_dynamic_mode(twin, plan.layers[node], parameters)
             twin.replace_input_with(0, self._either(twin, input_of(node), rounded, input_of(twin)))
 
     def _calibrated(self, reader: ir.Node, slot: int, qparams: QParams, switch: Switch) -> ir.Value:
@@ -89,16 +91,28 @@ class Simulation:
             self._rounded[key] = self._either(reader, switch, rounded, value)
         return self._rounded[key]
 
-    def _at_run_time(self, reader: ir.Node, by_token: bool) -> ir.Value:
-        editor, value = self._editor, input_of(reader)
-        peaks = None
-        if by_token:
-            peaks = editor.reduced(reader, "ReduceMax", editor.before(reader, "Abs", [value], "sizes"), -1, "peaks")
-            peaks = editor.before(reader, "Add", [peaks, editor.constant(np.float32(1e-20), "least")], "peaks")
-            value = editor.node("Div", [value, peaks], "by_token").outputs[0]
-        quantized = editor.node("DynamicQuantizeLinear", [value], "quantized", outputs=3).outputs
-        value = editor.node("DequantizeLinear", quantized, "rounded").outputs[0]
-        return value if peaks is None else editor.node("Mul", [value, peaks], "rounded").outputs[0]
+    def _in_dynamic_mode(self, reader: ir.Node, layer: Layer, parameters: Parameters) -> ir.Value:
+        """Return the twin's input as the layer rounds it. The nodes are in no graph yet."""
+        editor = self._editor
+        source = input_of(reader)
+
+        def add(op_type: str, *inputs: ir.Value | Array | np.generic, **attributes: Any) -> ir.Value:
+            values = [each if isinstance(each, ir.Value) else editor.constant(each, "rounding") for each in inputs]
+            return editor.node(op_type, values, "rounded", attributes).outputs[0]
+
+        def constants_of(qparams: QParams) -> tuple[np.generic, np.generic]:
+            return np.float32(qparams.scale), np.uint8(qparams.zero_point)
+
+        match input_scaling(layer, self._plan, parameters):
+            case InputScaling.FIXED:
+                constants = constants_of(parameters.fixed_inputs[name_of(layer.source)])
+                return add("DequantizeLinear", add("QuantizeLinear", source, *constants), *constants)
+            case InputScaling.PER_ROW:
+                rows = write_quantized_rows(add, editor.model, layer, source, parameters)
+                return add("Mul", add("DequantizeLinear", rows.qvalues, *constants_of(rows.qparams)), rows.row_factors)
+            case InputScaling.PER_BATCH:
+                quantized = editor.node("DynamicQuantizeLinear", [source], "quantized", outputs=3)
+                return add("DequantizeLinear", *quantized.outputs)
 
     def _switch_weights(self, node: ir.Node, parameters: Parameters) -> None:
         layer, planned = self._layers[self._twins[node]], self._plan.layers[node]
@@ -132,12 +146,13 @@ class Simulation:
         )
 
 
-def _loose_nodes(value: ir.Value) -> list[ir.Node]:
-    nodes: list[ir.Node] = []
-    while (maker := value.producer()) is not None and maker.graph is None:
-        nodes.insert(0, maker)
-        value = input_of(maker)
-    return nodes
+def _loose_nodes(value: ir.Value | None) -> list[ir.Node]:
+    """Return the nodes that make a value and are in no graph yet, in running order."""
+    maker = None if value is None else value.producer()
+    if maker is None or maker.graph is not None:
+        return []
+    earlier = (node for each in maker.inputs for node in _loose_nodes(each))
+    return [*dict.fromkeys(earlier), maker]
 
 
 def _dequantized(weight: Weight, quantized: QuantizedWeight | BlockWeight) -> ir.TensorProtocol:

@@ -87,7 +87,7 @@ def smooth_tokens(draft: Draft) -> Changes:
 
 
 def token_scale_choices(draft: Draft) -> dict[str, Choice]:
-    """A scale for each token wherever it pays, and one for the tensor elsewhere. What was asked for stays."""
+    """Choose a fixed scale wherever its range is known and token scales do not pay. What was asked for stays."""
     plan = draft.plan
     choices = {}
     for group, smoothing in _smoothings(draft):
@@ -148,10 +148,7 @@ def _apply(editor: Editor, group: _Group, smoothing: Smoothing, draft: Draft, ch
 
 
 def _transformed(load: RowSource, smoothing: Smoothing) -> Rows:
-    rows = load()
-    values = rows.values + smoothing.shift
-    values *= smoothing.gains
-    return Rows(values)
+    return load().transformed(smoothing.shift, smoothing.gains)
 
 
 def _tables(weights: Mapping[ir.Value, Weight], layers: Sequence[Layer], plan: Plan) -> list[ir.Node] | None:

@@ -8,7 +8,6 @@ from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert
 from quantkit.graph.layers import Layer, Weight
 from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
-from quantkit.graph.roles import is_rectified
 from quantkit.quantize.plan.parameters import Parameters
 from quantkit.quantize.plan.plan import Plan, QParamsId
 
@@ -21,7 +20,6 @@ class Wiring:
         self.editor, self.plan, self.parameters = Editor(plan.model), plan, parameters
         self.written: dict[ir.Value, ir.Value] = {}
         self._owners = dict(plan.owners)
-        self.rectified = {layer.source for layer in plan.layers.values() if is_rectified(layer.source)}
         self._constants: dict[tuple[object, ...], ir.Value] = {}
         # A node serves its own graph only: the runtime fuses nothing across a body's edge.
         self._nodes: dict[tuple[object, ...], ir.Node] = {}
@@ -35,7 +33,7 @@ class Wiring:
         self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], name: str, outputs: int = 1, **attributes: object
     ) -> ir.Node:
         """A node before the anchor, or the same one from earlier in that graph."""
-        key = (anchor.graph, op_type, *inputs)
+        key = (anchor.graph, op_type, *inputs, str(attributes))
         if key not in self._nodes:
             self._nodes[key] = self.editor.node(op_type, inputs, name, attributes, outputs=outputs)
             insert(anchor, self._nodes[key])

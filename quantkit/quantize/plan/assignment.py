@@ -8,7 +8,7 @@ import onnx_ir as ir
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import angle_layers, exact_tables, fragile_nodes
-from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.layers import find_layers
 from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
@@ -21,8 +21,6 @@ from quantkit.quantize.plan.selection import Selection
 # Shares of a model's weights: where products of tokens set its speed, and where nothing else matters for it.
 _MOSTLY = 0.5
 _NEARLY_ALL = 0.9
-# From this width on, scaling the tokens is a small part of a product's time.
-_WIDE = 512
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
             choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
-        elif scales_tokens and node in layers and layers[node].reads_tokens and _is_worth_scaling(layers[node]):
+        elif scales_tokens and node in layers and layers[node].family is Family.MATRIX:
             choices[name_of(node)] = Choice(default.dynamic(per_token=True))
     # Naming their type, or themselves, asks for attention's products.
     asked = "MatMul" in selection.op_types or selection.include
@@ -88,12 +86,6 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
             if choices.keys().isdisjoint(names):
                 choices |= dict.fromkeys(names, Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION))
     return Assignment(default, choices)
-
-
-def _is_worth_scaling(layer: Layer) -> bool:
-    """For want of data. Huge tokens arise in feed-forward layers, and beside a wide layer scaling costs little."""
-    narrow, wide = sorted((layer.weight.rows, layer.weight.columns))
-    return wide >= 2 * narrow or narrow >= _WIDE
 
 
 def suits_run_time_scales(models: Sequence[ir.Model]) -> bool:
@@ -123,7 +115,7 @@ def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
         if share <= _MOSTLY or assignment.of(node).precision.mode is not Mode.INTEGER:
             continue
         if layer.family is Family.MATRIX:
-            choices[name_of(node)] = Choice(assignment.default.dynamic(layer.reads_tokens), Reason.TOKENS)
+            choices[name_of(node)] = Choice(assignment.default.dynamic(per_token=True), Reason.TOKENS)
         elif share > _NEARLY_ALL and is_convolution(node):
             choices[name_of(node)] = Choice(assignment.default.stored(), Reason.MINOR)
     return assignment.changed(choices)

@@ -1,6 +1,6 @@
 """The numbers that fill in a plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -15,3 +15,7 @@ class Parameters:
     weights: dict[ir.Value, QuantizedWeight | BlockWeight]
     # The float biases that take the place of these layers' own.
     biases: dict[ir.Node, Array]
+    # The calibrated inputs of layers in dynamic mode, by the tensor's name.
+    fixed_inputs: dict[str, QParams] = field(default_factory=dict)
+    # For those whose rows get scales of their own, how far below zero a row's range goes for each unit above.
+    row_skews: dict[str, float] = field(default_factory=dict)

@@ -20,7 +20,7 @@ class Precision:
         return Precision(Mode.STORED, None, self.weights)
 
     def dynamic(self, per_token: bool = False) -> "Precision":
-        # DynamicQuantizeLinear yields uint8 and nothing else.
+        # The runtime's fast kernels take unsigned activations.
         return Precision(
             Mode.DYNAMIC,
             TensorFormat(UINT8, Granularity.TOKEN if per_token else Granularity.TENSOR),

@@ -11,7 +11,7 @@ from quantkit.core.declaration import warn_of_no_effect
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.core.options import Shapes
-from quantkit.core.types import InputSpec, Runner
+from quantkit.core.types import Feed, InputSpec, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.facts import ModelFacts
@@ -30,6 +30,7 @@ from quantkit.workloads.generation.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
+from quantkit.workloads.generation.stress import stress_prompts
 from quantkit.workloads.generation.texts import as_texts, sampled_texts, stand_in
 from quantkit.workloads.generation.trials import decoder_trials
 from quantkit.workloads.workload import OpenPart, Phase, Workload
@@ -110,6 +111,11 @@ class Generation(Workload):
     def _hears_noise(self, texts: Dataset) -> bool:
         reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
         return texts.kind is SampleKind.SAMPLED and not reads_tokens
+
+    def stress_feeds(self, part: str) -> Iterator[Feed]:
+        for chain in self._chains:
+            if part == chain.first_step:
+                yield from stress_prompts(Generator(self.bundle, chain, self.open_float))
 
     def trials(self, part: str) -> Iterator[Trial]:
         if part == self._encoder:
