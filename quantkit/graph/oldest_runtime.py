@@ -22,6 +22,9 @@ _QDQ_OF_OPSET_23 = (1, 24, 1)
 _ATTENTION = (1, 23, 1)
 # Older releases apply the soft cap after the mask, which undoes the mask.
 _CAPPED_ATTENTION = (1, 27)
+# Fusion notes this on a graph, since a mask's shape does not show in the file. 1.23 refuses such a mask.
+MASKS_EACH_GROUPED_HEAD = "quantkit.masks_each_grouped_head"
+_MASK_FOR_EACH_GROUPED_HEAD = (1, 24, 1)
 
 
 def oldest_runtime(models: Iterable[ir.Model]) -> str | None:
@@ -37,6 +40,8 @@ def oldest_runtime(models: Iterable[ir.Model]) -> str | None:
 
 
 def _needs_of_operators(model: ir.Model) -> Iterator[Version]:
+    if model.graph.meta.get(MASKS_EACH_GROUPED_HEAD):
+        yield _MASK_FOR_EACH_GROUPED_HEAD
     for node in model.graph.all_nodes():
         if op(node) == microsoft("MatMulNBits"):
             yield _BY_BITS.get(attribute(node, "bits"), max(_BY_BITS.values()))

@@ -1,5 +1,7 @@
 """What passes add stays out of the user's way."""
 
+import functools
+
 import nets
 import onnx_ir as ir
 import oracles
@@ -43,3 +45,17 @@ def test_a_default_run_plans_once(monkeypatch):
 def test_an_operator_of_another_domain_is_not_taken_for_the_standard_one():
     assert operator_of(ir.node("Pad", [], domain="com.microsoft")) is UNKNOWN
     assert op(ir.node("QuantizeLinear", [], domain="com.microsoft")) == "QuantizeLinear"
+
+
+@pytest.mark.parametrize("chain", [([0], [1], [3]), ([2], [0]), ([0, 2], [1, 2]), ([1], [-1])])
+def test_merged_unsqueezes_put_each_axis_where_it_was(chain):
+    net = nets.Net()
+    value = net.input("x", [2, 3])
+    for axes in chain:
+        value = net.Unsqueeze(value, axes)
+    model = load(net.model(value)).model
+    merge_unsqueezes(Editor(model))
+    prune(model)
+    assert len(model.graph) == (2 if chain[-1] == [-1] else 1)
+    [result] = oracles.session(to_proto(model)).run(None, {"x": np.zeros((2, 3), "f")})
+    assert result.shape == functools.reduce(np.expand_dims, chain, np.zeros((2, 3))).shape

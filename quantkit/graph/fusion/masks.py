@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from quantkit.graph.fusion.operands import OperandWriter
 from quantkit.graph.fusion.scores import MaskTerm
+from quantkit.graph.oldest_runtime import MASKS_EACH_GROUPED_HEAD
 
 _LOWEST = np.finfo(np.float32).min
-_NEXT_TO_LOWEST = np.nextafter(_LOWEST, np.float32(0))
+_JUST_UNDER_ONE = np.nextafter(np.float32(1), np.float32(0))
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,19 @@ def write_mask(writer: OperandWriter) -> KernelMask | None:
     scoring = writer.layer.scoring
     if not scoring.masks:
         return None
+    is_grouped = writer.layer.keys.read.count < writer.layer.queries.count
+    if is_grouped and not all(_is_same_for_all_heads(writer, term) for term in scoring.masks):
+        writer.editor.model.graph.meta[MASKS_EACH_GROUPED_HEAD] = True
     mask = _summed(writer)
     if scoring.is_clamped:
         mask = writer.add("Max", mask, _LOWEST)
     row_factor = _row_factor(writer, mask) if scoring.zeroes_empty_rows and not scoring.is_clamped else None
     # Softmax gives a row of the lowest float equal weights. The runtime's kernel takes that value for a sign to give
-    # zeros, so it is raised by one step. Older runtimes turn a row of -inf into NaN, which would spread from padding.
-    is_lowest = writer.add("Equal", mask, _LOWEST)
-    bias = writer.add("Where", is_lowest, _NEXT_TO_LOWEST, writer.add("Max", mask, _LOWEST))
+    # zeros, so it is raised by one step.
+    bias = writer.add("Mul", mask, _JUST_UNDER_ONE)
+    if row_factor is not None:
+        # Older runtimes turn a row of -inf into NaN, which no factor would make zero.
+        bias = writer.add("Max", bias, _LOWEST)
     if not _covers_all_scores(writer):
         # The kernel broadcasts a mask over the batch and the heads only.
         shape = writer.add("Concat", np.array([1, 1]), writer.query_count.value, writer.key_count.value, axis=0)
