@@ -22,9 +22,9 @@ _QDQ_OF_OPSET_23 = (1, 24, 1)
 _ATTENTION = (1, 23, 1)
 # Older releases apply the soft cap after the mask, which undoes the mask.
 _CAPPED_ATTENTION = (1, 27)
-# Fusion notes this on a graph, since a mask's shape does not show in the file. 1.23 refuses such a mask.
+# Fusion notes this on a graph, since a mask's shape does not show in the file. Older releases refuse such a mask.
 MASKS_EACH_GROUPED_HEAD = "quantkit.masks_each_grouped_head"
-_MASK_FOR_EACH_GROUPED_HEAD = (1, 24, 1)
+_MASK_FOR_EACH_GROUPED_HEAD = (1, 25)
 
 
 def oldest_runtime(models: Iterable[ir.Model]) -> str | None:

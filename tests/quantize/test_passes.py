@@ -3,13 +3,18 @@
 import functools
 
 import nets
+import numpy as np
 import onnx_ir as ir
 import oracles
 import pytest
 
 import quantkit
+from quantkit.graph.editor import Editor, prune
+from quantkit.graph.load import load
 from quantkit.graph.nodes import op, operator_of
 from quantkit.graph.operators import UNKNOWN
+from quantkit.graph.passes.index_litter import merge_unsqueezes
+from quantkit.graph.save import to_proto
 from quantkit.quantize.plan.placement import make_plan
 
 

@@ -20,8 +20,8 @@ from quantkit.graph.fusion.trials import FusionFailure, Trial, require_same
 from quantkit.graph.nodes import is_constant, op
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.passes.folding import fold_constants
+from quantkit.graph.passes.index_litter import drop_idle_nodes, merge_unsqueezes
 from quantkit.graph.passes.sharing import share_equal_nodes
-from quantkit.graph.passes.unsqueezes import merge_unsqueezes
 from quantkit.graph.shapes import infer_shapes
 from quantkit.runtime.providers import Runtime
 
@@ -91,6 +91,7 @@ def fuse_in_place(model: ir.Model, lowering: Lowering) -> Fused:
         # A layer that did not match is the cause of whatever is left undone.
         raise FusionFailure(next(iter(attention.failures), str(failure))) from failure
     share_equal_nodes(model)
+    drop_idle_nodes(editor)
     merge_unsqueezes(editor)
     prune(model)
     infer_shapes(model)

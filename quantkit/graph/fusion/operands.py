@@ -12,6 +12,7 @@ from quantkit.graph.fusion.heads import Heads, model_input_behind
 from quantkit.graph.fusion.layer import AttentionLayer
 from quantkit.graph.fusion.rotary import AngleTable, Rotation
 from quantkit.graph.fusion.sizes import RunTimeSize, SizeReader
+from quantkit.graph.nodes import input_of, is_constant, op
 from quantkit.graph.symbolic.facts import Facts
 
 
@@ -93,11 +94,19 @@ class OperandWriter:
         """Write a table as [batch, tokens, pairs]."""
         columns = rotation.columns
         bounds = (np.array([each]) for each in (columns.start, columns.stop, -1, columns.step))
-        angles = self.add("Slice", table.value, *bounds)
-        own_axes = (table.batch_axis, table.token_axis)
-        if spare_axes := [axis for axis in range(len(self.facts.shape(table.value)) - 1) if axis not in own_axes]:
-            angles = self.add("Squeeze", angles, np.array(spare_axes))
+        angles = self.add("Slice", self._without_spare_axes(table), *bounds)
         if table.batch_axis is not None and table.token_axis is None:
             angles = self.add("Unsqueeze", angles, np.array([1]))
         shape = self.add("Concat", self._batch_of(heads).value, self._tokens_of(heads).value, np.array([1]), axis=0)
         return self.add("Expand", angles, shape)
+
+    def _without_spare_axes(self, table: AngleTable) -> ir.Value:
+        rank = len(self.facts.shape(table.value))
+        spare_axes = [axis for axis in range(rank - 1) if axis not in (table.batch_axis, table.token_axis)]
+        if not spare_axes:
+            return table.value
+        producer = table.value.producer()
+        is_unsqueezed = producer is not None and op(producer) == "Unsqueeze" and is_constant(producer.inputs[1])
+        if producer is not None and is_unsqueezed and self.facts.integers(producer.inputs[1]) == spare_axes:
+            return input_of(producer)
+        return self.add("Squeeze", table.value, np.array(spare_axes))
