@@ -30,6 +30,6 @@ END
 fi
 
 PYTHONPATH="$PWD:$root/site" "$root/usr/bin/python" -m pytest -n auto --timeout 1800 \
-  tests/quantize/test_accuracy.py tests/quantize/test_special_graphs.py tests/quantize/test_mixed_precision.py tests/quantize/test_targets.py \
-  tests/quantize/test_awkward_models.py::test_static tests/quantize/test_awkward_models.py::test_dynamic \
-  tests/quantize/test_awkward_models.py::test_weight_only -k "not high"
+  tests/backend/test_accuracy.py tests/backend/test_special_graphs.py tests/backend/test_mixed_precision.py tests/backend/test_targets.py \
+  tests/backend/test_awkward_models.py::test_static tests/backend/test_awkward_models.py::test_dynamic \
+  tests/backend/test_awkward_models.py::test_weight_only -k "not high"

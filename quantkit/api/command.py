@@ -10,13 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.commands.result import CommandResult
-from quantkit.core.declaration import declared
 from quantkit.core.errors import GateError, QuantkitError, UsageError, full_temporary_folder, suggestion
 from quantkit.core.events import Journal, listening
-from quantkit.core.ledger import keeping_ledger
-from quantkit.core.options import StrPath
 from quantkit.core.version import SCHEMA
+from quantkit.files.ledger import keeping_ledger
 from quantkit.graph.save import to_proto
+from quantkit.options.catalog import StrPath
+from quantkit.options.declaration import declared
 from quantkit.report.serialise import to_json
 from quantkit.runtime.custom_ops import using_custom_ops
 

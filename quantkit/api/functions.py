@@ -7,6 +7,7 @@ from typing import Unpack, cast
 import onnx
 
 from quantkit.api.command import Result, command, result_of
+from quantkit.backend.plan.scheme import choose_scheme
 from quantkit.commands import bench as benching
 from quantkit.commands import calibrate as calibrating
 from quantkit.commands import compare as comparing
@@ -15,7 +16,8 @@ from quantkit.commands import inspection
 from quantkit.commands import preprocess as preprocessing
 from quantkit.commands.config import resolve
 from quantkit.commands.quantize import quantize
-from quantkit.core.options import (
+from quantkit.graph.load import ModelSource
+from quantkit.options.catalog import (
     TABLE_FORMAT,
     BenchOptions,
     CalibrateOptions,
@@ -29,8 +31,6 @@ from quantkit.core.options import (
     TableFormat,
     TableOptions,
 )
-from quantkit.graph.load import ModelSource
-from quantkit.quantize.plan.scheme import choose_scheme
 
 
 @command(StaticOptions)

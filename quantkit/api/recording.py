@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quantkit.commands.record import describe_recording, recording
-from quantkit.core.declaration import declared
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import Level, Listener, listening, warn
-from quantkit.core.options import RecordOptions, StrPath
+from quantkit.options.catalog import RecordOptions, StrPath
+from quantkit.options.declaration import declared
 from quantkit.recorder import layout
 from quantkit.report.recordings import InspectedRecording
 

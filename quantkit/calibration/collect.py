@@ -9,13 +9,13 @@ import onnx_ir as ir
 from quantkit.calibration.statistics import LARGEST_SIGNAL, Statistics, TensorStats, merge_into, observe
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
-from quantkit.core.numerics.responses import Response
-from quantkit.core.parallel import ordered_map, usable_cores
 from quantkit.core.types import Feed, Sample
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import FLOAT_TYPES, all_values, is_constant, name_of
 from quantkit.graph.roles import channel_axes, response_to
 from quantkit.graph.taps import Taps
+from quantkit.numerics.parallel import ordered_map, usable_cores
+from quantkit.numerics.responses import Response
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import Settings
 

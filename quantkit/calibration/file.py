@@ -17,11 +17,11 @@ from quantkit.calibration.manifest import check_contents
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats, merge_into
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.numerics.histogram import BINS, Histogram
-from quantkit.core.numerics.responses import Response
-from quantkit.core.text import read_bytes
 from quantkit.core.types import Array
 from quantkit.core.version import VERSION
+from quantkit.files.text import read_bytes
+from quantkit.numerics.histogram import BINS, Histogram
+from quantkit.numerics.responses import Response
 
 FORMAT = "quantkit-calibration"
 FORMAT_VERSION = 3

@@ -4,11 +4,11 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from quantkit.core.conformance import wrong_field
-from quantkit.core.numerics.histogram import BINS
-from quantkit.core.numerics.responses import CURVE_NAMES
-from quantkit.core.options import Method
 from quantkit.core.types import Array
+from quantkit.files.conformance import wrong_field
+from quantkit.numerics.histogram import BINS
+from quantkit.numerics.responses import CURVE_NAMES
+from quantkit.options.catalog import Method
 
 _MOST_SHARDS, _LARGEST_EXPONENT = 1 << 20, 129
 

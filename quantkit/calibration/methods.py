@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.calibration.statistics import PEAKS, TROUGHS, TensorStats
-from quantkit.core.numerics.ranges import entropy_range, least_error_range, percentile_range
-from quantkit.core.options import DEFAULT_PERCENTILE, Method
 from quantkit.core.types import Array, Range
+from quantkit.numerics.ranges import entropy_range, least_error_range, percentile_range
+from quantkit.options.catalog import DEFAULT_PERCENTILE, Method
 
 # Clipping errors share a sign and cluster where the signal is, so they do more harm than their size says.
 _CLIP_PENALTY = 8.0

@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from quantkit.calibration.statistics import LARGEST_SIGNAL
 from quantkit.core.events import track
-from quantkit.core.numerics.tokens import Rows, RowSource
-from quantkit.core.spool import Spool
-from quantkit.core.spread import evenly
 from quantkit.core.types import Array, Feed
 from quantkit.data.dataset import Dataset, feeds
+from quantkit.files.spool import Spool
 from quantkit.graph.nodes import name_of
 from quantkit.graph.taps import Taps
+from quantkit.numerics.subsampling import evenly
+from quantkit.numerics.tokens import Rows, RowSource
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RunFailure, Settings
 
@@ -74,7 +74,7 @@ def collect_rows(
     for name, arrays in _first_run(taps, stress).items():
         for array in arrays:
             store.widen(name, _as_rows(array))
-    samples = data.spread(_MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
+    samples = data.subsample(_MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
     quota = _MOST_ROWS // len(samples)
     for _, feed in feeds(track(samples, "Calibrating", len(samples))):
         for name, arrays in taps.run(feed).items():
@@ -83,7 +83,7 @@ def collect_rows(
                 rows = Rows(_as_rows(array))
                 if name in store.extremes:
                     store.widen(name, rows.values)
-                store.add(name, rows.spread(max(quota // len(arrays), _FEWEST_ROWS_A_RUN)).values)
+                store.add(name, rows.subsample(max(quota // len(arrays), _FEWEST_ROWS_A_RUN)).values)
     return store.sources()
 
 
@@ -95,7 +95,7 @@ def collect_synthetic_rows(
     taps = Taps(model, map(name_of, tensors), runtime, label, Settings("none", arena=False))
     for name, arrays in _first_run(taps, alternatives).items():
         for array in arrays[:1]:
-            store.add(name, Rows(_as_rows(array)).spread(_SYNTHETIC_ROWS).values)
+            store.add(name, Rows(_as_rows(array)).subsample(_SYNTHETIC_ROWS).values)
     return store.sources()
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantkit.core.numerics.histogram import Histogram, histogram_of
-from quantkit.core.numerics.responses import Response
 from quantkit.core.types import Array, Range
+from quantkit.numerics.histogram import Histogram, histogram_of
+from quantkit.numerics.responses import Response
 
 # Rows of TensorStats.sums. A peak is a channel's largest value in one run, and a trough its smallest.
 VALUES, SQUARES, PEAKS, PEAK_SQUARES, TROUGHS, TROUGH_SQUARES = range(6)

@@ -6,8 +6,8 @@ from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import gate_rows
-from quantkit.core.options import BenchOptions
-from quantkit.core.wording import counted, milliseconds_text, size_text
+from quantkit.options.catalog import BenchOptions
+from quantkit.report.figures import counted, milliseconds_text, size_text
 from quantkit.report.timings import Benchmarked, Timed
 from quantkit.report.wording import CLOCK_NAMES
 

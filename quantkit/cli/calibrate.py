@@ -3,9 +3,9 @@
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
-from quantkit.core.options import CalibrateOptions
-from quantkit.core.wording import counted, shape_text, size_text
+from quantkit.options.catalog import CalibrateOptions
 from quantkit.report.calibrations import Calibrated, CalibrationFacts
+from quantkit.report.figures import counted, shape_text, size_text
 
 
 def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[str, str]]:

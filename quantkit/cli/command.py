@@ -17,7 +17,7 @@ from quantkit.cli.streams import fail, interrupted, put, say, stdout_to_stderr, 
 from quantkit.cli.terminal import Terminal
 from quantkit.core.errors import GateError, QuantkitError, UsageError, one_line
 from quantkit.core.events import listening
-from quantkit.core.ledger import keeping_ledger, note_input
+from quantkit.files.ledger import keeping_ledger, note_input
 
 # Turns the command's typed result into blocks; the flag is --verbose.
 Renderer = Callable[[Any, bool], Sequence[Block]]

@@ -14,8 +14,8 @@ from quantkit.cli.summary import (
     score_blocks,
     size_row,
 )
-from quantkit.core.options import CompareOptions
-from quantkit.core.wording import decibel_text
+from quantkit.options.catalog import CompareOptions
+from quantkit.report.figures import decibel_text
 from quantkit.report.models import Compared
 from quantkit.report.wording import by_reason, output_cells
 

@@ -10,8 +10,8 @@ import click
 
 from quantkit.cli.options import Flag
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
-from quantkit.core.kinds import FLAG, PATH
-from quantkit.core.text import read_json, read_text
+from quantkit.files.text import read_json, read_text
+from quantkit.options.kinds import FLAG, PATH
 
 # Each gives the samples or ranges, so a later one takes the place of an earlier one.
 SOURCES = ("data", "random", "reader", "calibration")

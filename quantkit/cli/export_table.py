@@ -3,9 +3,9 @@
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
-from quantkit.core.options import TABLE_FORMAT, TableOptions
-from quantkit.core.wording import counted
+from quantkit.options.catalog import TABLE_FORMAT, TableOptions
 from quantkit.report.calibrations import ExportedTable
+from quantkit.report.figures import counted
 
 
 def _render(report: ExportedTable, verbose: bool) -> list[Block]:

@@ -9,9 +9,9 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.record import recording_blocks
 from quantkit.cli.summary import FactRows, listed, reason_lines
-from quantkit.core.options import InspectOptions
-from quantkit.core.wording import amount_text, counted, size_text
+from quantkit.options.catalog import InspectOptions
 from quantkit.report.calibrations import InspectedCalibration
+from quantkit.report.figures import amount_text, counted, size_text
 from quantkit.report.models import InspectedFolder, InspectedModel, Offload
 from quantkit.report.recordings import InspectedRecording
 from quantkit.report.wording import by_reason

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from quantkit.core.declaration import Option, declared, flag_of
-from quantkit.core.kinds import FILE, FLAG, Kind
+from quantkit.options.declaration import Option, declared, flag_of
+from quantkit.options.kinds import FILE, FLAG, Kind
 
 _PATH = click.Path(readable=False)
 

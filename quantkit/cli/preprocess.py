@@ -3,8 +3,8 @@
 from quantkit.cli import options
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts
-from quantkit.core.options import PreprocessOptions
-from quantkit.core.wording import decibel_text, size_text
+from quantkit.options.catalog import PreprocessOptions
+from quantkit.report.figures import decibel_text, size_text
 from quantkit.report.models import Preprocessed
 
 

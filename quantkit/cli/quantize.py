@@ -17,8 +17,8 @@ from quantkit.cli.summary import (
     size_row,
 )
 from quantkit.core.modes import Mode
-from quantkit.core.options import DynamicOptions, StaticOptions
-from quantkit.core.wording import counted, decibel_text
+from quantkit.options.catalog import DynamicOptions, StaticOptions
+from quantkit.report.figures import counted, decibel_text
 from quantkit.report.models import Planned, Quantized
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (

@@ -14,9 +14,9 @@ from quantkit.cli.streams import put, tell
 from quantkit.cli.summary import listed
 from quantkit.cli.terminal import Terminal
 from quantkit.core.events import Journal, listening
-from quantkit.core.options import RecordOptions
 from quantkit.core.version import SCHEMA
-from quantkit.core.wording import counted, shape_text, size_text
+from quantkit.options.catalog import RecordOptions
+from quantkit.report.figures import counted, shape_text, size_text
 from quantkit.report.recordings import InspectedRecording
 from quantkit.report.serialise import to_json
 

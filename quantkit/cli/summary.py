@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from quantkit.cli.layout import Block, Table
-from quantkit.core.wording import counted, decibel_text, size_text
+from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.verdict import Basis, Check, Gate, Verdict
 from quantkit.report.wording import agreement_text, answers_text, basis_text, gate_figure, score_tables, task_text

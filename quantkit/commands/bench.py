@@ -15,9 +15,7 @@ from quantkit.calibration.tables.formats import write_table
 from quantkit.commands.export_table import table_of
 from quantkit.commands.inputs import given_samples, open_calibration
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import UsageError
-from quantkit.core.options import BenchOptions, StrPath
 from quantkit.data.config import DataConfig
 from quantkit.data.iterables import given_feeds
 from quantkit.data.recording import is_recording
@@ -25,8 +23,10 @@ from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.latency import Contender, clock_for, machine, summarise, time_in_turns
 from quantkit.evaluate.memory import peak_memory
 from quantkit.evaluate.profile import by_operator, profiling
+from quantkit.files.atomic import scratch_folder
 from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save
+from quantkit.options.catalog import BenchOptions, StrPath
 from quantkit.report.models import IntegerShare, Kernel
 from quantkit.report.timings import Benchmarked, Footprint, Timed
 from quantkit.report.verdict import Gate, GateName

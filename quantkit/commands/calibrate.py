@@ -11,20 +11,20 @@ from quantkit.calibration.file import FORMAT_VERSION, Calibration, encode, tenso
 from quantkit.calibration.statistics import Statistics
 from quantkit.commands.inputs import RANDOM_DATA_WARNING, given_samples, method_of, open_workload, runtime_of
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import CalibrateOptions, StrPath
-from quantkit.core.wording import counted
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset, feeds
+from quantkit.export.overwriting import FileKind, writable
+from quantkit.files.atomic import write_bytes
 from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
 from quantkit.graph.load import ModelSource
 from quantkit.graph.nodes import all_values, name_of
-from quantkit.graph.passes.prepare import prepared
+from quantkit.options.catalog import CalibrateOptions, StrPath
+from quantkit.passes.prepare.prepare import prepared
+from quantkit.pipeline.ranges import recipe_of
 from quantkit.report.calibrations import Calibrated, CalibrationFacts
-from quantkit.tuning.ranges import recipe_of
-from quantkit.workloads.overwriting import FileKind, writable
+from quantkit.report.figures import counted
 from quantkit.workloads.workload import Workload
 
 
@@ -38,7 +38,7 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
     workload = open_workload(model, options, runtime_of(options))
     open_float = cache(workload.open_float)
     given = given_samples(workload)
-    dataset = workload.affordable(given) if given else workload.stand_ins(open_float, {}, to_fit=False)[1]
+    dataset = workload.affordable(given) if given else workload.synthetic_samples(open_float, {}, to_fit=False)[1]
     if not dataset.real:
         warn(RANDOM_DATA_WARNING)
     share = replace(dataset, samples=dataset.samples[index - 1 :: shards])

@@ -4,15 +4,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import PurePosixPath
 
-from quantkit.commands.examine import evaluate_each
+from quantkit.backend.plan.checker import Rule, check_target
+from quantkit.backend.plan.targets import Target
 from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.inputs import given_samples, runtime_of
 from quantkit.commands.page import errors_by_layer, page_bytes
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
-from quantkit.core.options import CompareOptions
 from quantkit.data.config import DataConfig
 from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
@@ -20,17 +19,18 @@ from quantkit.evaluate.diagnosis import fault_of_the_data
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.runners import is_simulated, open_quantized
+from quantkit.export.overwriting import writable
+from quantkit.export.provenance import recorded_options, recorded_target
+from quantkit.files.atomic import write_bytes
 from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import name_of
-from quantkit.quantize.plan.checker import Rule, check_target
-from quantkit.quantize.plan.targets import Target
-from quantkit.quantize.provenance import recorded_options, recorded_target
+from quantkit.options.catalog import CompareOptions
+from quantkit.pipeline.verification import evaluate_each
 from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
 from quantkit.workloads.bundle import Bundle, open_bundle, plain_stem
+from quantkit.workloads.chains import repeated_by_merged_decoder
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
-from quantkit.workloads.generation.chains import repeated_by_merged_decoder
-from quantkit.workloads.overwriting import writable
 from quantkit.workloads.samples import samples_to_check
 from quantkit.workloads.workload import Workload
 
@@ -120,7 +120,7 @@ def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
     if given:
         samples = samples_to_check(workload, given, config, open_float)
     else:
-        _, samples = workload.stand_ins(open_float, {}, to_fit=False)
+        _, samples = workload.synthetic_samples(open_float, {}, to_fit=False)
     if not samples.real:
         warn("Figures from random data say little about accuracy. Use --data.")
     evaluator = workload.evaluator(samples, config)

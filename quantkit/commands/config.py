@@ -4,6 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantkit.backend.context import ModelContext, open_context
+from quantkit.backend.plan.assignment import suits_run_time_scales, with_run_time_scales
+from quantkit.backend.plan.plan import Plan
+from quantkit.backend.plan.scheme import Scheme
+from quantkit.backend.plan.selection import Selection
 from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
 from quantkit.commands.idle_options import warn_of_idle_options
@@ -15,28 +20,23 @@ from quantkit.commands.inputs import (
     runtime_of,
     static_shapes,
 )
-from quantkit.core.declaration import picked
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import StaticOptions, StrPath, TaskName
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset
 from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
+from quantkit.export.loaders import for_loader
+from quantkit.export.output import writable_like
 from quantkit.graph.load import ModelSource
-from quantkit.graph.passes.fake_quantize import has_trained_scales
 from quantkit.graph.trained import is_trained
-from quantkit.quantize.job import Job, open_job
-from quantkit.quantize.plan.assignment import suits_run_time_scales, with_run_time_scales
-from quantkit.quantize.plan.plan import Plan
-from quantkit.quantize.plan.scheme import Scheme
-from quantkit.quantize.plan.selection import Selection
-from quantkit.tuning.ranges import Ranges, require_same_model
-from quantkit.tuning.state import TuningConfig
+from quantkit.options.catalog import StaticOptions, StrPath, TaskName
+from quantkit.options.declaration import picked
+from quantkit.passes.prepare.fake_quantize import has_trained_scales
+from quantkit.pipeline.ranges import Ranges, require_same_model
+from quantkit.pipeline.state import TuningConfig
 from quantkit.workloads.bundle import open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
-from quantkit.workloads.loaders import for_loader
-from quantkit.workloads.output import writable_like
 from quantkit.workloads.samples import GivenSamples
 from quantkit.workloads.workload import Workload
 
@@ -57,7 +57,7 @@ class Destinations:
 class Config:
     workload: Workload
     # Each part, with the precision that the flags and the rules assign to its layers.
-    jobs: Mapping[str, Job]
+    contexts: Mapping[str, ModelContext]
     selection: Selection
     tuning: TuningConfig
     outputs: Destinations
@@ -75,13 +75,13 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
     ranges = _ranges(workload, scheme, options)
     _require_samples(workload, scheme, options, evaluation, ranges)
     selection = picked(Selection, options)
-    jobs = _jobs(workload, scheme, selection, asks_for_ranges(options, scheme))
-    plans = [job.plan() for job in jobs.values()]
+    contexts = _jobs(workload, scheme, selection, asks_for_ranges(options, scheme))
+    plans = [context.plan() for context in contexts.values()]
     given = GivenSamples(None, None) if dry_run else _given_samples(workload, checked_on, ranges)
     is_calibrated = any(plan.quantized_inputs for plan in plans)
     if is_calibrated and not _is_real(given.data, ranges):
         warn(RANDOM_DATA_WARNING)
-    is_chosen = "plan" in options or selection.include or any(is_trained(job.base) for job in jobs.values())
+    is_chosen = "plan" in options or selection.include or any(is_trained(context.base) for context in contexts.values())
     tuning = picked(
         TuningConfig,
         options,
@@ -94,8 +94,8 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
         rescues=not is_chosen and "repair" not in scheme.skip,
         plan=Path(options["plan"]) if "plan" in options else None,
     )
-    warn_of_idle_options(options, workload, jobs.values(), plans, tuning)
-    return Config(workload, jobs, selection, tuning, outputs, dry_run, options.get("force", False))
+    warn_of_idle_options(options, workload, contexts.values(), plans, tuning)
+    return Config(workload, contexts, selection, tuning, outputs, dry_run, options.get("force", False))
 
 
 def asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
@@ -186,19 +186,22 @@ def _require_samples(
         raise UsageError("Gates and labels need real samples to measure on. Pass --eval-data PATH, or --data PATH.")
 
 
-def _jobs(workload: Workload, scheme: Scheme, selection: Selection, wants_ranges: bool) -> dict[str, Job]:
+def _jobs(workload: Workload, scheme: Scheme, selection: Selection, wants_ranges: bool) -> dict[str, ModelContext]:
     shapes = workload.data.input_shape if scheme.target.static_shapes else None
     parts = workload.bundle.parts
-    jobs = {name: open_job(source, scheme, selection, workload.runtime, shapes) for name, source in parts.items()}
-    models = [job.base for job in jobs.values()]
+    contexts = {
+        name: open_context(source, scheme, selection, workload.runtime, shapes) for name, source in parts.items()
+    }
+    models = [context.base for context in contexts.values()]
     selection.verify(models, {name for source in parts.values() for name in source.node_names})
     # The one rule that chooses between calibrated and run-time scales. A model that was trained with some keeps them.
     is_open = scheme.is_static and scheme.target.scales_tokens and not wants_ranges and not any(map(is_trained, models))
     if is_open and suits_run_time_scales(models):
         return {
-            name: replace(job, assignment=with_run_time_scales(job.base, job.assignment)) for name, job in jobs.items()
+            name: replace(context, assignment=with_run_time_scales(context.base, context.assignment))
+            for name, context in contexts.items()
         }
-    return jobs
+    return contexts
 
 
 def _given_samples(workload: Workload, checked_on: DataConfig, ranges: Ranges) -> GivenSamples:

@@ -9,13 +9,13 @@ from quantkit.calibration.tables.formats import write_table
 from quantkit.calibration.tables.table import Table
 from quantkit.commands.inputs import method_of, open_calibration
 from quantkit.commands.result import CommandResult
-from quantkit.core.atomic import write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import CalibrationSource, StrPath, TableFormat, TableOptions
-from quantkit.core.wording import counted
+from quantkit.export.overwriting import writable
+from quantkit.files.atomic import write_bytes
+from quantkit.options.catalog import CalibrationSource, StrPath, TableFormat, TableOptions
 from quantkit.report.calibrations import ExportedTable
-from quantkit.workloads.overwriting import writable
+from quantkit.report.figures import counted
 
 # TensorRT refuses a scale of zero, which a tensor that was always zero would get.
 _LEAST_AMAX = 1e-12

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from quantkit.core.declaration import declared, warn_of_no_effect
+from quantkit.algorithms.fusion import can_fuse
+from quantkit.algorithms.standardisation import has_unlike_features
+from quantkit.backend.context import ModelContext
+from quantkit.backend.plan.plan import Plan
 from quantkit.core.modes import Mode
-from quantkit.core.options import EvaluationOptions, StaticOptions, Step
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.evaluator import Evaluator
-from quantkit.graph.fusion.fuse import with_fixed_sizes
-from quantkit.quantize.algorithms.standardisation import has_unlike_features
-from quantkit.quantize.job import Job
-from quantkit.quantize.plan.plan import Plan
-from quantkit.tuning.fusion import can_fuse
-from quantkit.tuning.state import TuningConfig
+from quantkit.options.catalog import EvaluationOptions, StaticOptions, Step
+from quantkit.options.declaration import declared, warn_of_no_effect
+from quantkit.passes.fusion.fuse import with_fixed_sizes
+from quantkit.pipeline.state import TuningConfig
 from quantkit.workloads.workload import Workload
 
 # What a dry run, which reads no sample and writes nothing, has no use for.
@@ -24,7 +24,11 @@ _NOT_FOR_A_DRY_RUN = (
 
 
 def warn_of_idle_options(
-    options: StaticOptions, workload: Workload, jobs: Collection[Job], plans: Sequence[Plan], tuning: TuningConfig
+    options: StaticOptions,
+    workload: Workload,
+    contexts: Collection[ModelContext],
+    plans: Sequence[Plan],
+    tuning: TuningConfig,
 ) -> None:
     if options.get("dry_run"):
         idle = [key for key, value in options.items() if key in _NOT_FOR_A_DRY_RUN and value is not False]
@@ -46,7 +50,9 @@ def warn_of_idle_options(
             if options.get(key, "auto") not in ("auto", "none")
         ]
         warn_of_no_effect(idle, "there are no real samples to judge on")
-    if not tuning.fuses and not any(can_fuse(job) or with_fixed_sizes(job.base) is not job.base for job in jobs):
+    if not tuning.fuses and not any(
+        can_fuse(context) or with_fixed_sizes(context.base) is not context.base for context in contexts
+    ):
         warn_of_no_effect(["skip fuse"], "this run would fuse no attention, and fold no shape arithmetic")
     has_rows = workload.samples_itself or (tuning.fits and data.is_real)
     for step, why in _idle_steps(plans, tuning, has_rows, generates_text=workload.samples_itself):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
+from quantkit.backend.plan.targets import Target
 from quantkit.calibration.file import Calibration, is_calibration_file, merge_shards
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.tables.formats import read_table
@@ -11,12 +12,11 @@ from quantkit.calibration.tables.table import Table
 from quantkit.commands.idle_options import warn_of_idle_data_options
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note
-from quantkit.core.ledger import note_input
-from quantkit.core.options import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes, TaskName
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset
+from quantkit.files.ledger import note_input
 from quantkit.graph.load import ModelSource, Source
-from quantkit.quantize.plan.targets import Target
+from quantkit.options.catalog import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes, TaskName
 from quantkit.runtime.providers import Runtime, choose_runtime
 from quantkit.workloads.bundle import data_specs, open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload

@@ -8,31 +8,31 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from quantkit.backend.plan.checker import check_target
+from quantkit.backend.plan.offload import device_kernels, offload
+from quantkit.backend.plan.precision import Reason
+from quantkit.backend.plan.targets import TARGETS, Target
 from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.commands.calibrate import describe
 from quantkit.commands.record import describe_recording
 from quantkit.commands.result import CommandResult
-from quantkit.core.declaration import flag_of, warn_of_no_effect
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import InspectOptions, Shapes
 from quantkit.core.types import InputSpec
-from quantkit.core.wording import counted
 from quantkit.data.generated import generated_feed
 from quantkit.data.recording import is_recording
 from quantkit.evaluate.kernels import integer_share, kernel_census
+from quantkit.export.provenance import recorded_options, recorded_target
 from quantkit.graph.costs import count_macs
 from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import dims, input_of, name_of, op, opset_of
-from quantkit.graph.passes.products import weights_to_the_right
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.weighted import constant_behind, find_products, parameter_count, users_products
-from quantkit.quantize.plan.checker import check_target
-from quantkit.quantize.plan.offload import device_kernels, offload
-from quantkit.quantize.plan.precision import Reason
-from quantkit.quantize.plan.targets import TARGETS, Target
-from quantkit.quantize.provenance import recorded_options, recorded_target
+from quantkit.options.catalog import InspectOptions, Shapes
+from quantkit.options.declaration import flag_of, warn_of_no_effect
+from quantkit.passes.prepare.products import weights_to_the_right
 from quantkit.report.calibrations import InspectedCalibration
+from quantkit.report.figures import counted
 from quantkit.report.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
 from quantkit.runtime.providers import Runtime
 from quantkit.workloads.bundle import data_specs, open_bundle

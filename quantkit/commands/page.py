@@ -23,7 +23,7 @@ from quantkit.evaluate.tasks.box_layouts import image_size
 from quantkit.evaluate.tasks.boxes import Boxes
 from quantkit.evaluate.tasks.pictures import as_jpeg, as_sound, drawn_on
 from quantkit.evaluate.tasks.segment import Mask
-from quantkit.graph.passes.prepare import prepared, simplify
+from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.report.models import Compared, LayerError, Quantized
 from quantkit.report.page.content import Page, SideBySide, Sound
 from quantkit.report.page.document import render_page
@@ -35,12 +35,12 @@ _PICTURES = 6
 
 def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], samples: Dataset) -> list[LayerError]:
     beginnings = replace(samples, samples=[each for each in samples.samples if not each.is_continuation])
-    fed = workload.part_feeds(beginnings.spread(UNGATED_SAMPLES), cache(workload.open_float))
+    fed = workload.part_feeds(beginnings.subsample(UNGATED_SAMPLES), cache(workload.open_float))
     errors = []
     for name in (name for name in fed if name in quantized):
         original = prepared(workload.bundle.parts[name].model)
         simplify(original)
-        some = [feed for _, feed in feeds(fed[name].spread(UNGATED_SAMPLES).samples)]
+        some = [feed for _, feed in feeds(fed[name].subsample(UNGATED_SAMPLES).samples)]
         errors += layer_errors(original, quantized[name], some, workload.runtime)
     return errors
 
@@ -61,7 +61,7 @@ def page_bytes(
     if evaluator.dataset.real and not layers:
         layers = errors_by_layer(workload, models, evaluator.dataset)
     dataset = shown if shown and shown.recipe else evaluator.dataset
-    samples = dataset.spread(_PICTURES).samples if dataset.recipe else ()
+    samples = dataset.subsample(_PICTURES).samples if dataset.recipe else ()
     pictures = [(each.names[0], as_jpeg(picture)) for each in samples if (picture := _picture(dataset, each, 0))]
     changes = [_side_by_side(each, evaluator) for each in comparison.changed] if comparison and evaluator.task else []
     steps = dataset.recipe.describe() if dataset.recipe else None

@@ -7,23 +7,23 @@ import onnx_ir as ir
 from quantkit.commands.result import CommandResult
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import PreprocessOptions, Shapes, StrPath
 from quantkit.core.types import InputSpec
-from quantkit.core.wording import shape_text
 from quantkit.data.generated import generated_feed, generated_samples
 from quantkit.evaluate.comparison import Comparison
+from quantkit.export.loaders import layout_of
+from quantkit.export.output import save_bundle, writable_like
 from quantkit.graph.load import ModelSource, Source
 from quantkit.graph.nodes import input_specs, is_random, opset_of
-from quantkit.graph.passes.prepare import LEAST_OPSET, normalised, simplify
 from quantkit.graph.save import saved_size
 from quantkit.graph.shapes import infer_shapes, infer_symbolic_shapes
+from quantkit.options.catalog import PreprocessOptions, Shapes, StrPath
+from quantkit.passes.prepare.prepare import LEAST_OPSET, normalised, simplify
+from quantkit.report.figures import shape_text
 from quantkit.report.models import Change, Preprocessed
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure
 from quantkit.workloads.bundle import data_specs, open_bundle
-from quantkit.workloads.loaders import layout_of
-from quantkit.workloads.output import save_bundle, writable_like
 
 # Folding reorders float arithmetic; in float16, that alone can cost this much.
 _SAME_DB = 35.0

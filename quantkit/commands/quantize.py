@@ -6,28 +6,28 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from quantkit.commands.config import Config
-from quantkit.commands.examine import check_against_target, count_weight_bytes, examine
 from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
+from quantkit.export.card import model_card
+from quantkit.export.loaders import FolderLayout, layout_of
+from quantkit.export.output import save_bundle, save_companions
+from quantkit.export.provenance import stamp, written_form
 from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
-from quantkit.quantize.build import as_measured
-from quantkit.quantize.provenance import stamp, written_form
-from quantkit.report.card import model_card
+from quantkit.pipeline.build import as_measured
+from quantkit.pipeline.plan_file import plan_bytes
+from quantkit.pipeline.state import Part, State
+from quantkit.pipeline.steps import follow_plan, tune
+from quantkit.pipeline.verification import check_against_target, count_weight_bytes, examine
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Sides
-from quantkit.tuning.plan_file import plan_bytes
-from quantkit.tuning.state import Part, State
-from quantkit.tuning.steps import follow_plan, tune
-from quantkit.workloads.loaders import FolderLayout, layout_of
-from quantkit.workloads.output import save_bundle, save_companions
 
 
 def quantize(config: Config) -> CommandResult:
     calibration = config.tuning.ranges.calibration
-    parts = {name: Part(job) for name, job in config.jobs.items()}
+    parts = {name: Part(context) for name, context in config.contexts.items()}
     state = State(config.workload, config.tuning, parts, Fitting(calibration.samples if calibration else 0))
     if config.dry_run:
         return CommandResult(_dry_run(state))
@@ -38,7 +38,7 @@ def quantize(config: Config) -> CommandResult:
     models = {name: each.model for name, each in built.items()}
     verdict, comparison = examine(state, config.force)
     kernels = check_against_target(state)
-    placements = [(state.parts[name].job, each.placements) for name, each in built.items()]
+    placements = [(state.parts[name].context, each.placements) for name, each in built.items()]
     planned = plan_result(placements, bundle.label, None if verdict.failures else destinations.model)
     oldest = oldest_runtime(models.values()) if state.scheme.target.has_fused_operators else None
     sizes = Sides(bundle.size, sum(map(saved_size, models.values())))
@@ -53,8 +53,8 @@ def quantize(config: Config) -> CommandResult:
         save_companions(bundle, destinations.model, companions)
         return CommandResult(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
     if destinations.plan:
-        jobs = {name: part.job for name, part in state.parts.items()}
-        companions[destinations.plan] = plan_bytes(jobs, state.fitting.rounding)
+        contexts = {name: part.context for name, part in state.parts.items()}
+        companions[destinations.plan] = plan_bytes(contexts, state.fitting.rounding)
     if destinations.model:
         size = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
         result = replace(result, bytes=Sides(bundle.size, size))
@@ -77,9 +77,13 @@ def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> 
 def _dry_run(state: State) -> Planned:
     parts = []
     for name, part in (follow_plan(state) if state.config.plan else state).parts.items():
-        plan = part.job.plan()
-        statistics = state.config.ranges.statistics_for(name, part.job, plan) if state.config.ranges.stored else None
-        parts.append((part.job, (plan if statistics is None else as_measured(part.job, plan, statistics)).by_name()))
+        plan = part.context.plan()
+        statistics = (
+            state.config.ranges.statistics_for(name, part.context, plan) if state.config.ranges.stored else None
+        )
+        parts.append(
+            (part.context, (plan if statistics is None else as_measured(part.context, plan, statistics)).by_name())
+        )
     return plan_result(parts, state.workload.bundle.label, None, dry_run=True)
 
 
@@ -89,6 +93,6 @@ def _stamped(state: State, config: Config) -> State:
     state = state.reporting(method=ranges.method_name if any(each.has_quantized_nodes for each in built) else None)
     recipe = ranges.recipe or (fitted.recipe if fitted else None)
     for part, each in zip(state.parts.values(), built, strict=True):
-        form = written_form(part.job.scheme, each.placements.values())
-        stamp(each.model, part.job, form, config.selection, recipe, state.fitting, ranges.method)
+        form = written_form(part.context.scheme, each.placements.values())
+        stamp(each.model, part.context, form, config.selection, recipe, state.fitting, ranges.method)
     return state

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantkit.commands.takes import adopt, is_current, new_take, remove_other_takes, remove_take, seal
-from quantkit.core.atomic import scratch_folder
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
-from quantkit.core.options import StrPath
 from quantkit.data.recording import Recording, is_recording, read_recording
+from quantkit.files.atomic import scratch_folder
+from quantkit.options.catalog import StrPath
 from quantkit.recorder import layout
 from quantkit.recorder.start import Recorder
 from quantkit.report.models import Port

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from quantkit.core.atomic import is_locked, locked, write_bytes
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.data.recording import current_take, is_recording, read_manifest, stretch_files
+from quantkit.files.atomic import is_locked, locked, write_bytes
 from quantkit.recorder import layout
 from quantkit.recorder.sampler import evict
 

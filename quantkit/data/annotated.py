@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.text import read_text
 from quantkit.data.table import Lines, cell, column_among, whole_characters
+from quantkit.files.text import read_text
 
 _CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 _TAG = re.compile(r"O|[BIESLU]-\S+")

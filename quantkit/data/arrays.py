@@ -17,9 +17,9 @@ import numpy as np
 import onnx
 
 from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
-from quantkit.core.text import read_bytes
 from quantkit.core.types import Array, Feed, InputSpec, optional_specs
 from quantkit.data.samples import Item, as_feed, match_names, mismatch
+from quantkit.files.text import read_bytes
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 LARGEST_UNPACKED = 32 << 30

@@ -8,9 +8,9 @@ import numpy as np
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import note
 from quantkit.core.types import Array, Feed
-from quantkit.core.wording import shape_text
 from quantkit.data.facts import ModelFacts
 from quantkit.data.unreadable import Unreadable
+from quantkit.report.figures import shape_text
 
 # A file in one of these formats is often kept beside its copy in a common one. soundfile cannot read the last four,
 # and such a clip counts as unreadable, so that it is not passed over unseen.

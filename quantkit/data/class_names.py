@@ -10,7 +10,7 @@ import yaml
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
-from quantkit.core.text import read_text
+from quantkit.files.text import read_text
 
 
 def read_class_names(path: Path) -> dict[int, str]:

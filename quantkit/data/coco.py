@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.text import read_json
 from quantkit.core.types import Array
 from quantkit.data.dataset import Dataset
 from quantkit.data.images import frame_of, upright_size
 from quantkit.data.labels import matched
+from quantkit.files.text import read_json
 
 
 @dataclass(frozen=True)

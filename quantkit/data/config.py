@@ -7,9 +7,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from quantkit.core.declaration import picked
 from quantkit.core.errors import UsageError
-from quantkit.core.options import (
+from quantkit.options.catalog import (
     Color,
     DataOptions,
     DataSource,
@@ -22,6 +21,7 @@ from quantkit.core.options import (
     StrPath,
     TaskName,
 )
+from quantkit.options.declaration import picked
 
 
 class SampleKind(Enum):

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.spread import evenly
-from quantkit.core.text import read_bytes
 from quantkit.core.types import Feed, Sample
 from quantkit.data.annotated import Relevance
 from quantkit.data.arrays import ARRAY_SUFFIXES, array_items, array_names, onnx_test_item
@@ -22,11 +20,13 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
 from quantkit.data.iterables import given_feeds, iterable_items
-from quantkit.data.recipe import Recipe
+from quantkit.data.recipe import Preprocessing
 from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.samples import Item, batched, limited
 from quantkit.data.text import Texts, open_tokenizer, read_texts, text_items
 from quantkit.data.tokenizer import Tokenizer
+from quantkit.files.text import read_bytes
+from quantkit.numerics.subsampling import evenly
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Dataset:
     samples: Sequence[Sample]
     real: bool = True
     kind: SampleKind = SampleKind.ARRAYS
-    recipe: Recipe | None = None
+    recipe: Preprocessing | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     texts: Texts | None = None
     tokenizer: Tokenizer | None = None
@@ -66,7 +66,7 @@ class Dataset:
                 digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
         return digest.hexdigest()
 
-    def spread(self, count: int) -> "Dataset":
+    def subsample(self, count: int) -> "Dataset":
         """At most this many samples, evenly spaced."""
         kept = evenly(self.samples, count)
         dropped = len(self.names) - sum(len(sample.names) for sample in kept)
@@ -90,7 +90,7 @@ def feeds(samples: Iterable[Sample]) -> Iterator[tuple[Sample, Feed]]:
     return ((sample, feed) for sample in samples if (feed := sample.load()) is not None)
 
 
-def open_dataset(config: DataConfig, model: ModelFacts, recorded: Recipe | None = None) -> Dataset | None:
+def open_dataset(config: DataConfig, model: ModelFacts, recorded: Preprocessing | None = None) -> Dataset | None:
     """The samples that the config names, or None if it names none."""
     specs = model.specs
     if config.random is not None:
@@ -143,13 +143,13 @@ def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | 
     return found
 
 
-def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Recipe | None) -> Dataset:
+def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Preprocessing | None) -> Dataset:
     files, specs = find_files(path), model.specs
     images = {name: file for name, file in files.items() if file.suffix.lower() in IMAGE_SUFFIXES and not file.is_dir()}
     clips = {name: file for name, file in files.items() if file.suffix.lower() in AUDIO_SUFFIXES and not file.is_dir()}
 
     def decoded(
-        own: dict[str, Path], kind: SampleKind, reader: ImageReader | AudioReader, recipe: Recipe | None
+        own: dict[str, Path], kind: SampleKind, reader: ImageReader | AudioReader, recipe: Preprocessing | None
     ) -> Dataset:
         if len(own) < len(files):
             warn(f"{path}: holds samples of several kinds; only its {len(own)} {kind.name.lower()} are used.")

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.ledger import note_input
-from quantkit.core.text import read_lines
 from quantkit.data.arrays import ARRAY_SUFFIXES
 from quantkit.data.audio import AUDIO_SUFFIXES, RARE_AUDIO_SUFFIXES
 from quantkit.data.images import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES
+from quantkit.files.ledger import note_input
+from quantkit.files.text import read_lines
 
 _SUFFIXES = IMAGE_SUFFIXES + AUDIO_SUFFIXES + ARRAY_SUFFIXES
 _RARE_SUFFIXES = RARE_IMAGE_SUFFIXES + RARE_AUDIO_SUFFIXES

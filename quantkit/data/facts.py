@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.text import read_json
 from quantkit.core.types import InputSpec
+from quantkit.files.text import read_json
 
 
 @dataclass(frozen=True)

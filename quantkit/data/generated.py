@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record
-from quantkit.core.wording import shape_text
+from quantkit.report.figures import shape_text
 
 _IMAGE_SIDE = 224
 _SEQUENCE_LENGTH = 32

@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.ledger import note_input
-from quantkit.core.text import read_lines
 from quantkit.core.types import Array
 from quantkit.data.dataset import Dataset
 from quantkit.data.images import canvas_of, frame_of, upright_size
-from quantkit.data.recipe import Recipe
+from quantkit.data.recipe import Preprocessing
+from quantkit.files.ledger import note_input
+from quantkit.files.text import read_lines
 
 # The label of a pixel that the image does not cover.
 IGNORED = -1
@@ -38,7 +38,7 @@ def label_files(folder: Path, dataset: Dataset, suffixes: Sequence[str]) -> dict
     return files
 
 
-def read_outlines(file: Path | None, image: Path, recipe: Recipe, keypoints: bool) -> list[tuple[int, Array]]:
+def read_outlines(file: Path | None, image: Path, recipe: Preprocessing, keypoints: bool) -> list[tuple[int, Array]]:
     """From YOLO's text: each object's class, and its points as rows of x and y. No file means no objects."""
     place = frame_of(recipe, *upright_size(image))
     objects = [_outline(file, number, line, keypoints) for number, line in read_lines(file)] if file else []
@@ -70,7 +70,7 @@ def _outline(file: Path, number: int, line: str, keypoints: bool) -> tuple[int, 
     ] if is_box else points
 
 
-def read_mask(file: Path, recipe: Recipe) -> Array:
+def read_mask(file: Path, recipe: Preprocessing) -> Array:
     """Each pixel's class is its grey level, or its index in the palette."""
     note_input(file)
     try:

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError, features
 
 from quantkit.core.errors import UsageError, one_line
 from quantkit.core.types import Array, Feed, InputSpec
-from quantkit.data.recipe import Recipe, image_input, is_pixel_mask
+from quantkit.data.recipe import Preprocessing, image_input, is_pixel_mask
 from quantkit.data.unreadable import Unreadable
 
 # Formats that are not decoded. Such a photo counts as unreadable, so that it is not passed over unseen.
@@ -51,7 +51,7 @@ class Frame:
     top: int
 
 
-def canvas_of(recipe: Recipe, width: int, height: int) -> tuple[int, int]:
+def canvas_of(recipe: Preprocessing, width: int, height: int) -> tuple[int, int]:
     """The height and width of the model's input, for an image of this size."""
     if recipe.edges is None:
         assert recipe.size is not None
@@ -61,7 +61,7 @@ def canvas_of(recipe: Recipe, width: int, height: int) -> tuple[int, int]:
     return rows * recipe.multiple, columns * recipe.multiple
 
 
-def frame_of(recipe: Recipe, width: int, height: int) -> Frame:
+def frame_of(recipe: Preprocessing, width: int, height: int) -> Frame:
     rows, columns = canvas_of(recipe, width, height)
     if recipe.resize == "stretch" or recipe.edges:
         width, height = round(columns * recipe.zoom), round(rows * recipe.zoom)
@@ -99,7 +99,7 @@ def decode(path: Path, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def to_array(image: Image.Image, recipe: Recipe) -> Array:
+def to_array(image: Image.Image, recipe: Preprocessing) -> Array:
     rows, columns = canvas_of(recipe, *image.size)
     place, method = frame_of(recipe, *image.size), Image.Resampling[recipe.interpolation.upper()]
     if place.width * place.height > 64 * rows * columns:
@@ -123,7 +123,7 @@ def to_array(image: Image.Image, recipe: Recipe) -> Array:
     return planes if recipe.layout == "nchw" else planes.transpose(1, 2, 0)
 
 
-def to_picture(array: Array, recipe: Recipe) -> Image.Image:
+def to_picture(array: Array, recipe: Preprocessing) -> Image.Image:
     """One input as a picture again, with its normalisation undone."""
     pixels = array.transpose(1, 2, 0) if recipe.layout == "nchw" else array
     pixels = (pixels * np.array(recipe.std) + np.array(recipe.mean)) / np.array(recipe.scale)
@@ -132,7 +132,7 @@ def to_picture(array: Array, recipe: Recipe) -> Image.Image:
 
 
 class ImageReader:
-    def __init__(self, recipe: Recipe, specs: Sequence[InputSpec], scales_boxes: bool = False) -> None:
+    def __init__(self, recipe: Preprocessing, specs: Sequence[InputSpec], scales_boxes: bool = False) -> None:
         if recipe.size and recipe.size[0] * recipe.size[1] > MOST_PIXELS:
             raise UsageError(
                 f"A size of {recipe.size[0]}x{recipe.size[1]} is more than the limit of {MOST_PIXELS:,} pixels. "

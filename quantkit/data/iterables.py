@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.hooks import user_callable, user_code
-from quantkit.core.ledger import watching_user_code
-from quantkit.core.spool import Spool
 from quantkit.core.types import InputSpec
 from quantkit.data.arrays import with_batch_axes
 from quantkit.data.config import DataConfig
 from quantkit.data.samples import Item, as_feed
+from quantkit.files.hooks import user_callable, user_code
+from quantkit.files.ledger import watching_user_code
+from quantkit.files.spool import Spool
 
 
 def given_feeds(config: DataConfig) -> Iterator[Any]:

@@ -10,10 +10,10 @@ from typing import TypeVar
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note
-from quantkit.core.text import read_lines
 from quantkit.data.class_names import class_named
 from quantkit.data.discovery import find_files
 from quantkit.data.table import Lines, cell, column_named, read_rows
+from quantkit.files.text import read_lines
 
 _LABEL_HEADINGS = ("label", "class", "target", "category", "text", "transcript")
 T = TypeVar("T")

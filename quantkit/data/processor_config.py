@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.core.options import Interpolation
-from quantkit.data.recipe import Recipe, pair
+from quantkit.data.recipe import Preprocessing, pair
+from quantkit.options.catalog import Interpolation
 
 _FILTERS: dict[int, Interpolation] = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _FOLLOWED = {
@@ -24,7 +24,7 @@ _SHORT_SIDE = ("CLIP", "ConvNext", "MobileViT", "MobileNet", "Bit", "PoolFormer"
 _LARGEST_CROPPED = 384
 
 
-def hugging_face_recipe(config: Mapping[str, Any]) -> Recipe:
+def hugging_face_recipe(config: Mapping[str, Any]) -> Preprocessing:
     """Raises ValueError for a setting that changes the pixels in a way that is not followed here."""
     for key, value in config.items():
         neutral = not value or (value == 1 and value is not True)
@@ -54,12 +54,12 @@ def hugging_face_recipe(config: Mapping[str, Any]) -> Recipe:
     )
 
 
-def _geometry(config: Mapping[str, Any]) -> Recipe:
+def _geometry(config: Mapping[str, Any]) -> Preprocessing:
     size = _as_dict(config, config.get("size") if config.get("do_resize", True) else None)
     crop = config.get("crop_size") if config.get("do_center_crop") else None
     kept = None if crop is None else (crop["height"], crop["width"]) if isinstance(crop, dict) else pair(crop)
     short, long, share = size.get("shortest_edge"), size.get("longest_edge"), config.get("crop_pct") or 1.0
-    padded = Recipe(resize="letterbox", pad=None, pad_side="bottom-right")
+    padded = Preprocessing(resize="letterbox", pad=None, pad_side="bottom-right")
     if long and short:
         return replace(padded, size=(short, long), edges=(short, long), multiple=16 if "Yolos" in _kind(config) else 1)
     if long or "max_height" in size:
@@ -69,13 +69,17 @@ def _geometry(config: Mapping[str, Any]) -> Recipe:
     if short and kept:
         # LeViT's processor enlarges its size by 256/224 before it resizes.
         share *= 224 / 256 if "Levit" in _kind(config) else 1
-        return Recipe(kept, "crop", crop_fraction=share * kept[0] / short, pad=0)
+        return Preprocessing(kept, "crop", crop_fraction=share * kept[0] / short, pad=0)
     if short and "crop_pct" in config:
-        return Recipe(pair(short), "crop", crop_fraction=share) if short < _LARGEST_CROPPED else Recipe(pair(short))
+        return (
+            Preprocessing(pair(short), "crop", crop_fraction=share)
+            if short < _LARGEST_CROPPED
+            else Preprocessing(pair(short))
+        )
     if short:
-        return Recipe(pair(short), "crop", crop_fraction=1.0, edges=(short, 64 * short))
+        return Preprocessing(pair(short), "crop", crop_fraction=1.0, edges=(short, 64 * short))
     whole = (size["height"], size["width"]) if size else None
-    return Recipe(kept, zoom=whole[0] / kept[0] / share) if kept and whole else Recipe(whole or kept)
+    return Preprocessing(kept, zoom=whole[0] / kept[0] / share) if kept and whole else Preprocessing(whole or kept)
 
 
 def _as_dict(config: Mapping[str, Any], size: Any) -> dict[str, int]:

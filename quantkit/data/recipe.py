@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.core.conformance import wrong_field
 from quantkit.core.errors import QuantkitError
-from quantkit.core.options import Color, Interpolation, Layout, PadSide, Resize
 from quantkit.core.types import InputSpec
-from quantkit.core.wording import shape_text
+from quantkit.files.conformance import wrong_field
+from quantkit.options.catalog import Color, Interpolation, Layout, PadSide, Resize
+from quantkit.report.figures import shape_text
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Preprocessing:
     """Calibration files store these fields by name."""
 
     size: tuple[int, int] | None = None
@@ -39,7 +39,7 @@ class Recipe:
     multiple: int = 1
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
+    def from_json(cls, stored: Mapping[str, Any]) -> "Preprocessing":
         if (wrong := wrong_field(dict(stored), cls)) is not None:
             raise QuantkitError(
                 f"The calibration file is damaged: its preprocessing has a wrong {wrong!r}. "
@@ -61,10 +61,10 @@ class Recipe:
 
 
 PRESETS = {
-    "imagenet": Recipe((224, 224), "crop", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
-    "inception": Recipe((224, 224), "crop", mean=(0.5,), std=(0.5,)),
-    "yolo": Recipe((640, 640), "letterbox"),
-    "yolov3": Recipe((416, 416), "letterbox", "bicubic", pad=128, truncate=True),
+    "imagenet": Preprocessing((224, 224), "crop", mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "inception": Preprocessing((224, 224), "crop", mean=(0.5,), std=(0.5,)),
+    "yolo": Preprocessing((640, 640), "letterbox"),
+    "yolov3": Preprocessing((416, 416), "letterbox", "bicubic", pad=128, truncate=True),
 }
 
 

@@ -9,16 +9,16 @@ import numpy as np
 from quantkit.core.errors import QuantkitError, UsageError, one_line
 from quantkit.core.events import note
 from quantkit.core.types import InputSpec
-from quantkit.core.wording import shape_text
 from quantkit.data.config import ImageConfig
 from quantkit.data.facts import ModelFacts
 from quantkit.data.processor_config import hugging_face_recipe
-from quantkit.data.recipe import PRESETS, Recipe, image_input, pair
+from quantkit.data.recipe import PRESETS, Preprocessing, image_input, pair
+from quantkit.report.figures import shape_text
 
 _MOST_QUERIES, _LISTED_COLUMNS = 1000, 6
 
 
-def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | None) -> Recipe:
+def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Preprocessing | None) -> Preprocessing:
     spec = image_input(model.specs)
     steps = replace(config, preset=None).given()
     if "pad_value" in steps:
@@ -29,7 +29,7 @@ def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | Non
     elif found:
         base = found[0]
     elif spec.dtype.kind in "iu" or steps.keys() & {"scale", "mean", "std"}:
-        base = Recipe()
+        base = Preprocessing()
     else:
         raise UsageError(
             "The model does not say how its images are normalised, and a wrong guess would ruin it. "
@@ -48,9 +48,9 @@ def choose_recipe(config: ImageConfig, model: ModelFacts, recorded: Recipe | Non
     return recipe
 
 
-def _is_on_raw_pixels(base: Recipe, steps: dict[str, Any]) -> bool:
+def _is_on_raw_pixels(base: Preprocessing, steps: dict[str, Any]) -> bool:
     """A mean above 1 cannot be that of pixels in 0..1, so the flags speak of pixels in 0..255."""
-    if "scale" in steps or base.scale != Recipe.scale or np.max(steps.get("mean", 0)) <= 1:
+    if "scale" in steps or base.scale != Preprocessing.scale or np.max(steps.get("mean", 0)) <= 1:
         return False
     if "std" not in steps and set(base.std) != {1}:
         raise UsageError(
@@ -60,7 +60,7 @@ def _is_on_raw_pixels(base: Recipe, steps: dict[str, Any]) -> bool:
     return True
 
 
-def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
+def _fitted(base: Preprocessing, steps: dict[str, Any], spec: InputSpec) -> Preprocessing:
     shape = spec.shape[-3:] if spec.shape else (None, None, None)
     layout = steps.get("layout") or ("nhwc" if shape[2] in (1, 3) and shape[0] not in (1, 3) else "nchw")
     channels, height, width = shape if layout == "nchw" else (shape[2], shape[0], shape[1])
@@ -95,7 +95,7 @@ def _fitted(base: Recipe, steps: dict[str, Any], spec: InputSpec) -> Recipe:
     return replace(base, **{**steps, **numbers, "size": size, "layout": layout, "color": color, "edges": edges})
 
 
-def _inherited(model: ModelFacts, recorded: Recipe | None) -> tuple[Recipe, str] | None:
+def _inherited(model: ModelFacts, recorded: Preprocessing | None) -> tuple[Preprocessing, str] | None:
     metadata = model.metadata
     if recorded:
         return recorded, "the calibration file"
@@ -113,7 +113,7 @@ def _inherited(model: ModelFacts, recorded: Recipe | None) -> tuple[Recipe, str]
         ) from error
 
 
-def _from_ultralytics(model: ModelFacts) -> Recipe:
+def _from_ultralytics(model: ModelFacts) -> Preprocessing:
     metadata = model.metadata
     # YOLOv5's metadata names no task, but its classifiers put out one row a sample.
     classifies = metadata.get("task") == "classify" or ("task" not in metadata and len(model.output_shape) == 2)
@@ -123,10 +123,10 @@ def _from_ultralytics(model: ModelFacts) -> Recipe:
         size = (224, 224) if classifies else (640, 640)
     if classifies:
         return replace(
-            Recipe() if "task" in metadata else PRESETS["imagenet"], size=size, resize="crop", crop_fraction=1.0
+            Preprocessing() if "task" in metadata else PRESETS["imagenet"], size=size, resize="crop", crop_fraction=1.0
         )
     # Older exports name no head. RT-DETR gives a row for each of a few hundred queries, and is no list after NMS.
     rows, columns = (*model.output_shape[1:], None, None)[:2]
     has_queries = rows and columns and _LISTED_COLUMNS < columns < rows <= _MOST_QUERIES
     is_detr = "RTDETR" in metadata.get("head", "") or (metadata.get("task") == "detect" and has_queries)
-    return Recipe(size, "stretch" if is_detr else "letterbox")
+    return Preprocessing(size, "stretch" if is_detr else "letterbox")

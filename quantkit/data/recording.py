@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.text import read_bytes, read_lines
 from quantkit.core.types import Array
+from quantkit.files.text import read_bytes, read_lines
 from quantkit.recorder import layout
 
 # Several times what a stretch can grow to.
@@ -55,7 +55,7 @@ class RecordedCall:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class CallSequence:
     path: Path
     # Without their arrays.
     calls: Sequence[RecordedCall]
@@ -76,7 +76,7 @@ class Recording:
     is_complete: bool
     # The file name of each model that was opened, by its hash. One that was given as bytes has none.
     names: Mapping[str, str | None]
-    stretches: Sequence[Stretch]
+    stretches: Sequence[CallSequence]
     faults: Sequence[str]
 
     def calls_of(self, model: str) -> list[RecordedCall]:
@@ -92,7 +92,7 @@ class Recording:
             models = {call.model for call in stretch.calls} & owners.keys()
             for turn in range(max((len(owners[model]) for model in models), default=1)):
                 digests = {model: each[turn % len(each)] for model, each in owners.items()}
-                stretches.append(Stretch(stretch.path, [call.renamed(digests) for call in stretch.calls], digests))
+                stretches.append(CallSequence(stretch.path, [call.renamed(digests) for call in stretch.calls], digests))
         names = {digest: name for model, name in self.names.items() for digest in owners.get(model, [model])}
         return replace(self, names=names, stretches=stretches)
 
@@ -148,7 +148,7 @@ def read_recording(given: Path) -> Recording:
         with _blaming(path):
             name = json.loads(read_bytes(path))["name"]
             names[path.parent.name] = name and str(name)
-    stretches = [Stretch(path, calls) for path in stretch_files(folder) if (calls := _read_calls(path, False))]
+    stretches = [CallSequence(path, calls) for path in stretch_files(folder) if (calls := _read_calls(path, False))]
     faults = [line for _, line in read_lines(folder / layout.FAULTS)] if (folder / layout.FAULTS).exists() else []
     return Recording(given, manifest["version"], limit, is_complete, names, stretches, list(dict.fromkeys(faults)))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError, suggestion
 from quantkit.core.types import Array, Feed, InputSpec, Sample, as_record, optional_specs
-from quantkit.core.wording import shape_text
+from quantkit.report.figures import shape_text
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.text import LARGEST_TEXT, read_text
+from quantkit.files.text import LARGEST_TEXT, read_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES)

@@ -10,9 +10,7 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
-from quantkit.core.text import read_lines
 from quantkit.core.types import Array, Feed, InputSpec
-from quantkit.core.wording import counted
 from quantkit.data.annotated import (
     GRADE_HEADINGS,
     PASSAGE_HEADINGS,
@@ -32,6 +30,8 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.samples import Item
 from quantkit.data.table import TABLE_SUFFIXES, Lines, cell, column_among, column_named, headed, read_rows
 from quantkit.data.tokenizer import Tokenizer
+from quantkit.files.text import read_lines
+from quantkit.report.figures import counted
 
 # Exports name their inputs after the tokenizer's fields; nothing else tells them apart.
 _FIELDS = (("mask", "mask"), ("type", "types"), ("segment", "types"), ("position", "positions"), ("ids", "ids"))

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.text import read_json
 from quantkit.core.types import Array
+from quantkit.files.text import read_json
 
 # Most encoders have this many positions.
 _LONGEST = 512

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass, field
 
-from quantkit.core.declaration import picked
-from quantkit.core.options import EvaluationOptions, StrPath, TaskName
+from quantkit.options.catalog import EvaluationOptions, StrPath, TaskName
+from quantkit.options.declaration import picked
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ def open_evaluator(
     if not dataset.real:
         return Evaluator(reference, config, rankings=rankings)
     first = reference.first()
-    some = list(feeds(dataset.spread(_EVIDENCE_SAMPLES).samples)) or [first]
+    some = list(feeds(dataset.subsample(_EVIDENCE_SAMPLES).samples)) or [first]
     runs = [(feed, reference.outputs(sample, feed)) for sample, feed in some]
     vocabulary = read_vocabulary(config.vocabulary, model)
     named = read_class_names(Path(config.class_names)) if config.class_names else {}
@@ -169,7 +169,7 @@ def _with_enough_runs(evidence: Evidence, reference: Reference, seen: set[int]) 
     outputs_of_first = set(evidence.runs[0][1])
     if any(set(outputs) != outputs_of_first for _, outputs in evidence.runs):
         return evidence
-    others = [each for each in reference.dataset.spread(_MOST_EVIDENCE_SAMPLES).samples if each.index not in seen]
+    others = [each for each in reference.dataset.subsample(_MOST_EVIDENCE_SAMPLES).samples if each.index not in seen]
     unread = feeds(others)
     with np.errstate(all="ignore"):
         while needs_more_samples(evidence) and (found := next(unread, None)):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from quantkit.core.events import warn
-from quantkit.core.wording import counted
 from quantkit.evaluate.config import Gates
 from quantkit.evaluate.fidelity import EXACT_DB, decibels
+from quantkit.report.figures import counted
 from quantkit.report.verdict import ROUNDING, Check, Gate, GateName, Measure, Verdict
 
 # A mean of errors settles on few samples, and a count of changed answers does not.

@@ -10,8 +10,6 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
-from quantkit.core.options import StrPath
-from quantkit.core.text import read_json, read_text
 from quantkit.core.types import Array
 from quantkit.data.annotated import Annotation, Question, Relevance, Tagged
 from quantkit.data.class_names import model_numbers
@@ -25,6 +23,8 @@ from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.tasks.boxes import Boxes, to_corners
 from quantkit.evaluate.tasks.task import Evidence, LabelKind, Task
 from quantkit.evaluate.text_labels import true_answers, word_tags
+from quantkit.files.text import read_json, read_text
+from quantkit.options.catalog import StrPath
 
 _IN_THE_TEXTS: dict[LabelKind, tuple[type[Annotation], str]] = {
     LabelKind.TAGS: (Tagged, "a CoNLL file, or a table with the columns `tokens` and `tags`"),

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.events import track
-from quantkit.core.parallel import usable_cores
 from quantkit.core.types import Array
+from quantkit.numerics.parallel import usable_cores
 from quantkit.report.timings import Machine, Timing
 from quantkit.report.verdict import Clock
 from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime

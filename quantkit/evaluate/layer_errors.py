@@ -11,8 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.events import track
-from quantkit.core.numerics.qparams import qvalue_range
-from quantkit.core.numerics.responses import Response
 from quantkit.core.types import Array, Feed, Range
 from quantkit.evaluate.fidelity import decibels
 from quantkit.graph.editor import Editor
@@ -33,6 +31,8 @@ from quantkit.graph.nodes import (
 from quantkit.graph.roles import response_to
 from quantkit.graph.segments import segment
 from quantkit.graph.taps import Taps
+from quantkit.numerics.qparams import qvalue_range
+from quantkit.numerics.responses import Response
 from quantkit.report.models import LayerError, TensorHistogram
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import warn
 from quantkit.core.types import Feed
+from quantkit.files.atomic import scratch_folder
 from quantkit.runtime.custom_ops import custom_op_libraries, using_custom_ops
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session

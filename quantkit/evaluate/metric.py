@@ -10,11 +10,11 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
-from quantkit.core.hooks import user_callable
 from quantkit.core.types import Outputs, Runner, Sample, rows_of
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.evaluate.comparison import Labels
 from quantkit.evaluate.tasks.boxes import Boxes
+from quantkit.files.hooks import user_callable
 
 
 def user_metric(spec: str, runner: Runner, dataset: Dataset, labels: Labels | None) -> dict[str, float]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantkit.core.atomic import scratch_folder
+from quantkit.files.atomic import scratch_folder
 from quantkit.runtime.handover import Handover
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session, Settings

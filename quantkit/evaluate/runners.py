@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backend.plan.targets import Target
 from quantkit.core.events import note
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
-from quantkit.quantize.plan.targets import Target
 from quantkit.runtime.models import kernels_saturate, open_session
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import SIMULATED, UNSATURATED, RuntimeFailure, Settings

@@ -9,10 +9,10 @@ import numpy as np
 
 from quantkit.core.events import listening, warn
 from quantkit.core.types import Feed, Runner
-from quantkit.core.wording import shape_text
 from quantkit.evaluate.latency import Contender, clock_for, summarise, time_in_turns
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
+from quantkit.report.figures import shape_text
 from quantkit.report.verdict import Sides, Speed
 
 # A quick timing takes about this long, within these numbers of turns.

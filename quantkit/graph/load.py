@@ -13,13 +13,13 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.options import StrPath
-from quantkit.core.protos import deserialised
-from quantkit.core.text import read_bytes
+from quantkit.files.text import read_bytes
 from quantkit.graph.nodes import all_values, name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
+from quantkit.options.catalog import StrPath
 from quantkit.recorder.identity import digest_of
+from quantkit.runtime.protos import deserialised
 
 ModelSource = StrPath | onnx.ModelProto
 OLDEST_OPSET = 7

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.core.protos import hidden_type
 from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.graph.operators import OPERATORS, UNKNOWN, Family, Operator
+from quantkit.runtime.protos import hidden_type
 
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _ALIASES, _ORIGINS, _FINITE = "quantkit.aliases", "quantkit.origins", "quantkit.finite"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.core.numerics.units import means_from_bias
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import is_constant, op, operator_of, subgraphs_of
 from quantkit.graph.operators import Family
+from quantkit.numerics.units import means_from_bias
 
 # Hidden units are of the order of 1. An offset of this many times that leaves them about 22 dB.
 _LARGE_BIAS = 12.0

@@ -8,9 +8,9 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from quantkit.core.protos import reference, serialised
 from quantkit.graph.nodes import array_of, bytes_of
 from quantkit.recorder.identity import hash_of_file
+from quantkit.runtime.protos import reference, serialised
 
 # A protobuf holds 2 GB at most, and building one takes three times its size.
 _LARGEST_SINGLE_FILE = 1 << 29

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line, suggestion
 from quantkit.core.events import warn
-from quantkit.core.wording import shape_text
 from quantkit.graph.nodes import all_values, input_specs, name_of
 from quantkit.graph.skeleton import skeleton
+from quantkit.report.figures import shape_text
 from quantkit.runtime.models import symbolic_shapes
 
 

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from quantkit.core.protos import deserialised, reference, serialised
+from quantkit.runtime.protos import deserialised, reference, serialised
 
 _SMALL_BYTES = 1024
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from quantkit.core.modes import Mode
-from quantkit.core.options import Effort
+from quantkit.options.catalog import Effort
 from quantkit.report.serialise import INLINE, UNLISTED
 from quantkit.report.verdict import Sides, Verdict
 

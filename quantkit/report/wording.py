@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from quantkit.core.modes import Mode
-from quantkit.core.wording import counted, decibel_text, milliseconds_text
+from quantkit.report.figures import counted, decibel_text, milliseconds_text
 from quantkit.report.models import Kernel, Planned, PlannedNode, TradeOff
 from quantkit.report.verdict import (
     Agreement,

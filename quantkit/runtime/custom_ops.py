@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.ledger import note_input
-from quantkit.core.options import StrPath
+from quantkit.files.ledger import note_input
+from quantkit.options.catalog import StrPath
 
 _libraries: ContextVar[tuple[str, ...]] = ContextVar("libraries", default=())
 

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import full_temporary_folder
-from quantkit.core.protos import reference, serialised
 from quantkit.core.types import Array
+from quantkit.runtime.protos import reference, serialised
 
 # Shape inference must be able to read small tensors, so those stay in the graph.
 _INLINE_BYTES = 16384
@@ -28,7 +28,7 @@ class Handover:
 
 
 def hand_over(model: ir.Model) -> Handover:
-    arrays, stand_ins = {}, {}
+    arrays, synthetic_samples = {}, {}
     folder, weight_bytes = None, 0
     for name, value in model.graph.initializers.items():
         tensor = value.const_value
@@ -40,8 +40,8 @@ def hand_over(model: ir.Model) -> Handover:
             # The runtime drops a constant that nothing reads, and then refuses an array of that name.
             if value.uses() or value.is_graph_output():
                 arrays[name] = np.ascontiguousarray(tensor.numpy())
-            stand_ins[value] = reference(value, "memory")
-    return Handover(serialised(model, stand_ins).SerializeToString(), arrays, folder, weight_bytes)
+            synthetic_samples[value] = reference(value, "memory")
+    return Handover(serialised(model, synthetic_samples).SerializeToString(), arrays, folder, weight_bytes)
 
 
 def _leaves_graph(tensor: ir.TensorProtocol) -> bool:
@@ -56,7 +56,7 @@ def needs_file(model: ir.Model) -> bool:
 
 
 def hand_over_in_file(model: ir.Model, folder: Path) -> Handover:
-    stand_ins = {}
+    synthetic_samples = {}
     try:
         with (folder / "weights").open("wb") as file:
             for value in model.graph.initializers.values():
@@ -64,9 +64,9 @@ def hand_over_in_file(model: ir.Model, folder: Path) -> Handover:
                 assert tensor is not None
                 if _leaves_graph(tensor) or isinstance(tensor, ir.ExternalTensor):
                     file.write(bytes(-file.tell() % mmap.ALLOCATIONGRANULARITY))
-                    stand_ins[value] = reference(value, "weights", file.tell())
+                    synthetic_samples[value] = reference(value, "weights", file.tell())
                     file.write(tensor.tobytes())
             size = file.tell()
     except OSError as error:
         raise full_temporary_folder(error) from error
-    return Handover(serialised(model, stand_ins).SerializeToString(), {}, str(folder), size)
+    return Handover(serialised(model, synthetic_samples).SerializeToString(), {}, str(folder), size)

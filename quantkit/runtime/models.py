@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantkit.core.atomic import scratch_folder
 from quantkit.core.events import note
-from quantkit.core.protos import deserialised
+from quantkit.files.atomic import scratch_folder
 from quantkit.runtime.handover import hand_over, hand_over_in_file, needs_file
+from quantkit.runtime.protos import deserialised
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RuntimeFailure, Session, Settings
 

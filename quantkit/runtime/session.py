@@ -15,7 +15,7 @@ import onnxruntime as ort
 from quantkit.core.errors import QuantkitError, full_temporary_folder, one_line
 from quantkit.core.events import warn
 from quantkit.core.types import Array, Feed
-from quantkit.core.wording import counted
+from quantkit.report.figures import counted
 from quantkit.runtime.custom_ops import register_custom_ops
 from quantkit.runtime.plugins import chosen_device
 from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime, load_libraries

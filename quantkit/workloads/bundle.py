@@ -12,17 +12,17 @@ import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note, warn
-from quantkit.core.folders import contents_of
-from quantkit.core.options import Shapes
 from quantkit.core.types import InputSpec
-from quantkit.core.wording import counted
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import require_affordable
 from quantkit.data.recording import Recording, read_recording
+from quantkit.files.folders import contents_of
 from quantkit.graph.load import ModelSource, Source, load
 from quantkit.graph.nodes import input_specs, name_of
 from quantkit.graph.shapes import check_input_shapes
+from quantkit.options.catalog import Shapes
 from quantkit.recorder.identity import graph_of
+from quantkit.report.figures import counted
 
 
 @dataclass(frozen=True)

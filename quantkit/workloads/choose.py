@@ -1,13 +1,13 @@
 """Which workload a model has. A file and the folder that holds it alone get the same one."""
 
-from quantkit.core.options import TaskName
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import first_input_names
 from quantkit.data.recording import Recording, is_recording
 from quantkit.graph.nodes import input_specs
+from quantkit.options.catalog import TaskName
 from quantkit.runtime.providers import Runtime
 from quantkit.workloads.bundle import Bundle, recording_of
-from quantkit.workloads.generation.chains import Chain, find_chains, is_decoder
+from quantkit.workloads.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.workload import Generation
 from quantkit.workloads.recorded import Recorded
 from quantkit.workloads.single_pass import SinglePass

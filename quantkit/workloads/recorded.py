@@ -10,18 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.core.declaration import warn_of_no_effect
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, track
-from quantkit.core.options import Shapes
-from quantkit.core.spool import Spool
-from quantkit.core.spread import evenly, spread_indices
 from quantkit.core.types import Array, Feed, Outputs, Runner, Sample
-from quantkit.core.wording import counted
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.data.recipe import Recipe
-from quantkit.data.recording import RecordedCall, RecordedInput, Recording, Stretch
+from quantkit.data.recipe import Preprocessing
+from quantkit.data.recording import CallSequence, RecordedCall, RecordedInput, Recording
 from quantkit.data.samples import Item, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
@@ -29,14 +24,19 @@ from quantkit.evaluate.ranked_rows import Ranking, find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.evaluate.speed import TimedRun
-from quantkit.graph.fusion.trials import Trial
+from quantkit.files.spool import Spool
+from quantkit.numerics.subsampling import even_indices, evenly
+from quantkit.options.catalog import Shapes
+from quantkit.options.declaration import warn_of_no_effect
+from quantkit.passes.fusion.trials import Trial
+from quantkit.report.figures import counted
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
-from quantkit.workloads.generation.chains import Chain, find_chains, is_decoder
+from quantkit.workloads.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.generator import Generator
 from quantkit.workloads.generation.trials import decoder_trials
-from quantkit.workloads.workload import OpenPart, Phase, Rig, Workload
+from quantkit.workloads.workload import Harness, OpenPart, Phase, Workload
 
 # A sample's key for the calls that it stands for.
 _CALLS = "quantkit.calls"
@@ -78,7 +78,7 @@ class Recorded(Workload):
             for ranking in find_rankings(self.bundle.parts[name].model)
         ]
 
-    def rig(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Rig:
+    def harness(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Harness:
         """Whole stretches, with the other parts in float, since an error may show only in later calls."""
         open_float = cache(self.open_float)
         own = [
@@ -90,9 +90,9 @@ class Recorded(Workload):
         def run(runner: Runner, feed: Feed) -> Outputs:
             return self.runner(lambda name: runner if name == part else open_float(name)).run(feed)
 
-        return Rig(evenly(own, count), run)
+        return Harness(evenly(own, count), run)
 
-    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
         if not data.is_given:
             return None
         if data.path not in self._recordings:
@@ -110,12 +110,12 @@ class Recorded(Workload):
     def affordable(self, samples: Dataset) -> Dataset:
         own = [stretch for recording in self._recordings.values() for stretch in self._own_stretches(recording)]
         calls = sum(len(stretch.calls) for stretch in own)
-        return samples.spread(max(len(own) * _MOST_CALLS // calls, 1))
+        return samples.subsample(max(len(own) * _MOST_CALLS // calls, 1))
 
-    def _own_stretches(self, recording: Recording) -> list[Stretch]:
+    def _own_stretches(self, recording: Recording) -> list[CallSequence]:
         return [each for each in recording.stretches if any(call.model in self._parts for call in each.calls)]
 
-    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         samples = self.open_samples(replace(self.data, data=next(iter(self._recordings)), random=None))
         assert samples is not None
         return None, self.affordable(samples)
@@ -133,7 +133,7 @@ class Recorded(Workload):
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         """Evenly spaced calls of each part, with the states that the float model had then."""
         totals = Counter(call.model for _, feed in feeds(samples.samples) for call in feed[_CALLS])
-        wanted = {model: set(spread_indices(total, _MOST_FEEDS)) for model, total in totals.items()}
+        wanted = {model: set(even_indices(total, _MOST_FEEDS)) for model, total in totals.items()}
         seen: Counter[str] = Counter()
         spool = Spool()
         loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
@@ -157,10 +157,10 @@ class Recorded(Workload):
             warn_of_no_effect(["batch_size"], "a recording is replayed as it was made")
         assert samples is not None
         runner = self.runner(open_part)
-        return [Phase(None, [partial(runner.run, feed) for _, feed in feeds(samples.spread(4).samples)], 1, 1)]
+        return [Phase(None, [partial(runner.run, feed) for _, feed in feeds(samples.subsample(4).samples)], 1, 1)]
 
 
-def _load(stretch: Stretch) -> Feed:
+def _load(stretch: CallSequence) -> Feed:
     calls = stretch.load()
     held = np.empty(len(calls), object)
     held[:] = calls

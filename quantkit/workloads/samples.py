@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from quantkit.core.errors import UsageError
-from quantkit.core.options import Shapes
-from quantkit.core.spread import evenly
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import ENOUGH_ANSWERS
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
+from quantkit.numerics.subsampling import evenly
+from quantkit.options.catalog import Shapes
 from quantkit.workloads.workload import OpenPart, Workload
 
 # The share of the data that a gate, labels or a metric hold out of fitting.
@@ -48,13 +48,13 @@ def draw_samples(
     fit_on, checked, is_fitted_on = _split(workload, given, config, fits)
     if fit_on:
         fit_on = workload.affordable(fit_on)
-        fit_on = fit_on.spread(_MOST_COMPLETED) if workload.samples_itself else fit_on
+        fit_on = fit_on.subsample(_MOST_COMPLETED) if workload.samples_itself else fit_on
         fit_on = workload.completed(fit_on, open_part)
     if checked:
         checked = samples_to_check(workload, checked, config, open_part)
     wants_more = fits and fit_on is None and workload.samples_itself
     if checked is None or wants_more:
-        made_to_fit, made_to_check = workload.stand_ins(open_part, given.shapes, wants_more)
+        made_to_fit, made_to_check = workload.synthetic_samples(open_part, given.shapes, wants_more)
         fit_on = fit_on or made_to_fit
         checked = checked or made_to_check
     evaluator = replace(workload.evaluator(checked, config), fitted_on=is_fitted_on)
@@ -88,7 +88,7 @@ def _split(
     if given.evaluation or data is None or not data.real:
         return fit_on, given.evaluation, False
     if not fits:
-        return None, data if config.reads_everything else data.spread(UNGATED_SAMPLES), False
+        return None, data if config.reads_everything else data.subsample(UNGATED_SAMPLES), False
     if len(data.samples) < 2:
         if config.gates:
             raise UsageError("A gate needs samples that are kept out of fitting. Pass more than one, or --eval-data.")
@@ -100,4 +100,4 @@ def _split(
         # Labels that come with the texts are scored unasked, so that check stays as quick as any other.
         fit_on, checked = data.split(min(held_out, UNGATED_SAMPLES), workload.data.seed)
         return fit_on, replace(checked, left_out=len(fit_on.names)), False
-    return data, data.spread(UNGATED_SAMPLES), True
+    return data, data.subsample(UNGATED_SAMPLES), True

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.options import Shapes
 from quantkit.core.types import Feed, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.generated import generated_samples
-from quantkit.data.recipe import Recipe
-from quantkit.data.recording import Stretch, is_recording
+from quantkit.data.recipe import Preprocessing
+from quantkit.data.recording import CallSequence, is_recording
 from quantkit.data.samples import Item, batched, limited
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, open_evaluator
 from quantkit.evaluate.ranked_rows import find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.graph.nodes import input_specs
+from quantkit.options.catalog import Shapes
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import data_specs, facts_of, recording_of
 from quantkit.workloads.workload import OpenPart, Phase, Workload
@@ -42,7 +42,7 @@ class SinglePass(Workload):
     def runners(self, open_part: OpenPart) -> list[Runner]:
         return [open_part(self._name)]
 
-    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
         if data.path and is_recording(data.path):
             return self._recorded(data.path, data)
         return open_dataset(data, facts_of(self.entry, data.input_shape), recipe)
@@ -62,9 +62,9 @@ class SinglePass(Workload):
         return Dataset(batched(limited(items, data.limit, data.seed), specs), kind=SampleKind.RECORDED, unit="call")
 
     def affordable(self, samples: Dataset) -> Dataset:
-        return samples.spread(_MOST_RECORDED) if samples.kind is SampleKind.RECORDED else samples
+        return samples.subsample(_MOST_RECORDED) if samples.kind is SampleKind.RECORDED else samples
 
-    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         specs = data_specs(self.entry, {**shapes, **self.data.input_shape})
         return None, Dataset(generated_samples(specs, _SMOKE_SAMPLES, self.data.seed), real=False)
 
@@ -79,8 +79,8 @@ class SinglePass(Workload):
         return evaluator
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
-        some = samples or self.stand_ins(open_part, {}, to_fit=False)[1].spread(1)
-        timed = [feed for _, feed in feeds(some.spread(_TIMED_SAMPLES).samples)]
+        some = samples or self.synthetic_samples(open_part, {}, to_fit=False)[1].subsample(1)
+        timed = [feed for _, feed in feeds(some.subsample(_TIMED_SAMPLES).samples)]
         free = {spec.name for spec in input_specs(self.entry.model) if spec.shape is None or spec.shape[:1] == (None,)}
         batched = (array for name, array in timed[0].items() if name in free or not free)
         own_batch = next((len(array) for array in batched if array.ndim), 1)
@@ -97,5 +97,5 @@ class SinglePass(Workload):
         return [Phase(None, [session.bound(feed) for feed in timed], batch or own_batch, batch or own_batch, timed[0])]
 
 
-def _recorded_feed(stretch: Stretch, place: int) -> Feed:
+def _recorded_feed(stretch: CallSequence, place: int) -> Feed:
     return {name: each.array for name, each in stretch.load()[place].inputs.items() if each.array is not None}

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from quantkit.core.types import Feed, InputSpec
 from quantkit.data.generated import generated_feed, generated_shapes
-from quantkit.graph.fusion.trials import Trial
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import input_specs
 from quantkit.graph.operators import Family
+from quantkit.passes.fusion.trials import Trial
 
 # Primes that differ from the batches, so that no two sizes of a trial can be taken for each other.
 _SHORT_LENGTHS = (5, 7, 11, 13, 17, 19)

@@ -7,18 +7,18 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from quantkit.core.options import Shapes
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.data.recipe import Recipe
+from quantkit.data.recipe import Preprocessing
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.runners import open_runner
-from quantkit.graph.fusion.trials import Trial
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import name_of
-from quantkit.graph.passes.to_float32 import compute_in_float32
+from quantkit.options.catalog import Shapes
+from quantkit.passes.fusion.trials import Trial
+from quantkit.passes.prepare.to_float32 import compute_in_float32
 from quantkit.runtime.handover import MOST_COPIED
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import Session
@@ -45,7 +45,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Harness:
     """Where a stand-in for one part is tried: some inputs, and how it gives the outputs that count from one."""
 
     inputs: Sequence[Feed]
@@ -91,7 +91,7 @@ class Workload(ABC):
         """The outputs of a part whose error is an error of the model."""
         return [name_of(value) for value in self.bundle.parts[part].model.graph.outputs]
 
-    def rig(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Rig:
+    def harness(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Harness:
         """A few of the samples, or of what the part is fed in them."""
         names = self.signal_outputs(part)
 
@@ -99,14 +99,14 @@ class Workload(ABC):
             outputs = runner.run(feed)
             return {name: outputs[name] for name in names}
 
-        return Rig([feed for _, feed in feeds(fed.spread(count).samples)], run)
+        return Harness([feed for _, feed in feeds(fed.subsample(count).samples)], run)
 
     @abstractmethod
     def runners(self, open_part: OpenPart) -> list[Runner]:
         """Each way in which the parts take a sample from end to end. The first is the usual one."""
 
     @abstractmethod
-    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
         """The samples that the user gave, unread."""
 
     def affordable(self, samples: Dataset) -> Dataset:
@@ -118,7 +118,7 @@ class Workload(ABC):
         return samples
 
     @abstractmethod
-    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """For want of data: any samples to fit on, and some to check on."""
 
     def stress_feeds(self, part: str) -> Iterator[Feed]:

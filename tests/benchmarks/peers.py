@@ -23,7 +23,7 @@ import onnx
 from processes import cost, header, row
 
 import quantkit
-from quantkit.core.options import Step
+from quantkit.options.catalog import Step
 
 os.environ |= dict.fromkeys(("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI"), "1")
 

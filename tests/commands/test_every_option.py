@@ -12,8 +12,8 @@ from conftest import save_photos
 from decoders import save_configs, save_language_model, save_speech_model, save_texts
 
 import quantkit
-from quantkit.core.declaration import declared, flag_of
-from quantkit.core.options import DynamicOptions, StaticOptions
+from quantkit.options.catalog import DynamicOptions, StaticOptions
+from quantkit.options.declaration import declared, flag_of
 from quantkit.runtime import session
 
 KINDS = {

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.calibration.statistics import observe
-from quantkit.core.numerics.blocks import quantize_blocks
-from quantkit.core.numerics.gptq import factor, gptq_round, regress
-from quantkit.core.numerics.histogram import histogram_of
-from quantkit.core.numerics.qparams import fit_qparams
-from quantkit.core.numerics.ranges import divergences, least_error_range
-from quantkit.core.numerics.responses import Response
-from quantkit.core.numerics.rounding import fit_scales, round_across_kernel, round_nearest
+from quantkit.numerics.blocks import quantize_blocks
+from quantkit.numerics.gptq import factor, gptq_round, regress
+from quantkit.numerics.histogram import histogram_of
+from quantkit.numerics.qparams import fit_qparams
+from quantkit.numerics.ranges import divergences, least_error_range
+from quantkit.numerics.responses import Response
+from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest
 
 
 def normal(*shape, seed=0):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.core import text as text_files
 from quantkit.core.types import InputSpec
 from quantkit.data.audio import AudioReader
 from quantkit.data.config import DataConfig, ImageConfig
@@ -18,6 +17,7 @@ from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.text import read_texts
 from quantkit.evaluate.labels import read_vocabulary
 from quantkit.evaluate.tasks import ctc
+from quantkit.files import text as text_files
 
 TEXTS = ['"An open quote', "plain, with a comma", 'a closing quote"', "x" * 150_000]
 RECORDS = [{"text": each, "label": 1} for each in TEXTS]

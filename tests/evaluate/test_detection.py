@@ -9,7 +9,7 @@ from PIL import Image
 
 import quantkit
 from quantkit.data.image_labels import read_outlines
-from quantkit.data.recipe import Recipe
+from quantkit.data.recipe import Preprocessing
 from quantkit.evaluate.tasks.boxes import AveragePrecision, Boxes, overlaps, to_corners
 from quantkit.evaluate.tasks.choose import choose_task
 from quantkit.evaluate.tasks.task import Evidence
@@ -104,7 +104,7 @@ def test_the_overlap_of_oriented_boxes_is_that_of_their_gaussians_on_a_grid():
 def test_boxes_outlines_and_poses_as_labels(tmp_path, line, keypoints):
     Image.new("RGB", (10, 10)).save(tmp_path / "a.png")
     (tmp_path / "a.txt").write_text(line)
-    [(_, points)] = read_outlines(tmp_path / "a.txt", tmp_path / "a.png", Recipe((100, 100)), keypoints)
+    [(_, points)] = read_outlines(tmp_path / "a.txt", tmp_path / "a.png", Preprocessing((100, 100)), keypoints)
     assert [*points.min(0), *points.max(0)] == pytest.approx([40, 30, 60, 70])
 
 

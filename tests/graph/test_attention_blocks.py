@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantkit
-from quantkit.graph.fusion.fuse import FUSED_OPSET, fuse_in_place
-from quantkit.graph.fusion.standard_attention import StandardAttention
 from quantkit.graph.opset import raise_opset
-from quantkit.graph.passes.prepare import prepared, simplify
 from quantkit.graph.save import to_proto
+from quantkit.passes.fusion.fuse import FUSED_OPSET, fuse_in_place
+from quantkit.passes.fusion.standard_attention import StandardAttention
+from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.workloads.bundle import open_bundle
 
 WAYS = st.sampled_from([None, "added", "filled"])

@@ -11,11 +11,11 @@ from llama import Llama, logits_of
 
 import quantkit
 from quantkit.data.config import DataConfig
-from quantkit.graph.fusion import layer
-from quantkit.graph.fusion.fuse import fused
-from quantkit.graph.fusion.standard_attention import StandardAttention
-from quantkit.graph.passes.prepare import prepared, simplify
 from quantkit.graph.save import to_proto
+from quantkit.passes.fusion import layer
+from quantkit.passes.fusion.fuse import fused
+from quantkit.passes.fusion.standard_attention import StandardAttention
+from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.runtime.providers import Runtime
 from quantkit.workloads.bundle import open_bundle
 from quantkit.workloads.choose import choose_workload

@@ -10,11 +10,11 @@ from nets import Net
 
 from quantkit.graph.nodes import name_of
 from quantkit.graph.opset import raise_opset
-from quantkit.graph.passes.prepare import prepared
 from quantkit.graph.symbolic.inference import infer_facts, key_of
 from quantkit.graph.symbolic.repeats import slice_labels
 from quantkit.graph.symbolic.sizes import Symbols, evaluate, exact_quotient
 from quantkit.graph.taps import Taps
+from quantkit.passes.prepare.prepare import prepared
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
 from quantkit.workloads.bundle import open_bundle

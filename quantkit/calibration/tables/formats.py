@@ -9,9 +9,9 @@ import numpy as np
 from quantkit.calibration.tables import flatbuffer, ort_json, ort_text, plain_json, qdq_model, trt
 from quantkit.calibration.tables.table import Table
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.core.options import TableFormat
-from quantkit.core.text import read_bytes
+from quantkit.files.text import read_bytes
 from quantkit.graph.load import load
+from quantkit.options.catalog import TableFormat
 
 # In the order that readers try a file; each returns None for another format's.
 _FORMATS: dict[TableFormat, tuple[Callable[[bytes], Table | None], Callable[[Table], bytes]]] = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.calibration.tables.table import Table, decimal
-from quantkit.core.text import decode
+from quantkit.files.text import decode
 
 _METHODS = {"entropy": "Entropy", "percentile": "Percentile"}
 

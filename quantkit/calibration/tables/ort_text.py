@@ -3,7 +3,7 @@
 import re
 
 from quantkit.calibration.tables.table import Table, decimal, symmetric
-from quantkit.core.text import decode
+from quantkit.files.text import decode
 
 
 def write(table: Table) -> bytes:

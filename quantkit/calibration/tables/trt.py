@@ -5,8 +5,8 @@ import struct
 
 from quantkit.calibration.tables.table import DEFAULT_TRT_VERSION, Table, symmetric
 from quantkit.core.events import warn
-from quantkit.core.text import decode
-from quantkit.core.wording import counted
+from quantkit.files.text import decode
+from quantkit.report.figures import counted
 
 
 def write(table: Table) -> bytes:

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from quantkit.core.errors import QuantkitError, UsageError, one_line
-from quantkit.core.hooks import user_callable
-from quantkit.core.options import TaskName
 from quantkit.core.types import Feed, Outputs, rows_of
-from quantkit.core.wording import shape_text
 from quantkit.evaluate.tasks import answer, audio, classify, ctc, detect, embed, retrieve, segment, tag
 from quantkit.evaluate.tasks.heads import with_other_heads
 from quantkit.evaluate.tasks.task import Evidence, Task, TaskKind
+from quantkit.files.hooks import user_callable
+from quantkit.options.catalog import TaskName
+from quantkit.report.figures import shape_text
 
 # In the order in which they are tried: the ones with the most particular outputs first.
 _KINDS: dict[str, TaskKind] = {

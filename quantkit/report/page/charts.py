@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from quantkit.core.wording import decibel_text
+from quantkit.report.figures import decibel_text
 from quantkit.report.models import LayerError, TensorHistogram, TradeOff
 
 _TOP_DB = 60

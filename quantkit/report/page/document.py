@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from quantkit.core.version import VERSION
-from quantkit.core.wording import counted, decibel_text, size_text
+from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.charts import depth_chart, histogram_chart, trade_off_chart
 from quantkit.report.page.content import Page, Sound

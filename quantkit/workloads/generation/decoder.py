@@ -10,10 +10,10 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.types import Array, Feed, InputSpec, Outputs
-from quantkit.core.wording import shape_text
 from quantkit.data.generated import is_cache
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import input_specs, size_along
+from quantkit.report.figures import shape_text
 
 
 @dataclass

@@ -9,11 +9,11 @@ import numpy as np
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
 from quantkit.core.types import Array, Feed, Runner
-from quantkit.core.wording import counted
 from quantkit.evaluate.speed import TimedRun
+from quantkit.report.figures import counted
 from quantkit.runtime.session import RunFailure
 from quantkit.workloads.bundle import Bundle, facts_of
-from quantkit.workloads.generation.chains import Chain
+from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.decoder import Context, Decoder
 
 # A sample's keys: its text, how many of its tokens are given and not predicted, and a mark that the rest were sampled.

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from quantkit.core.events import track
-from quantkit.core.spool import Spool
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.data.dataset import Dataset, feeds
+from quantkit.files.spool import Spool
 from quantkit.workloads.bundle import Bundle
-from quantkit.workloads.generation.chains import Chain
+from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import PROMPT, STATES, TOKENS, Generator, encoder_feed
 from quantkit.workloads.workload import OpenPart

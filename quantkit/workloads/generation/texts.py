@@ -10,13 +10,13 @@ import numpy as np
 
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import track
-from quantkit.core.spool import Spool
 from quantkit.core.types import Array, Feed, Sample
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_feed
 from quantkit.data.tokenizer import leading_marks
+from quantkit.files.spool import Spool
 from quantkit.workloads.generation.generator import (
     LIMIT,
     PROMPT,

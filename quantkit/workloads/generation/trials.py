@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Feed
-from quantkit.graph.fusion.trials import Trial
+from quantkit.passes.fusion.trials import Trial
 from quantkit.workloads.generation.decoder import Decoder
 from quantkit.workloads.generation.generator import Generator
 from quantkit.workloads.trials import affordable_lengths

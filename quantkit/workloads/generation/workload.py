@@ -7,26 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.core.declaration import warn_of_no_effect
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
-from quantkit.core.options import Shapes
 from quantkit.core.types import Feed, InputSpec, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.facts import ModelFacts
-from quantkit.data.recipe import Recipe
+from quantkit.data.recipe import Preprocessing
 from quantkit.data.tokenizer import Tokenizer
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, require_measurable
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.tasks.generate import generation_task
-from quantkit.graph.fusion.trials import Trial
 from quantkit.graph.load import Source
+from quantkit.options.catalog import Shapes
+from quantkit.options.declaration import warn_of_no_effect
+from quantkit.passes.fusion.trials import Trial
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
-from quantkit.workloads.generation.chains import Chain
+from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
@@ -83,7 +83,7 @@ class Generation(Workload):
         # The other outputs are the cache, which counts only through later logits.
         return super().signal_outputs(part)[:1]
 
-    def open_samples(self, data: DataConfig, recipe: Recipe | None = None) -> Dataset | None:
+    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
         self._generator(self.open_float)  # a folder that cannot generate fails here, before any work
         if not self._encoder:
             others = [f"input_shape {name}" for name in data.input_shape if name != _IDS.name]
@@ -93,7 +93,7 @@ class Generation(Workload):
     def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
         return as_texts(samples, self._generator(open_part), self._length, in_full)
 
-    def stand_ins(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """Random tokens would say nothing, so --random N asks for N texts that the model samples itself."""
         wanted = self.data.random or (_SAMPLED_TO_FIT if to_fit else _SAMPLED_TO_COMPARE)
         wanted = min(wanted, self.data.limit or wanted)

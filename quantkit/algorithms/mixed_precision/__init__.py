@@ -1,0 +1,1 @@
+"""Accuracy-aware mixed precision."""

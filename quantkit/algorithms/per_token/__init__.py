@@ -1,0 +1,1 @@
+"""Scales for each token."""

@@ -1,0 +1,1 @@
+"""Layer-wise reconstruction, which `--effort high` asks for."""

@@ -1,0 +1,233 @@
+"""Integer layers between float tensors, and block-wise weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backend.emit.row_scales import write_quantized_rows
+from quantkit.backend.emit.wiring import Wiring
+from quantkit.backend.plan.input_scaling import InputScaling, input_scaling
+from quantkit.core.types import Array
+from quantkit.data.generated import is_cache
+from quantkit.graph.editor import insert
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import array_of, attribute, dims, input_of, is_convolution, name_of, opset_of, optional_input
+from quantkit.graph.operators import MICROSOFT, Family
+from quantkit.numerics.qparams import BlockWeight, QParams
+from quantkit.passes.fusion.fuse import FUSED_OPSET
+
+# MatMulNBits may round its activations to int8, block by block, which is several times faster.
+_INT8_COMPUTE = 4
+
+
+@dataclass(frozen=True)
+class _QuantizedInput:
+    qvalues: ir.Value
+    scale: ir.Value
+    zero_point: ir.Value
+    # What each row of the result is multiplied by, if rows have scales of their own.
+    row_factors: ir.Value | None = None
+
+
+def write_dynamic(wiring: Wiring, layer: Layer) -> None:
+    if layer.family is Family.RECURRENT:
+        _write_lstm(wiring, layer)
+    elif layer.family is Family.ATTENTION:
+        _write_attention(wiring, layer, _quantized_input(wiring, layer))
+    elif layer.family is Family.MATRIX and wiring.plan.scheme.target.has_fused_operators:
+        _write_fused_product(wiring, layer, _quantized_input(wiring, layer))
+    else:
+        _write_standard_product(wiring, layer, _quantized_input(wiring, layer))
+
+
+def _quantized_input(wiring: Wiring, layer: Layer) -> _QuantizedInput:
+    """Layers that read one tensor in one way share these nodes."""
+    source = layer.source
+    opset = opset_of(wiring.editor.model)
+
+    def constant(content: Array | np.generic) -> ir.Value:
+        return wiring.constant((content.dtype, content.shape, content.tobytes()), content, "input_scaling")
+
+    def add(op_type: str, *inputs: ir.Value | Array | np.generic, **attributes: Any) -> ir.Value:
+        values = [each if isinstance(each, ir.Value) else constant(each) for each in inputs]
+        name = f"{source.name}_{'quantized' if op_type == 'QuantizeLinear' else 'by_token'}"
+        node = wiring.shared_node(layer.node, op_type, values, name, **attributes)
+        if op_type == "QuantizeLinear" and wiring.plan.scheme.target.has_fused_operators and opset >= FUSED_OPSET:
+            # ONNX Runtime 1.23 has the fused operators, but of this one only its own copy.
+            node.domain = MICROSOFT
+            wiring.editor.model.opset_imports.setdefault(MICROSOFT, 1)
+        return node.outputs[0]
+
+    def constants_of(qparams: QParams) -> tuple[ir.Value, ir.Value]:
+        return constant(np.float32(qparams.scale)), constant(np.uint8(qparams.zero_point))
+
+    match input_scaling(layer, wiring.plan, wiring.parameters):
+        case InputScaling.FIXED:
+            constants = constants_of(wiring.parameters.fixed_inputs[name_of(source)])
+            return _QuantizedInput(add("QuantizeLinear", source, *constants), *constants)
+        case InputScaling.PER_ROW:
+            rows = write_quantized_rows(add, wiring.editor.model, layer, source, wiring.parameters)
+            # A product with a vector of weights has no axis of channels.
+            has_vector = len(layer.weight.shape) == 1
+            factors = add("Squeeze", rows.row_factors, np.array([-1])) if has_vector else rows.row_factors
+            return _QuantizedInput(rows.qvalues, *constants_of(rows.qparams), factors)
+        case InputScaling.PER_BATCH:
+            node = wiring.shared_node(layer.node, "DynamicQuantizeLinear", [source], f"{source.name}_quantized", 3)
+            return _QuantizedInput(*node.outputs)
+
+
+def _write_fused_product(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+    """Write the runtime's own kernel, which it would not find by itself behind a constant scale."""
+    node = layer.node
+    weights, weight_scale, weight_zero = _matrix_constants(wiring, layer)
+    input_scale = given.scale
+    row_factors = given.row_factors
+    # The bias must be added after the rows get their scales back.
+    kernel_bias = _plain_bias(wiring, layer) if row_factors is None else None
+    if row_factors is not None and _has_several_rows(wiring.editor.model, layer):
+        # The kernel multiplies its result by a scale that is not a scalar, which spares a node.
+        input_scale = row_factors
+        row_factors = None
+        step = array_of(given.scale)
+        scales = wiring.weight_scales(layer.weight) * step
+        weight_scale = wiring.constant((layer.weight.value, float(step)), scales, f"{layer.weight.value.name}_scale")
+    inputs = [given.qvalues, weights, input_scale, weight_scale, given.zero_point, weight_zero, kernel_bias]
+    product = wiring.editor.node("MatMulIntegerToFloat", inputs, f"{node.name}_scaled", domain=MICROSOFT)
+    result = insert(node, product)
+    if row_factors is not None:
+        result = wiring.editor.before(node, "Mul", [result, row_factors], f"{node.name}_by_token")
+    if kernel_bias is None:
+        wiring.supersede(node.outputs[0], _with_bias(wiring, layer, result))
+    else:
+        wiring.supersede(layer.result, result)
+    product.name = node.name
+    node.name = None
+
+
+def _has_several_rows(model: ir.Model, layer: Layer) -> bool:
+    """The kernel rounds a single row's scale in another order, so a row alone would differ from one in a batch."""
+    decodes = any(is_cache(name_of(value)) for value in model.graph.inputs)
+    return layer.reads_tokens and not decodes
+
+
+def _write_standard_product(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+    node = layer.node
+    editor = wiring.editor
+    name = name_of(node)
+    if is_convolution(node):
+        weights, weight_scale, _ = wiring.weight_constants(layer.weight, node)
+        inputs = [given.qvalues, weights, given.zero_point, wiring.zero_points(layer.weight, ())]
+        product = editor.node("ConvInteger", inputs, f"{name}_sums", dict(node.attributes))
+        weight_scale = _along_channels(wiring, layer, weight_scale)
+    else:
+        weights, weight_scale, weight_zero = _matrix_constants(wiring, layer)
+        product = editor.node("MatMulInteger", [given.qvalues, weights, given.zero_point, weight_zero], f"{name}_sums")
+    sums = editor.before(node, "Cast", [insert(node, product)], f"{name}_float", to=ir.DataType.FLOAT)
+    scales = editor.before(node, "Mul", [given.scale, weight_scale], f"{name}_scales")
+    result = editor.before(node, "Mul", [sums, scales], f"{name}_scaled")
+    if given.row_factors is not None:
+        result = editor.before(node, "Mul", [result, given.row_factors], f"{name}_by_token")
+    wiring.supersede(node.outputs[0], _with_bias(wiring, layer, result))
+    product.name = name
+    node.name = None
+
+
+def _with_bias(wiring: Wiring, layer: Layer, result: ir.Value) -> ir.Value:
+    """Add the bias that a Gemm or a Conv has as an input."""
+    bias = optional_input(layer.node, 2)
+    if bias is None:
+        return result
+    addends = [result, _along_channels(wiring, layer, bias)]
+    return wiring.editor.before(layer.node, "Add", addends, f"{layer.node.name}_biased")
+
+
+def _along_channels(wiring: Wiring, layer: Layer, vector: ir.Value) -> ir.Value:
+    if not is_convolution(layer.node):
+        return vector
+    shape = wiring.editor.constant(np.array([-1, *[1] * len(layer.kernel)]), f"{layer.node.name}_channels")
+    return wiring.editor.before(layer.node, "Reshape", [vector, shape], f"{vector.name}_by_channel")
+
+
+def _plain_bias(wiring: Wiring, layer: Layer) -> ir.Value | None:
+    """Return the layer's bias if it is a vector that is added in float, so that the kernel can add it."""
+    site = layer.bias_site() if layer.is_linear else None
+    if site is None or site[0] in wiring.plan.quantized_inputs:
+        return None
+    bias = input_of(*site)
+    return bias if len(dims(bias)) == 1 else None
+
+
+def _matrix_constants(wiring: Wiring, layer: Layer) -> list[ir.Value]:
+    """Return the weights as [inputs, outputs], their scales and their zero points."""
+    weights, scale, zero_point = wiring.weight_constants(layer.weight, layer.node)
+    if attribute(layer.node, "transB"):
+        name = f"{weights.name}_transposed"
+        weights = wiring.shared_node(layer.node, "Transpose", [weights], name, perm=[1, 0]).outputs[0]
+    return [weights, scale, zero_point]
+
+
+def _write_attention(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+    node = layer.node
+    weights, weight_scale, weight_zero = wiring.weight_constants(layer.weight, node)
+    bias, mask, past = (optional_input(node, slot) for slot in (2, 3, 4))
+    inputs = [given.qvalues, weights, bias, given.scale, weight_scale, mask, given.zero_point, weight_zero, past]
+    settings = {key: found for key, found in node.attributes.items() if key != "qkv_hidden_sizes"}
+    fused = wiring.editor.node("QAttention", inputs, name_of(node), settings, MICROSOFT, len(node.outputs))
+    wiring.take_over(node, fused)
+
+
+def _write_lstm(wiring: Wiring, layer: Layer) -> None:
+    node = layer.node
+    inputs = [optional_input(node, slot) for slot in range(8)]
+    for weight in layer.weights:
+        qvalues = np.ascontiguousarray(weight.tensor(wiring.quantized(weight).qvalues).swapaxes(1, 2))
+        scales = wiring.weight_scales(weight)
+        scales = scales.reshape(len(qvalues), -1) if scales.ndim else np.full(len(qvalues), scales)
+        inputs[weight.slot] = wiring.constant(
+            (weight.value, "lstm"), wiring.typed(weight, qvalues), f"{weight.value.name}_quantized"
+        )
+        inputs += [
+            wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"),
+            wiring.zero_points(weight, scales.shape),
+        ]
+    settings = {key: found for key, found in node.attributes.items() if key != "layout"}
+    wiring.take_over(
+        node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs))
+    )
+
+
+def write_blocks(wiring: Wiring, layer: Layer) -> None:
+    node, weight = layer.node, layer.weight
+    blocks = wiring.parameters.weights[weight.value]
+    assert isinstance(blocks, BlockWeight)
+    parts = {
+        "quantized": _packed(blocks.qvalues, blocks.bits),
+        "scale": blocks.scales,
+        "zero_point": _packed(blocks.zero_points, blocks.bits),
+    }
+    inputs = [
+        layer.source,
+        *(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()),
+    ]
+    settings = {
+        "K": weight.columns,
+        "N": weight.rows,
+        "bits": blocks.bits,
+        "block_size": blocks.qvalues.shape[-1],
+        "accuracy_level": _INT8_COMPUTE,
+    }
+    product = wiring.editor.node("MatMulNBits", inputs, name_of(node), settings, MICROSOFT)
+    wiring.take_over(node, product)
+    if (bias := optional_input(node, 2)) is not None:
+        wiring.editor.after(product.outputs[0], "Add", [bias], "bias")
+
+
+def _packed(qvalues: Array, bits: int) -> Array:
+    """Two 4-bit integers a byte, the first in the low half."""
+    if bits == 8:
+        return qvalues
+    even = np.pad(qvalues, [(0, 0)] * (qvalues.ndim - 1) + [(0, qvalues.shape[-1] % 2)])
+    packed: Array = even[..., 0::2] | (even[..., 1::2] << 4)
+    return packed

@@ -1,0 +1,58 @@
+"""The nodes that quantize each row of a tensor with a scale of its own, which no input can exceed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backend.plan.parameters import Parameters
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import is_convolution, name_of, op, opset_of
+from quantkit.graph.roles import is_rectified
+from quantkit.numerics.qparams import QParams, fit_qparams
+
+# A GELU dips to -0.17, and its rows mostly peak near 1 or above.
+_GELU_SKEW = 1 / 5
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """The input is `(qvalues - zero point) * scale * row_factors`.
+
+    A row of zeros is divided by zero, which gives some integers. Its factor of zero makes the result right.
+    """
+
+    qvalues: ir.Value
+    qparams: QParams
+    row_factors: ir.Value
+
+
+def write_quantized_rows(
+    add: Callable[..., ir.Value], model: ir.Model, layer: Layer, source: ir.Value, parameters: Parameters
+) -> QuantizedRows:
+    """`add` writes a node from its type, inputs and attributes. `source` is the layer's input in that model."""
+    skew = _skew_of(layer.source, parameters)
+    if skew == 0:
+        magnitudes = source
+    elif skew == 1:
+        magnitudes = add("Abs", source)
+    else:
+        # With a negative slope, this is an Abs that weighs the two sides differently.
+        magnitudes = add("LeakyRelu", source, alpha=-1 / skew)
+    axes = list(range(1, len(layer.kernel) + 2)) if is_convolution(layer.node) else [-1]
+    if opset_of(model) < 18:
+        peaks = add("ReduceMax", magnitudes, axes=axes)
+    else:
+        peaks = add("ReduceMax", magnitudes, np.array(axes))
+    qparams = fit_qparams(-skew, 1.0, "uint8")
+    scaled_rows = add("Div", source, peaks)
+    qvalues = add("QuantizeLinear", scaled_rows, np.float32(qparams.scale), np.uint8(qparams.zero_point))
+    return QuantizedRows(qvalues, qparams, peaks)
+
+
+def _skew_of(source: ir.Value, parameters: Parameters) -> float:
+    """Return how far below zero a row's range goes for each unit that it goes above."""
+    if op(source.producer()) == "Relu":
+        return 0.0
+    return parameters.row_skews.get(name_of(source), _GELU_SKEW if is_rectified(source) else 1.0)

@@ -1,0 +1,36 @@
+"""How the input of a layer in dynamic mode gets its scale."""
+
+from enum import Enum, auto
+
+from quantkit.backend.plan.parameters import Parameters
+from quantkit.backend.plan.plan import Plan
+from quantkit.core.modes import Mode
+from quantkit.graph.layers import Layer
+from quantkit.graph.nodes import name_of
+from quantkit.graph.operators import Family
+from quantkit.numerics.formats import Granularity
+
+
+class InputScaling(Enum):
+    # One scale that was calibrated.
+    FIXED = auto()
+    # A scale for each token, or for each sample of a convolution, found at run time.
+    PER_ROW = auto()
+    # One scale for the whole batch, found at run time. Only here does a row's result depend on the other rows.
+    PER_BATCH = auto()
+
+
+def input_scaling(layer: Layer, plan: Plan, parameters: Parameters) -> InputScaling:
+    # These kernels go on computing behind their products, so a row's scale could not be taken out again.
+    if layer.family in (Family.RECURRENT, Family.ATTENTION):
+        return InputScaling.PER_BATCH
+    if plan.activations(layer.node).granularity is Granularity.TOKEN:
+        return InputScaling.PER_ROW
+    if name_of(layer.source) in parameters.fixed_inputs:
+        return InputScaling.FIXED
+    return InputScaling.PER_BATCH if "token-scales" in plan.scheme.skip else InputScaling.PER_ROW
+
+
+def batch_dependent_layers(plan: Plan, parameters: Parameters) -> list[str]:
+    layers = (layer for node, layer in plan.layers.items() if plan.mode(node) is Mode.DYNAMIC)
+    return [name_of(each.node) for each in layers if input_scaling(each, plan, parameters) is InputScaling.PER_BATCH]

@@ -1,0 +1,79 @@
+"""How one node computes, and the reasons for which it may not do so as asked."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from quantkit.core.modes import Mode
+from quantkit.numerics.formats import INT8, UINT8, UINT16, Granularity, TensorFormat
+
+
+@dataclass(frozen=True)
+class Precision:
+    mode: Mode
+    activations: TensorFormat | None = None
+    weights: TensorFormat | None = None
+
+    def stored(self) -> "Precision":
+        """The same weights, or 8-bit ones in place of blocks, behind a float kernel."""
+        if self.weights is None or self.weights.granularity is Granularity.BLOCK:
+            return Precision(Mode.STORED, None, TensorFormat(INT8, Granularity.CHANNEL, symmetric=True))
+        return Precision(Mode.STORED, None, self.weights)
+
+    def dynamic(self, per_token: bool = False) -> "Precision":
+        # The runtime's fast kernels take unsigned activations.
+        return Precision(
+            Mode.DYNAMIC,
+            TensorFormat(UINT8, Granularity.TOKEN if per_token else Granularity.TENSOR),
+            self.stored().weights,
+        )
+
+
+IN_FLOAT = Precision(Mode.FLOAT)
+SIXTEEN_BITS = TensorFormat(UINT16)
+
+
+class Reason(Enum):
+    EXCLUDED = "excluded by --exclude"
+    NOT_INCLUDED = "not matched by --include"
+    OTHER_TYPE = "not among --op-types"
+    BUDGET = "chosen by --max-float"
+    REPAIR = "repaired, because its rounding cost the output most"
+    PLAN = "chosen by --search or --plan"
+    SLOW_DYNAMIC_CONVOLUTION = "ConvInteger is slower than float; --op-types Conv asks for it"
+    TOKENS = "its input is scaled at run time, which suits tokens of very different sizes"
+    MINOR = "it does little of this model's work"
+    SENSITIVE = "it keeps 8 bits, because it loses most at 4 for its size"
+    ALREADY_QUANTIZED = "it is already quantized"
+    NO_WEIGHTS = "it has no weights"
+    OTHER_WEIGHTS = "its weights are not float32 constants"
+    NON_FINITE_WEIGHTS = "its weights are not all finite"
+    DECODES = "it decodes the model's predictions"
+    FRAGILE = "it feeds a Log, a root or a division, which 8 bits cannot carry"
+    ANGLE = "it computes angles for Sin or Cos, which 8 bits cannot carry"
+    OFFSET = "its features lie far from zero, and only quantize-static can measure how far"
+    DECIDES_A_LENGTH = "it decides a length, which is rounded to whole frames"
+    NEVER_VARIED = "it depends on an input that never varied in the samples"
+    TABLE = "it is an embedding table"
+    PATCH_EMBEDDING = "a patch embedding, which is cheap and would lose most to an output grid"
+    NO_BLOCK_KERNEL = "it has no block-wise kernel"
+    PADDED_BLOCKS = "{target} misreads rows that do not fill an even number of blocks"
+    TIED = "its weights are tied to another kind of node"
+    NO_KERNEL = "{target} has no integer kernel for it"
+    NO_KERNEL_AT_RANK = "{target} has no integer kernel for it at this rank"
+    NO_FP8_KERNEL = "{target} has no fp8 kernel for so large a window"
+    WEIGHTS_FIRST = "its weights are its first operand"
+    COMPUTED_BIAS = "its bias is computed"
+    UNUSUAL_SETTINGS = "the integer kernel lacks some of its settings"
+    ONLY_DYNAMIC = "its only integer kernel is dynamic"
+    UNSEEN = "no range is known for its input or output"
+    UNBOUNDED = "its input or output held non-finite or enormous values"
+    FUSED = "the grid before it does its work"
+    IN_KERNEL = "the kernel before it computes it"
+    RESIDUAL = "its skip branch is quantized, so that it fuses"
+    ATTENTION = "both of its inputs are quantized, so that attention fuses"
+    ENCLOSED = "{target} runs it inside Q/DQ"
+    AFTER_LAST_LAYER = "it follows the last weighted node"
+    BETWEEN_FLOATS = "it lies between float nodes"
+
+    def text(self, target: str) -> str:
+        return self.value.format(target=target)

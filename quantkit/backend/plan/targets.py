@@ -1,0 +1,209 @@
+"""What each runtime can execute, as data. The planner and the checker both read these rows.
+
+Sources are cited beside the rules. ORT is microsoft/onnxruntime, and QNN is onnxruntime/onnxruntime-qnn, whose
+operator builders lie in `onnxruntime/core/providers/qnn/builder/`.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from quantkit.graph.operators import OPERATORS, microsoft
+from quantkit.options.catalog import ActivationType, TargetName, WeightType
+
+_MATRIX = frozenset({"Conv", "Gemm", "MatMul"})
+_RUN_QUANTIZED = frozenset(name for name, row in OPERATORS.items() if row.runs_quantized)
+_RUNTIME_ONLY = (
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "MatMulIntegerToFloat",
+)
+_DYNAMIC = ("ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "MatMulNBits")
+# QNN: op_builder_factory.cc.
+_QNN_OPERATORS = """
+    Abs Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast Ceil Clip Concat Conv ConvTranspose Cos
+    CumSum DepthToSpace DequantizeLinear Div Einsum Elu Equal Exp Expand Flatten Floor GRU Gather GatherElements
+    GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample GroupNormalization HardSigmoid
+    HardSwish Identity InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
+    LpNormalization MatMul Max MaxPool Mean Min Mul Neg Not Or PRelu Pad Pow QuantizeLinear RMSNormalization Reciprocal
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize Round ScatterElements ScatterND
+    Sigmoid Sign Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Unsqueeze
+    Where Xor IsNaN Mod RoiAlign STFT SimplifiedLayerNormalization Tan ThresholdedRelu
+"""
+# onnx/onnx-tensorrt, docs/operators.md, for TensorRT 10.15.
+_NOT_IN_TENSORRT = """
+    AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
+    ConcatFromSequence DFT Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
+    Optional OptionalGetElement OptionalHasElement RegexFullMatch SequenceAt SequenceConstruct SequenceEmpty
+    SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence StringConcat
+    StringNormalizer StringSplit TfIdfVectorizer Unique
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: TargetName
+    # The first of each is the default.
+    activation_types: tuple[ActivationType, ...]
+    weight_types: tuple[WeightType, ...] = ("int8", "uint8")
+    symmetric: bool = False
+    integer_bias: bool = True
+    # What int8 weights must keep to, so that the kernels cannot saturate.
+    weight_limit: Literal["full", "pairs", "7-bit"] = "full"
+    # Weighted operators with a static integer kernel, and those of them whose output needs a grid too.
+    weighted_ops: frozenset[str] = _MATRIX
+    quantized_output_ops: frozenset[str] = frozenset({"Conv"})
+    # Other operators that run on integers between weighted ones.
+    other_ops: frozenset[str] = _RUN_QUANTIZED
+    # Whether a convolution's kernel also computes a SiLU or a hard swish, so that the grid belongs behind that.
+    fuses_swish: bool = False
+    # Whether the skip branch of a residual Add gets a grid, although the Add's output does not.
+    quantizes_residuals: bool = False
+    # Whether attention's two products can read grids, and the activation types for which they do so unasked.
+    fuses_attention: bool = False
+    attention_pays_in: tuple[ActivationType, ...] = ()
+    # Whether a patch embedding and a final 1x1 convolution go without an output grid, at next to no cost in speed.
+    spares_output_quantization: bool = False
+    # Whether a Softmax along an inner axis is written out as arithmetic, which the runtime runs faster.
+    expands_inner_softmax: bool = False
+    conv_ranks: tuple[int, ...] = (3, 4, 5)
+    largest_matmul_rank: int | None = None
+    # How many taps a convolution's window may have in fp8.
+    largest_fp8_window: int | None = None
+    dynamic_ops: frozenset[str] = frozenset()
+    qoperator: bool = False
+    weight_only: bool = False
+    # Whether MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
+    pads_blocks: bool = True
+    # Whether ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
+    runs_on_cpu_provider: bool = False
+    # Whether a Shape may read a tensor's integers, and spare the DequantizeLinear.
+    shapes_from_quantized: bool = False
+    per_axis_activations: bool = False
+    # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.
+    scales_tokens: bool = False
+    # Whether it runs opset 23's Attention, RMSNormalization and RotaryEmbedding.
+    has_fused_operators: bool = False
+    # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
+    folds_casts: bool = True
+    # Whether a float16 model stays so between its quantized layers.
+    keeps_float16: bool = False
+    static_shapes: bool = False
+    explicit_axis: bool = False
+    # Prefixes of operator types that the runtime cannot execute.
+    forbidden_ops: tuple[str, ...] = ()
+    # Operators that it leaves to another provider, and whether it has ONNX Runtime's own.
+    missing_ops: frozenset[str] = frozenset()
+    has_runtime_ops: bool = True
+    # For an NPU, all the operators that it runs. Each sits inside Q/DQ, in 16 bits where 8 would fail it.
+    npu_ops: frozenset[str] = frozenset()
+    # If only some operators may have a weight scale for each channel, those. Their weights must then be signed.
+    per_channel_ops: frozenset[str] | None = None
+    # An operator that returns its input when given this many copies of it, and that no optimiser removes.
+    copy_op: tuple[str, int] = ("Sum", 1)
+
+
+_CPU = Target(
+    "cpu",
+    ("uint8", "int8", "uint16", "int16"),
+    # ORT: MLAS multiplies uint8 by int8 with vpmaddubsw, which saturates, unless the CPU has VNNI or AMX.
+    weight_limit="pairs",
+    spares_output_quantization=True,
+    scales_tokens=True,
+    has_fused_operators=True,
+    dynamic_ops=_MATRIX | {"LSTM", microsoft("Attention")},
+    shapes_from_quantized=True,
+    per_axis_activations=True,
+    qoperator=True,
+    weight_only=True,
+)
+_X86 = replace(_CPU, expands_inner_softmax=True, runs_on_cpu_provider=True)
+
+TARGETS: dict[TargetName, Target] = {
+    target.name: target
+    for target in (
+        _X86,
+        replace(_X86, name="vnni", weight_limit="full"),
+        # ORT: QDQIsInt8Allowed, in optimizer/qdq_transformer/, is true on ARM.
+        replace(_CPU, name="arm", activation_types=("int8", "uint8", "uint16", "int16"), weight_limit="full"),
+        Target(
+            "tensorrt",
+            # NVIDIA/TensorRT, NvInfer.h, IQuantizeLayer: zero points are zero, and there is no int32 DequantizeLinear.
+            ("int8", "fp8"),
+            ("int8", "fp8"),
+            symmetric=True,
+            integer_bias=False,
+            weighted_ops=_MATRIX | {"ConvTranspose"},
+            quantized_output_ops=frozenset(),
+            other_ops=frozenset(),
+            quantizes_residuals=True,
+            # NVIDIA/Model-Optimizer, onnx/quantization/graph_selection.py: Q/DQ on both inputs of both products.
+            fuses_attention=True,
+            attention_pays_in=("fp8",),
+            # The same file, find_nodes_from_convs_to_exclude.
+            largest_fp8_window=32,
+            folds_casts=False,
+            # A strongly typed network computes in the types that the model has.
+            keeps_float16=True,
+            # onnx/onnx-tensorrt, onnxOpImporters.cpp: the axis defaults to 0, where ONNX says 1.
+            explicit_axis=True,
+            # onnx/onnx-tensorrt, docs/operators.md.
+            forbidden_ops=_RUNTIME_ONLY + _DYNAMIC,
+            missing_ops=frozenset(_NOT_IN_TENSORRT.split()),
+            has_runtime_ops=False,
+        ),
+        Target(
+            "directml",
+            ("uint8", "int8"),
+            # ORT: providers/dml/DmlExecutionProvider/src/Operators/DmlOperatorQLinearConv.cpp.
+            conv_ranks=(3, 4),
+            largest_matmul_rank=4,
+            shapes_from_quantized=True,
+            per_axis_activations=True,
+            dynamic_ops=_MATRIX,
+            qoperator=True,
+            weight_only=True,
+            # DmlOperatorMatMulNBits.cpp lays the weights out as N by K, and the zero points as the scales are.
+            pads_blocks=False,
+            # OperatorRegistration.cpp, in the same folder, has none of these.
+            forbidden_ops=(
+                "QLinearMul",
+                "QLinearLeakyRelu",
+                "QLinearSoftmax",
+                "QLinearWhere",
+                "QGemm",
+                "DynamicQuantizeLSTM",
+            ),
+        ),
+        Target(
+            "openvino",
+            ("uint8", "int8"),
+            ("int8",),
+            # Its kernels saturate without VNNI as well, but sum in another order than MLAS.
+            weight_limit="7-bit",
+            weighted_ops=_MATRIX | {"ConvTranspose"},
+            fuses_swish=True,
+            dynamic_ops=frozenset({"Gemm", "MatMul"}),
+            weight_only=True,
+            # ORT: providers/openvino/ov_versions/data_ops.cc.
+            forbidden_ops=_RUNTIME_ONLY,
+        ),
+        Target(
+            "qnn",
+            ("uint8", "uint16"),
+            weighted_ops=_MATRIX | {"ConvTranspose"},
+            quantized_output_ops=_MATRIX | {"ConvTranspose"},
+            folds_casts=False,
+            # QNN: docs/execution_providers/QNN-ExecutionProvider.md.
+            static_shapes=True,
+            forbidden_ops=(*_RUNTIME_ONLY, *_DYNAMIC, "Loop", "If", "Scan"),
+            npu_ops=frozenset(_QNN_OPERATORS.split()),
+            # QNN: conv_op_builder.cc wants signed weights for that. ORT's get_qnn_qdq_config gives MatMul one scale.
+            per_channel_ops=frozenset({"Conv", "ConvTranspose", "Gemm"}),
+            # QNN: simple_op_builder.cc takes a Sum, a Min or a Max of exactly two inputs.
+            copy_op=("Max", 2),
+        ),
+    )
+}

@@ -1,0 +1,1 @@
+"""Writing models, folders, loaders' files and model cards."""

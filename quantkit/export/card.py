@@ -1,0 +1,70 @@
+"""A folder's model card: what was done to the model, and what that was measured to cost."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from quantkit.core.version import VERSION
+from quantkit.report.figures import decibel_text, size_text
+from quantkit.report.models import Quantized
+from quantkit.report.verdict import Basis
+from quantkit.report.wording import (
+    agreement_text,
+    answers_text,
+    basis_text,
+    batch_dependence_text,
+    gate_figure,
+    scheme_text,
+    score_tables,
+)
+
+# The hub reads the licence from this header, and only at the very start.
+_HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
+
+
+def model_card(result: Quantized, source: str, own_card: str, loader: str | None) -> str:
+    """The source's own card follows ours, and its header stays first.
+
+    The card holds no speed, which belongs to one machine and would make the folder differ from run to run.
+    """
+    header = found.group() if (found := _HEADER.match(own_card)) else ""
+    rows = [f"| {name} | {_as_text(value)} |" for name, value in _facts(result, source, loader)]
+    lines = [header.rstrip(), ""] if header else []
+    lines += [f"# {_as_text(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
+    if rest := own_card[len(header) :].strip():
+        lines += ["The card of the float model follows. Its figures are the float model's.", "", "---", "", rest, ""]
+    return "\n".join(lines)
+
+
+def _facts(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:
+    verdict, check, fitting = result.verdict, result.verdict.check, result.fitting
+    yield "Source", source
+    yield "Made by", f"quantkit {VERSION}" + (f", for {loader}" if loader else "")
+    fitted = f", fitted on {fitting.samples} samples at {fitting.effort} effort" if fitting.samples else ""
+    yield "Settings", scheme_text(result.plan) + fitted
+    yield "Size", f"{size_text(result.bytes.quantized)}, from {size_text(result.bytes.float)}"
+    if result.oldest_onnxruntime:
+        yield "Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer"
+    if result.batch_dependent:
+        yield "Batches", batch_dependence_text(result.batch_dependent)
+    if verdict.ruined:
+        yield "Warning", f"it was written by force, though {'; '.join(verdict.ruined)}"
+    if check.kind in (Basis.LOAD, Basis.SMOKE):
+        yield "Accuracy", "not measured"
+        return
+    yield "Measured on", basis_text(check)
+    for found in check.agreements:
+        yield "Agreement with float", agreement_text(found)
+    for output in check.outputs:
+        if output.answers:
+            yield "Agreement with float", answers_text(output)
+    if check.sqnr_db is not None:
+        yield "SQNR", decibel_text(check.sqnr_db)
+    for _, scores in score_tables(verdict):
+        yield from ((_as_text(name), f"{after}; float has {before}") for name, before, after in scores)
+    for gate in verdict.gates:
+        yield "Gate", f"--{gate.gate} {gate.limit:g} is met, at {gate_figure(gate)}"
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,80 @@
+"""What a written model records of its making: no path and no time, so that the same run gives the same bytes."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import onnx_ir as ir
+
+from quantkit.backend.context import ModelContext
+from quantkit.backend.plan.plan import Placement
+from quantkit.backend.plan.precision import IN_FLOAT
+from quantkit.backend.plan.scheme import Form, Scheme
+from quantkit.backend.plan.selection import Selection, pattern_for
+from quantkit.backend.plan.targets import TARGETS, Target
+from quantkit.calibration.methods import RangeMethod
+from quantkit.core.modes import Mode
+from quantkit.core.version import VERSION
+from quantkit.data.recipe import Preprocessing
+from quantkit.report.models import Fitting
+
+_VERSION_KEY, _OPTIONS_KEY = "quantkit.version", "quantkit.options"
+
+
+def written_form(scheme: Scheme, placements: Iterable[Placement]) -> Form:
+    """What was really written: a static run whose layers are all scaled at run time writes no Q/DQ."""
+    modes = {each.precision.mode for each in placements}
+    return "dynamic" if scheme.is_static and Mode.DYNAMIC in modes and Mode.INTEGER not in modes else scheme.kind
+
+
+def stamp(
+    model: ir.Model,
+    context: ModelContext,
+    form: Form,
+    selection: Selection,
+    recipe: Preprocessing | None,
+    fitting: Fitting,
+    method: RangeMethod,
+) -> None:
+    scheme = context.scheme
+    # However a layer came to stay in float, the record is the same, and so are the model's bytes.
+    floated = (
+        name for name, each in context.assignment.choices.items() if each.is_pinned and each.precision == IN_FLOAT
+    )
+    excluded = sorted({*selection.exclude, *map(pattern_for, floated)})
+    recorded = asdict(selection) | {
+        "target": scheme.target.name,
+        "format": form,
+        "weight_type": scheme.weight_type,
+        "per_channel": scheme.per_channel,
+        "reduce_range": scheme.reduce_range,
+        "skip": sorted(scheme.skip),
+        "preprocessing": recipe and asdict(recipe),
+        "exclude": excluded,
+        "samples": fitting.samples,
+        "effort": fitting.effort,
+    }
+    if scheme.kind == "weight-only":
+        recorded["block_size"] = scheme.block_size
+    else:
+        recorded["activation_type"] = scheme.activation_type
+    if scheme.is_static:
+        recorded["method"] = fitting.method
+    if method.name == "percentile":
+        recorded["percentile"] = method.percentile
+    model.metadata_props[_VERSION_KEY] = VERSION
+    model.metadata_props[_OPTIONS_KEY] = json.dumps(recorded, sort_keys=True)
+
+
+def recorded_options(model: ir.Model) -> dict[str, Any]:
+    """Empty for a model from another tool."""
+    try:
+        recorded = json.loads(model.metadata_props.get(_OPTIONS_KEY, "{}"))
+    except ValueError:
+        return {}
+    return recorded if isinstance(recorded, dict) else {}
+
+
+def recorded_target(model: ir.Model) -> Target:
+    return TARGETS.get(recorded_options(model).get("target", "cpu"), TARGETS["cpu"])

@@ -1,0 +1,208 @@
+"""Files that appear whole or not at all, and scratch space that a killed run cannot leak for long.
+
+A run holds a lock on each of its temporary files. One that can be locked belongs to a dead run, and is swept.
+"""
+
+import math
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from quantkit.core.errors import QuantkitError
+from quantkit.files.journal import NEW, publish, restore
+
+_MARK = ".quantkit-tmp-"
+_DAY = 86400
+
+if sys.platform == "win32":
+
+    def _lock(descriptor: int, wait: bool) -> bool:
+        # Windows refuses to delete an open file, which protects a live run as a lock would.
+        return True
+else:
+    import fcntl
+
+    def _lock(descriptor: int, wait: bool) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            return False
+        return True
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Take turns with other runs in this folder, where the file system has locks."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError:
+        yield
+        return
+    try:
+        _lock(descriptor, wait=True)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    """Tell whether a live run holds this folder with `locked`."""
+    try:
+        return not _is_abandoned(folder)
+    except OSError:
+        return False
+
+
+def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
+    for path in folder.glob(f"{_MARK}*"):
+        with suppress(OSError):
+            if path.is_symlink() or time.time() - path.stat().st_mtime < younger_than:
+                continue
+            if not _is_abandoned(path):
+                continue
+            if path.is_dir():
+                _remove_stage(path)
+            else:
+                path.unlink()
+
+
+def _remove_stage(stage: Path) -> None:
+    """A stage goes only once all that an unfinished move had put in it is back in its place."""
+    restore(stage)
+    try:
+        shutil.rmtree(stage)
+    except PermissionError:  # what was replaced may have been read-only
+        for folder, folders, files in os.walk(stage):
+            for path in (Path(folder, name) for name in (*folders, *files)):
+                # Elsewhere a file's mode does not matter, and it may be shared with a hard link of the user's.
+                if not path.is_symlink() and (path.is_dir() or sys.platform == "win32"):
+                    path.chmod(0o700)
+        shutil.rmtree(stage)
+
+
+def _is_abandoned(path: Path) -> bool:
+    if sys.platform == "win32" and path.is_dir():
+        # Windows cannot open a folder to lock it.
+        return time.time() - path.stat().st_mtime > _DAY
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return _lock(descriptor, wait=False)
+    finally:
+        os.close(descriptor)
+
+
+class Pending:
+    """A temporary file beside its destination."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"{_MARK}{secrets.token_hex(8)}"
+        with locked(folder):
+            _sweep(folder)
+            self.file: BinaryIO = self._path.open("xb")
+            _lock(self.file.fileno(), wait=True)
+
+    def flush(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+
+    def publish(self, destination: Path) -> None:
+        self.flush()
+        with suppress(OSError):  # there may be nothing to replace, and some file systems have no modes
+            shutil.copymode(destination, self._path)
+        if sys.platform == "win32":
+            self.file.close()
+        self._path.replace(destination)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self.file.close()
+        self._path.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafting(destination: Path) -> Iterator[Pending]:
+    """A draft that is removed unless it was published."""
+    with _writing(destination):
+        draft = Pending(destination.parent)
+        try:
+            yield draft
+        finally:
+            draft.discard()
+
+
+@contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QuantkitError(
+            f"{destination}: cannot be written: {error.strerror or error}. Free some space, or choose another path."
+        ) from error
+
+
+class Staging:
+    """Files and folders that take their places together."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._stages: dict[Path, Path] = {}
+        # These are entered around the move, while other runs wait their turn.
+        self.around_move: list[AbstractContextManager[None]] = []
+
+    @contextmanager
+    def draft_of(self, destination: Path) -> Iterator[Path]:
+        """Where to write it. Files that are written beside the draft appear beside the destination."""
+        folder = destination.parent.resolve()
+        with _writing(destination):
+            if folder not in self._stages:
+                stage = folder / f"{_MARK}{secrets.token_hex(8)}"
+                with locked(folder):
+                    # On Windows, files would keep a private folder's permissions after they have left it.
+                    stage.mkdir(0o777 if sys.platform == "win32" else 0o700)
+                    self._cleanup.enter_context(locked(stage))
+                    self._cleanup.callback(_remove_stage, stage)
+                (stage / NEW).mkdir()
+                self._stages[folder] = stage
+            yield self._stages[folder] / NEW / destination.name
+
+    def publish(self) -> None:
+        with ExitStack() as turns:
+            for folder in sorted(self._stages):
+                turns.enter_context(locked(folder))
+            for context in self.around_move:
+                turns.enter_context(context)
+            publish(list(self._stages.values()))
+
+
+@contextmanager
+def staging(main: Path) -> Iterator[Staging]:
+    """What is drafted appears when the block ends well. Errors in moving it name `main`."""
+    with _writing(main), ExitStack() as cleanup:
+        staged = Staging(cleanup)
+        yield staged
+        staged.publish()
+
+
+def write_bytes(destination: Path, content: bytes) -> None:
+    with drafting(destination) as draft:
+        draft.file.write(content)
+        draft.publish(destination)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    parent = Path(tempfile.gettempdir())
+    # The age covers the moment between a folder's creation and its lock.
+    _sweep(parent, younger_than=5)
+    # Windows cannot delete a file that a session still maps. A later sweep takes it.
+    with tempfile.TemporaryDirectory(prefix=_MARK, dir=parent, ignore_cleanup_errors=True) as name, locked(Path(name)):
+        # One level down, so that a draft in it does not wait for the lock that this run holds.
+        (inner := Path(name, "work")).mkdir()
+        yield inner

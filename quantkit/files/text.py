@@ -1,0 +1,57 @@
+"""Text files as editors, shells and spreadsheets save them."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from quantkit.core.errors import QuantkitError
+from quantkit.files.ledger import note_input
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Of any text file. It is read whole, and its rows take about ten times as much memory.
+LARGEST_TEXT = 1 << 29
+
+
+def read_bytes(path: Path, most: int = -1) -> bytes:
+    note_input(path)
+    try:
+        with path.open("rb") as file:
+            return file.read(most)
+    except OSError as error:
+        raise QuantkitError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
+
+
+def decode(content: bytes) -> str:
+    """UTF-8, -16 or -32, with any line ends turned into newlines."""
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    return re.sub(r"\r+\n|\r", "\n", content.decode(encoding)).lstrip("\ufeff").rstrip("\x1a")
+
+
+def read_text(path: Path, most: int = LARGEST_TEXT) -> str:
+    if path.is_file() and path.stat().st_size > most:
+        raise QuantkitError(f"{path}: is larger than the limit of {most >> 20} MiB for such a file. Pass a part of it.")
+    try:
+        return decode(read_bytes(path))
+    except UnicodeError as error:
+        raise QuantkitError(f"{path}: is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The lines that are not blank, stripped, each with its number."""
+    return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+
+
+def read_json(path: Path, most: int = LARGEST_TEXT) -> Any:
+    try:
+        return json.loads(read_text(path, most))
+    except (ValueError, RecursionError) as error:
+        raise QuantkitError(f"{path}: is not valid JSON: {error}.") from error

@@ -1,0 +1,51 @@
+"""An option as it is declared once, for the command line, config files and Python alike."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, TypeVar, cast, get_type_hints
+
+from quantkit.core.errors import UsageError
+from quantkit.core.events import warn
+from quantkit.options.kinds import Kind
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Option:
+    # The section of --help that lists it.
+    heading: str
+    kind: Kind
+    help: str
+    # The flag that switches it off, where it is on by default.
+    opposite: str | None = None
+
+    def checked(self, key: str, value: Any) -> Any:
+        try:
+            return self.kind.check(value)
+        except (ValueError, TypeError, OverflowError):
+            raise UsageError(f"{flag_of(key)} must be {self.kind.wanted}, not {value!r:.80}.") from None
+
+
+def flag_of(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+@cache
+def declared(group: type) -> Mapping[str, Option]:
+    """The options of a TypedDict whose fields are annotated with them."""
+    return {key: hint.__metadata__[0] for key, hint in get_type_hints(group, include_extras=True).items()}
+
+
+def picked(config: type[T], options: Mapping[str, Any], **more: Any) -> T:
+    """A frozen config, from the options that have the names of its fields."""
+    names = {each.name for each in fields(cast(Any, config))}
+    return config(**{key: value for key, value in options.items() if key in names} | more)
+
+
+def warn_of_no_effect(keys: Iterable[str], why: str) -> None:
+    """Options that cannot act on this run are named. A key may carry its value, as `skip smooth` does."""
+    flags = list(map(flag_of, keys))
+    if flags:
+        warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect: {why}.")

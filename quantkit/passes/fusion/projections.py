@@ -1,0 +1,124 @@
+"""Matrix products of tokens, freed from the reshapes and the picking of channels around them."""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.core.types import Array
+from quantkit.graph.editor import Editor, hand_on, insert, set_constant
+from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    dims,
+    inherit_names,
+    inherit_type,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    optional_input,
+    readers,
+    sole_reader,
+    tensor_array,
+)
+from quantkit.graph.operators import Family
+from quantkit.graph.symbolic.facts import Facts
+from quantkit.passes.fusion.matching import NoMatch, nodes_of_type, rewrite_each
+
+
+def unflatten_products(editor: Editor, facts: Facts) -> None:
+    """Turn each Gemm into a MatMul of tokens, where a model lays its tokens out as a matrix for it and back again."""
+    layers = find_layers(editor.model)
+
+    def unflatten(gemm: ir.Node) -> None:
+        if gemm not in layers or not layers[gemm].is_linear or attribute(gemm, "transB"):
+            raise NoMatch("the Gemm is no plain linear layer")
+        before = input_of(gemm).producer()
+        after = sole_reader(gemm.outputs[0])
+        if before is None or after is None or not op(before) == op(after) == "Reshape":
+            raise NoMatch("the Gemm is not between two Reshape nodes")
+        weight = layers[gemm].weight
+        tokens = input_of(before)
+        result = after.outputs[0]
+        *leading, channels = facts.shape(tokens)
+        if channels != weight.columns or facts.shape(result) != (*leading, weight.rows):
+            raise NoMatch("the result does not get the tokens' layout back")
+        product = editor.node("MatMul", [tokens, gemm.inputs[1]], name_of(gemm))
+        value = insert(after, product)
+        product.name, gemm.name = gemm.name, product.name
+        inherit_names(product, gemm)
+        inherit_type(product, gemm)
+        if bias := optional_input(gemm, 2):
+            value = editor.before(after, "Add", [value, bias], f"{product.name}_bias")
+        hand_on(result, value)
+
+    rewrite_each(nodes_of_type(editor.model, "Gemm"), unflatten)
+
+
+def fix_head_shapes(editor: Editor, facts: Facts) -> None:
+    """Give a constant shape to each Reshape that cuts a projection into heads. Its width is that of its weights."""
+    results = {layer.result for layer in find_layers(editor.model).values() if layer.family is Family.MATRIX}
+
+    def fix(reshape: ir.Node) -> None:
+        source = input_of(reshape)
+        if source not in results or is_constant(reshape.inputs[1]):
+            raise NoMatch("the Reshape has no computed shape for a projection")
+        leading = facts.shape(source)[:-1]
+        shape = facts.shape(reshape.outputs[0])
+        heads = shape[len(leading) :]
+        if shape[: len(leading)] != leading or not all(isinstance(size, int) for size in heads):
+            raise NoMatch("the Reshape does more than cut the last axis")
+        editor.set_input(reshape, 1, np.array([*[0] * len(leading), *heads]), f"{reshape.name}_shape")
+        reshape.attributes.pop("allowzero", None)
+
+    rewrite_each(nodes_of_type(editor.model, "Reshape"), fix)
+
+
+def split_packed_products(editor: Editor) -> None:
+    """Where attention picks its channels out of one product, the weights are put in that order and the result cut."""
+    picks: dict[ir.Value, list[tuple[Layer, list[ir.Node]]]] = defaultdict(list)
+    for layer in find_layers(editor.model).values():
+        gathers = readers(layer.result)
+        is_picked = all(
+            op(node) == "Gather" and attribute(node, "axis") == -1 and is_constant(node.inputs[1]) for node in gathers
+        )
+        if (
+            len(gathers) > 1
+            and is_picked
+            and op(layer.node) == "MatMul"
+            and layer.is_linear
+            and not layer.result.is_graph_output()
+        ):
+            picks[layer.weight.value].append((layer, gathers))
+    for value, users in picks.items():
+        orders = [np.concatenate([array_of(input_of(node, 1)).ravel() for node in gathers]) for _, gathers in users]
+        order = orders[0]
+        is_permutation = np.array_equal(np.sort(order), np.arange(users[0][0].weight.rows))
+        # The branches of a merged model share their weights.
+        is_shared_alike = len(users) == len(value.uses()) and all(np.array_equal(each, order) for each in orders)
+        if not (is_permutation and is_shared_alike):
+            continue
+        if (np.diff(order) < 0).any():
+            _reorder(value, order)
+        for layer, gathers in users:
+            if layer.bias_site():
+                layer.write_bias(editor, layer.bias()[order])
+            _split(editor, layer.result, gathers)
+
+
+def _reorder(value: ir.Value, order: Array) -> None:
+    tensor = value.const_value
+    assert tensor is not None
+    set_constant(
+        value, ir.LazyTensor(lambda: ir.Tensor(tensor_array(tensor)[:, order]), tensor.dtype, ir.Shape(dims(value)))
+    )
+
+
+def _split(editor: Editor, packed: ir.Value, gathers: list[ir.Node]) -> None:
+    widths = editor.constant(np.array([dims(input_of(node, 1))[0] for node in gathers]), f"{packed.name}_widths")
+    split = editor.node("Split", [packed, widths], f"{packed.name}_split", {"axis": -1}, outputs=len(gathers))
+    insert(gathers[0], split)
+    for node, piece in zip(gathers, split.outputs, strict=True):
+        hand_on(node.outputs[0], piece)

@@ -1,0 +1,1 @@
+"""The list of algorithms, the state that they work on, and the final verification."""

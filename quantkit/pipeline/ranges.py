@@ -1,0 +1,102 @@
+"""Where the ranges come from: a method on new statistics, a calibration file, or a table."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from quantkit.backend.context import ModelContext
+from quantkit.backend.plan.plan import Plan
+from quantkit.calibration.collect import with_responses
+from quantkit.calibration.file import Calibration
+from quantkit.calibration.methods import RangeMethod
+from quantkit.calibration.statistics import Statistics, TensorStats
+from quantkit.calibration.tables.table import Table
+from quantkit.core.errors import QuantkitError
+from quantkit.core.events import note, warn
+from quantkit.data.recipe import Preprocessing
+from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
+from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
+from quantkit.graph.trained import trained_qparams
+from quantkit.workloads.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class Ranges:
+    method: RangeMethod
+    # None where they are to come from the data.
+    stored: Calibration | Table | None = None
+    # Whether there is no data either, so that only the scales from training are known.
+    only_trained: bool = False
+
+    @property
+    def method_name(self) -> str | None:
+        """A table's ranges are finished, by a method that is not known."""
+        return None if isinstance(self.stored, Table) or self.only_trained else self.method.name
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.stored if isinstance(self.stored, Calibration) else None
+
+    @property
+    def are_from_real_data(self) -> bool:
+        """Whether they were stored from real samples, so that generated inputs may well lie outside them."""
+        return self.stored is not None and (self.calibration is None or self.calibration.real_data)
+
+    @property
+    def recipe(self) -> Preprocessing | None:
+        return recipe_of(self.calibration)
+
+    def statistics_for(self, part: str, context: ModelContext, plan: Plan) -> Statistics | None:
+        """None where the data has to be run."""
+        if isinstance(self.stored, Calibration):
+            return with_responses(self.stored.statistics_of(part), context.base)
+        if self.stored:
+            return _from_table(self.stored, plan, context.source.label)
+        if self.only_trained and not all(map(trained_qparams, plan.measured())):
+            warn("Some layers need a range that training did not record, and so compute in float. Pass --data.")
+        return {} if self.only_trained else None
+
+
+def recipe_of(recorded: Calibration | None) -> Preprocessing | None:
+    return Preprocessing.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
+
+
+def require_same_model(stored: Calibration, bundle: Bundle) -> None:
+    models = [part.model for part in bundle.parts.values()]
+    same_meaning = stored.semantics in (None, joined_hash(map(semantics, models)))
+    if stored.fingerprint != joined_hash(map(fingerprint, models)) or not same_meaning:
+        raise QuantkitError(
+            f"The calibration was made for another model than {bundle.label}. "
+            f"Run `quantkit calibrate` on this very file."
+        )
+    if stored.semantics is None and any(map(_changed_in_opset_13, models[0].graph.all_nodes())):
+        warn(
+            "This calibration file is of format 1, which does not record the opset, and the model has a Softmax whose "
+            "meaning depends on it. If the model was exported again since, run `quantkit calibrate` again."
+        )
+
+
+def _changed_in_opset_13(node: ir.Node) -> bool:
+    if op(node) not in ("Softmax", "LogSoftmax", "Hardmax"):
+        return False
+    return attribute(node, "axis", 1) not in (-1, (rank_of(input_of(node)) or 0) - 1)
+
+
+def _from_table(table: Table, plan: Plan, label: str) -> Statistics:
+    needed = [name_of(value) for value in plan.measured()]
+    missing = [name for name in needed if name not in table.ranges]
+    if needed and missing == needed:
+        raise QuantkitError(
+            f"None of the table's {len(table.ranges)} names matches a tensor that {label} needs, "
+            f"such as {needed[0]!r}. Use a table made for this model."
+        )
+    note(
+        f"The table matched {len(needed) - len(missing)} of the {len(needed)} tensors needed. "
+        "It holds ranges only, so bias correction, equalization and smoothing are skipped."
+    )
+    if missing:
+        warn(
+            f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; "
+            "the nodes around them get no static grid."
+        )
+    return {name: TensorStats.of_range(*bounds) for name, bounds in table.ranges.items()}

@@ -1,1 +1,0 @@
-"""From a float model and its assignment to a quantized model."""

@@ -1,1 +1,0 @@
-"""SmoothQuant, cross-layer equalization, GPTQ and bias correction."""

@@ -1,1 +1,0 @@
-"""The ordered accuracy steps, and whatever measures a model and then edits its assignment."""

@@ -1,0 +1,69 @@
+"""A scale for each token, and what goes with it."""
+
+import nets
+import numpy as np
+import oracles
+import pytest
+from decoders import Decoder
+
+import quantkit
+from quantkit.algorithms.gptq import Gptq
+from quantkit.backend.context import open_context
+from quantkit.backend.plan.scheme import choose_scheme
+from quantkit.backend.plan.selection import Selection
+from quantkit.backend.plan.weight_formats import WeightFormat
+from quantkit.calibration.methods import RangeMethod
+from quantkit.core.types import Sample
+from quantkit.data.dataset import Dataset
+from quantkit.graph.load import load
+from quantkit.graph.save import to_proto
+from quantkit.numerics.blocks import quantize_blocks
+from quantkit.numerics.formats import INT4, Granularity, TensorFormat
+from quantkit.numerics.tokens import Rows
+from quantkit.pipeline.ranges import Ranges
+from quantkit.pipeline.rewrite import rewrite
+from quantkit.pipeline.steps import measured
+from quantkit.runtime.providers import Runtime
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_one_huge_token_does_not_cost_the_others_their_precision(opset):
+    net = nets.Net()
+    model = net.model(net.MatMul(net.input("x", [1, 8, 32]), net.weights(32, 64)), opset=opset)
+    [feed] = nets.feeds_for(model, 1)
+    feed["x"][0, 0] *= 300
+    feed["x"][0, 1] = 0
+
+    def sqnr(**options):
+        return oracles.decibels(
+            *(oracles.run(each, [feed])[64:] for each in (model, quantkit.quantize_dynamic(model, **options).model))
+        )
+
+    assert sqnr() > 35 and sqnr(skip=["token-scales"]) < 10
+
+
+def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_computes(monkeypatch):
+    monkeypatch.setattr("quantkit.algorithms.smoothquant.tokens._PRICE_OF_A_NODE", 0)
+    model = Decoder().model(cached=False)
+    feeds = [
+        {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        for ids in np.random.default_rng(0).integers(64, size=(8, 1, 20))
+    ]
+    context = open_context(load(model), choose_scheme("dynamic", {}), Selection(), Runtime())
+    samples = [Sample(index, ("",), feed.copy) for index, feed in enumerate(feeds)]
+    draft, _ = rewrite(measured(context, Ranges(RangeMethod()), "model.onnx", Dataset(samples)))
+    assert sum("smoothed" in name for name in draft.rows) >= 7
+    assert oracles.sqnr(model, to_proto(draft.model), feeds) > 90
+
+
+def test_a_layer_of_any_width_is_compensated(monkeypatch):
+    monkeypatch.setattr("quantkit.algorithms.gptq._WIDEST_PART", 256)
+    rng = np.random.default_rng(0)
+    rows, matrix = (
+        rng.standard_normal((2000, 40), "f") @ rng.standard_normal((40, 600), "f"),
+        rng.standard_normal((8, 600), "f"),
+    )
+    form = WeightFormat(None, TensorFormat(INT4, Granularity.BLOCK, block_size=32), "full")
+    fitted, plain = Gptq.of_rows(Rows(rows)).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
+    errors = [np.square(rows @ (each.dequantized()[:, :600] - matrix).T).sum() for each in (fitted, plain)]
+    assert errors[0] < 0.4 * errors[1]
