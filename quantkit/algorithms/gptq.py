@@ -83,7 +83,7 @@ def gptq_weights(
     plan: Plan, rows: Mapping[str, RowSource], but: Collection[ir.Value]
 ) -> dict[ir.Value, QuantizedWeight | BlockWeight]:
     sources: dict[ir.Value, dict[str, None]] = defaultdict(dict)
-    for layer in plan.fitted_on_rows() if "rounding" not in plan.scheme.skip else ():
+    for layer in plan.fitted_on_rows():
         if (
             layer.weight.value not in but
             and name_of(layer.source) in rows

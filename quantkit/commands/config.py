@@ -68,6 +68,13 @@ class Config:
 def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options: StaticOptions) -> Config:
     """The options of quantize-dynamic are read as the same keys. No dict of options goes further than this."""
     dry_run = options.get("dry_run", False)
+    scheme = replace(
+        scheme,
+        limits_pairs="pair-limit" not in scheme.skip,
+        allows_token_scales="token-scales" not in scheme.skip,
+        smooths="smooth" not in scheme.skip,
+        corrects_biases="bias-correction" not in scheme.skip,
+    )
     outputs = Destinations() if dry_run else _outputs(model, output, options)
     evaluation = EvaluationConfig.of(options)
     _refuse_conflicts(options, evaluation)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.algorithms.bias_correction import takes_new_bias
 from quantkit.algorithms.gptq import gptq_weights
 from quantkit.algorithms.per_token.input_ranges import fit_input_ranges
 from quantkit.algorithms.trained_scales import kept_qparams, kept_weights
@@ -54,7 +55,12 @@ def solve_parameters(draft: Draft, refitted: Collection[ir.Value] = ()) -> Param
     """Weights that will be refitted get plain rounding for now, so that GPTQ runs on each only once."""
     plan, statistics, method = draft.plan, draft.statistics, draft.method
     qparams = {qparams: _qparams(qparams[0], qparams[1], plan, statistics, method) for qparams in plan.qparams()}
-    parameters = Parameters(qparams, gptq_weights(plan, draft.rows, refitted), {}, *fit_input_ranges(draft))
+    parameters = Parameters(
+        qparams,
+        {} if "rounding" in plan.scheme.skip else gptq_weights(plan, draft.rows, refitted),
+        {},
+        *fit_input_ranges(draft),
+    )
     for value, form in plan.formats.items():
         if kept := trained_weights(value) and kept_weights(form):
             parameters.weights[value] = kept
@@ -114,14 +120,6 @@ def least_scales(layers: list[Layer], plan: Plan, qparams: dict[QParamsId, QPara
             needed = np.abs(array_of(bias).astype(np.float64)) / (step * _LARGEST_QUANTIZED_BIAS)
             least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
     return least.astype(np.float32)
-
-
-def takes_new_bias(layer: Layer, plan: Plan) -> bool:
-    """A MatMul needs a float Add behind it for that."""
-    has_room = layer.has_bias_input or (
-        (site := layer.bias_site()) is not None and site[0] not in plan.quantized_inputs
-    )
-    return layer.is_linear and has_room and "bias-correction" not in plan.scheme.skip
 
 
 def _solve_weight(

@@ -15,9 +15,9 @@ from quantkit.data.dataset import Dataset
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.runners import open_quantized, open_runner
 from quantkit.options.catalog import Effort, Loader
-from quantkit.pipeline.build import Built, build, planned_for
+from quantkit.pipeline.build import Built, Solved, build, planned_for, solve
 from quantkit.pipeline.ranges import Ranges
-from quantkit.report.models import Fitting, Rounding
+from quantkit.report.models import Fitting, Repair, Rounding
 from quantkit.workloads.samples import GivenSamples, Samples
 from quantkit.workloads.workload import Workload
 
@@ -75,6 +75,11 @@ class State:
     # What the summary says of the steps.
     fitting: Fitting
     drawn: Samples | None = None
+    rounding: Rounding = "default"
+    repair: Repair | None = None
+
+    def solve(self, part: Part) -> Solved:
+        return solve(part.context, part.draft)
 
     @property
     def samples(self) -> Samples:
@@ -126,4 +131,4 @@ class State:
             name: Part(part.context, part.measured, build(part.context, part.draft, real.get(name)))
             for name, part in self.parts.items()
         }
-        return replace(self, parts=parts).reporting(rounding=rounding)
+        return replace(self, parts=parts, rounding=rounding)

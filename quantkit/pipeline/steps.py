@@ -73,7 +73,7 @@ def _run_steps(state: State) -> State:
     steps: Counter[str] = Counter(state.fitting.steps)
     for part in state.parts.values():
         steps.update(part.built.steps if part.built else {})
-    return state.reporting(steps=dict(steps))
+    return state.reporting(steps=dict(steps), repair=state.repair, rounding=state.rounding)
 
 
 def follow_plan(state: State) -> State:
@@ -84,7 +84,7 @@ def follow_plan(state: State) -> State:
     for name, part in state.parts.items():
         context = part.context.reassigned(plans[name][0])
         parts[name] = Part(replace(context, assignment=replace(context.assignment, unplanned=part.context.assignment)))
-    return replace(state, parts=parts).reporting(rounding=rounding)
+    return replace(state, parts=parts, rounding=rounding)
 
 
 def draw(state: State) -> State:

@@ -205,7 +205,7 @@ class Fallbacks:
     def _scales_tokens(self, node: ir.Node) -> bool:
         """Whether a scale for each token is open to it, and would be new."""
         scheme, own = self._plan.scheme, self._plan.precision(node)
-        allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
+        allowed = scheme.target.scales_tokens and scheme.allows_token_scales and not self._plain_float
         is_new = own.mode is not Mode.STORED and own != own.dynamic(per_token=True)
         return allowed and is_new and name_of(node) in self._read_tokens
 

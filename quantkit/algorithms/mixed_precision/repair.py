@@ -13,7 +13,7 @@ from quantkit.core.types import Feed
 from quantkit.evaluate.evaluator import closeness_db
 from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.tasks.task import Task
-from quantkit.pipeline.build import Solved, solve
+from quantkit.pipeline.build import Solved
 from quantkit.pipeline.state import State
 from quantkit.report.figures import counted
 from quantkit.report.models import Repair
@@ -70,7 +70,7 @@ def repair(state: State) -> State:
         feed = data.samples[0].load() if data and data.real else None
         if data and feed is not None and part.draft.plan.integer_layers():
             rig = state.workload.harness(name, real, data, 1)
-            solved = solve(part.context, part.draft)
+            solved = state.solve(part)
             if proposal := _proposal(part.context, solved, feed, rig, task, settings):
                 proposals[name] = proposal
             parts[name] = replace(part, built=solved.emitted())
@@ -87,7 +87,7 @@ def repair(state: State) -> State:
         detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
         return default
     slowdown = max(each.slowdown for each in proposals.values())
-    return repaired.reporting(repair=Repair(nodes, before, after, 100 * slowdown))
+    return replace(repaired, repair=Repair(nodes, before, after, 100 * slowdown))
 
 
 def _proposal(

@@ -12,7 +12,6 @@ from quantkit.core.events import listening, note
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.evaluate.evaluator import Evaluator, closeness_db
 from quantkit.evaluate.reference import Reference
-from quantkit.pipeline.build import solve
 from quantkit.pipeline.state import State
 from quantkit.report.figures import counted
 from quantkit.report.models import Repair
@@ -114,14 +113,14 @@ def _reported(rescued: _Rescued, samples: Dataset, before_db: float) -> State:
         )
         return state
     slowdown_percent = 100 * max(each.slowdown for each in rescued.candidates.values())
-    if earlier := state.fitting.repair:
+    if earlier := state.repair:
         nodes = list(dict.fromkeys([*earlier.nodes, *nodes]))
         before_db = earlier.before_db
         slowdown_percent += earlier.estimated_slowdown_percent
     if samples is state.samples.evaluator.dataset:
         evaluator = replace(state.samples.evaluator, fitted_on=True)
         state = replace(state, drawn=replace(state.samples, evaluator=evaluator))
-    return state.reporting(repair=Repair(nodes, before_db, rescued.closeness_db, slowdown_percent))
+    return replace(state, repair=Repair(nodes, before_db, rescued.closeness_db, slowdown_percent))
 
 
 def _ladders(state: State, samples: Dataset) -> dict[str, list[Candidate]]:
@@ -133,7 +132,7 @@ def _ladders(state: State, samples: Dataset) -> dict[str, list[Candidate]]:
         first = next(feeds(fed.samples), None)
         if first is None:
             continue
-        solved = solve(part.context, part.draft)
+        solved = state.solve(part)
         rig = workload.harness(name, samples, fed, 1)
         errors = SensitivityAnalysis(solved, rig, part.context.runtime, _ANALYSIS, None).sensitivities()
         fallbacks = Fallbacks(part.context, solved.plan, first[1], Reason.REPAIR)

@@ -21,7 +21,6 @@ from quantkit.core.events import note, warn
 from quantkit.data.dataset import feeds
 from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.runners import is_simulated
-from quantkit.pipeline.build import solve
 from quantkit.pipeline.state import State
 from quantkit.report.models import Budget, TradeOff
 from quantkit.runtime.providers import CPU
@@ -85,7 +84,7 @@ def _proposals(state: State, trials: Trials, default: Trial, may_fit: bool) -> l
         if data is None:
             continue
         _, feed = next(feeds(data.samples))
-        context, solved = part.context, solve(part.context, part.draft)
+        context, solved = part.context, state.solve(part)
         times = None
         if default.speedup and part.built and context.runtime.provider == CPU and state.workload.is_one_run:
             times = node_times(context, solved.plan, part.built, feed)

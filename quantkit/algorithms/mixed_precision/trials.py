@@ -103,9 +103,9 @@ class Trials:
             )
         if not proposal.nodes:
             return start
-        if start.fitting.rounding != "default":
+        if start.rounding != "default":
             start = replace(start, parts={name: replace(part, built=None) for name, part in start.parts.items()})
-        return start.reassigned(proposal.choices).built().reporting(rounding="default", high_effort=None)
+        return replace(start.reassigned(proposal.choices).built(), rounding="default").reporting(high_effort=None)
 
     def best(self) -> Trial:
         """The fastest that surely meets the gates, or else the one that came closest."""

@@ -1,5 +1,7 @@
 """High effort: fitting layer by layer, kept only if it beats the default on samples that it has not seen."""
 
+from dataclasses import replace
+
 from quantkit.algorithms.reconstruction.layers import refittable_layers
 from quantkit.core.errors import UsageError
 from quantkit.core.events import note, warn
@@ -37,11 +39,11 @@ def refit_if_better(state: State) -> State:
     contest = Contest(
         len(held_out.samples), closeness_db(before), closeness_db(after), "high" if is_better else "default"
     )
-    return (fitted if is_better else default).reporting(high_effort=contest, rounding="high")
+    return replace(fitted if is_better else default, rounding="high").reporting(high_effort=contest)
 
 
 def refit_as_planned(state: State) -> State:
-    rounding, data = state.fitting.rounding, state.samples.real
+    rounding, data = state.rounding, state.samples.real
     if rounding == "default":
         if state.config.effort == "high":
             warn_of_no_effect(["effort high"], 'the plan says how weights are rounded; set its "rounding" to "high"')

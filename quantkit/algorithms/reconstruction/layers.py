@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.algorithms.bias_correction import takes_new_bias
 from quantkit.algorithms.gptq import Gptq
 from quantkit.algorithms.reconstruction.moments import Moments, measure_moments
 from quantkit.algorithms.reconstruction.walker import Walker
@@ -26,7 +27,7 @@ from quantkit.graph.trained import trained_weights
 from quantkit.numerics.gptq import factor, regress
 from quantkit.numerics.qparams import BlockWeight, QuantizedWeight
 from quantkit.numerics.subsampling import evenly
-from quantkit.pipeline.solve import least_scales, takes_new_bias
+from quantkit.pipeline.solve import least_scales
 from quantkit.runtime.providers import Runtime
 
 # For the tensors that both networks hold between layers. With more samples than fit, an even spread is used.

@@ -97,7 +97,7 @@ def token_scale_choices(draft: Draft) -> dict[str, Choice]:
             pays = saved * group.weight > _price_of_token_scales(layers)
             for layer in layers:
                 own = plan.assignment.of(layer.node)
-                precision = own.precision.dynamic(pays and "token-scales" not in plan.scheme.skip)
+                precision = own.precision.dynamic(pays and plan.scheme.allows_token_scales)
                 if own.precision.mode is Mode.DYNAMIC and not own.is_pinned:
                     choices[name_of(layer.node)] = replace(own, precision=precision)
     return choices
@@ -212,7 +212,7 @@ def _choose(group: _Group, draft: Draft) -> Smoothing | None:
         return group.weight * each.noise + nodes + min(group.weight * max(each.saved_by_tokens), with_token_scales)
 
     trials = smoothings(rows, matrix, form.block_size, levels)
-    may_change = "smooth" not in plan.scheme.skip and _tables(group.weights, group.layers, plan) is not None
+    may_change = plan.scheme.smooths and _tables(group.weights, group.layers, plan) is not None
     return min(trials, key=cost) if may_change else next(trials)
 
 

@@ -60,7 +60,7 @@ class Assignment:
 
 def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> Assignment:
     choices, default, layers = {}, scheme.precision, find_layers(model)
-    scales_tokens = default.mode is Mode.DYNAMIC and "token-scales" not in scheme.skip
+    scales_tokens = default.mode is Mode.DYNAMIC and scheme.allows_token_scales
     # What --include names, and what was trained so, is asked for as it is.
     is_asked = bool(selection.include) or is_trained(model)
     deciding = set() if is_asked else deciding_lengths(model)

@@ -28,7 +28,7 @@ def input_scaling(layer: Layer, plan: Plan, parameters: Parameters) -> InputScal
         return InputScaling.PER_ROW
     if name_of(layer.source) in parameters.fixed_inputs:
         return InputScaling.FIXED
-    return InputScaling.PER_BATCH if "token-scales" in plan.scheme.skip else InputScaling.PER_ROW
+    return InputScaling.PER_ROW if plan.scheme.allows_token_scales else InputScaling.PER_BATCH
 
 
 def batch_dependent_layers(plan: Plan, parameters: Parameters) -> list[str]:

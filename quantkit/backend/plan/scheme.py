@@ -30,6 +30,12 @@ class Scheme:
     block_size: int
     # Whether the model is of float16, and stays so.
     in_float16: bool = False
+    # The pipeline switches each of these off when it leaves out the algorithm that the setting belongs to.
+    limits_pairs: bool = True
+    allows_token_scales: bool = True
+    searches_ranges: bool = True
+    smooths: bool = True
+    corrects_biases: bool = True
 
     @property
     def is_static(self) -> bool:

@@ -47,7 +47,7 @@ def _format(layer: Layer, weight: Weight, precision: Precision, scheme: Scheme) 
         limit = "full"
     elif limit == "pairs" and mode is Mode.INTEGER and layer.is_depthwise:
         limit = "full"  # depthwise kernels add in 32 bits
-    elif limit == "pairs" and ("pair-limit" in scheme.skip or (mode is Mode.DYNAMIC and is_convolution(layer.node))):
+    elif limit == "pairs" and (not scheme.limits_pairs or (mode is Mode.DYNAMIC and is_convolution(layer.node))):
         limit = "7-bit"  # ConvInteger sums in another order
     if (trained := trained_weights(weight.value)) and limit != "full" and not scheme.reduce_range:
         # Trained integers cannot be narrowed. Unsigned ones do not saturate.

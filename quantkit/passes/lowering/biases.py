@@ -29,7 +29,7 @@ def settle_matmul_biases(draft: Draft) -> Changes:
         if layer.has_bias_input or not layer.is_linear:
             continue
         changes.places += 1
-        correctable = input_stats(layer, draft.statistics) and "bias-correction" not in plan.scheme.skip
+        correctable = input_stats(layer, draft.statistics) and plan.scheme.corrects_biases
         if correctable and not layer.bias_site() and node not in plan.quantized_outputs:
             zeros = editor.constant(np.zeros(layer.weight.rows, np.float32), f"{node.name}_bias")
             editor.after(node.outputs[0], "Add", [zeros], "bias")
