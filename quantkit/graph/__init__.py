@@ -1,1 +1,1 @@
-"""Loading, saving, normalising and reading ONNX graphs."""
+"""This package loads, saves, normalises and inspects ONNX graphs."""

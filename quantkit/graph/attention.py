@@ -1,4 +1,4 @@
-"""Attention as exporters write it: two products with a Softmax between them, and a mask added to the scores."""
+"""Finds attention as exporters write it: two products with a Softmax between them, and a mask on the scores."""
 
 from dataclasses import dataclass
 
@@ -7,65 +7,86 @@ import onnx_ir as ir
 
 from quantkit.graph.nodes import array_of, input_of, is_constant, is_float, leading_to, only_moves_values, op, readers
 
-# A score that is lowered by this much has no say.
+# Softmax gives practically no weight to a score that is lowered by this much.
 MASKING = -100.0
 _ADJUSTS_SCORES = ("Add", "Mul", "Div", "Sub", "Where", "Max", "Cast")
+# This allows for a scale, a few masks and a cast, and keeps the search from reaching an unrelated product.
 _MOST_HOPS = 6
 
 
 @dataclass(frozen=True)
 class Attention:
+    """The two products of an attention block: queries times keys, and attention weights times values."""
+
     scores: ir.Node
     context: ir.Node
 
 
 def find_attention(model: ir.Model) -> list[Attention]:
-    found = []
-    for softmax in (node for node in model.graph.all_nodes() if op(node) == "Softmax"):
-        scores, context = _product_before(input_of(softmax), _MOST_HOPS), _product_after(softmax.outputs[0], _MOST_HOPS)
+    """Return a block for each Softmax that has a product of two activations on both sides."""
+    blocks = []
+    for node in model.graph.all_nodes():
+        if op(node) != "Softmax":
+            continue
+        scores = _product_before(input_of(node), _MOST_HOPS)
+        context = _product_after(node.outputs[0], _MOST_HOPS)
         if scores and context:
-            found.append(Attention(scores, context))
-    return found
+            blocks.append(Attention(scores, context))
+    return blocks
 
 
-def _is_product(node: ir.Node) -> bool:
+def _multiplies_activations(node: ir.Node) -> bool:
     return op(node) == "MatMul" and not any(map(is_constant, node.inputs))
 
 
-def _passes_on(node: ir.Node) -> bool:
+def _carries_scores(node: ir.Node) -> bool:
     return op(node) in _ADJUSTS_SCORES or only_moves_values(node)
 
 
 def _product_before(value: ir.Value | None, hops: int) -> ir.Node | None:
-    node = value.producer() if value is not None and hops else None
-    if node is None or _is_product(node):
+    """Search back from attention scores, over at most `hops` nodes, for the MatMul that computed them."""
+    if value is None or not hops:
+        return None
+    node = value.producer()
+    if node is None or _multiplies_activations(node):
         return node
-    earlier = (_product_before(each, hops - 1) for each in node.inputs if _passes_on(node))
-    return next(filter(None, earlier), None)
+    if _carries_scores(node):
+        for operand in node.inputs:
+            if product := _product_before(operand, hops - 1):
+                return product
+    return None
 
 
 def _product_after(value: ir.Value, hops: int) -> ir.Node | None:
-    for node in readers(value) if hops else ():
-        if _is_product(node):
+    """Search on from attention weights, over at most `hops` nodes, for the MatMul that applies them."""
+    if not hops:
+        return None
+    for node in readers(value):
+        if _multiplies_activations(node):
             return node
-        if _passes_on(node) and (found := _product_after(node.outputs[0], hops - 1)):
-            return found
+        if _carries_scores(node) and (product := _product_after(node.outputs[0], hops - 1)):
+            return product
     return None
 
 
 def mask_path(model: ir.Model) -> tuple[list[ir.Value], list[ir.Node]]:
-    """The hugely negative constants that end in a Softmax, and in order the nodes that carry them there."""
-    carriers = [node for node in model.graph.all_nodes() if _passes_on(node) or op(node) in ("Min", "Trilu", "Concat")]
-    ends = {node for node in model.graph.all_nodes() if op(node) in ("Softmax", "LogSoftmax")}
-    useful = leading_to(ends, carriers)
-    constants, reached, path = dict[ir.Value, None](), set[ir.Value](), []
-    for node in (node for node in carriers if node in useful):
-        own = [value for value in node.inputs if value is not None and _is_mask(value)]
-        if own or not reached.isdisjoint(node.inputs):
-            constants |= dict.fromkeys(own)
-            reached.update(node.outputs)
+    """Return the very negative constants that reach a Softmax, and the nodes that carry them, in running order."""
+    nodes = list(model.graph.all_nodes())
+    carriers = [node for node in nodes if _carries_scores(node) or op(node) in ("Min", "Trilu", "Concat")]
+    softmaxes = {node for node in nodes if op(node) in ("Softmax", "LogSoftmax")}
+    before_softmax = leading_to(softmaxes, carriers)
+    constants: list[ir.Value] = []
+    masked: set[ir.Value] = set()
+    path = []
+    for node in carriers:
+        if node not in before_softmax:
+            continue
+        masks = [value for value in node.inputs if value is not None and _is_mask(value)]
+        if masks or not masked.isdisjoint(node.inputs):
+            constants += masks
+            masked.update(node.outputs)
             path.append(node)
-    return list(constants), path
+    return list(dict.fromkeys(constants)), path
 
 
 def _is_mask(value: ir.Value) -> bool:

@@ -1,4 +1,4 @@
-"""Changing a graph while its names stay unique. Every constant lives in the main graph."""
+"""Edits a graph while keeping its names unique. Every constant lives in the main graph."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,14 @@ from quantkit.graph.trained import TRAINED
 
 
 class Names:
+    """A namespace that hands out each name only once."""
+
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
         self._tries: Counter[str] = Counter()
 
     def fresh(self, wish: str) -> str:
+        """Reserve and return the wished name, with a numeric suffix if it is taken."""
         name = wish
         while name in self._taken:
             self._tries[wish] += 1
@@ -27,12 +30,15 @@ class Names:
 
 
 class Editor:
+    """An editor adds nodes and constants to one model, under names that the model does not use yet."""
+
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.value_names = Names({name_of(value) for value in all_values(model)})
         self.node_names = Names({name_of(node) for node in model.graph.all_nodes()})
 
     def constant(self, content: Array | np.generic | ir.TensorProtocol, name: str) -> ir.Value:
+        """Add an initializer to the main graph, and return it."""
         tensor = ir.Tensor(np.asarray(content)) if isinstance(content, np.ndarray | np.generic) else content
         value = ir.Value(name=self.value_names.fresh(name))
         set_constant(value, tensor)
@@ -58,7 +64,7 @@ class Editor:
         domain: str = "",
         outputs: int = 1,
     ) -> ir.Node:
-        """A node that is in no graph yet. It and its output are named after `name`."""
+        """Create a node that is in no graph yet. It and its outputs are named after `name`."""
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
         values = [ir.Value(name=self.value_names.fresh(name)) for _ in range(outputs)]
@@ -67,11 +73,11 @@ class Editor:
     def before(
         self, anchor: ir.Node | ir.Graph, op_type: str, inputs: Sequence[ir.Value | None], name: str, **attributes: Any
     ) -> ir.Value:
-        """Add a node before another, or at the end of a graph."""
+        """Add a node before another, or at the end of a graph, and return its output."""
         return insert(anchor, self.node(op_type, inputs, name, attributes))
 
     def reduced(self, anchor: ir.Node, op_type: str, value: ir.Value, axis: int, name: str) -> ir.Value:
-        """A ReduceMax or its like, whose axes became an input in opset 18."""
+        """Add a reduction such as ReduceMax over one axis. The axes are an input from opset 18 on."""
         if opset_of(self.model) < 18:
             return self.before(anchor, op_type, [value], name, axes=[axis])
         return self.before(anchor, op_type, [value, self.constant(np.array([axis]), f"{name}_axes")], name)
@@ -79,7 +85,10 @@ class Editor:
     def after(
         self, value: ir.Value, op_type: str, inputs: Sequence[ir.Value | None], role: str, **attributes: Any
     ) -> ir.Node:
-        """Put a node behind a value's producer. The value, with its name and its readers, is now that node's output."""
+        """Insert a node behind a value's producer, and return the node.
+
+        The new node reads `value`, which is renamed. Its output takes over the name and the readers that `value` had.
+        """
         producer = value.producer()
         assert producer is not None
         name = name_of(value)
@@ -93,6 +102,7 @@ class Editor:
 
 
 def insert(anchor: ir.Node | ir.Graph, node: ir.Node) -> ir.Value:
+    """Put a node before another, or at the end of a graph, and return its first output."""
     if isinstance(anchor, ir.Graph):
         anchor.append(node)
     else:
@@ -101,13 +111,18 @@ def insert(anchor: ir.Node | ir.Graph, node: ir.Node) -> ir.Value:
 
 
 def set_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
+    """Give a value new constant contents, with the type and the shape to match."""
     value.const_value = tensor
-    value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+    value.type = ir.TensorType(tensor.dtype)
+    value.shape = ir.Shape(tensor.shape.numpy())
 
 
 def hand_on(old: ir.Value, new: ir.Value) -> None:
-    """`new` takes the place of `old`: its name, its annotations and its readers."""
-    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    """Let `new` take over the name, the annotations and the readers of `old`."""
+    new.name = old.name
+    new.type = old.type
+    new.shape = old.shape
+    new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
     new.meta[TRAINED] = old.meta.get(TRAINED)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
@@ -119,14 +134,14 @@ def remove(node: ir.Node) -> None:
 
 
 def absorb(node: ir.Node, follower: ir.Node) -> None:
-    """`node` now computes what `follower` did, under that output's name."""
+    """Remove `follower`, whose work has been merged into `node`. The output of `node` takes its output's place."""
     hand_on(follower.outputs[0], node.outputs[0])
     inherit_names(node, follower)
     remove(follower)
 
 
 def replace(node: ir.Node, successor: ir.Node) -> None:
-    """A node that is in no graph yet takes another's place and name."""
+    """Put `successor`, which is in no graph yet, in the place of `node` and under its name."""
     node.prepend(successor)
     for old, new in zip(node.outputs, successor.outputs, strict=False):
         hand_on(old, new)
@@ -137,6 +152,7 @@ def replace(node: ir.Node, successor: ir.Node) -> None:
 
 
 def bypass(node: ir.Node) -> None:
+    """Remove a node, and let its readers read its first input instead."""
     node.outputs[0].replace_all_uses_with(input_of(node))
     remove(node)
 
@@ -153,9 +169,10 @@ def prune(model: ir.Model) -> None:
 
 
 def retype_attributes(node: ir.Node, old: ir.DataType, new: ir.DataType) -> None:
-    """For a node whose attributes set the type of its output."""
+    """Change the attributes that make a node put out the type `old`, such as a Cast's `to`, to `new`."""
     for name in ("to", "dtype", "output_dtype"):
         if attribute(node, name) == old:
             node.attributes.add(ir.AttrInt64(name, new))
-    if (fill := attribute(node, "value")) is not None and getattr(fill, "dtype", None) == old:
+    fill = attribute(node, "value")
+    if fill is not None and getattr(fill, "dtype", None) == old:
         node.attributes.add(ir.AttrTensor("value", ir.Tensor(fill.numpy().astype(new.numpy()))))

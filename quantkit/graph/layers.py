@@ -1,4 +1,4 @@
-"""Weighted nodes of a float model, each seen as a matrix with a row an output channel."""
+"""Finds the weighted nodes of a float model, and presents each weight as a matrix with one row per output channel."""
 
 import math
 from dataclasses import dataclass
@@ -27,13 +27,19 @@ from quantkit.graph.operators import Family
 # A smaller table is more likely a list of anchors or positions, whose exact values matter.
 _SMALLEST_TABLE = 1024
 _NARROWEST_TABLE = 8
-# A node, and one of its inputs.
+# No layer has a weight in a later input than EmbedLayerNormalization's fifth.
+_WEIGHT_SLOTS = 5
+# A site is a node and the index of one of its inputs.
 Site = tuple[ir.Node, int]
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A constant, and how its axes make a matrix: put them in `order`, and the first `row_axes` are the rows."""
+    """A layer's constant tensor, and how to see it as a matrix with one row per output channel.
+
+    The matrix is the tensor with its axes put in `order`. The first `row_axes` of those axes are merged into the rows,
+    and the rest into the columns. `slot` is the input of the node that reads the weight.
+    """
 
     value: ir.Value
     slot: int
@@ -59,28 +65,33 @@ class Weight:
         return math.prod(self.shape) // self.rows
 
     def matrix(self) -> Array:
-        """Columns are in the order that integer kernels sum them: for a convolution, channel fastest."""
+        """Return the matrix. Its columns are in the order of the integer kernels: for a Conv, channel fastest."""
         return np.ascontiguousarray(array_of(self.value).transpose(self.order)).reshape(self.rows, -1)
 
     def some_rows(self, count: int) -> Array:
-        """At most this many rows of a matrix product's weights, evenly spaced."""
-        return np.ascontiguousarray(array_of(self.value).transpose(self.order)[:: -(-self.rows // count)])
+        """Return at most `count` evenly spaced rows of a matrix product's weights."""
+        stride = math.ceil(self.rows / count)
+        return np.ascontiguousarray(array_of(self.value).transpose(self.order)[::stride])
 
     def tensor(self, matrix: Array) -> Array:
+        """Lay a matrix out as the model stores this weight. This is the inverse of `matrix`."""
         shaped = matrix.reshape([self.shape[axis] for axis in self.order])
         return np.ascontiguousarray(shaped.transpose(np.argsort(self.order)))
 
     def broadcast(self, per_row: Array) -> Array:
-        """One number a row, shaped to multiply the tensor."""
+        """Reshape one number per row so that it broadcasts against the stored tensor."""
         shape = [self.shape[axis] if index < self.row_axes else 1 for index, axis in enumerate(self.order)]
         return np.ascontiguousarray(per_row.reshape(shape).transpose(np.argsort(self.order)))
 
     def write(self, tensor: Array) -> None:
+        """Replace the stored tensor, for every node that reads it."""
         set_constant(self.value, ir.Tensor(tensor.astype(np.float32, copy=False)))
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A node with constant float weights that can be quantized. Only recurrent and embedding nodes have several."""
+
     node: ir.Node
     weights: tuple[Weight, ...]
 
@@ -94,7 +105,7 @@ class Layer:
 
     @property
     def has_bias_input(self) -> bool:
-        """A MatMul has none: its bias is an Add behind it."""
+        """Return whether the operator takes a bias. A MatMul does not: its bias is an Add behind it."""
         return op(self.node) != "MatMul"
 
     @property
@@ -119,57 +130,68 @@ class Layer:
 
     @property
     def is_linear(self) -> bool:
-        """Whether each output is a row of the matrix times a patch of the input, plus a bias."""
+        """Return whether each output is a row of the matrix times a patch of the input, plus a bias."""
+        if self.weight.slot != 1:
+            return False
         if not self.has_bias_input:
-            return self.weight.slot == 1 and len(self.weight.shape) == 2
+            return len(self.weight.shape) == 2
+        if self.family not in (Family.CONVOLUTION, Family.MATRIX) or attribute(self.node, "beta", 1.0) != 1:
+            return False
         if op(self.node) == "Gemm" and (attribute(self.node, "transA") or attribute(self.node, "alpha", 1.0) != 1):
             return False
         bias = optional_input(self.node, 2)
-        plain_bias = bias is None or (is_constant(bias) and dims(bias) == (self.weight.rows,))
-        return (
-            self.family in (Family.CONVOLUTION, Family.MATRIX)
-            and self.weight.slot == 1
-            and plain_bias
-            and attribute(self.node, "beta", 1.0) == 1
-        )
+        return bias is None or (is_constant(bias) and dims(bias) == (self.weight.rows,))
 
     @property
     def reads_tokens(self) -> bool:
-        """Whether it is a matrix product with several rows for each sample, perhaps flattened into one matrix."""
+        """Return whether it is a matrix product whose input has several rows for each sample."""
+        if self.family is not Family.MATRIX or not self.is_linear:
+            return False
         rank = rank_of(self.source)
-        flat = rank == 1 or (rank == 2 and op(self.source.producer()) != "Reshape")
-        pooled = self.has_bias_input and rank is None and op(self.source.producer()) != "Reshape"
-        return self.family is Family.MATRIX and self.is_linear and not (flat or pooled)
+        # A Gemm's input is a matrix even where its rank is not annotated.
+        if rank == 2 or (rank is None and self.has_bias_input):
+            # A matrix has one row for each sample, unless a Reshape has flattened the tokens into it.
+            return op(self.source.producer()) == "Reshape"
+        return rank != 1
 
     @property
     def owns_weight(self) -> bool:
+        """Return whether the layer reads its weight directly and alone, so that it may change it."""
         return len(self.weight.value.uses()) == 1 and not self.weight.transposed
 
-    def bias_site(self) -> tuple[ir.Node, int] | None:
-        """The node and input that hold a linear layer's bias. A MatMul's is in the Add behind it."""
+    def bias_site(self) -> Site | None:
+        """Return the node and the input that hold a linear layer's bias. A MatMul's is in the Add behind it."""
         if self.has_bias_input:
             return (self.node, 2) if optional_input(self.node, 2) else None
         add = sole_reader(self.node.outputs[0])
         if add is None or op(add) != "Add":
             return None
         bias = other_input(add, self.node.outputs[0])
-        fits = (
-            is_constant(bias) and math.prod(dims(bias)) == self.weight.rows and dims(bias)[-1:] == (self.weight.rows,)
-        )
-        return (add, add.inputs.index(bias)) if fits else None
+        if not _is_constant_row(bias, self.weight.rows):
+            return None
+        return add, add.inputs.index(bias)
 
     @property
     def result(self) -> ir.Value:
-        """The output with the bias added."""
+        """Return the layer's output with the bias added."""
         site = self.bias_site()
-        return (site[0] if site else self.node).outputs[0]
+        if site is None:
+            return self.node.outputs[0]
+        adder, _ = site
+        return adder.outputs[0]
 
     def bias(self) -> Array:
+        """Return the bias as a float64 vector, or zeros if the layer has none."""
         site = self.bias_site()
-        return array_of(input_of(*site)).reshape(-1).astype(np.float64) if site else np.zeros(self.weight.rows)
+        if site is None:
+            return np.zeros(self.weight.rows)
+        return array_of(input_of(*site)).reshape(-1).astype(np.float64)
 
     def write_bias(self, editor: Editor, bias: Array) -> None:
-        bias, name, site = bias.astype(np.float32), f"{self.node.name}_bias", self.bias_site()
+        """Replace the layer's bias, or give it one. A MatMul must already have an Add behind it."""
+        bias = bias.astype(np.float32)
+        name = f"{self.node.name}_bias"
+        site = self.bias_site()
         if site:
             editor.set_input(*site, bias.reshape(dims(input_of(*site))), name)
         else:
@@ -178,80 +200,116 @@ class Layer:
 
 
 def norm_sites(source: ir.Value, channels: int) -> tuple[Site, Site | None] | None:
-    """Where the scale and any bias of the norm that makes this tensor are, fused or written as a Mul and an Add."""
+    """Return where the scale and any bias are stored, if this tensor comes out of a norm.
 
-    def row_at(node: ir.Node, *slots: int) -> Site | None:
-        constants = ((slot, value) for slot in slots if (value := optional_input(node, slot)) and is_constant(value))
-        return next(
-            ((node, slot) for slot, value in constants if dims(value)[-1:] == (math.prod(dims(value)),) == (channels,)),
-            None,
-        )
-
+    The norm may be a single operator, or be written out and end in a Mul, or in a Mul and an Add.
+    """
     last = source.producer()
     if last is None or source is not last.outputs[0]:
         return None
-    if (slot := operator_of(last).scale_input) is not None:
-        return (scale, row_at(last, slot + 1)) if (scale := row_at(last, slot)) else None
-    if op(last) == "Mul":
-        return (scale, None) if (scale := row_at(last, 0, 1)) else None
-    if op(last) == "Add" and (bias := row_at(last, 0, 1)):
-        scaled = input_of(last, 1 - bias[1])
+    scale_slot = operator_of(last).scale_input
+    scale = None
+    bias = None
+    if scale_slot is not None:
+        scale = _site_of_row(last, (scale_slot,), channels)
+        bias = _site_of_row(last, (scale_slot + 1,), channels)
+    elif op(last) == "Mul":
+        scale = _site_of_row(last, (0, 1), channels)
+    elif op(last) == "Add":
+        bias = _site_of_row(last, (0, 1), channels)
+        if bias is None:
+            return None
+        _, bias_slot = bias
+        scaled = input_of(last, 1 - bias_slot)
         product = scaled.producer()
         if product is not None and op(product) == "Mul" and sole_reader(scaled) is last:
-            return (scale, bias) if (scale := row_at(product, 0, 1)) else None
+            scale = _site_of_row(product, (0, 1), channels)
+    return (scale, bias) if scale else None
+
+
+def _site_of_row(node: ir.Node, slots: tuple[int, ...], channels: int) -> Site | None:
+    """Return the first of these inputs that is a constant with one number per channel."""
+    for slot in slots:
+        value = optional_input(node, slot)
+        if value is not None and _is_constant_row(value, channels):
+            return node, slot
     return None
 
 
+def _is_constant_row(value: ir.Value, length: int) -> bool:
+    """Return whether it is a constant of this many numbers, all along its last axis."""
+    return is_constant(value) and dims(value)[-1:] == (length,) and math.prod(dims(value)) == length
+
+
 def find_layers(model: ir.Model) -> dict[ir.Node, Layer]:
-    found = ((node, _weights(node)) for node in model.graph.all_nodes())
-    return {node: Layer(node, weights) for node, weights in found if weights}
+    """Return the layer of each node that has float weights to quantize, in running order."""
+    layers = {}
+    for node in model.graph.all_nodes():
+        if weights := _weights(node):
+            layers[node] = Layer(node, weights)
+    return layers
 
 
 def _float_rank(value: ir.Value | None) -> int:
-    """The rank of a float constant that has elements; otherwise 0."""
+    """Return the rank of a float32 constant that has elements, and 0 for anything else."""
     if value is None or not is_constant(value) or value.dtype != ir.DataType.FLOAT or 0 in dims(value):
         return 0
     return len(dims(value))
 
 
 def _weights(node: ir.Node) -> tuple[Weight, ...]:
-    row = operator_of(node)
-    if not row.is_layer:
+    """Return the node's quantizable weights. A node that is no layer has none."""
+    operator = operator_of(node)
+    if not operator.is_layer:
         return ()
-    ranks = [_float_rank(value) for value in (*node.inputs, None, None, None, None, None)]
-    match row.family:
+    # Inputs that are left out count as rank 0.
+    ranks = [_float_rank(value) for value in node.inputs] + [0] * _WEIGHT_SLOTS
+    match operator.family:
         case Family.CONVOLUTION | Family.TRANSPOSED_CONVOLUTION if ranks[1] > 2:
             # A transposed filter has its outputs on axis 1. With one for each group, they follow axis 0 instead.
             is_depthwise = attribute(node, "group", 1) > 1 and dims(input_of(node, 1))[1] == 1
-            rows, channels = (0, 1) if row.family is Family.CONVOLUTION or is_depthwise else (1, 0)
-            return (Weight(input_of(node, 1), 1, (rows, *range(2, ranks[1]), channels)),)
+            output_axis = 0 if operator.family is Family.CONVOLUTION or is_depthwise else 1
+            input_axis = 1 - output_axis
+            return (Weight(input_of(node, 1), 1, (output_axis, *range(2, ranks[1]), input_axis)),)
         case Family.MATRIX | Family.ATTENTION:
             return _matrix_weight(node, ranks)
         case Family.RECURRENT if ranks[1] == ranks[2] == 3:
-            return tuple(Weight(input_of(node, slot), slot, (0, 1, 2), row_axes=2) for slot in row.weights)
-        case Family.TABLE if op(node) != "Gather" or (ranks[0] == 2 and _looks_rows_up(node)):
-            return tuple(Weight(input_of(node, slot), slot, (0, 1)) for slot in row.weights if ranks[slot] == 2)
+            return tuple(Weight(input_of(node, slot), slot, (0, 1, 2), row_axes=2) for slot in operator.weights)
+        case Family.TABLE if op(node) != "Gather" or (ranks[0] == 2 and _is_embedding_lookup(node)):
+            return tuple(Weight(input_of(node, slot), slot, (0, 1)) for slot in operator.weights if ranks[slot] == 2)
     return ()
 
 
-def _looks_rows_up(gather: ir.Node) -> bool:
+def _is_embedding_lookup(gather: ir.Node) -> bool:
+    """Return whether a Gather picks rows, by computed indices, from a table that is worth quantizing."""
+    if attribute(gather, "axis", 0) != 0 or is_constant(gather.inputs[1]):
+        return False
     table = input_of(gather)
-    tied = any(op(reader) != "Gather" for reader in table.consumers())
-    large = (math.prod(dims(table)) >= _SMALLEST_TABLE or tied) and dims(table)[1] >= _NARROWEST_TABLE
-    return large and attribute(gather, "axis", 0) == 0 and not is_constant(gather.inputs[1])
+    rows, width = dims(table)
+    is_tied = any(op(reader) != "Gather" for reader in table.consumers())
+    return width >= _NARROWEST_TABLE and (is_tied or rows * width >= _SMALLEST_TABLE)
 
 
 def _matrix_weight(node: ir.Node, ranks: list[int]) -> tuple[Weight, ...]:
-    value, rank, transposed = input_of(node, 1), ranks[1], False
+    """Return the constant operand of a matrix product. The right one is preferred, and may be behind a Transpose."""
+    value = input_of(node, 1)
+    rank = ranks[1]
+    transposed = False
     producer = value.producer()
     if producer is not None and op(producer) == "Transpose" and _float_rank(producer.inputs[0]) == 2:
-        value, rank, transposed = input_of(producer), 2, True
+        value = input_of(producer)
+        rank = 2
+        transposed = True
     if rank == 1:
         return (Weight(value, 1, (0,), row_axes=0),)
     if rank:
-        axes = tuple(range(rank))
-        rows_first = bool(attribute(node, "transB")) != transposed
-        return (Weight(value, 1, axes if rows_first else (*axes[:-2], rank - 1, rank - 2), rank - 1, transposed),)
+        order = tuple(range(rank))
+        # A right operand is stored as [inputs, outputs], unless exactly one of these transposes it.
+        outputs_come_first = bool(attribute(node, "transB")) != transposed
+        if not outputs_come_first:
+            order = (*order[:-2], rank - 1, rank - 2)
+        return (Weight(value, 1, order, row_axes=rank - 1, transposed=transposed),)
     if ranks[0] == 2:
-        return (Weight(input_of(node), 0, (1, 0) if attribute(node, "transA") else (0, 1)),)
+        order = (1, 0) if attribute(node, "transA") else (0, 1)
+        return (Weight(input_of(node), 0, order),)
     return ()

@@ -1,10 +1,11 @@
-"""Loading a model, and saying plainly why a file is not one."""
+"""Loads a model, or says plainly why a file is not one."""
 
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,10 @@ from quantkit.runtime.protos import deserialised
 ModelSource = StrPath | onnx.ModelProto
 OLDEST_OPSET = 7
 DEEPEST_SUBGRAPH = 16
+# A protobuf message must be smaller than 2 GB.
+_PROTOBUF_LIMIT = 1 << 31
+# External tensors up to this size are read at once, since keeping them on disk would save little memory.
+_SMALL_TENSOR_BYTES = 16384
 
 _PYTORCH = (
     "is a PyTorch checkpoint, not an ONNX model. Export it first: `yolo export model={name} format=onnx` "
@@ -50,7 +55,10 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 @dataclass(frozen=True)
 class Source:
-    """A model as it was given, tidied but computing every tensor under its own name. Stages work on clones."""
+    """The model as the user gave it. It is tidied, but computes every tensor under its own name.
+
+    Later stages work on clones, and leave this model unchanged.
+    """
 
     model: ir.Model
     label: str
@@ -59,16 +67,20 @@ class Source:
     size: int
     node_names: frozenset[str]
     node_count: int
-    # What a recording knows it by: a hash of its file and of its side files.
+    # This returns the hash of the model's file and side files, by which a recording identifies it.
     digest: Callable[[], str]
 
 
 def load(source: ModelSource) -> Source:
+    """Read, check and tidy a model from a path or a protobuf. Large external weights stay on disk."""
     if isinstance(source, onnx.ModelProto):
-        path, label, proto = None, "the model", source
+        path = None
+        label = "the model"
+        proto = source
     else:
         path = Path(source)
-        label, proto = str(path), _parse(path)
+        label = str(path)
+        proto = _parse(path)
     if proto.graph.sparse_initializer:
         raise QuantkitError(f"{label}: has sparse initializers, which are not supported. Export it with dense weights.")
     try:
@@ -92,13 +104,15 @@ def _digest(source: ModelSource) -> str:
 
 
 def _parse(path: Path) -> onnx.ModelProto:
+    """Parse an ONNX file without its external data, or raise an error that says what the file is instead."""
     if path.is_dir():
         raise QuantkitError(f"{path}: is a folder. Name the .onnx file itself.")
     if not path.exists():
         raise QuantkitError(f"{path}: no such file. Check the path.")
-    proto, failure = onnx.ModelProto(), ""
+    proto = onnx.ModelProto()
+    failure = ""
     try:
-        if path.stat().st_size < 1 << 31:
+        if path.stat().st_size < _PROTOBUF_LIMIT:
             proto.ParseFromString(read_bytes(path))
     except DecodeError as error:
         failure = str(error)
@@ -108,6 +122,7 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _diagnose(path: Path, failure: str) -> str:
+    """Guess from its suffix and first bytes what a file is that did not parse. Return a message's predicate."""
     head = read_bytes(path, 256)
     if head.startswith(_LFS_POINTER):
         return "is a Git LFS pointer, not the model itself. Run `git lfs pull`."
@@ -119,30 +134,42 @@ def _diagnose(path: Path, failure: str) -> str:
         return "is a calibration file, not a model. Pass it with --calibration."
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "is a web page, not a model. Download the raw file."
-    signs = {_PYTORCH: b"data.pkl" in head, _TFLITE: head[4:8] == b"TFL3", _ORT: head[4:8] == b"ORTM"}
-    signs |= {_SAFETENSORS: head[8:10] == b'{"', _TENSORRT: head[:4] in (b"ftrt", b"ptrt")}
-    if known := next((message for message, present in signs.items() if present), None):
-        return known
+    if b"data.pkl" in head:
+        return _PYTORCH
+    if head[4:8] == b"TFL3":
+        return _TFLITE
+    if head[4:8] == b"ORTM":
+        return _ORT
+    if head[8:10] == b'{"':
+        return _SAFETENSORS
+    if head[:4] in (b"ftrt", b"ptrt"):
+        return _TENSORRT
     if "depth" in failure.lower():
         return _TOO_DEEP
     return "is not an ONNX model, or is truncated. Download or export it again, and compare its size with the source's."
 
 
 def _check_wiring(model: ir.Model) -> None:
+    """Raise ValueError if a name is not text, or if a tensor is read that nothing provides."""
     nodes = list(model.graph.all_nodes())
     for name in (*map(name_of, nodes), *map(name_of, all_values(model))):
         if isinstance(name, bytes):
             raise ValueError(f"the name {name!r} is not UTF-8")
-    for value in (*(value for node in nodes for value in node.inputs), *model.graph.outputs):
+    node_inputs = chain.from_iterable(node.inputs for node in nodes)
+    for value in chain(node_inputs, model.graph.outputs):
         if value and value.name and not (value.producer() or value.is_graph_input() or value.is_initializer()):
             raise ValueError(f"nothing computes the tensor {value.name!r}")
 
 
 def _check_limits(model: ir.Model, label: str) -> None:
-    level = [model.graph]
+    """Refuse subgraphs that nest too deeply and unsupported opsets. The standard domain gets its usual name, ''."""
+    graphs_at_depth = [model.graph]
     for _ in range(DEEPEST_SUBGRAPH + 1):
-        level = [body for graph in level for node in graph for body in subgraphs_of(node)]
-    if level:
+        bodies = []
+        for node in chain.from_iterable(graphs_at_depth):
+            bodies += subgraphs_of(node)
+        graphs_at_depth = bodies
+    if graphs_at_depth:
         raise QuantkitError(f"{label}: {_TOO_DEEP}")
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
@@ -159,7 +186,7 @@ def _check_limits(model: ir.Model, label: str) -> None:
 
 
 def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Path, ...]:
-    """Move tensors out of the protobuf, which can then be freed and is never changed. Returns the side files."""
+    """Move tensors out of the protobuf, so that it can be freed and is never changed. Return the side files."""
     side_files: dict[str, Path] = {}
 
     def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -173,50 +200,60 @@ def _detach_tensors(model: ir.Model, path: Path | None, label: str) -> tuple[Pat
                 raise QuantkitError(
                     f"{side_files[location]}: is truncated: {path.name} needs more of it. Copy or download it again."
                 )
-            return _stored(tensor, path, side_files[location])
+            return _open_external(tensor, path, side_files[location])
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         return ir.Tensor(tensor.numpy(), dtype=tensor.dtype, name=tensor.name)
 
-    graphs = [
-        *model.graphs(),
-        *(body for function in model.functions.values() for body in (function.graph, *function.subgraphs())),
-    ]
+    graphs = list(model.graphs())
+    for function in model.functions.values():
+        graphs += [function.graph, *function.subgraphs()]
     for graph in graphs:
         for value in graph.initializers.values():
             assert value.const_value is not None
             value.const_value = detached(value.const_value)
         for node in graph:
-            for name, found in list(node.attributes.items()):
-                if found.type == ir.AttributeType.TENSOR and not found.is_ref():
-                    node.attributes[name] = ir.AttrTensor(name, detached(found.value))
+            for name, attr in list(node.attributes.items()):
+                if attr.type == ir.AttributeType.TENSOR and not attr.is_ref():
+                    node.attributes[name] = ir.AttrTensor(name, detached(attr.value))
     return tuple(side_files.values())
 
 
-def _home(model: Path, file: Path) -> Path | None:
-    """The folder that really holds a side file. In the hub's cache, the model and it both link into `blobs`."""
-    real = model.resolve()
-    homes = (model.parent.resolve(), real.parent, *(each for each in real.parents[:3] if each.name == "blobs"))
-    return next((home for home in homes if file.resolve().is_relative_to(home)), None)
+def _allowed_folder(model: Path, file: Path) -> Path | None:
+    """Return the model's folder that holds the side file once links are resolved, or None if it lies elsewhere.
+
+    In the Hugging Face cache, the model and its side file are both links into a `blobs` folder.
+    """
+    real_model = model.resolve()
+    folders = [model.parent.resolve(), real_model.parent]
+    folders += [parent for parent in real_model.parents[:3] if parent.name == "blobs"]
+    for folder in folders:
+        if file.resolve().is_relative_to(folder):
+            return folder
+    return None
 
 
-def _stored(tensor: ir.ExternalTensor, model: Path, file: Path) -> ir.TensorProtocol:
-    """A large tensor stays on disk, under a path with no link in it."""
-    home = _home(model, file)
-    assert home is not None
+def _open_external(tensor: ir.ExternalTensor, model: Path, file: Path) -> ir.TensorProtocol:
+    """Return a tensor of a side file. A large one stays on disk, under a path with no link in it."""
+    folder = _allowed_folder(model, file)
+    assert folder is not None
     if tensor.dtype.bitwidth < 8:
         packed = np.fromfile(file, np.uint8, tensor.nbytes, offset=tensor.offset or 0)
         return ir.PackedTensor(packed, tensor.dtype, shape=tensor.shape, name=tensor.name)
-    place = file.resolve().relative_to(home).as_posix()
-    direct = ir.ExternalTensor(
-        place, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=home
+    location = file.resolve().relative_to(folder).as_posix()
+    on_disk = ir.ExternalTensor(
+        location, tensor.offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=folder
     )
-    return direct if tensor.nbytes > 16384 else ir.Tensor(tensor_array(direct), dtype=tensor.dtype, name=tensor.name)
+    if tensor.nbytes > _SMALL_TENSOR_BYTES:
+        return on_disk
+    return ir.Tensor(tensor_array(on_disk), dtype=tensor.dtype, name=tensor.name)
 
 
 def _side_file(model: Path, location: str) -> Path:
+    """Return the path of an external data file, after checking that it is there and inside the model's folder."""
     file = model.parent / location
-    if Path(location).is_absolute() or os.path.normpath(location).startswith("..") or _home(model, file) is None:
+    points_outside = Path(location).is_absolute() or os.path.normpath(location).startswith("..")
+    if points_outside or _allowed_folder(model, file) is None:
         raise QuantkitError(
             f"{model}: its weights path {location!r} leaves the model's folder, which is refused. "
             "Copy the weights, as a real file, beside the model."

@@ -1,4 +1,7 @@
-"""The oldest ONNX Runtime that computes a model rightly. `make test-runtimes` runs such models on each one named."""
+"""Finds the oldest ONNX Runtime that computes a model correctly.
+
+`make test-runtimes` runs such models on each release that is named here.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -28,7 +31,7 @@ _MASK_FOR_EACH_GROUPED_HEAD = (1, 25)
 
 
 def oldest_runtime(models: Iterable[ir.Model]) -> str | None:
-    """Return the version, or None where a model is newer than these tables."""
+    """Return the oldest release that runs all these models, or None if one is newer than these tables."""
     needs = [_OLDEST_TRIED]
     for model in models:
         if opset_of(model) > max(_BY_OPSET) or model.ir_version > max(_BY_IR_VERSION):
@@ -40,6 +43,7 @@ def oldest_runtime(models: Iterable[ir.Model]) -> str | None:
 
 
 def _needs_of_operators(model: ir.Model) -> Iterator[Version]:
+    """Yield the first release that supports each operator that needs more than the model's opset does."""
     if model.graph.meta.get(MASKS_EACH_GROUPED_HEAD):
         yield _MASK_FOR_EACH_GROUPED_HEAD
     for node in model.graph.all_nodes():

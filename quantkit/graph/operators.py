@@ -1,4 +1,4 @@
-"""What quantkit knows of each operator. One that has no row runs in float, and no rule looks through it."""
+"""Lists what quantkit knows of each operator. An unlisted one runs in float, and no rewrite looks through it."""
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -7,7 +7,7 @@ MICROSOFT = "com.microsoft"
 
 
 class Family(Enum):
-    """What a node does with its weights."""
+    """The family says what a node does with its weights."""
 
     CONVOLUTION = auto()
     TRANSPOSED_CONVOLUTION = auto()
@@ -18,7 +18,7 @@ class Family(Enum):
 
 
 class Channels(Enum):
-    """Where the channels of a node's outputs lie."""
+    """This says on which axis the channels of a node's outputs lie."""
 
     FIRST = auto()
     LAST = auto()
@@ -26,7 +26,7 @@ class Channels(Enum):
 
 
 class Gain(Enum):
-    """When a positive gain on each channel of the input comes out as the same gain."""
+    """This says when f(s * x) = s * f(x) for a positive scale s on each channel, so that s can cross the node."""
 
     ALWAYS = auto()
     ON_FEATURE_MAPS = auto()
@@ -34,35 +34,37 @@ class Gain(Enum):
 
 @dataclass(frozen=True)
 class Operator:
+    """The properties of one operator type, which the passes and the placement of quantizers consult."""
+
     family: Family | None = None
-    # The inputs that hold its weights.
+    # These inputs hold its weights.
     weights: tuple[int, ...] = (1,)
     computes_on_integers: bool = False
     # Whether it is a plain form, whose float weights quantkit can take over.
     is_layer: bool = False
-    # Whether every input is data that needs a grid. Otherwise only the first is.
+    # Whether every input is an activation that needs a quantizer. Otherwise only the first is.
     has_many_data_inputs: bool = False
     # Whether its later inputs are settings, although they may be floats.
     has_float_settings: bool = False
-    # Whether its outputs hold only values of its first input, and so share that one's grid.
+    # Whether its outputs hold only values of its first input, and so share its quantization parameters.
     moves_values: bool = False
     # Whether runtimes run it on integers between weighted nodes, and the operator that then takes its place.
     runs_quantized: bool = False
     integer_form: str | None = None
     channels: Channels | None = None
     gain: Gain | None = None
-    # The name of the response curve that it applies.
+    # This names the activation function that it applies.
     curve: str | None = None
-    # The input that holds a norm's scale for each channel. Any bias is the next.
+    # This input holds a norm's scale for each channel. Any bias is the next.
     scale_input: int | None = None
     reads_shape_only: bool = False
     is_random: bool = False
-    # The standard operator that one of another domain is a copy of.
+    # An operator of another domain may be a copy of this standard one.
     same_as: str | None = None
 
 
 def microsoft(op_type: str) -> str:
-    """How `op` names one of ONNX Runtime's own operators."""
+    """Return the name that `op` gives to one of ONNX Runtime's own operators."""
     return f"{MICROSOFT}::{op_type}"
 
 
@@ -73,6 +75,7 @@ _POOL = Operator(runs_quantized=True, channels=Channels.FIRST, gain=Gain.ON_FEAT
 
 
 def _integer(family: Family, slot: int = 1) -> Operator:
+    """Describe an operator that is already quantized, and has its weights in this input."""
     return Operator(family, (slot,), computes_on_integers=True)
 
 
@@ -135,6 +138,6 @@ _RUNTIME_OWN = {
     **{name: Operator(same_as=name) for name in ("QuantizeLinear", "DequantizeLinear", "Gelu")},
 }
 
-# By the name that `op` gives: the type, after its domain unless that is the standard one.
-OPERATORS = _STANDARD | {microsoft(name): row for name, row in _RUNTIME_OWN.items()}
+# The keys are the names that `op` gives: the type, after its domain unless that is the standard one.
+OPERATORS = _STANDARD | {microsoft(name): operator for name, operator in _RUNTIME_OWN.items()}
 UNKNOWN = Operator()

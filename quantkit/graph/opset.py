@@ -1,4 +1,4 @@
-"""Raising a model's opset with ONNX's converter, and mending what it gets wrong."""
+"""Raises a model's opset with ONNX's converter, and mends what the converter gets wrong."""
 
 import onnx
 import onnx_ir as ir
@@ -15,14 +15,17 @@ _SET_ASIDE = "quantkit.set_aside"
 
 
 def raise_opset(model: ir.Model, version: int) -> None:
-    """Change the model in place, or raise and leave it as it was."""
-    old = opset_of(model)
-    if old >= version:
+    """Convert the model in place to at least this opset. On failure, raise an error and leave it unchanged."""
+    old_opset = opset_of(model)
+    if old_opset >= version:
         return
     try:
-        graph = with_weights(onnx.version_converter.convert_version(_for_the_converter(model), version), model)
+        converted = onnx.version_converter.convert_version(_for_the_converter(model), version)
+        graph = with_weights(converted, model)
     except Exception as error:  # the converter's errors have no common type
-        raise QuantkitError(f"The opset cannot be raised from {old} to {version}: {one_line(error, 160)}") from error
+        raise QuantkitError(
+            f"The opset cannot be raised from {old_opset} to {version}: {one_line(error, 160)}"
+        ) from error
     for node in graph.all_nodes():
         if node.domain == _SET_ASIDE:
             node.domain = ""
@@ -30,14 +33,14 @@ def raise_opset(model: ir.Model, version: int) -> None:
     graph.doc_string = model.graph.doc_string
     graph.metadata_props.update(model.graph.metadata_props)
     for new, given in zip((*graph.inputs, *graph.outputs), (*model.graph.inputs, *model.graph.outputs), strict=True):
-        new.shape, new.doc_string = given.shape, given.doc_string
+        new.shape = given.shape
+        new.doc_string = given.doc_string
     model.graph = graph
-    model.ir_version = max(
-        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
-    )
+    least_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    model.ir_version = max(model.ir_version, least_ir_version)
     tidy(model)
     replace_retired_operators(model)
-    if old < 11:
+    if old_opset < 11:
         _keep_old_resize(model)
     infer_shapes(model)
 
@@ -56,7 +59,7 @@ def _for_the_converter(model: ir.Model) -> onnx.ModelProto:
 
 
 def _spell_out_axes(norm: ir.Node) -> None:
-    """The runtime's early MeanVarianceNormalization had a flag where the standard one has axes."""
+    """Give the runtime's early MeanVarianceNormalization the standard `axes` in the place of its flags."""
     if attribute(norm, "normalize_variance", 1):
         axes = [0, 1, 2, 3] if attribute(norm, "across_channels") else [0, 2, 3]
         norm.attributes.clear()
@@ -64,7 +67,7 @@ def _spell_out_axes(norm: ir.Node) -> None:
 
 
 def _keep_old_resize(model: ir.Model) -> None:
-    """Before opset 11, Upsample and Resize sampled from the corner. The converter leaves them on the new default."""
+    """Make each Resize sample from the corner, as it did before opset 11. The converter omits this."""
     for node in model.graph.all_nodes():
         if op(node) == "Resize":
             node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))

@@ -1,4 +1,4 @@
-"""Which initializers that are listed as inputs are really inputs with a default value.
+"""Decides which initializers that are listed as inputs are really inputs with a default value.
 
 Some exporters list every weight as an input. Nobody feeds those, and they must become constants to be quantized.
 """
@@ -27,6 +27,7 @@ def drop_weights_from_inputs(model: ir.Model) -> None:
 
 
 def _true_inputs(model: ir.Model, listed: list[ir.Value]) -> set[ir.Value]:
+    """Return those of the listed initializers that look like options for the caller, and not like weights."""
     read = [value for value in listed if readers(value)]
     # No exporter gives a weight a free dimension. An adapter or a cache with an empty default has one.
     resizable = {value for value in read if value.shape is not None and not value.shape.is_static()}
@@ -40,6 +41,7 @@ def _true_inputs(model: ir.Model, listed: list[ir.Value]) -> set[ir.Value]:
 
 
 def _is_setting(value: ir.Value) -> bool:
+    """Return whether it is a single float that is neither a bias nor an operand of a layer."""
     is_number = value.dtype is not None and value.dtype.is_floating_point() and math.prod(dims(value)) == 1
     return is_number and not any(op(node) == "Add" or _has_weights(node) for node in readers(value))
 
@@ -55,9 +57,9 @@ def _is_weight(value: ir.Value) -> bool:
     pending = [value]
     while pending:
         for node, slot in pending.pop().uses():
-            row = operator_of(node)
-            is_left_weight = row.family is Family.MATRIX and slot == 0 and not _is_stored(node.inputs[1])
-            if is_left_weight or (row.family and slot in row.weights):
+            operator = operator_of(node)
+            is_left_weight = operator.family is Family.MATRIX and slot == 0 and not _is_stored(node.inputs[1])
+            if is_left_weight or (operator.family and slot in operator.weights):
                 return True
             if op(node) in _WRAPPERS and slot == 0:
                 pending.append(node.outputs[0])
@@ -66,11 +68,15 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _is_stored(value: ir.Value | None) -> bool:
     """Return whether it is a constant of the file, perhaps cast or transposed."""
-    while value is not None and (maker := value.producer()) and op(maker) in _WRAPPERS:
-        value = maker.inputs[0]
-    return value is not None and (value.is_initializer() or op(value.producer()) == "Constant")
+    while value is not None:
+        producer = value.producer()
+        if producer is None or op(producer) not in _WRAPPERS:
+            return value.is_initializer() or op(producer) == "Constant"
+        value = producer.inputs[0]
+    return False
 
 
 def _belongs_to_a_norm(value: ir.Value) -> bool:
+    """Return whether a norm reads the value as its scale, its bias or its running statistics."""
     uses = value.uses()
     return any(slot > 0 and (op(node) in _NORMS or operator_of(node).scale_input is not None) for node, slot in uses)

@@ -1,4 +1,4 @@
-"""Which tensors still hold features in the units that they came in, because no layer or norm has mixed them yet."""
+"""Finds the tensors that still hold features in their original units, since no layer or norm has mixed them."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,11 @@ _NORMS = ("GroupNormalization", "InstanceNormalization", "LpNormalization", "Sof
 
 
 def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Value, set[ir.Node]]:
-    """Map each such tensor to the table lookups that it comes from. Those from the model's inputs may have none."""
+    """Return the tensors that hold raw features, each with the table lookups that it comes from.
+
+    Raw features are the model's inputs and the results of lookups, until a layer or a norm turns them into hidden
+    units. A tensor that comes only from the inputs has no lookups.
+    """
     lookups: dict[ir.Value, set[ir.Node]] = {value: set() for value in model.graph.inputs}
     hidden = set[ir.Value | None]()
     for node in model.graph.all_nodes():
@@ -27,8 +31,10 @@ def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Va
         if node in layers and op(node) == "Gather":
             lookups[node.outputs[0]] = {node}
         elif reaching and _keeps_units(node) and not is_mixed:
-            body_inputs = [value for body in subgraphs_of(node) for value in body.inputs]
-            lookups |= dict.fromkeys((*node.outputs, *body_inputs), set[ir.Node]().union(*reaching))
+            still_raw = list(node.outputs)
+            for body in subgraphs_of(node):
+                still_raw += body.inputs
+            lookups |= dict.fromkeys(still_raw, set[ir.Node]().union(*reaching))
         elif (reaching or reads_hidden) and not operator_of(node).reads_shape_only:
             hidden.update(node.outputs)
     return lookups
@@ -43,8 +49,8 @@ def layers_with_hidden_offsets(model: ir.Model, layers: Mapping[ir.Node, Layer])
     if not suspects or len(layers) == 1:
         return set()
     raw = raw_features(model, layers)
-    firsts = (layer for layer in suspects if layer.source in raw)
-    return {layer.node for layer in firsts if means_from_bias(layer.weight.matrix(), layer.bias()) is None}
+    first_layers = (layer for layer in suspects if layer.source in raw)
+    return {layer.node for layer in first_layers if means_from_bias(layer.weight.matrix(), layer.bias()) is None}
 
 
 def _has_large_bias(layer: Layer) -> bool:
@@ -53,22 +59,23 @@ def _has_large_bias(layer: Layer) -> bool:
 
 
 def _keeps_units(node: ir.Node) -> bool:
-    row = operator_of(node)
-    if row.family not in (None, Family.TABLE) or row.reads_shape_only:
+    """Return whether the node leaves features in their own units. Layers and norms do not."""
+    operator = operator_of(node)
+    if operator.family not in (None, Family.TABLE) or operator.reads_shape_only:
         return False
-    if row.scale_input is not None or op(node) in _NORMS or "LayerNorm" in node.op_type:
+    if operator.scale_input is not None or op(node) in _NORMS or "LayerNorm" in node.op_type:
         return False
     # A norm that is written out ends by dividing by what it has measured.
-    return not (op(node) in ("Mul", "Div") and _is_measured_size(node))
+    return not (op(node) in ("Mul", "Div") and _scales_by_a_root(node))
 
 
-def _is_measured_size(product: ir.Node) -> bool:
+def _scales_by_a_root(product: ir.Node) -> bool:
     """Return whether a factor or the divisor comes from a root, as a standard deviation or a length does."""
     for value in product.inputs:
-        maker = value.producer() if value is not None else None
-        while maker is not None and op(maker) in ("Add", "Cast", "Clip", "Div", "Expand", "Max", "Reciprocal"):
-            computed = [each for each in maker.inputs if each is not None and not is_constant(each)]
-            maker = computed[0].producer() if computed else None
-        if op(maker) in ("Sqrt", "Pow", "ReduceL2"):
+        producer = value.producer() if value is not None else None
+        while producer is not None and op(producer) in ("Add", "Cast", "Clip", "Div", "Expand", "Max", "Reciprocal"):
+            computed = [operand for operand in producer.inputs if operand is not None and not is_constant(operand)]
+            producer = computed[0].producer() if computed else None
+        if op(producer) in ("Sqrt", "Pow", "ReduceL2"):
             return True
     return False

@@ -1,4 +1,4 @@
-"""What a tensor is to its neighbours: where its channels lie, and how its readers respond to it."""
+"""Works out what a tensor is to its neighbours: where its channels lie, and how its readers respond to it."""
 
 import math
 
@@ -22,109 +22,123 @@ from quantkit.graph.nodes import (
 )
 from quantkit.graph.operators import Channels, Family
 
-# The curve's name and the bounds that its input is clipped to first: the fields of numerics' Response.
+# These are the fields of numerics' Response: an activation function's name, and the bounds that clip its input.
 ResponseSpec = tuple[str, float, float]
 LINEAR: ResponseSpec = ("linear", -math.inf, math.inf)
+# Exporters round the constants of an activation: sqrt(2) in a GELU, and 1/6 in a hard swish.
+_SQRT_2_TOLERANCE = 1e-3
+_SIXTH_TOLERANCE = 1e-4
 
 
 def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
-    """1 or -1, for the tensors that have channels. A weighted reader has the last word."""
+    """Return the channel axis, 1 or -1, of each tensor for which it is known.
+
+    A convolution or a matrix product decides the axis of its input, whatever the input's producer implied.
+    """
     axes: dict[ir.Value, int] = {}
     for node in model.graph.all_nodes():
-        known = next((axes[value] for value in node.inputs if value in axes), None)
-        row = operator_of(node)
-        if row.channels is None:
+        operator = operator_of(node)
+        if operator.channels is None:
             continue
-        if row.channels is not Channels.AS_INPUT:
-            known = 1 if row.channels is Channels.FIRST else -1
-            if row.family in (Family.CONVOLUTION, Family.MATRIX):
-                axes[input_of(node)] = known
-        if known is not None:
-            axes |= dict.fromkeys(node.outputs, known)
+        if operator.channels is Channels.AS_INPUT:
+            axis = next((axes[value] for value in node.inputs if value in axes), None)
+        else:
+            axis = 1 if operator.channels is Channels.FIRST else -1
+            if operator.family in (Family.CONVOLUTION, Family.MATRIX):
+                axes[input_of(node)] = axis
+        if axis is not None:
+            axes |= dict.fromkeys(node.outputs, axis)
     return axes
 
 
 def is_spatial_mean(node: ir.Node) -> bool:
-    """Whether a ReduceMean averages a batch of feature maps over their height and width."""
+    """Return whether a ReduceMean averages a batch of feature maps over their height and width."""
     listed = optional_input(node, 1)
     axes = array_of(listed) if listed is not None and is_constant(listed) else attribute(node, "axes", ())
     return rank_of(input_of(node)) == 4 and sorted(axis % 4 for axis in axes) == [2, 3]
 
 
 def is_multiplier(value: ir.Value) -> bool:
-    """Whether it lies in 0..1 by construction, and only multiplies others. Here, a gate is something else."""
+    """Return whether the value lies in 0..1 by construction and only multiplies others, as in a SiLU."""
     producer = value.producer()
     bounded = op(producer) in ("Sigmoid", "HardSigmoid") or clip_bounds(producer) == (0, 1)
     return bounded and not value.is_graph_output() and all(op(node) == "Mul" for node in readers(value))
 
 
 def response_to(value: ir.Value) -> ResponseSpec:
-    """What all the readers of a value do with it, seen through the nodes that only move it."""
-    found, pending = set(), [value]
+    """Return the activation function that all readers apply to a value, looking through nodes that only move it.
+
+    The response is linear if the readers differ, or if the value reaches an output of the graph.
+    """
+    responses = set()
+    pending = [value]
     while pending:
         current = pending.pop()
-        nodes = readers(current)
         if current.is_graph_output():
             return LINEAR
-        if curve := _self_multiplied(current, nodes):
-            found.add((curve, *LINEAR[1:]))
+        nodes = readers(current)
+        if curve := _self_gated_curve(current, nodes):
+            responses.add((curve, -math.inf, math.inf))
             continue
         for node in nodes:
             if only_moves_values(node) and node.inputs[0] is current:
                 pending.extend(node.outputs)
             else:
-                found.add(_response_of(node, current))
-    return found.pop() if len(found) == 1 else LINEAR
+                responses.add(_response_of(node, current))
+    return responses.pop() if len(responses) == 1 else LINEAR
 
 
 def _response_of(node: ir.Node, value: ir.Value) -> ResponseSpec:
+    """Return the activation function that one node applies to the value."""
     if node.inputs[0] is not value:
         return LINEAR
     if bounds := clip_bounds(node):
         return "linear", *bounds
-    if op(node) == "HardSigmoid" and (alpha := attribute(node, "alpha", 0.2)) > 0:
+    if op(node) == "HardSigmoid":
+        alpha = attribute(node, "alpha", 0.2)
         beta = attribute(node, "beta", 0.5)
-        return "linear", -beta / alpha, (1 - beta) / alpha
-    return operator_of(node).curve or "linear", *LINEAR[1:]
+        if alpha > 0:
+            # It saturates where alpha * x + beta leaves 0..1.
+            return "linear", -beta / alpha, (1 - beta) / alpha
+    return operator_of(node).curve or "linear", -math.inf, math.inf
 
 
-def _self_multiplied(value: ir.Value, nodes: list[ir.Node]) -> str | None:
-    """The curve of x * multiplier(x), where those two nodes are all that read x."""
+def _self_gated_curve(value: ir.Value, nodes: list[ir.Node]) -> str | None:
+    """Name the activation x * f(x), if the value's readers are just the Mul and the first node of f."""
     if len(nodes) != 2:
         return None
     for multiplier, product in (nodes, nodes[::-1]):
         if op(product) != "Mul":
             continue
-        if (
-            op(multiplier) == "Div"
-            and is_constant(multiplier.inputs[1])
-            and op(sole_reader(multiplier.outputs[0])) == "Erf"
-        ):
-            return "gelu" if abs((scalar_of(multiplier.inputs[1]) or 0) - math.sqrt(2)) < 1e-3 else None
-        if other_input(product, value) is multiplier.outputs[0] and sole_reader(multiplier.outputs[0]) is product:
-            if op(multiplier) == "Sigmoid":
-                return "silu"
-            if op(multiplier) == "HardSigmoid" and abs(attribute(multiplier, "alpha", 0.2) - 1 / 6) < 1e-4:
-                return "hardswish" if attribute(multiplier, "beta", 0.5) == 0.5 else None
+        factor = multiplier.outputs[0]
+        if op(multiplier) == "Div" and is_constant(multiplier.inputs[1]) and op(sole_reader(factor)) == "Erf":
+            divisor = scalar_of(multiplier.inputs[1]) or 0
+            return "gelu" if abs(divisor - math.sqrt(2)) < _SQRT_2_TOLERANCE else None
+        if other_input(product, value) is not factor or sole_reader(factor) is not product:
+            continue
+        if op(multiplier) == "Sigmoid":
+            return "silu"
+        if op(multiplier) == "HardSigmoid" and abs(attribute(multiplier, "alpha", 0.2) - 1 / 6) < _SIXTH_TOLERANCE:
+            return "hardswish" if attribute(multiplier, "beta", 0.5) == 0.5 else None
     return None
 
 
 def swish_result(value: ir.Value) -> ir.Value | None:
-    """x * multiplier(x), where a SiLU or a hard swish is all that reads x."""
+    """Return the activation's output, if a SiLU or a hard swish is all that reads the value."""
     nodes = readers(value)
-    if value.is_graph_output() or _self_multiplied(value, nodes) not in ("silu", "hardswish"):
+    if value.is_graph_output() or _self_gated_curve(value, nodes) not in ("silu", "hardswish"):
         return None
     return next(node.outputs[0] for node in nodes if op(node) == "Mul")
 
 
 def is_rectified(value: ir.Value) -> bool:
-    """Whether a Relu or a GELU made it, so that it is never far below zero."""
+    """Return whether the value comes from a Relu or a GELU, so that it is never far below zero."""
     node = value.producer()
-    if op(node) == "Mul" and node is not None:
-        factors = [each for each in node.inputs if each is not None and not is_constant(each)]
-        if len(factors) == 1:
-            return min(scalar_of(each) or 0 for each in node.inputs if each not in factors) > 0 and is_rectified(
-                factors[0]
-            )
-        return any(_self_multiplied(each, readers(each)) == "gelu" for each in factors)
-    return op(node) == "Relu" or operator_of(node).curve == "gelu"
+    if node is None or op(node) != "Mul":
+        return op(node) == "Relu" or operator_of(node).curve == "gelu"
+    computed = [operand for operand in node.inputs if operand is not None and not is_constant(operand)]
+    if len(computed) == 1:
+        # A positive factor, such as the last 0.5 of a GELU, keeps the sign.
+        factor = scalar_of(other_input(node, computed[0])) or 0
+        return factor > 0 and is_rectified(computed[0])
+    return any(_self_gated_curve(operand, readers(operand)) == "gelu" for operand in computed)

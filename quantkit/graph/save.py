@@ -1,4 +1,4 @@
-"""Writing a model, with its weights inside it or in a side file."""
+"""Writes a model, with its weights inside it or in a side file."""
 
 import hashlib
 import re
@@ -14,7 +14,9 @@ from quantkit.runtime.protos import reference, serialised
 
 # A protobuf holds 2 GB at most, and building one takes three times its size.
 _LARGEST_SINGLE_FILE = 1 << 29
+# This is ONNX's own threshold. Shape inference must be able to read small constants from the model itself.
 _SMALLEST_SIDE_TENSOR = 1024
+# Each tensor starts on a cache line, so that the runtime can use it where it is mapped.
 _ALIGNMENT = 64
 _HASH_DIGITS = 16
 
@@ -24,7 +26,7 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
-    """The model with all of its weights inside it."""
+    """Return the model as a protobuf with all of its weights inside it."""
     stored: dict[ir.Value, ir.TensorProtocol] = {}
     for value in model.graph.initializers.values():
         if isinstance(value.const_value, ir.ExternalTensor):
@@ -33,17 +35,18 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 
 def saved_size(model: ir.Model) -> int:
-    """About what `save` would write."""
+    """Return about how many bytes `save` would write, without reading the large weights."""
     stored = {value: reference(value, "") for value in _side_values(model)}
     return int(serialised(model, stored).ByteSize()) + sum(tensor.nbytes for tensor in stored.values())
 
 
 def needs_side_file(model: ir.Model, had_one: bool) -> bool:
+    """Return whether the weights go into a side file: if they came in one, or are too large for the model."""
     return (had_one or weight_bytes(model) > _LARGEST_SINGLE_FILE) and bool(_side_values(model))
 
 
 def save(model: ir.Model, path: Path, side_file: bool = False, side_name: str | None = None) -> int:
-    """Write the model into a staging folder. Returns the bytes written.
+    """Write the model into a staging folder, and return the number of bytes written.
 
     Without a `side_name`, the side file is named after its content, so that the model it replaces stays whole.
     """
@@ -58,17 +61,19 @@ def save(model: ir.Model, path: Path, side_file: bool = False, side_name: str | 
 
 
 def _side_values(model: ir.Model) -> list[ir.Value]:
-    return [
-        value
-        for value in model.graph.initializers.values()
-        if (tensor := value.const_value) is not None
-        and tensor.dtype != ir.DataType.STRING
-        and tensor.nbytes >= _SMALLEST_SIDE_TENSOR
-    ]
+    """Return the initializers that a side file would hold."""
+    values = []
+    for value in model.graph.initializers.values():
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _SMALLEST_SIDE_TENSOR:
+            values.append(value)
+    return values
 
 
 def _write_weights(model: ir.Model, file: BinaryIO) -> tuple[dict[ir.Value, int], str]:
-    offsets, digest = {}, hashlib.sha256()
+    """Write the side file one tensor at a time. Return each tensor's offset, and a short hash of the file."""
+    offsets = {}
+    digest = hashlib.sha256()
     for value in _side_values(model):
         assert value.const_value is not None
         padding = bytes(-file.tell() % _ALIGNMENT)

@@ -1,4 +1,4 @@
-"""Part of a graph as a model of its own."""
+"""Extracts part of a graph as a model of its own."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,10 +8,11 @@ from quantkit.graph.nodes import is_constant, name_of, subgraphs_of
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """What a node reads from its own graph or an outer one, its bodies' reads included."""
+    """Yield the values that a node reads from its own graph or an outer one, including those that its bodies read."""
     yield from (value for value in node.inputs if value is not None)
     for body in subgraphs_of(node):
-        yield from (value for inner in body for value in reads(inner) if value.graph is not body)
+        for inner in body:
+            yield from (value for value in reads(inner) if value.graph is not body)
 
 
 def segment(
@@ -20,17 +21,27 @@ def segment(
     outputs: Sequence[ir.Value],
     types: Mapping[str, ir.TypeProtocol] | None = None,
 ) -> ir.Model:
-    """A model of just these nodes. What they read from elsewhere becomes a constant or an input of any shape."""
-    made = {value for node in nodes for value in node.outputs}
-    outside = [value for value in dict.fromkeys(value for node in nodes for value in reads(node)) if value not in made]
+    """Return a model of just these nodes.
+
+    What they read from elsewhere becomes a constant, or an input of any shape. `types` overrides the types of those
+    inputs, by name.
+    """
+    produced: set[ir.Value] = set()
+    read: list[ir.Value] = []
+    for node in nodes:
+        produced.update(node.outputs)
+        read.extend(reads(node))
+    outside = [value for value in dict.fromkeys(read) if value not in produced]
     inputs = [value for value in outside if not is_constant(value)]
     constants = [value for value in outside if is_constant(value)]
     view = ir.GraphView(
         inputs, outputs, nodes=nodes, initializers=constants, opset_imports=dict(model.opset_imports), name="segment"
     )
     graph = view.clone()
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        value.shape = None
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None
     for value in graph.inputs:
+        value.shape = None
         value.type = (types or {}).get(name_of(value), value.type)
     return ir.Model(graph, ir_version=model.ir_version)

@@ -1,4 +1,4 @@
-"""Shape annotations: worked out afresh, because those in a file are often stale."""
+"""Works out shape annotations afresh, because those in a file are often stale."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -32,7 +32,10 @@ def infer_shapes(model: ir.Model) -> None:
 
 
 def infer_symbolic_shapes(model: ir.Model) -> bool:
-    """Add ONNX Runtime's symbolic shapes, which see through computed reshapes and its own operators."""
+    """Annotate the model with ONNX Runtime's symbolic shape inference, and return whether it succeeded.
+
+    Unlike ONNX's inference, it sees through computed reshapes and the runtime's own operators.
+    """
     declared = {value: value.shape for value in model.graph.outputs if value.shape is not None}
     try:
         _copy_annotations(symbolic_shapes(skeleton(model)), model)
@@ -45,6 +48,7 @@ def infer_symbolic_shapes(model: ir.Model) -> bool:
 
 
 def check_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuse an --input-shape that names no input, or that contradicts a fixed dimension."""
     specs = {spec.name: spec for spec in input_specs(model)}
     for name, shape in shapes.items():
         if name not in specs:
@@ -61,9 +65,13 @@ def fix_input_shapes(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> No
     check_input_shapes(model, shapes)
     named: dict[str, int] = {}
     for value in model.graph.inputs:
-        if (shape := shapes.get(name_of(value))) is not None:
-            named |= {str(old): new for old, new in zip(value.shape or (), shape, strict=False) if _is_named(old)}
-            value.shape = ir.Shape(shape)
+        shape = shapes.get(name_of(value))
+        if shape is None:
+            continue
+        for declared_size, size in zip(value.shape or (), shape, strict=False):
+            if _is_named(declared_size):
+                named[str(declared_size)] = size
+        value.shape = ir.Shape(shape)
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([named.get(str(size), size) if _is_named(size) else size for size in value.shape])
@@ -77,10 +85,15 @@ def pin_output_shapes(model: ir.Model) -> None:
         value.shape = None
     infer_shapes(model)
     for value, shape in declared.items():
-        if value.shape is None or shape is None or len(shape) != len(value.shape):
-            value.shape = value.shape if shape is None else shape
-        else:
-            value.shape = ir.Shape([a if isinstance(a, int) else b for a, b in zip(value.shape, shape, strict=True)])
+        if shape is None:
+            continue
+        if value.shape is None or len(shape) != len(value.shape):
+            value.shape = shape
+            continue
+        sizes = []
+        for inferred_size, declared_size in zip(value.shape, shape, strict=True):
+            sizes.append(inferred_size if isinstance(inferred_size, int) else declared_size)
+        value.shape = ir.Shape(sizes)
 
 
 def _is_named(size: int | ir.SymbolicDim) -> bool:
@@ -88,24 +101,31 @@ def _is_named(size: int | ir.SymbolicDim) -> bool:
 
 
 def _is_placeholder(size: int | ir.SymbolicDim) -> bool:
-    # As names, these would claim that unrelated dimensions are equal.
-    return size < 0 if isinstance(size, int) else size.value in ("", "?", "-1", "None")
+    """Return whether a dimension only means "unknown". As a name, it would claim that unrelated sizes are equal."""
+    if isinstance(size, int):
+        return size < 0
+    return size.value in ("", "?", "-1", "None")
 
 
 def _reconciled(declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shape | None:
-    if declared is None or inferred is None:
-        return inferred if declared is None else declared
+    """Return an output's declared shape, corrected wherever inference contradicts it."""
+    if declared is None:
+        return inferred
+    if inferred is None:
+        return declared
     if len(declared) != len(inferred):
         return inferred
-    # A fixed size is wrong where inference finds another, or one of the inputs' dynamic dimensions.
-    wrong = [
-        isinstance(a, int) and a != b and (isinstance(b, int) or _is_named(b))
-        for a, b in zip(declared, inferred, strict=True)
-    ]
-    return ir.Shape([b if stale else a for a, b, stale in zip(declared, inferred, wrong, strict=True)])
+    sizes = []
+    for declared_size, inferred_size in zip(declared, inferred, strict=True):
+        # A fixed size is wrong where inference finds another, or one of the inputs' dynamic dimensions.
+        is_known = isinstance(inferred_size, int) or _is_named(inferred_size)
+        is_stale = isinstance(declared_size, int) and is_known and declared_size != inferred_size
+        sizes.append(inferred_size if is_stale else declared_size)
+    return ir.Shape(sizes)
 
 
 def _annotations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    """Yield the type and shape annotations of a graph and of its subgraphs."""
     yield from (*graph.value_info, *graph.output)
     for node in graph.node:
         for attribute in node.attribute:
@@ -114,17 +134,20 @@ def _annotations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
 
 
 def _copy_annotations(proto: onnx.ModelProto, model: ir.Model) -> None:
+    """Copy the inferred types and shapes of node outputs from a protobuf to the model, by name."""
     values = {value.name: value for value in all_values(model) if value.producer()}
     for info in _annotations(proto.graph):
-        value, found = values.get(info.name), info.type.tensor_type
-        if value is None or not found.elem_type:
+        value = values.get(info.name)
+        tensor_type = info.type.tensor_type
+        if value is None or not tensor_type.elem_type:
             continue
-        value.type = ir.TensorType(ir.DataType(found.elem_type))
-        if found.HasField("shape"):
-            value.shape = ir.Shape([_dimension(size) for size in found.shape.dim])
+        value.type = ir.TensorType(ir.DataType(tensor_type.elem_type))
+        if tensor_type.HasField("shape"):
+            value.shape = ir.Shape([_dimension(size) for size in tensor_type.shape.dim])
 
 
 def _dimension(size: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    """Return a dimension's size or name, or None if it has neither."""
     if size.HasField("dim_value"):
         return size.dim_value if size.dim_value >= 0 else None
     # Names that inference invents restart from zero on each run, and would then collide.

@@ -1,4 +1,4 @@
-"""Which constants end up as weights of a sum, in which rounding errors average out.
+"""Finds the constants that end up as weights of a sum, in which rounding errors average out.
 
 Only the operators that are listed here are trusted. A divisor, an exponent, a threshold or an offset must stay exact.
 """
@@ -44,6 +44,7 @@ def is_only_summed(constant: ir.Value) -> bool:
 
 
 def _sums(node: ir.Node, slot: int) -> bool:
+    """Return whether the node adds up this input's values, or uses them as the weights of a sum."""
     if op(node) in _SUMS:
         return slot == 0
     slots = range(len(node.inputs)) if op(node) == "Einsum" else _WEIGHT_SLOTS.get(op(node), ())
@@ -54,6 +55,7 @@ def _sums(node: ir.Node, slot: int) -> bool:
 
 
 def _carries(node: ir.Node, slot: int) -> bool:
+    """Return whether each value of this input comes out with about the same relative error."""
     match op(node):
         case "Mul" | "Concat":
             return True

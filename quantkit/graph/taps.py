@@ -1,7 +1,7 @@
-"""Reading a model's inner tensors while it runs, those inside If, Loop and Scan bodies included.
+"""Reads a model's inner tensors while it runs, including those inside If, Loop and Scan bodies.
 
-A tensor leaves a body as two flat vectors, its values and its shapes, because they can be joined over
-iterations of any shape, and be empty in the branch that was not taken.
+A tensor leaves a body as two flat vectors, its values and its shapes, because they can be joined over iterations of any
+shape, and be empty in the branch that was not taken.
 """
 
 import math
@@ -18,7 +18,8 @@ from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings
 
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+_FLOAT = ir.DataType.FLOAT
+_INT64 = ir.DataType.INT64
 
 
 class Taps:
@@ -28,16 +29,22 @@ class Taps:
         self, model: ir.Model, names: Iterable[str], runtime: Runtime, label: str, settings: Settings | None = None
     ) -> None:
         model = model.clone()
-        editor, values = Editor(model), {name_of(value): value for value in all_values(model)}
-        owners = {body: node for node in model.graph.all_nodes() for body in subgraphs_of(node)}
+        editor = Editor(model)
+        values = {name_of(value): value for value in all_values(model)}
+        owners: dict[ir.Graph, ir.Node] = {}
+        for node in model.graph.all_nodes():
+            owners |= dict.fromkeys(subgraphs_of(node), node)
         self._defaults = default_feed(model)
+        # A tapped tensor is an input, is computed in the main graph, or is nested in a body.
         self._fed: list[str] = []
         self._direct: list[str] = []
         self._nested: dict[str, tuple[str, str]] = {}
         for name in dict.fromkeys(names):
             value = values[name]
             if value.graph is not model.graph:
-                data, shapes = (_carry_out(editor, part, owners, values) for part in _flattened(editor, value))
+                inner_data, inner_shapes = _flattened(editor, value)
+                data = _carry_out(editor, inner_data, owners, values)
+                shapes = _carry_out(editor, inner_shapes, owners, values)
                 model.graph.outputs.extend((data, shapes))
                 self._nested[name] = name_of(data), name_of(shapes)
             elif value.is_graph_input():
@@ -47,55 +54,74 @@ class Taps:
                 if not value.is_graph_output():
                     model.graph.outputs.append(value)
         self._session = open_session(model, runtime, label, settings)
-        self._wanted = [*self._direct, *(name for pair in self._nested.values() for name in pair)]
+        self._wanted = list(self._direct)
+        for vector_names in self._nested.values():
+            self._wanted += vector_names
 
     def outputs(self, feed: Feed, names: Sequence[str]) -> dict[str, Any]:
-        """The model's own."""
+        """Run the model, and return these of its own outputs instead of the tapped tensors."""
         return self._session.run(feed, names)
 
     def run(self, feed: Feed) -> dict[str, list[Array]]:
+        """Run the model, and return each tapped tensor's arrays. Sequences and maps are left out."""
         results = self._session.run(feed, self._wanted) | self._defaults | feed
-        found = {name: [results[name]] for name in (*self._fed, *self._direct) if isinstance(results[name], np.ndarray)}
-        return found | {
-            name: _unflattened(results[data], results[shapes]) for name, (data, shapes) in self._nested.items()
-        }
+        tapped = {}
+        for name in (*self._fed, *self._direct):
+            if isinstance(results[name], np.ndarray):
+                tapped[name] = [results[name]]
+        for name, (data, shapes) in self._nested.items():
+            tapped[name] = _unflattened(results[data], results[shapes])
+        return tapped
 
 
 def _adder(editor: Editor, anchor: ir.Node | ir.Graph) -> Callable[..., ir.Value]:
+    """Return a function that adds a node before the anchor node, or at the end of the anchor graph."""
+
     def add(op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         return editor.before(anchor, op_type, inputs, "tap", **attributes)
 
     return add
 
 
-def _vector(value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+def _typed(value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+    """Annotate a value with its element type, which a body's outputs must have, and return it."""
     assert dtype is not None
     value.type = ir.TensorType(dtype)
     return value
 
 
 def _flattened(editor: Editor, value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Add nodes that encode a tensor as two vectors: its values as floats, and its rank followed by its shape."""
     assert isinstance(value.graph, ir.Graph)
     add = _adder(editor, value.graph)
     data = add("Reshape", add("Cast", value, to=_FLOAT), editor.constant(np.array([-1]), "tap"))
     shape = add("Shape", value)
-    return _vector(data, _FLOAT), _vector(add("Concat", add("Shape", shape), shape, axis=0), _INT64)
+    return _typed(data, _FLOAT), _typed(add("Concat", add("Shape", shape), shape, axis=0), _INT64)
 
 
 def _unflattened(data: Array, shapes: Array) -> list[Array]:
-    arrays, start, sizes = [], 0, iter(shapes.tolist())
-    for rank in sizes:
-        shape = [next(sizes) for _ in range(rank)]
-        arrays.append(data[start : start + math.prod(shape)].reshape(shape))
-        start += math.prod(shape)
+    """Decode the vectors of `_flattened`, joined over any number of iterations, into one array per iteration."""
+    arrays = []
+    start = 0
+    numbers = iter(shapes.tolist())
+    for rank in numbers:
+        shape = [next(numbers) for _ in range(rank)]
+        end = start + math.prod(shape)
+        arrays.append(data[start:end].reshape(shape))
+        start = end
     return arrays
 
 
 def _carry_out(
     editor: Editor, vector: ir.Value, owners: dict[ir.Graph, ir.Node], values: dict[str, ir.Value]
 ) -> ir.Value:
+    """Pass a vector out through every enclosing If, Loop and Scan, and return it as a value of the main graph.
+
+    `owners` maps each body to its node. `values` maps names to values, and is kept up to date.
+    """
     while vector.graph in owners:
-        body, dtype = vector.graph, vector.dtype
+        body = vector.graph
+        dtype = vector.dtype
         assert isinstance(body, ir.Graph) and dtype is not None
         node = owners[body]
         assert node.graph is not None
@@ -105,26 +131,34 @@ def _carry_out(
         node.outputs[-1].name = editor.value_names.fresh("tap")
         if op(node) == "If":
             for branch in subgraphs_of(node):
-                branch.outputs.append(
-                    vector if branch is body else _vector(_adder(editor, branch)("Identity", empty), dtype)
-                )
+                if branch is body:
+                    branch.outputs.append(vector)
+                else:
+                    placeholder = _adder(editor, branch)("Identity", empty)
+                    branch.outputs.append(_typed(placeholder, dtype))
             vector = node.outputs[-1]
         elif op(node) == "Loop":
             vector = add("ConcatFromSequence", _carried_sequence(editor, node, vector, empty), axis=0)
-            values |= {name_of(output): output for output in node.outputs}  # their names have moved
+            # The names of the loop's scan outputs have moved to other values.
+            values |= {name_of(output): output for output in node.outputs}
         else:
+            # A Scan stacks the vectors of its iterations as a new scan output.
             body.outputs.append(vector)
             for name in {"scan_output_axes", "scan_output_directions"} & set(node.attributes):
                 node.attributes.add(ir.AttrInt64s(name, [*node.attributes[name].value, 0]))
             vector = add("Reshape", node.outputs[-1], editor.constant(np.array([-1]), "tap"))
-        _vector(vector, dtype)
+        _typed(vector, dtype)
     return vector
 
 
 def _carried_sequence(editor: Editor, loop: ir.Node, vector: ir.Value, empty: ir.Value) -> ir.Value:
-    """Make the loop's new last output a sequence that gains the vector on each iteration."""
+    """Give the loop a carried sequence that gains the vector on each iteration, and return its final value.
+
+    The caller has already appended a spare output to the loop.
+    """
     body = subgraphs_of(loop)[0]
     assert vector.type is not None
+    # The body's first two inputs are the iteration number and the condition.
     carried = len(body.inputs) - 2
     sequence = ir.Value(name=editor.value_names.fresh("tap"), type=ir.SequenceType(vector.type))
     grown = _adder(editor, body)("SequenceInsert", sequence, vector)
@@ -136,9 +170,14 @@ def _carried_sequence(editor: Editor, loop: ir.Node, vector: ir.Value, empty: ir
     # Carried values come before scan outputs, so each of those moves up by one.
     spare = loop.outputs[-1].name
     for index in range(len(loop.outputs) - 1, carried, -1):
-        old, new = loop.outputs[index - 1], loop.outputs[index]
-        new.name, new.type, new.shape = old.name, old.type, old.shape
+        old = loop.outputs[index - 1]
+        new = loop.outputs[index]
+        new.name = old.name
+        new.type = old.type
+        new.shape = old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
     result = loop.outputs[carried]
-    result.name, result.type, result.shape = spare, sequence.type, None
+    result.name = spare
+    result.type = sequence.type
+    result.shape = None
     return result

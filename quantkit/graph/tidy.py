@@ -1,4 +1,7 @@
-"""One form for the many ways of writing the same graph: sorted, inlined, named, with constants in the main graph."""
+"""Brings the many ways of writing the same graph into one form.
+
+Calibration files hold fingerprints of this form, so it must never change.
+"""
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -12,6 +15,7 @@ _OLDEST_IR = 7
 
 
 def tidy(model: ir.Model) -> None:
+    """Inline functions, sort the nodes, make names unique, and move all constants into the main graph."""
     model.opset_imports.setdefault("", 13)
     model.graph.name = model.graph.name or "main"
     if model.functions:
@@ -28,24 +32,42 @@ def tidy(model: ir.Model) -> None:
 
 
 def name_everything(model: ir.Model) -> None:
-    """Names that are unique across all graphs. The first holder of a name keeps it, and the main graph comes first."""
-    nodes = [node for graph in model.graphs() for node in graph]
-    names, seen = Names({name_of(node) for node in nodes}), set()
+    """Make names unique across all graphs. The first holder of a name keeps it, and the main graph comes first."""
+    _name_nodes(model)
+    _name_values(model)
+
+
+def _name_nodes(model: ir.Model) -> None:
+    nodes: list[ir.Node] = []
+    for graph in model.graphs():
+        nodes.extend(graph)
+    names = Names({name_of(node) for node in nodes})
+    seen: set[str] = set()
     for index, node in enumerate(nodes):
-        unnamed = not node.name
-        if unnamed or node.name in seen:
-            node.name = names.fresh(f"{node.op_type}_{index}" if unnamed else name_of(node))
+        if not node.name:
+            node.name = names.fresh(f"{node.op_type}_{index}")
+        elif node.name in seen:
+            node.name = names.fresh(node.name)
         seen.add(name_of(node))
+
+
+def _name_values(model: ir.Model) -> None:
     values = list(dict.fromkeys(all_values(model)))
-    names, seen = Names({name_of(value) for value in values}), set()
+    names = Names({name_of(value) for value in values})
+    seen: set[str] = set()
     for value in values:
+        # An empty name marks an optional output that is left out.
         if value.name and value.name in seen:
             value.name = names.fresh(value.name)
         seen.add(name_of(value))
 
 
 def lift_constants(model: ir.Model) -> None:
-    """onnx-ir's passes for this leave out a constant that is an output, and fingerprints rest on this form."""
+    """Turn Constant nodes and the initializers of subgraphs into initializers of the main graph.
+
+    onnx-ir's passes for this are not used: they leave out a constant that is an output, and fingerprints rest on this
+    form.
+    """
     editor = Editor(model)
     for graph in list(model.graphs()):
         for node in list(graph):
@@ -71,7 +93,9 @@ def make_constant(editor: Editor, value: ir.Value, tensor: ir.TensorProtocol) ->
         # A graph's output has to be computed inside that graph.
         assert isinstance(value.graph, ir.Graph)
         output = editor.before(value.graph, "Identity", [constant], f"{value.name}_output")
-        output.name, output.type, output.shape = value.name, constant.type, constant.shape
+        output.name = value.name
+        output.type = constant.type
+        output.shape = constant.shape
         for index, existing in enumerate(value.graph.outputs):
             if existing is value:
                 value.graph.outputs[index] = output

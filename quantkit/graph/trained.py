@@ -1,4 +1,4 @@
-"""The scales that a model was trained with, kept on its tensors once their Q/DQ pairs are gone."""
+"""Keeps the scales of quantization-aware training on a model's tensors once their Q/DQ pairs are gone."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,20 @@ TRAINED = "quantkit.trained"
 
 @dataclass(frozen=True)
 class TrainedQParams:
+    """The quantization parameters that an activation was trained with."""
+
     scale: float
-    # The lowest and the highest code, less the zero point.
+    # These are the lowest and the highest quantized value, less the zero point.
     low: int
     high: int
 
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    """One entry, or one for each channel. The largest integers find the scales again after a BatchNorm is folded in."""
+    """The scales that a weight was trained with: one for the tensor, or one for each channel.
+
+    The largest quantized magnitudes let the scales be recovered after a BatchNorm is folded into the weight.
+    """
 
     scales: Array
     largest_qvalues: Array
@@ -36,4 +41,5 @@ def trained_weights(value: ir.Value) -> TrainedWeights | None:
 
 
 def is_trained(model: ir.Model) -> bool:
+    """Return whether any weight carries scales from quantization-aware training."""
     return any(map(trained_weights, model.graph.initializers.values()))

@@ -1,4 +1,4 @@
-"""Matrix and convolution nodes in any form: float, Q/DQ, QOperator, dynamic, or as the runtime fused them."""
+"""Finds matrix and convolution nodes in any form: float, Q/DQ, QOperator, dynamic, or fused by the runtime."""
 
 import math
 from dataclasses import dataclass
@@ -21,63 +21,72 @@ class Product:
     family: Family
     slot: int
     integer: bool
-    # The constant behind its weights, or None where both operands are computed.
+    # This is the constant behind its weights, or None where both operands are computed.
     weight: ir.Value | None
-    # The operators between that constant and the node.
+    # These operators lie between that constant and the node.
     wrappers: tuple[str, ...]
 
     @property
     def is_quantized(self) -> bool:
-        narrow = self.weight is not None and self.weight.dtype is not None and self.weight.dtype.bitwidth <= 8
-        return self.integer or narrow or "DequantizeLinear" in self.wrappers
+        has_narrow_weight = (
+            self.weight is not None and self.weight.dtype is not None and self.weight.dtype.bitwidth <= 8
+        )
+        return self.integer or has_narrow_weight or "DequantizeLinear" in self.wrappers
 
 
 def find_products(model: ir.Model) -> list[Product]:
+    """Return every node that multiplies and accumulates, quantized or not, in running order."""
     products = []
     for node in model.graph.all_nodes():
-        row = operator_of(node)
-        if row.family not in (None, Family.TABLE):
-            assert row.family is not None
-            family, slot, integer = row.family, row.weights[0], row.computes_on_integers
-            weight, wrappers = constant_behind(input_of(node, slot))
-            if weight is None and family is Family.MATRIX:
-                weight, wrappers = constant_behind(input_of(node))
-            products.append(Product(node, family, slot, integer, weight, wrappers))
+        operator = operator_of(node)
+        family = operator.family
+        if family is None or family is Family.TABLE:
+            continue
+        slot = operator.weights[0]
+        weight, wrappers = constant_behind(input_of(node, slot))
+        if weight is None and family is Family.MATRIX:
+            # The weights may be the left operand.
+            weight, wrappers = constant_behind(input_of(node))
+        products.append(Product(node, family, slot, operator.computes_on_integers, weight, wrappers))
     return products
 
 
 def has_weights(model: ir.Model) -> bool:
-    """Whether any node multiplies by a constant matrix or filter, or the model holds a constant as large as one."""
+    """Return whether any node multiplies by a constant matrix or filter, or any constant is as large as one."""
     is_large = (math.prod(dims(value)) >= _SMALLEST_WEIGHTS for value in model.graph.initializers.values())
     return any(is_large) or any(product.weight is not None for product in find_products(model))
 
 
 def float_weights(model: ir.Model) -> dict[ir.Value, int]:
-    """How many numbers each float matrix or filter has, without the scales of quantized ones."""
+    """Return the element count of each float matrix or filter. The scales of quantized ones are left out."""
+    counts = {}
+    for value in model.graph.initializers.values():
+        if value.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            continue
+        long_axes = [size for size in dims(value) if size > 1]
+        if len(long_axes) > 1 and not all(map(_applies_scales, value.consumers())):
+            counts[value] = math.prod(dims(value))
+    return counts
 
-    def is_scale(value: ir.Value) -> bool:
-        return all(
-            operator_of(node).computes_on_integers
-            or op(node) == "DequantizeLinear"
-            or (op(node) == "Mul" and op(input_of(node).producer()) in ("Cast", "Sub"))
-            for node in value.consumers()
-        )
 
-    return {
-        value: math.prod(dims(value))
-        for value in model.graph.initializers.values()
-        if value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
-        and sum(size > 1 for size in dims(value)) > 1
-        and not is_scale(value)
-    }
+def _applies_scales(node: ir.Node) -> bool:
+    """Return whether the float constants that this node reads are quantization scales."""
+    if operator_of(node).computes_on_integers or op(node) == "DequantizeLinear":
+        return True
+    # Dequantization may be written out as a Cast, perhaps a Sub of the zero point, and a Mul.
+    return op(node) == "Mul" and op(input_of(node).producer()) in ("Cast", "Sub")
 
 
 def users_products(model: ir.Model) -> list[Product]:
-    """Without those that quantkit added."""
+    """Return the products of the user's own model, without those that quantkit added."""
     return [product for product in find_products(model) if product.node.doc_string != HELPER]
 
 
 def constant_behind(value: ir.Value) -> tuple[ir.Value | None, tuple[str, ...]]:
+    """Trace a value back through casts, reshapes and dequantization to the constant that it comes from.
+
+    Return that constant and the operators on the way, or None and no operators if the value is computed.
+    """
     wrappers: list[str] = []
     while not is_constant(value):
         producer = value.producer()
@@ -91,16 +100,20 @@ def constant_behind(value: ir.Value) -> tuple[ir.Value | None, tuple[str, ...]]:
 
 
 def macs(product: Product, source: tuple[int, ...], weight: tuple[int, ...], output: tuple[int, ...]) -> int:
-    """Multiply-accumulates of one run, from the shapes that the node saw."""
+    """Return the multiply-accumulates of one run, given the shapes of the node's input, weights and output."""
     node = product.node
     match product.family:
         case Family.CONVOLUTION:
-            # With one weight a channel it only scales, as a Mul does, and sums nothing.
-            return math.prod(output) * math.prod(weight[1:]) if math.prod(weight[1:]) > 1 or source[1] == 1 else 0
+            weights_per_output = math.prod(weight[1:])
+            if weights_per_output <= 1 and source[1] != 1:
+                # With one weight a channel it only scales, as a Mul does, and sums nothing.
+                return 0
+            return math.prod(output) * weights_per_output
         case Family.TRANSPOSED_CONVOLUTION:
             return math.prod(source) * math.prod(weight[1:])
         case Family.MATRIX:
-            return math.prod(output) * source[-2 if attribute(node, "transA") else -1]
+            summed_axis = -2 if attribute(node, "transA") else -1
+            return math.prod(output) * source[summed_axis]
         case Family.RECURRENT:
             rows = math.prod(weight) // source[-1]
             hidden = attribute(node, "hidden_size", output[-1])
@@ -109,12 +122,18 @@ def macs(product: Product, source: tuple[int, ...], weight: tuple[int, ...], out
 
 
 def parameter_count(product: Product) -> int:
+    """Return how many weights the product has, including the recurrence weights of a recurrent node."""
     if product.weight is None:
         return 0
     if product.family is Family.CONVOLUTION and math.prod(dims(product.weight)) == attribute(product.node, "group", 1):
-        return 0  # a scale for each channel, as a BatchNorm has
+        # It only has a scale for each channel, as a BatchNorm does.
+        return 0
     if op(product.node) == microsoft("MatMulNBits"):
         return int(attribute(product.node, "K") * attribute(product.node, "N"))
-    second = optional_input(product.node, 2) if product.family is Family.RECURRENT else None
-    recurrence = constant_behind(second)[0] if second else None
-    return sum(math.prod(dims(value)) for value in (product.weight, recurrence) if value is not None)
+    count = math.prod(dims(product.weight))
+    recurrence_input = optional_input(product.node, 2)
+    if product.family is Family.RECURRENT and recurrence_input is not None:
+        recurrence, _ = constant_behind(recurrence_input)
+        if recurrence is not None:
+            count += math.prod(dims(recurrence))
+    return count
