@@ -1,4 +1,4 @@
-"""RMS norms and GELUs. Their arithmetic is run on test values, so any way of spelling it is recognised."""
+"""Fuses RMS norms and GELUs. Their arithmetic is run on test values, so any way of spelling it is recognised."""
 
 import math
 from collections.abc import Sequence
@@ -38,14 +38,17 @@ _TOLERANCE = 1e-4
 
 
 def fuse_rms_norms(editor: Editor, facts: Facts) -> int:
+    """Replace each spelled-out RMS norm with an RMSNormalization, and return how many there were."""
     return rewrite_each(nodes_of_type(editor.model, "ReduceMean"), partial(_fuse_rms_norm, editor, facts)).count
 
 
 def fuse_tanh_gelus(editor: Editor) -> int:
+    """Replace each spelled-out tanh approximation of GELU with a Gelu, and return how many there were."""
     return rewrite_each(nodes_of_type(editor.model, "Tanh"), partial(_fuse_gelu, editor)).count
 
 
 def _fuse_rms_norm(editor: Editor, facts: Facts, mean: ir.Node) -> None:
+    """Fuse x / sqrt(mean(x ** 2) + epsilon), and any scale behind it, starting from its ReduceMean."""
     square = input_of(mean).producer()
     if square is None or op(square) not in ("Pow", "Mul"):
         raise NoMatch("the mean is not of squares")
@@ -53,8 +56,7 @@ def _fuse_rms_norm(editor: Editor, facts: Facts, mean: ir.Node) -> None:
     if op(source.producer()) == "Sub":
         raise NoMatch("it is a LayerNorm, which the runtime fuses by itself")
     nodes = _followers([square, mean], source, stops_at_source=True)
-    addends = (scalar_of(value) for node in nodes if op(node) == "Add" for value in node.inputs)
-    epsilon = next(filter(None, addends), 0.0)
+    epsilon = _first_addend(nodes)
     shape = facts.shape(source)
     last = nodes[-1]
     scale = _scale_behind(last, shape)
@@ -70,13 +72,26 @@ def _fuse_rms_norm(editor: Editor, facts: Facts, mean: ir.Node) -> None:
     _take_over(editor, nodes, last, "RMSNormalization", [source, scale], {"epsilon": epsilon})
 
 
+def _first_addend(nodes: list[ir.Node]) -> float:
+    """Return the first nonzero number that one of these nodes adds, or zero if there is none."""
+    for node in nodes:
+        if op(node) != "Add":
+            continue
+        for value in node.inputs:
+            if addend := scalar_of(value):
+                return addend
+    return 0.0
+
+
 def _scale_behind(node: ir.Node, shape: Shape) -> ir.Value | None:
     """Return the constant by which the next node multiplies each channel, if it does."""
     follower = sole_reader(node.outputs[0])
     if follower is None or op(follower) != "Mul":
         return None
     factor = other_input(follower, node.outputs[0])
-    return factor if is_constant(factor) and len(dims(factor)) == 1 and dims(factor)[0] > 1 and shape[-1] != 1 else None
+    is_vector = is_constant(factor) and len(dims(factor)) == 1 and dims(factor)[0] > 1
+    # With a single channel, the vector would broadcast it to several.
+    return factor if is_vector and shape[-1] != 1 else None
 
 
 def _rows_of_several_sizes(rank: int, width: int) -> Array:
@@ -87,7 +102,8 @@ def _rows_of_several_sizes(rank: int, width: int) -> Array:
     return np.asarray(rows, np.float32)
 
 
-def _fuse_gelu(editor: Editor, tanh: ir.Node) -> None:
+def _formula_before(tanh: ir.Node) -> tuple[set[ir.Node], ir.Value]:
+    """Return the Tanh with the pointwise nodes that compute its argument, and the one tensor that they start from."""
     nodes = {tanh}
     sources = set()
     pending = [input_of(tanh)]
@@ -96,14 +112,20 @@ def _fuse_gelu(editor: Editor, tanh: ir.Node) -> None:
         node = value.producer()
         if node is not None and _is_pointwise(node) and all(reader in nodes for reader in readers(value)):
             nodes.add(node)
-            pending += [each for each in node.inputs if each is not None and not is_constant(each)]
+            pending += [operand for operand in node.inputs if operand is not None and not is_constant(operand)]
         else:
             sources.add(value)
     sources -= {node.outputs[0] for node in nodes}
     if len(sources) != 1 or len(nodes) > _MOST_NODES:
         raise NoMatch("the Tanh is not of a short formula in one tensor")
     [source] = sources
-    # Half of the input may be taken before the rest is known.
+    return nodes, source
+
+
+def _fuse_gelu(editor: Editor, tanh: ir.Node) -> None:
+    """Fuse x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))), starting from its Tanh."""
+    nodes, source = _formula_before(tanh)
+    # The factor x / 2 may be computed on a branch of its own.
     halves = [node for node in readers(source) if node not in nodes and _is_scaling(node)]
     chain = _followers([tanh], source, also=[node.outputs[0] for node in halves])
     if len(chain) <= 2:
@@ -111,6 +133,7 @@ def _fuse_gelu(editor: Editor, tanh: ir.Node) -> None:
     assert tanh.graph is not None
     members = {*nodes, *halves, *chain[:-1]}
     piece = [*(node for node in tanh.graph if node in members), chain[-1]]
+    # Outside this range a GELU is zero or the identity, to within the tolerance.
     points = np.linspace(-6, 6, 97, dtype=np.float32)
     wanted = points / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (points + 0.044715 * points**3)))
     _require_function(editor.model, piece, source, points, wanted)
@@ -132,7 +155,8 @@ def _require_function(model: ir.Model, nodes: list[ir.Node], source: ir.Value, g
 
 
 def _is_pointwise(node: ir.Node) -> bool:
-    return op(node) in _ARITHMETIC and all(scalar_of(each) is not None for each in node.inputs if is_constant(each))
+    """Return whether the node is elementwise arithmetic whose constants are all single numbers."""
+    return op(node) in _ARITHMETIC and all(scalar_of(value) is not None for value in node.inputs if is_constant(value))
 
 
 def _is_scaling(node: ir.Node) -> bool:
@@ -142,10 +166,18 @@ def _is_scaling(node: ir.Node) -> bool:
 def _followers(
     start: list[ir.Node], source: ir.Value, also: Sequence[ir.Value] = (), stops_at_source: bool = False
 ) -> list[ir.Node]:
-    """Extend these nodes with the arithmetic behind them, while it reads only the source and single numbers."""
+    """Extend these nodes with the chain of pointwise arithmetic behind them.
+
+    The chain may read single numbers, the source and the values in `also`. With `stops_at_source`, it ends at the
+    first node that reads the source.
+    """
     nodes = list(start)
-    while len(nodes) < _MOST_NODES and (node := sole_reader(nodes[-1].outputs[0])) and _is_pointwise(node):
-        if not all(is_constant(each) or each in (source, nodes[-1].outputs[0], *also) for each in node.inputs):
+    while len(nodes) < _MOST_NODES:
+        result = nodes[-1].outputs[0]
+        node = sole_reader(result)
+        if node is None or not _is_pointwise(node):
+            break
+        if not all(is_constant(value) or value in (source, result, *also) for value in node.inputs):
             break
         nodes.append(node)
         if stops_at_source and source in node.inputs:
@@ -156,6 +188,7 @@ def _followers(
 def _take_over(
     editor: Editor, nodes: list[ir.Node], last: ir.Node, kind: str, inputs: list[ir.Value], settings: dict[str, Any]
 ) -> None:
+    """Put one node of type `kind` in the place of `last`. It inherits the names of all the nodes that it fuses."""
     fused = editor.node(kind, inputs, name_of(last), settings)
     for node in nodes:
         inherit_names(fused, node)

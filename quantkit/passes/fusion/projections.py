@@ -1,6 +1,7 @@
-"""Matrix products of tokens, freed from the reshapes and the picking of channels around them."""
+"""Frees the matrix products of tokens from the reshapes and the picking of channels around them."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -28,6 +29,18 @@ from quantkit.graph.symbolic.facts import Facts
 from quantkit.passes.fusion.matching import NoMatch, nodes_of_type, rewrite_each
 
 
+@dataclass(frozen=True)
+class _PackedProduct:
+    """A MatMul that computes several projections at once, and the Gather nodes that pick each one's channels."""
+
+    layer: Layer
+    gathers: list[ir.Node]
+
+    def channel_order(self) -> Array:
+        """Return the output channels in the order in which the Gather nodes pick them."""
+        return np.concatenate([array_of(input_of(gather, 1)).ravel() for gather in self.gathers])
+
+
 def unflatten_products(editor: Editor, facts: Facts) -> None:
     """Turn each Gemm into a MatMul of tokens, where a model lays its tokens out as a matrix for it and back again."""
     layers = find_layers(editor.model)
@@ -47,7 +60,10 @@ def unflatten_products(editor: Editor, facts: Facts) -> None:
             raise NoMatch("the result does not get the tokens' layout back")
         product = editor.node("MatMul", [tokens, gemm.inputs[1]], name_of(gemm))
         value = insert(after, product)
-        product.name, gemm.name = gemm.name, product.name
+        # The MatMul takes over the layer's name. The Gemm, which is left unused, takes the spare one.
+        spare_name = product.name
+        product.name = gemm.name
+        gemm.name = spare_name
         inherit_names(product, gemm)
         inherit_type(product, gemm)
         if bias := optional_input(gemm, 2):
@@ -77,46 +93,50 @@ def fix_head_shapes(editor: Editor, facts: Facts) -> None:
 
 
 def split_packed_products(editor: Editor) -> None:
-    """Where attention picks its channels out of one product, the weights are put in that order and the result cut."""
-    picks: dict[ir.Value, list[tuple[Layer, list[ir.Node]]]] = defaultdict(list)
+    """Replace the Gather nodes that pick queries, keys and values out of one product with a single Split.
+
+    The weights' columns are first put in the order in which they are picked.
+    """
+    products_by_weight: dict[ir.Value, list[_PackedProduct]] = defaultdict(list)
     for layer in find_layers(editor.model).values():
-        gathers = readers(layer.result)
-        is_picked = all(
-            op(node) == "Gather" and attribute(node, "axis") == -1 and is_constant(node.inputs[1]) for node in gathers
-        )
-        if (
-            len(gathers) > 1
-            and is_picked
-            and op(layer.node) == "MatMul"
-            and layer.is_linear
-            and not layer.result.is_graph_output()
-        ):
-            picks[layer.weight.value].append((layer, gathers))
-    for value, users in picks.items():
-        orders = [np.concatenate([array_of(input_of(node, 1)).ravel() for node in gathers]) for _, gathers in users]
-        order = orders[0]
-        is_permutation = np.array_equal(np.sort(order), np.arange(users[0][0].weight.rows))
-        # The branches of a merged model share their weights.
-        is_shared_alike = len(users) == len(value.uses()) and all(np.array_equal(each, order) for each in orders)
-        if not (is_permutation and is_shared_alike):
+        if op(layer.node) != "MatMul" or not layer.is_linear or layer.result.is_graph_output():
             continue
-        if (np.diff(order) < 0).any():
-            _reorder(value, order)
-        for layer, gathers in users:
+        gathers = readers(layer.result)
+        if len(gathers) > 1 and all(map(_picks_channels, gathers)):
+            products_by_weight[layer.weight.value].append(_PackedProduct(layer, gathers))
+    for weight, products in products_by_weight.items():
+        order = products[0].channel_order()
+        all_channels = np.arange(products[0].layer.weight.rows)
+        if not np.array_equal(np.sort(order), all_channels):
+            continue
+        # The branches of a merged model share their weights, so every reader must want the same order.
+        if len(products) != len(weight.uses()):
+            continue
+        if not all(np.array_equal(product.channel_order(), order) for product in products):
+            continue
+        if not np.array_equal(order, all_channels):
+            _reorder_columns(weight, order)
+        for product in products:
+            layer = product.layer
             if layer.bias_site():
                 layer.write_bias(editor, layer.bias()[order])
-            _split(editor, layer.result, gathers)
+            _split(editor, layer.result, product.gathers)
 
 
-def _reorder(value: ir.Value, order: Array) -> None:
-    tensor = value.const_value
+def _picks_channels(node: ir.Node) -> bool:
+    return op(node) == "Gather" and attribute(node, "axis") == -1 and is_constant(node.inputs[1])
+
+
+def _reorder_columns(weight: ir.Value, order: Array) -> None:
+    """Permute a constant matrix's columns lazily, so that no second copy of it is held."""
+    tensor = weight.const_value
     assert tensor is not None
-    set_constant(
-        value, ir.LazyTensor(lambda: ir.Tensor(tensor_array(tensor)[:, order]), tensor.dtype, ir.Shape(dims(value)))
-    )
+    reordered = ir.LazyTensor(lambda: ir.Tensor(tensor_array(tensor)[:, order]), tensor.dtype, ir.Shape(dims(weight)))
+    set_constant(weight, reordered)
 
 
 def _split(editor: Editor, packed: ir.Value, gathers: list[ir.Node]) -> None:
+    """Cut the packed result into consecutive pieces, and put each in the place of one Gather's output."""
     widths = editor.constant(np.array([dims(input_of(node, 1))[0] for node in gathers]), f"{packed.name}_widths")
     split = editor.node("Split", [packed, widths], f"{packed.name}_split", {"axis": -1}, outputs=len(gathers))
     insert(gathers[0], split)

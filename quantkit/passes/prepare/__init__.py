@@ -1,1 +1,1 @@
-"""Rewrites of a float model that need no plan and no statistics."""
+"""These passes rewrite a float model, and need no plan and no statistics."""

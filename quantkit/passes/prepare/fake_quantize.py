@@ -1,6 +1,6 @@
-"""A model that was trained with Q/DQ, made a float model that remembers its scales.
+"""Turns a model that was trained with Q/DQ pairs into a float model that remembers its scales.
 
-It is then planned as any other, so its pairs end up where the target fuses them.
+It is then planned like any other, so its pairs end up where the target fuses them.
 """
 
 import numpy as np
@@ -28,103 +28,138 @@ from quantkit.passes.prepare.folding import fold_constants
 
 
 def adopt_trained_scales(model: ir.Model) -> int:
-    editor = Editor(model)
-    nodes = list(model.graph.all_nodes())
+    """Remove the Q/DQ pairs of training, and note their scales on the tensors. Return how many were on constants."""
     if not has_trained_scales(model):
         return 0
-    on_weights = list(filter(_rounds_a_constant, nodes))
-    for node in on_weights:
+    editor = Editor(model)
+    nodes = list(model.graph.all_nodes())
+    constant_quantizers = list(filter(_quantizes_a_constant, nodes))
+    for node in constant_quantizers:
         _adopt_constant(editor, node)
     for node in nodes:
-        if (
-            op(node) == "DequantizeLinear"
-            and node.graph
-            and is_constant(node.inputs[0])
-            and input_of(node).dtype == ir.DataType.INT32
-        ):
-            scale, zero_point = _parameters(node, input_of(node))
-            make_constant(
-                editor, node.outputs[0], ir.Tensor(((array_of(input_of(node)) - zero_point) * scale).astype(np.float32))
-            )
+        if _dequantizes_a_bias(node):
+            _fold_bias(editor, node)
     prune(model)
-    finished = {each.node for each in find_products(model) if each.is_quantized and each.weight is not None}
+    # The layers whose weights have stayed integers keep their pairs.
+    quantized_layers = set()
+    for product in find_products(model):
+        if product.is_quantized and product.weight is not None:
+            quantized_layers.add(product.node)
     for node in list(model.graph.all_nodes()):
-        if op(node) == "QuantizeLinear" and _is_plain_pair(node, finished):
+        if op(node) == "QuantizeLinear" and _is_removable_pair(node, quantized_layers):
             _adopt_activation(editor, node)
     prune(model)
     fold_constants(model)
-    return len(on_weights)
+    return len(constant_quantizers)
+
+
+def _dequantizes_a_bias(node: ir.Node) -> bool:
+    if op(node) != "DequantizeLinear" or not node.graph:
+        return False
+    return is_constant(node.inputs[0]) and input_of(node).dtype == ir.DataType.INT32
+
+
+def _fold_bias(editor: Editor, dequantize: ir.Node) -> None:
+    """Replace the result of a DequantizeLinear of int32 values with a float constant."""
+    qvalues = input_of(dequantize)
+    scale, zero_point = _parameters(dequantize, qvalues)
+    bias = (array_of(qvalues) - zero_point) * scale
+    make_constant(editor, dequantize.outputs[0], ir.Tensor(bias.astype(np.float32)))
 
 
 def has_trained_scales(model: ir.Model) -> bool:
-    return any(_rounds_a_constant(node) and len(dims(input_of(node))) > 1 for node in model.graph.all_nodes())
+    """Return whether the model quantizes a float matrix or filter at run time, as exports of QAT do."""
+    return any(_quantizes_a_constant(node) and len(dims(input_of(node))) > 1 for node in model.graph.all_nodes())
 
 
-def _rounds_a_constant(node: ir.Node) -> bool:
+def _quantizes_a_constant(node: ir.Node) -> bool:
+    """Return whether it is a QuantizeLinear of a constant to integers, per tensor or per channel."""
     if op(node) != "QuantizeLinear" or not all(is_constant(value) for value in node.inputs if value):
         return False
     return _qvalue_type(node).kind in "iu" and not attribute(node, "block_size")
 
 
 def _qvalue_type(quantize: ir.Node) -> np.dtype[np.generic]:
+    """Return the element type that a QuantizeLinear puts out."""
     zero_point = optional_input(quantize, 2)
     dtype = zero_point.dtype if zero_point else ir.DataType(attribute(quantize, "output_dtype") or ir.DataType.UINT8)
     return np.dtype((dtype or ir.DataType.UINT8).numpy())
 
 
 def _parameters(node: ir.Node, value: ir.Value) -> tuple[Array, Array]:
-    """The scale and the zero point, shaped to apply to this constant."""
-    scale, zero_point = array_of(input_of(node, 1)), optional_input(node, 2)
+    """Return the scale and the zero point of a Q or DQ node, shaped to broadcast against this constant."""
+    scale = array_of(input_of(node, 1))
     shape = [1] * len(dims(value))
     if scale.size > 1:
         shape[attribute(node, "axis", 1)] = -1
-    zeros = array_of(zero_point).astype(np.float32) if zero_point else np.zeros(scale.shape, np.float32)
-    return scale.astype(np.float32).reshape(shape), zeros.reshape(shape)
+    if zero_point_input := optional_input(node, 2):
+        zero_point = array_of(zero_point_input).astype(np.float32)
+    else:
+        zero_point = np.zeros(scale.shape, np.float32)
+    return scale.astype(np.float32).reshape(shape), zero_point.reshape(shape)
 
 
 def _adopt_constant(editor: Editor, quantize: ir.Node) -> None:
-    """Weights that no symmetric int8 grid holds become integers as they are, and their layer is left alone."""
-    source, dtype = input_of(quantize), _qvalue_type(quantize)
+    """Replace a Q/DQ pair on a constant with the rounded float values, and note its scales on them.
+
+    Weights that symmetric int8 cannot hold are stored as the integers that they are, and their layer is left alone.
+    """
+    source = input_of(quantize)
+    dtype = _qvalue_type(quantize)
     scale, zero_point = _parameters(quantize, source)
     qvalues = np.clip(np.rint(array_of(source) / scale) + zero_point, *qvalue_range(dtype.name))
-    centred, users = qvalues - zero_point, quantize.outputs[0].consumers()
-    shared = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
-    trained = TrainedWeights(scale.reshape(-1), np.abs(centred).max(shared).reshape(-1))
-    fits = len(dims(source)) < 2 or (centred.min() >= -128 and centred.max() <= 127)
-    if not fits or not all(
-        op(user) == "DequantizeLinear" and user.inputs[1:] and _same_qparams(user, quantize) for user in users
-    ):
-        make_constant(editor, quantize.outputs[0], ir.Tensor(qvalues.astype(dtype))).meta[TRAINED] = trained
+    centred = qvalues - zero_point
+    reduced_axes = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
+    trained = TrainedWeights(scale.reshape(-1), np.abs(centred).max(reduced_axes).reshape(-1))
+
+    is_weight = len(dims(source)) > 1
+    fits_int8 = not is_weight or (centred.min() >= -128 and centred.max() <= 127)
+    users = quantize.outputs[0].consumers()
+    if not fits_int8 or not all(user.inputs[1:] and _undoes(user, quantize) for user in users):
+        integers = make_constant(editor, quantize.outputs[0], ir.Tensor(qvalues.astype(dtype)))
+        integers.meta[TRAINED] = trained
         return
-    weights = editor.constant((centred * scale).astype(np.float32), f"{source.name}_trained")
-    weights.meta[TRAINED] = trained if len(dims(source)) > 1 else None
+    rounded = editor.constant((centred * scale).astype(np.float32), f"{source.name}_trained")
+    rounded.meta[TRAINED] = trained if is_weight else None
     for user in users:
-        user.outputs[0].replace_all_uses_with(weights)
+        user.outputs[0].replace_all_uses_with(rounded)
 
 
-def _same_qparams(a: ir.Node, b: ir.Node) -> bool:
-    pairs = ((optional_input(a, slot), optional_input(b, slot)) for slot in (1, 2))
-    return all(
-        x is y or (x and y and is_constant(x) and is_constant(y) and np.array_equal(array_of(x), array_of(y)))
-        for x, y in pairs
-    )
-
-
-def _is_plain_pair(quantize: ir.Node, finished: set[ir.Node]) -> bool:
-    users, zero_point = quantize.outputs[0].consumers(), optional_input(quantize, 2)
-    if (
-        not scalar_of(quantize.inputs[1])
-        or (zero_point and not is_constant(zero_point))
-        or _qvalue_type(quantize).kind not in "iu"
-    ):
+def _undoes(node: ir.Node, quantize: ir.Node) -> bool:
+    """Return whether the node is a DequantizeLinear with the scale and the zero point of this QuantizeLinear."""
+    if op(node) != "DequantizeLinear":
         return False
-    neighbours = {input_of(quantize).producer(), *(node for user in users for node in user.outputs[0].consumers())}
-    paired = all(op(user) == "DequantizeLinear" and _same_qparams(user, quantize) for user in users)
-    return paired and not quantize.outputs[0].is_graph_output() and finished.isdisjoint(neighbours)
+    return all(_are_equal(optional_input(node, slot), optional_input(quantize, slot)) for slot in (1, 2))
+
+
+def _are_equal(first: ir.Value | None, second: ir.Value | None) -> bool:
+    """Return whether two optional inputs are the same value, are both left out, or are equal constants."""
+    if first is second:
+        return True
+    if first is None or second is None or not is_constant(first) or not is_constant(second):
+        return False
+    return np.array_equal(array_of(first), array_of(second))
+
+
+def _is_removable_pair(quantize: ir.Node, quantized_layers: set[ir.Node]) -> bool:
+    """Return whether it starts a per-tensor integer Q/DQ pair that no already quantized layer needs."""
+    zero_point = optional_input(quantize, 2)
+    if not scalar_of(quantize.inputs[1]) or (zero_point and not is_constant(zero_point)):
+        return False
+    if _qvalue_type(quantize).kind not in "iu" or quantize.outputs[0].is_graph_output():
+        return False
+    neighbours = {input_of(quantize).producer()}
+    for user in quantize.outputs[0].consumers():
+        if not _undoes(user, quantize):
+            return False
+        neighbours.update(user.outputs[0].consumers())
+    return quantized_layers.isdisjoint(neighbours)
 
 
 def _adopt_activation(editor: Editor, quantize: ir.Node) -> None:
-    source, zero_point = input_of(quantize), int(scalar_of(optional_input(quantize, 2)) or 0)
+    """Bypass a Q/DQ pair on an activation, and note its quantization parameters on the tensor that it read."""
+    source = input_of(quantize)
+    zero_point = int(scalar_of(optional_input(quantize, 2)) or 0)
     lowest, highest = qvalue_range(_qvalue_type(quantize).name)
     qparams = TrainedQParams(scalar_of(quantize.inputs[1]) or 0, lowest - zero_point, highest - zero_point)
     for user in quantize.outputs[0].consumers():
@@ -133,11 +168,11 @@ def _adopt_activation(editor: Editor, quantize: ir.Node) -> None:
             hand_on(result, editor.before(user, "Identity", [source], f"{user.name}_output"))
         else:
             result.replace_all_uses_with(source)
-    # What only moves values shares its input's grid.
+    # A node that only moves values shares its quantization parameters with its input.
     value: ir.Value | None = source
     while value is not None and not is_constant(value):
         value.meta[TRAINED] = trained_qparams(value) or qparams
         producer = value.producer()
-        value = (
-            producer.inputs[0] if producer and only_moves_values(producer) and sole_reader(input_of(producer)) else None
-        )
+        if not producer or not only_moves_values(producer) or not sole_reader(input_of(producer)):
+            break
+        value = producer.inputs[0]

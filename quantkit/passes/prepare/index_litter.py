@@ -35,7 +35,8 @@ def merge_unsqueezes(editor: Editor) -> None:
         # A negative axis cannot be placed without the rank.
         if (axes < 0).any() or (later_axes < 0).any():
             continue
+        # Each later axis moves the ones at or behind it up by one.
         for axis in np.sort(later_axes):
-            axes = np.append(axes + (axes >= axis), axis)
+            axes = np.append(np.where(axes >= axis, axes + 1, axes), axis)
         node.replace_input_with(0, earlier.inputs[0])
         editor.set_input(node, 1, np.sort(axes), f"{node.name}_axes")

@@ -1,4 +1,7 @@
-"""The passes before calibration. A tensor that they leave keeps its name and its values, so statistics still fit."""
+"""Runs the passes before calibration.
+
+A tensor that they leave in the graph keeps its name and its values, so its statistics still fit.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,7 +22,7 @@ from quantkit.passes.prepare.simplify import absorb_pads, drop_idle_nodes, recog
 from quantkit.passes.prepare.tie import tie_copied_tables
 from quantkit.passes.prepare.to_float32 import compute_in_float32
 
-# It edits the model in place, and returns how many places it changed.
+# A pass edits the model in place, and returns how many places it changed.
 Pass = Callable[[ir.Model], int]
 
 # Per-channel scales came with this opset.
@@ -32,7 +35,7 @@ _MERGING: tuple[Pass, ...] = (drop_idle_nodes, recognise_patterns, absorb_pads, 
 def normalised(
     given: ir.Model, opset: int = LEAST_OPSET, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> ir.Model:
-    """A copy with the opset raised, if that is possible, and constants folded."""
+    """Return a copy with these input shapes, with the opset raised if possible, and with constants folded."""
     model = given.clone()
     if shapes:
         fix_input_shapes(model, shapes)
@@ -47,16 +50,19 @@ def normalised(
 
 
 def prepared(given: ir.Model, opset: int = LEAST_OPSET, shapes: Mapping[str, Sequence[int]] | None = None) -> ir.Model:
+    """Return a normalised copy that computes in float32, with its layers in the forms that can be quantized."""
     model = normalised(given, opset, shapes)
     _run(model, _INTO_PLAIN_FORMS)
     return model
 
 
 def simplify(model: ir.Model) -> None:
+    """Merge and drop nodes in place, such as BatchNorms and Pads, so that fewer tensors need quantizing."""
     _run(model, _MERGING)
 
 
 def _run(model: ir.Model, passes: Sequence[Pass]) -> None:
-    for each in passes:
-        if each(model):
+    """Run the passes in order, and remove what each one leaves unused."""
+    for run_pass in passes:
+        if run_pass(model):
             prune(model)

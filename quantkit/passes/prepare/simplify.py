@@ -1,4 +1,4 @@
-"""Merging and dropping nodes. A tensor that is left keeps its name and its values, so statistics still fit."""
+"""Merges and drops nodes. A tensor that is left keeps its name and its values, so its statistics still fit."""
 
 import onnx_ir as ir
 
@@ -26,6 +26,7 @@ from quantkit.passes.prepare.canonical import write_hard_swish
 
 
 def drop_idle_nodes(model: ir.Model) -> int:
+    """Remove the nodes that pass their input on unchanged, and return how many there were."""
     idle = [node for node in model.graph.all_nodes() if _does_nothing(node) and not node.outputs[0].is_graph_output()]
     for node in idle:
         bypass(node)
@@ -33,7 +34,9 @@ def drop_idle_nodes(model: ir.Model) -> int:
 
 
 def recognise_patterns(model: ir.Model) -> int:
-    editor, places = Editor(model), 0
+    """Rewrite spelled-out hard swishes, linear layers and global pools in their usual forms. Return how many."""
+    editor = Editor(model)
+    places = 0
     for node in list(model.graph.all_nodes()):
         if op(node) == "Clip":
             places += _recognise_hard_swish(editor, node)
@@ -46,76 +49,97 @@ def recognise_patterns(model: ir.Model) -> int:
 
 
 def absorb_pads(model: ir.Model) -> int:
+    """Merge each Pad of zeros into the convolution that reads it, and return how many were merged."""
     return sum(_absorb_pad(node) for node in list(model.graph.all_nodes()) if op(node) == "Conv")
 
 
 def _does_nothing(node: ir.Node) -> bool:
     if op(node) == "Dropout":
-        unused_mask = not any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
-        return unused_mask and ((training := optional_input(node, 2)) is None or scalar_of(training) == 0)
-    return op(node) == "Identity" or (op(node) == "Cast" and input_of(node).dtype == attribute(node, "to"))
+        needs_mask = any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+        training_mode = optional_input(node, 2)
+        return not needs_mask and (training_mode is None or scalar_of(training_mode) == 0)
+    if op(node) == "Cast":
+        return bool(input_of(node).dtype == attribute(node, "to"))
+    return op(node) == "Identity"
 
 
 def _recognise_hard_swish(editor: Editor, clip: ir.Node) -> bool:
-    """x * Clip(x + 3, 0, 6) / 6, with the last two steps in either order."""
+    """Rewrite x * Clip(x + 3, 0, 6) / 6, with its last two steps in either order, as x * HardSigmoid(x)."""
     add = input_of(clip).producer()
     if add is None or op(add) != "Add" or clip_bounds(clip) != (0, 6) or sole_reader(add.outputs[0]) is not clip:
         return False
     three = next((value for value in add.inputs if scalar_of(value) == 3), None)
-    second = sole_reader(clip.outputs[0])
-    last = second and sole_reader(second.outputs[0])
-    if three is None or second is None or last is None:
+    middle = sole_reader(clip.outputs[0])
+    if three is None or middle is None:
+        return False
+    last = sole_reader(middle.outputs[0])
+    if last is None:
         return False
     source = other_input(add, three)
-    steps = {_step(second, clip.outputs[0], source), _step(last, second.outputs[0], source)}
-    if steps == {"times x", "a sixth"}:
-        multiplier = write_hard_swish(editor, source, last)
-        for node in (add, clip, second):
-            inherit_names(multiplier, node)
-        return True
-    return False
+    steps = {_hard_swish_step(middle, clip.outputs[0], source), _hard_swish_step(last, middle.outputs[0], source)}
+    if steps != {"times x", "a sixth"}:
+        return False
+    multiplier = write_hard_swish(editor, source, last)
+    for node in (add, clip, middle):
+        inherit_names(multiplier, node)
+    return True
 
 
-def _step(node: ir.Node, value: ir.Value, source: ir.Value) -> str:
-    if op(node) == "Div":
-        return "a sixth" if scalar_of(node.inputs[1]) == 6 else ""
-    if op(node) != "Mul":
-        return ""
-    other = other_input(node, value)
-    return "times x" if other is source else "a sixth" if abs((scalar_of(other) or 0) - 1 / 6) < 1e-6 else ""
+def _hard_swish_step(node: ir.Node, value: ir.Value, source: ir.Value) -> str | None:
+    """Say whether the node multiplies `value` by the source x, or takes a sixth of it. Return None otherwise."""
+    if op(node) == "Div" and scalar_of(node.inputs[1]) == 6:
+        return "a sixth"
+    if op(node) == "Mul":
+        factor = other_input(node, value)
+        if factor is source:
+            return "times x"
+        # A sixth is not exact in float32.
+        if abs((scalar_of(factor) or 0) - 1 / 6) < 1e-6:
+            return "a sixth"
+    return None
 
 
 def matmul_to_gemm(editor: Editor, node: ir.Node) -> bool:
-    """For a MatMul whose input is a matrix, and whose bias follows it."""
-    weight, add = input_of(node, 1), sole_reader(node.outputs[0])
-    if add is None or op(add) != "Add" or (matrix := constant_behind(weight)[0]) is None or len(dims(matrix)) != 2:
+    """Merge a MatMul and the Add of its bias into a Gemm, and return whether that was possible.
+
+    The caller must know that the MatMul's input is a matrix.
+    """
+    add = sole_reader(node.outputs[0])
+    if add is None or op(add) != "Add":
+        return False
+    weight = input_of(node, 1)
+    matrix, _ = constant_behind(weight)
+    if matrix is None or len(dims(matrix)) != 2 or matrix.dtype != ir.DataType.FLOAT:
         return False
     bias = other_input(add, node.outputs[0])
-    if (
-        is_constant(bias)
-        and dims(bias) in ((columns := size_along(weight, 1),), (1, columns))
-        and matrix.dtype == ir.DataType.FLOAT
-    ):
-        absorb(node, add)
-        inherit_type(node, node)
-        node.op_type = "Gemm"
-        node.resize_inputs(3)
-        node.replace_input_with(2, bias)
-        if len(dims(bias)) == 2:
-            editor.set_input(node, 2, array_of(bias)[0], f"{node.name}_bias")
-        return True
-    return False
+    columns = size_along(weight, 1)
+    if not is_constant(bias) or dims(bias) not in ((columns,), (1, columns)):
+        return False
+    absorb(node, add)
+    inherit_type(node, node)
+    node.op_type = "Gemm"
+    node.resize_inputs(3)
+    node.replace_input_with(2, bias)
+    if len(dims(bias)) == 2:
+        editor.set_input(node, 2, array_of(bias)[0], f"{node.name}_bias")
+    return True
 
 
 def _absorb_pad(conv: ir.Node) -> bool:
+    """Add the zero padding of a Pad in front of the convolution to its `pads`. Return whether there was one."""
     pad = input_of(conv).producer()
     if pad is None or op(pad) != "Pad" or attribute(pad, "mode", "constant") != "constant":
         return False
-    amounts, fill = optional_input(pad, 1), optional_input(pad, 2)
-    if amounts is None or not is_constant(amounts) or optional_input(pad, 3) or (fill and scalar_of(fill) != 0):
+    amounts = optional_input(pad, 1)
+    fill = optional_input(pad, 2)
+    axes = optional_input(pad, 3)
+    if amounts is None or not is_constant(amounts) or axes or (fill and scalar_of(fill) != 0):
         return False
+    # The first row holds the padding before each axis, and the second the padding after it.
     sides = array_of(amounts).reshape(2, -1)
-    if sides[:, :2].any() or (sides < 0).any() or attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+    pads_batch_or_channels = sides[:, :2].any()
+    crops = (sides < 0).any()
+    if pads_batch_or_channels or crops or attribute(conv, "auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return False
     added = sides[:, 2:].reshape(-1)
     conv.attributes.pop("auto_pad", None)

@@ -1,4 +1,4 @@
-"""An output layer that holds its own copy of the embedding table, made to read the table itself."""
+"""Makes an output layer that holds its own copy of the embedding table read the table itself."""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,6 +10,7 @@ from quantkit.graph.operators import Family
 
 
 def tie_copied_tables(model: ir.Model) -> int:
+    """Tie each linear layer whose weights equal an embedding table to it, and return how many were tied."""
     editor = Editor(model)
     layers = find_layers(model).values()
     places = 0
@@ -21,13 +22,11 @@ def tie_copied_tables(model: ir.Model) -> int:
             if copy.value in tables or copy.transposed or (copy.rows, copy.columns) != dims(table):
                 continue
             if np.array_equal(array_of(copy.value).transpose(copy.order), array_of(table)):
-                turned = copy.order != (0, 1)
-                read = (
-                    editor.before(layer.node, "Transpose", [table], f"{table.name}_transposed", perm=[1, 0])
-                    if turned
-                    else table
-                )
-                read.type, read.shape = copy.value.type, copy.value.shape
-                layer.node.replace_input_with(1, read)
+                tied = table
+                if copy.order != (0, 1):
+                    tied = editor.before(layer.node, "Transpose", [table], f"{table.name}_transposed", perm=[1, 0])
+                tied.type = copy.value.type
+                tied.shape = copy.value.shape
+                layer.node.replace_input_with(1, tied)
                 places += 1
     return places
