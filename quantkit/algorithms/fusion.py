@@ -1,4 +1,4 @@
-"""The step that fuses each part, where its target has the operators for that."""
+"""This algorithm fuses each part whose target has the operators for that. The passes are in `passes/fusion`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,40 +13,66 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.export.loaders import genai_context_length, genai_refusal
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
-from quantkit.passes.fusion.fuse import Fused, fused, has_attention, with_fixed_sizes
+from quantkit.passes.fusion.fuse import Fused, fused, has_attention
 from quantkit.passes.fusion.grouped_attention import GroupedAttention
 from quantkit.passes.fusion.standard_attention import StandardAttention
 from quantkit.passes.fusion.trials import FusionFailure, Trial
+from quantkit.pipeline.protocol import RunAlgorithm
 from quantkit.pipeline.state import Part, State
 from quantkit.report.figures import counted
 
 
-def fuse(state: State) -> State:
-    parts = dict(state.parts)
-    counts: Counter[str] = Counter()
-    is_slow = any(can_fuse(part.context) for part in parts.values())
-    own_feeds = _feeds_in_a_sample(state) if is_slow else {}
-    for name in track(state.parts, "Fusing", len(parts)) if is_slow else state.parts:
-        context = parts[name].context
-        trials = _trials(state, name, own_feeds.get(name))
-        result = (
-            _fused_for_genai(context, trials, state) if _needs_shared_cache(context, state) else _fused(context, trials)
-        )
-        base = result.model if result and result.counts else with_fixed_sizes(context.base)
-        if base is not context.base:
-            parts[name] = Part(replace(context, base=base, is_fused=bool(result and result.counts)))
-        counts.update(result.counts if result else {})
-    return replace(state, parts=parts).reporting(fused=dict(counts))
+class Fusion(RunAlgorithm):
+    """Fusion makes one operator of each attention, norm and GELU. A part that is not fused has its shapes folded."""
+
+    name = "fuse"
+
+    def why_not(self, state: State) -> str | None:
+        # GenAI needs fused attention, so `apply` has to refuse a model that cannot get it.
+        if state.config.loader == "genai":
+            return None
+        for part in state.parts.values():
+            if _can_fuse(part.context) or part.base_with_fixed_sizes is not part.context.base:
+                return None
+        return "this run would fuse no attention, and fold no shape arithmetic"
+
+    def apply(self, state: State) -> State:
+        names: Iterable[str] = state.parts
+        sample_feeds: Mapping[str, Dataset] = {}
+        if any(_can_fuse(part.context) for part in state.parts.values()):
+            sample_feeds = _feeds_in_a_sample(state)
+            names = track(names, "Fusing", len(state.parts))
+        parts = dict(state.parts)
+        counts: Counter[str] = Counter()
+        for name in names:
+            part = parts[name]
+            context = part.context
+            trials = _trials(state, name, sample_feeds.get(name))
+            if _needs_shared_cache(context, state):
+                result: Fused | None = _fused_for_genai(context, trials, state)
+            else:
+                result = _fused(context, trials)
+            if result and result.counts:
+                parts[name] = Part(replace(context, base=result.model, is_fused=True))
+                counts.update(result.counts)
+            elif part.base_with_fixed_sizes is not context.base:
+                parts[name] = Part(replace(context, base=part.base_with_fixed_sizes))
+        return replace(state, parts=parts).reporting(fused=dict(counts))
 
 
-def can_fuse(context: ModelContext) -> bool:
-    """Calibrated Q/DQ is for other runtimes too, and on this one fusing does not make it faster."""
+def _can_fuse(context: ModelContext) -> bool:
+    """Return whether the part has attention, and tokens that are scaled at run time or meet block-wise weights.
+
+    Calibrated Q/DQ is left as it is: it is for other runtimes too, and on this one fusing does not make it faster.
+    """
+    if not context.scheme.target.has_fused_operators or is_random(context.base):
+        return False
+    # A replayed plan fuses whatever the run that saved it did.
     assignment = context.assignment.unplanned or context.assignment
-    modes = {
-        assignment.of(node).precision.mode for node, layer in find_layers(context.base).items() if layer.reads_tokens
-    }
-    is_open = context.scheme.target.has_fused_operators and not is_random(context.base)
-    return is_open and bool(modes & {Mode.DYNAMIC, Mode.BLOCKS}) and has_attention(context.base)
+    for node, layer in find_layers(context.base).items():
+        if layer.reads_tokens and assignment.of(node).precision.mode in (Mode.DYNAMIC, Mode.BLOCKS):
+            return has_attention(context.base)
+    return False
 
 
 def _feeds_in_a_sample(state: State) -> Mapping[str, Dataset]:
@@ -58,10 +84,13 @@ def _feeds_in_a_sample(state: State) -> Mapping[str, Dataset]:
     return state.workload.part_feeds(state.workload.completed(samples.subsample(1), open_part), open_part)
 
 
-def _trials(state: State, part: str, own_feeds: Dataset | None) -> Iterator[Trial]:
+def _trials(state: State, part: str, sample_feeds: Dataset | None) -> Iterator[Trial]:
+    """Yield the inputs on which a fused part has to give the same outputs as the original."""
     yield from state.workload.trials(part)
+    if not sample_feeds:
+        return
     # A part may be called in several ways in one sample, as a decoder is in its first and its later steps.
-    for _, feed in feeds(own_feeds.subsample(2).samples) if own_feeds else ():
+    for _, feed in feeds(sample_feeds.subsample(2).samples):
         yield Trial("one of the samples", [feed], is_padded=_may_be_padded(feed))
 
 
@@ -70,7 +99,8 @@ def _may_be_padded(feed: Feed) -> bool:
 
 
 def _fused(context: ModelContext, trials: Iterable[Trial]) -> Fused | None:
-    if not can_fuse(context):
+    """Return the fused part, or None if it cannot be fused. A note says why a try failed."""
+    if not _can_fuse(context):
         return None
     label = context.source.label
     try:
@@ -84,13 +114,15 @@ def _fused(context: ModelContext, trials: Iterable[Trial]) -> Fused | None:
 
 
 def _needs_shared_cache(context: ModelContext, state: State) -> bool:
+    """Return whether GenAI will load the part, and it lacks the attention that updates its cache in place."""
     has_shared_cache = any(node.op_type == "GroupQueryAttention" for node in context.base.graph)
     return state.config.loader == "genai" and not has_shared_cache
 
 
 def _fused_for_genai(context: ModelContext, trials: Iterable[Trial], state: State) -> Fused:
+    """Return the part with grouped-query attention, or refuse the run."""
     bundle = state.workload.bundle
-    if not can_fuse(context):
+    if not _can_fuse(context):
         raise genai_refusal(bundle, "with these options quantkit does not fuse its attention")
     # GenAI pads in its own way.
     unpadded = (trial for trial in trials if not trial.is_padded)

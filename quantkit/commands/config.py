@@ -1,6 +1,6 @@
-"""The options of a quantize command, resolved once with the graph and the target into every decision about method."""
+"""The options of a quantize command are resolved here, once, with the graph and the target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,8 +33,11 @@ from quantkit.graph.trained import is_trained
 from quantkit.options.catalog import StaticOptions, StrPath, TaskName
 from quantkit.options.declaration import picked
 from quantkit.passes.prepare.fake_quantize import has_trained_scales
+from quantkit.pipeline.algorithms import scheme_without
+from quantkit.pipeline.config import PipelineConfig
 from quantkit.pipeline.ranges import Ranges, require_same_model
-from quantkit.pipeline.state import TuningConfig
+from quantkit.pipeline.run import initial_state
+from quantkit.pipeline.state import State
 from quantkit.workloads.bundle import open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.samples import GivenSamples
@@ -48,6 +51,8 @@ _CALIBRATED = ("calibration", "method", "percentile", "activation_type", "quant_
 
 @dataclass(frozen=True)
 class Destinations:
+    """The destinations are the paths that a run writes to."""
+
     model: Path | None = None
     page: Path | None = None
     plan: Path | None = None
@@ -55,26 +60,21 @@ class Destinations:
 
 @dataclass(frozen=True)
 class Config:
-    workload: Workload
-    # Each part, with the precision that the flags and the rules assign to its layers.
-    contexts: Mapping[str, ModelContext]
+    """The config holds all that a quantize command needs, so that no dict of options goes any further."""
+
+    # In this state, each layer has the precision that the flags and the rules assign to it.
+    initial: State
     selection: Selection
-    tuning: TuningConfig
     outputs: Destinations
     dry_run: bool
     force: bool
 
 
 def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options: StaticOptions) -> Config:
-    """The options of quantize-dynamic are read as the same keys. No dict of options goes further than this."""
+    """Check the options against each other and the model. Those of quantize-dynamic are read as the same keys."""
     dry_run = options.get("dry_run", False)
-    scheme = replace(
-        scheme,
-        limits_pairs="pair-limit" not in scheme.skip,
-        allows_token_scales="token-scales" not in scheme.skip,
-        smooths="smooth" not in scheme.skip,
-        corrects_biases="bias-correction" not in scheme.skip,
-    )
+    skip = frozenset(options.get("skip", ()))
+    scheme = scheme_without(scheme, skip)
     outputs = Destinations() if dry_run else _outputs(model, output, options)
     evaluation = EvaluationConfig.of(options)
     _refuse_conflicts(options, evaluation)
@@ -82,38 +82,42 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
     ranges = _ranges(workload, scheme, options)
     _require_samples(workload, scheme, options, evaluation, ranges)
     selection = picked(Selection, options)
-    contexts = _jobs(workload, scheme, selection, asks_for_ranges(options, scheme))
+    contexts = _open_contexts(workload, scheme, selection, _asks_for_ranges(options, scheme))
     plans = [context.plan() for context in contexts.values()]
     given = GivenSamples(None, None) if dry_run else _given_samples(workload, checked_on, ranges)
-    is_calibrated = any(plan.quantized_inputs for plan in plans)
-    if is_calibrated and not _is_real(given.data, ranges):
+    if any(plan.quantized_inputs for plan in plans) and not _has_real_data(given.data, ranges):
         warn(RANDOM_DATA_WARNING)
-    is_chosen = "plan" in options or selection.include or any(is_trained(context.base) for context in contexts.values())
-    tuning = picked(
-        TuningConfig,
+    has_trained_part = any(is_trained(context.base) for context in contexts.values())
+    pipeline_config = picked(
+        PipelineConfig,
         options,
         ranges=ranges,
         given=given,
         evaluation=evaluation,
-        fits=_fits(workload, scheme, plans, given, options),
-        fuses="fuse" not in scheme.skip,
-        repairs=is_calibrated and not is_chosen and "repair" not in scheme.skip,
-        rescues=not is_chosen and "repair" not in scheme.skip,
+        fits=_fits_on_samples(workload, scheme, plans, given, options),
+        has_fixed_precisions="plan" in options or bool(selection.include) or has_trained_part,
+        skip=skip,
         plan=Path(options["plan"]) if "plan" in options else None,
     )
-    warn_of_idle_options(options, workload, contexts.values(), plans, tuning)
-    return Config(workload, contexts, selection, tuning, outputs, dry_run, options.get("force", False))
+    initial = initial_state(workload, contexts, pipeline_config)
+    warn_of_idle_options(options, initial)
+    return Config(initial, selection, outputs, dry_run, options.get("force", False))
 
 
-def asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
-    return any(key in options for key in _CALIBRATED) or bool(scheme.skip & {"token-scales", "range-search"})
+def _asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
+    """Return whether any option makes sense only with calibrated ranges."""
+    if any(key in options for key in _CALIBRATED):
+        return True
+    return not scheme.allows_token_scales or not scheme.searches_ranges
 
 
 def _outputs(model: ModelSource, output: StrPath | None, options: StaticOptions) -> Destinations:
+    """Return the paths to write to, and refuse any that cannot or must not be written."""
     if "calibration" in options:
-        # An output that is one of these is then refused as an input, which is the more telling cause.
+        # An output that is one of these is then refused as an input, which is the more useful cause to name.
         find_calibration(options["calibration"])
-    page, plan = (Path(each) if each else None for each in (options.get("html"), options.get("save_plan")))
+    page = Path(options["html"]) if options.get("html") else None
+    plan = Path(options["save_plan"]) if options.get("save_plan") else None
     return Destinations(writable_like(model, output, page, plan), page, plan)
 
 
@@ -139,8 +143,9 @@ def _refuse_conflicts(options: StaticOptions, evaluation: EvaluationConfig) -> N
 def _workload(
     model: ModelSource, scheme: Scheme, options: StaticOptions, task: TaskName
 ) -> tuple[Workload, DataConfig]:
-    """With the config of the samples to check on, which are prepared as the others are."""
-    data, runtime = DataConfig.of(options), runtime_of(options)
+    """Open the model. Also return the config of the samples to check on, which are prepared as the others are."""
+    data = DataConfig.of(options)
+    runtime = runtime_of(options)
     bundle = open_bundle(model, nested=is_recording(data.path))
     if "loader" in options:
         bundle = for_loader(bundle, options["loader"], scheme)
@@ -151,7 +156,8 @@ def _workload(
     checked_on, whole_checks = brings_whole_feeds(bundle, checked_on)
     # With no sample to go by, stored ranges are checked as they always can be: on generated inputs.
     has_only_ranges = "calibration" in options and not checked_on.is_real
-    workload = choose_workload(bundle, runtime, data, task, whole_data or whole_checks or has_only_ranges, checked_on)
+    has_whole_feeds = whole_data or whole_checks or has_only_ranges
+    workload = choose_workload(bundle, runtime, data, task, has_whole_feeds, checked_on)
     if not scheme.target.static_shapes:
         return workload, checked_on
     if not workload.has_static_shapes:
@@ -164,24 +170,26 @@ def _workload(
 
 
 def _ranges(workload: Workload, scheme: Scheme, options: StaticOptions) -> Ranges:
+    """Decide where the ranges come from, and refuse stored ones that do not belong to this model."""
     stored = open_calibration(options["calibration"]) if "calibration" in options else None
     method = method_of(options, stored)
-    if "range-search" in scheme.skip and method.name == "auto":
+    if not scheme.searches_ranges and method.name == "auto":
         method = RangeMethod("minmax")
     if isinstance(stored, Calibration):
         require_same_model(stored, workload.bundle)
     elif stored and len(workload.bundle.parts) > 1:
         raise UsageError("A table names the tensors of one model. For a folder, pass a file from `quantkit calibrate`.")
-    has_nothing = scheme.is_static and stored is None and not workload.data.is_given
-    return Ranges(method, stored, has_nothing and has_trained_scales(workload.entry.model))
+    lacks_ranges = scheme.is_static and stored is None and not workload.data.is_given
+    return Ranges(method, stored, lacks_ranges and has_trained_scales(workload.entry.model))
 
 
 def _require_samples(
     workload: Workload, scheme: Scheme, options: StaticOptions, evaluation: EvaluationConfig, ranges: Ranges
 ) -> None:
+    """Refuse a run whose options need samples that were not given."""
     data = workload.data
-    works_harder = options.get("effort") == "high"
-    if works_harder and not (data.is_real or (workload.samples_itself and not ranges.stored)):
+    is_high_effort = options.get("effort") == "high"
+    if is_high_effort and not (data.is_real or (workload.samples_itself and not ranges.stored)):
         raise UsageError(
             "--effort high reads real samples again. Pass --data or --reader, in place of --calibration or --random."
         )
@@ -193,22 +201,26 @@ def _require_samples(
         raise UsageError("Gates and labels need real samples to measure on. Pass --eval-data PATH, or --data PATH.")
 
 
-def _jobs(workload: Workload, scheme: Scheme, selection: Selection, wants_ranges: bool) -> dict[str, ModelContext]:
+def _open_contexts(
+    workload: Workload, scheme: Scheme, selection: Selection, wants_ranges: bool
+) -> dict[str, ModelContext]:
+    """Prepare each part, and assign a precision to each of its layers."""
     shapes = workload.data.input_shape if scheme.target.static_shapes else None
-    parts = workload.bundle.parts
-    contexts = {
-        name: open_context(source, scheme, selection, workload.runtime, shapes) for name, source in parts.items()
-    }
+    contexts = {}
+    node_names: set[str] = set()
+    for name, source in workload.bundle.parts.items():
+        contexts[name] = open_context(source, scheme, selection, workload.runtime, shapes)
+        node_names.update(source.node_names)
     models = [context.base for context in contexts.values()]
-    selection.verify(models, {name for source in parts.values() for name in source.node_names})
-    # The one rule that chooses between calibrated and run-time scales. A model that was trained with some keeps them.
-    is_open = scheme.is_static and scheme.target.scales_tokens and not wants_ranges and not any(map(is_trained, models))
-    if is_open and suits_run_time_scales(models):
-        return {
-            name: replace(context, assignment=with_run_time_scales(context.base, context.assignment))
-            for name, context in contexts.items()
-        }
-    return contexts
+    selection.verify(models, node_names)
+    # This one rule chooses between calibrated and run-time scales. A model that was trained with scales keeps them.
+    may_choose = scheme.is_static and scheme.target.scales_tokens and not wants_ranges
+    if not may_choose or any(map(is_trained, models)) or not suits_run_time_scales(models):
+        return contexts
+    return {
+        name: replace(context, assignment=with_run_time_scales(context.base, context.assignment))
+        for name, context in contexts.items()
+    }
 
 
 def _given_samples(workload: Workload, checked_on: DataConfig, ranges: Ranges) -> GivenSamples:
@@ -217,21 +229,32 @@ def _given_samples(workload: Workload, checked_on: DataConfig, ranges: Ranges) -
     return GivenSamples(data, evaluation, ranges.calibration.input_shapes if ranges.calibration else {})
 
 
-def _is_real(data: Dataset | None, ranges: Ranges) -> bool:
-    return data.real if data else ranges.calibration is None or ranges.calibration.real_data
+def _has_real_data(data: Dataset | None, ranges: Ranges) -> bool:
+    """Return False if the ranges come from random samples, of this run or of a stored calibration."""
+    if data:
+        return data.real
+    return ranges.calibration is None or ranges.calibration.real_data
 
 
-def _fits(
+def _fits_on_samples(
     workload: Workload, scheme: Scheme, plans: Sequence[Plan], given: GivenSamples, options: StaticOptions
 ) -> bool:
+    """Return whether the samples are used to fit the model, and not only to check it."""
     if "calibration" in options:
         return False
     if scheme.is_static or workload.samples_itself:
         return True
     data = given.data
-    # A gate's only sample is needed for the gate.
-    if data is None or not data.real or (len(data.samples) < 2 and not given.evaluation):
+    if data is None or not data.real:
         return False
-    fitted = sum(layer.weight.size for plan in plans for layer in plan.fitted_on_rows())
-    weights = sum(layer.weight.size for plan in plans for layer in plan.layers.values() if layer.is_linear)
-    return options.get("effort") == "high" or fitted > _WORTH_FITTING * weights
+    # A single sample is needed for the check.
+    if len(data.samples) < 2 and not given.evaluation:
+        return False
+    if options.get("effort") == "high":
+        return True
+    fitted_weights = 0
+    all_weights = 0
+    for plan in plans:
+        fitted_weights += sum(layer.weight.size for layer in plan.fitted_on_rows())
+        all_weights += sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear)
+    return fitted_weights > _WORTH_FITTING * all_weights

@@ -1,67 +1,62 @@
 """Options that cannot act on a run are named in a warning. None is accepted and then ignored."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 
-from quantkit.algorithms.fusion import can_fuse
-from quantkit.algorithms.standardisation import has_unlike_features
-from quantkit.backend.context import ModelContext
-from quantkit.backend.plan.plan import Plan
-from quantkit.core.modes import Mode
 from quantkit.data.config import SampleKind
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.evaluator import Evaluator
-from quantkit.options.catalog import EvaluationOptions, StaticOptions, Step
+from quantkit.options.catalog import EvaluationOptions, StaticOptions
 from quantkit.options.declaration import declared, warn_of_no_effect
-from quantkit.passes.fusion.fuse import with_fixed_sizes
-from quantkit.pipeline.state import TuningConfig
+from quantkit.pipeline.algorithms import why_none_acts
+from quantkit.pipeline.config import PipelineConfig
+from quantkit.pipeline.state import State
 from quantkit.workloads.workload import Workload
 
-# What a dry run, which reads no sample and writes nothing, has no use for.
+_FOR_JUDGING = ("task", "postprocess", "metric", "class_names")
+# A dry run reads no sample and writes nothing, so it has no use for these.
 _NOT_FOR_A_DRY_RUN = (
     *declared(EvaluationOptions).keys() - {"input_shape", "task"},
     *("eval_data", "eval_reader", "effort", "search", "max_float", "save_plan", "html", "force"),
 )
 
 
-def warn_of_idle_options(
-    options: StaticOptions,
-    workload: Workload,
-    contexts: Collection[ModelContext],
-    plans: Sequence[Plan],
-    tuning: TuningConfig,
-) -> None:
+def warn_of_idle_options(options: StaticOptions, state: State) -> None:
+    """Warn of each option of a quantize command that cannot act on the run that starts from this state."""
     if options.get("dry_run"):
         idle = [key for key, value in options.items() if key in _NOT_FOR_A_DRY_RUN and value is not False]
         warn_of_no_effect(idle, "--dry-run reads no samples and writes nothing")
         return
-    data, given = workload.data, tuning.given
-    datasets = [each for each in (given.data, given.evaluation) if each]
-    warn_of_idle_data_options(workload, datasets, has_labels=bool(tuning.evaluation.labels))
-    holds_out = tuning.fits and ((tuning.evaluation.gates and not given.evaluation) or tuning.effort == "high")
-    makes_samples = not data.is_real and (workload.samples_itself or not given.evaluation)
-    if "seed" in options and not (data.limit or data.random or holds_out or makes_samples):
+    workload = state.workload
+    config = state.config
+    datasets = [dataset for dataset in (config.given.data, config.given.evaluation) if dataset]
+    warn_of_idle_data_options(workload, datasets, has_labels=bool(config.evaluation.labels))
+    if "seed" in options and not _uses_seed(workload, config):
         warn_of_no_effect(["seed"], "no samples are drawn, generated or held out")
-    if "random" in options and not (plans[0].scheme.is_static or workload.samples_itself):
+    if "random" in options and not (state.scheme.is_static or workload.samples_itself):
         warn_of_no_effect(["random"], "run-time scales need no ranges, and random samples cannot guide the rounding")
-    if not any(each.real for each in datasets) and not workload.samples_itself:
-        idle = [
-            key
-            for key in ("task", "postprocess", "metric", "class_names")
-            if options.get(key, "auto") not in ("auto", "none")
-        ]
+    if not any(dataset.real for dataset in datasets) and not workload.samples_itself:
+        idle = [key for key in _FOR_JUDGING if options.get(key, "auto") not in ("auto", "none")]
         warn_of_no_effect(idle, "there are no real samples to judge on")
-    if not tuning.fuses and not any(
-        can_fuse(context) or with_fixed_sizes(context.base) is not context.base for context in contexts
-    ):
-        warn_of_no_effect(["skip fuse"], "this run would fuse no attention, and fold no shape arithmetic")
-    has_rows = workload.samples_itself or (tuning.fits and data.is_real)
-    for step, why in _idle_steps(plans, tuning, has_rows, generates_text=workload.samples_itself):
-        if step in plans[0].scheme.skip:
-            warn_of_no_effect([f"skip {step}"], why)
+    for name in dict.fromkeys(options.get("skip", ())):
+        reason = why_none_acts(name, state)
+        if reason is not None:
+            warn_of_no_effect([f"skip {name}"], reason)
+
+
+def _uses_seed(workload: Workload, config: PipelineConfig) -> bool:
+    """Return whether the run draws, generates or holds out any samples."""
+    data = workload.data
+    has_evaluation_data = bool(config.given.evaluation)
+    holds_out_for_gates = bool(config.evaluation.gates) and not has_evaluation_data
+    holds_out = config.fits and (holds_out_for_gates or config.effort == "high")
+    generates = not data.is_real and (workload.samples_itself or not has_evaluation_data)
+    return bool(data.limit or data.random or holds_out or generates)
 
 
 def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], has_labels: bool = False) -> None:
-    data, kinds = workload.data, {each.kind for each in datasets}
+    """Warn of the options for images, texts and limits that these samples have no use for."""
+    data = workload.data
+    kinds = {dataset.kind for dataset in datasets}
     if SampleKind.IMAGES not in kinds:
         warn_of_no_effect(data.images.given(), "only images are prepared, and the samples are none")
     if SampleKind.TEXTS not in kinds:
@@ -76,37 +71,9 @@ def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], h
 
 
 def warn_of_idle_task_options(evaluator: Evaluator) -> None:
+    """Warn of the options that belong to another task than the one that was chosen."""
     if evaluator.config.vocabulary and (evaluator.task is None or evaluator.task.name != "ctc"):
         warn_of_no_effect(["vocabulary"], "the task is not ctc")
     has_classes = evaluator.task is not None and evaluator.task.name in ("classify", "tag", "detect")
     if evaluator.config.class_names and evaluator.dataset.real and not has_classes:
         warn_of_no_effect(["class_names"], "the task is not classify, tag or detect")
-
-
-def _idle_steps(
-    plans: Sequence[Plan], tuning: TuningConfig, has_rows: bool, generates_text: bool
-) -> Iterator[tuple[Step, str]]:
-    """The steps that would not have run in any case, each with the cause."""
-    scheme = plans[0].scheme
-    modes = {plan.mode(node) for plan in plans for node in plan.layers}
-    fits_rows = has_rows and any(plan.fitted_on_rows() for plan in plans)
-    if Mode.INTEGER not in modes:
-        steps: list[Step] = ["equalize", "range-search", "bias-correction"]
-        if tuning.effort == "high":
-            steps.remove("bias-correction")
-        # Any other result that is close to noise is rescued, whatever its mode.
-        if generates_text:
-            steps.append("repair")
-        if "smooth" in scheme.skip and not fits_rows and not any(map(has_unlike_features, plans)):
-            steps.append("smooth")
-        yield from ((step, "no layer has calibrated ranges") for step in steps)
-    elif tuning.ranges.method.name not in ("auto", "minmax"):
-        yield "range-search", "--method chooses the ranges"
-    if scheme.target.weight_limit != "pairs" or scheme.reduce_range or scheme.weight_type != "int8":
-        yield "pair-limit", "these weights are not limited in pairs"
-    if not any(layer.reads_tokens for plan in plans for layer in plan.layers.values()):
-        yield "token-scales", "no layer reads tokens"
-    elif not (scheme.target.scales_tokens or scheme.kind == "dynamic") or scheme.kind == "weight-only":
-        yield "token-scales", "these kernels get no scale for each token"
-    if scheme.kind == "weight-only" and not fits_rows:
-        yield "rounding", "block-wise weights are rounded with care only on real samples"

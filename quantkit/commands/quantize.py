@@ -1,10 +1,12 @@
-"""quantkit quantize-static and quantize-dynamic"""
+"""This module carries out `quantkit quantize-static` and `quantkit quantize-dynamic`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
+from quantkit.backend.plan.selection import Selection
 from quantkit.commands.config import Config
 from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
@@ -16,83 +18,107 @@ from quantkit.export.output import save_bundle, save_companions
 from quantkit.export.provenance import stamp, written_form
 from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
-from quantkit.pipeline.build import as_measured
-from quantkit.pipeline.plan_file import plan_bytes
-from quantkit.pipeline.state import Part, State
-from quantkit.pipeline.steps import follow_plan, tune
+from quantkit.pipeline.build import Built
+from quantkit.pipeline.calibration import plan_after_calibration
+from quantkit.pipeline.plan_file import FollowPlan, plan_bytes
+from quantkit.pipeline.run import run_pipeline
+from quantkit.pipeline.state import State
 from quantkit.pipeline.verification import check_against_target, count_weight_bytes, examine
 from quantkit.report.models import Fitting, Planned, Quantized
-from quantkit.report.verdict import Sides
+from quantkit.report.verdict import Sides, Verdict
 
 
 def quantize(config: Config) -> CommandResult:
-    calibration = config.tuning.ranges.calibration
-    parts = {name: Part(context) for name, context in config.contexts.items()}
-    state = State(config.workload, config.tuning, parts, Fitting(calibration.samples if calibration else 0))
+    """Run the pipeline, check its result, and write that unless a check has failed."""
     if config.dry_run:
-        return CommandResult(_dry_run(state))
-    state = _stamped(tune(state), config)
-    warn_of_idle_task_options(state.samples.evaluator)
-    bundle, destinations = config.workload.bundle, config.outputs
+        return CommandResult(_dry_run(config.initial))
+    state = run_pipeline(config.initial)
+    bundle = state.workload.bundle
+    destinations = config.outputs
     built = {name: part.built for name, part in state.parts.items() if part.built}
-    models = {name: each.model for name, each in built.items()}
+    models = {name: part.model for name, part in built.items()}
+    has_quantized_nodes = any(part.has_quantized_nodes for part in built.values())
+    fitting = replace(state.report(), method=state.config.ranges.method_name if has_quantized_nodes else None)
+    _record_provenance(state, built, config.selection, fitting)
+    warn_of_idle_task_options(state.samples.evaluator)
     verdict, comparison = examine(state, config.force)
-    kernels = check_against_target(state)
-    placements = [(state.parts[name].context, each.placements) for name, each in built.items()]
-    planned = plan_result(placements, bundle.label, None if verdict.failures else destinations.model)
-    oldest = oldest_runtime(models.values()) if state.scheme.target.has_fused_operators else None
-    sizes = Sides(bundle.size, sum(map(saved_size, models.values())))
-    result = Quantized(planned, state.fitting, sizes, kernels, verdict, oldest, count_weight_bytes(state))
-    result = replace(result, batch_dependent=[name for each in built.values() for name in each.batch_dependent])
+    result = _summary(state, built, fitting, verdict, None if verdict.failures else destinations.model)
+
     companions = {}
     if destinations.page:
         samples = state.samples
-        page = page_bytes(result, config.workload, models, samples.evaluator, comparison, samples.fitting)
+        page = page_bytes(result, state.workload, models, samples.evaluator, comparison, samples.fitting)
         companions[destinations.page] = page
     if verdict.failures:
         save_companions(bundle, destinations.model, companions)
         return CommandResult(result, missed=f"{'; '.join(verdict.failures)}. Nothing was written. {verdict.remedy}.")
     if destinations.plan:
         contexts = {name: part.context for name, part in state.parts.items()}
-        companions[destinations.plan] = plan_bytes(contexts, state.fitting.rounding)
+        companions[destinations.plan] = plan_bytes(contexts, state.rounding)
     if destinations.model:
         size = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
         result = replace(result, bytes=Sides(bundle.size, size))
     else:
         save_companions(bundle, None, companions)
-    return CommandResult(result, next(iter(models.values())) if len(models) == 1 else None)
+    only_model = next(iter(models.values())) if len(models) == 1 else None
+    return CommandResult(result, only_model)
+
+
+def _summary(
+    state: State, built: Mapping[str, Built], fitting: Fitting, verdict: Verdict, output: Path | None
+) -> Quantized:
+    """Check the built parts against their target, and gather all that the summary says of them."""
+    bundle = state.workload.bundle
+    kernels = check_against_target(state)
+    models = []
+    placements = []
+    batch_dependent: list[str] = []
+    for name, part in built.items():
+        models.append(part.model)
+        placements.append((state.parts[name].context, part.placements))
+        batch_dependent.extend(part.batch_dependent)
+    planned = plan_result(placements, bundle.label, output)
+    oldest = oldest_runtime(models) if state.scheme.target.has_fused_operators else None
+    sizes = Sides(bundle.size, sum(map(saved_size, models)))
+    weight_bytes = count_weight_bytes(state)
+    return Quantized(planned, fitting, sizes, kernels, verdict, oldest, weight_bytes, batch_dependent=batch_dependent)
 
 
 def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> FolderLayout:
-    bundle, loader = state.workload.bundle, state.config.loader
+    """Return where the parts go in an output folder, with the loader's files and the model card."""
+    bundle = state.workload.bundle
+    loader = state.config.loader
     if bundle.folder is None:
         return FolderLayout({})
-    layout = layout_of(bundle, models, loader, 4 if state.scheme.weight_type == "int4" else 8)
-    own = bundle.folder / "README.md"
-    own_card = own.read_text("utf-8-sig", "surrogateescape") if own.is_file() else ""
-    card = model_card(result, bundle.name, own_card, loader)
+    weight_bits = 4 if state.scheme.weight_type == "int4" else 8
+    layout = layout_of(bundle, models, loader, weight_bits)
+    readme = bundle.folder / "README.md"
+    original_card = readme.read_text("utf-8-sig", "surrogateescape") if readme.is_file() else ""
+    card = model_card(result, bundle.name, original_card, loader)
     return replace(layout, files={**layout.files, "README.md": card})
 
 
 def _dry_run(state: State) -> Planned:
-    parts = []
-    for name, part in (follow_plan(state) if state.config.plan else state).parts.items():
+    """Return how each node would be quantized, as far as that is known without reading a sample."""
+    if state.config.plan:
+        state = FollowPlan().apply(state)
+    ranges = state.config.ranges
+    placements = []
+    for name, part in state.parts.items():
         plan = part.context.plan()
-        statistics = (
-            state.config.ranges.statistics_for(name, part.context, plan) if state.config.ranges.stored else None
-        )
-        parts.append(
-            (part.context, (plan if statistics is None else as_measured(part.context, plan, statistics)).by_name())
-        )
-    return plan_result(parts, state.workload.bundle.label, None, dry_run=True)
+        statistics = ranges.statistics_for(name, part.context, plan) if ranges.stored else None
+        if statistics is not None:
+            plan = plan_after_calibration(part.context, plan, statistics)
+        placements.append((part.context, plan.by_name()))
+    return plan_result(placements, state.workload.bundle.label, None, dry_run=True)
 
 
-def _stamped(state: State, config: Config) -> State:
-    ranges, fitted = config.tuning.ranges, state.samples.fitting
-    built = [part.built for part in state.parts.values() if part.built]
-    state = state.reporting(method=ranges.method_name if any(each.has_quantized_nodes for each in built) else None)
-    recipe = ranges.recipe or (fitted.recipe if fitted else None)
-    for part, each in zip(state.parts.values(), built, strict=True):
-        form = written_form(part.context.scheme, each.placements.values())
-        stamp(each.model, part.context, form, config.selection, recipe, state.fitting, ranges.method)
-    return state
+def _record_provenance(state: State, built: Mapping[str, Built], selection: Selection, fitting: Fitting) -> None:
+    """Write the options and the preprocessing of this run into each model's metadata."""
+    ranges = state.config.ranges
+    fitted_on = state.samples.fitting
+    preprocessing = ranges.recipe or (fitted_on.recipe if fitted_on else None)
+    for name, part in built.items():
+        context = state.parts[name].context
+        form = written_form(context.scheme, part.placements.values())
+        stamp(part.model, context, form, selection, preprocessing, fitting, ranges.method)

@@ -1,1 +1,1 @@
-"""The list of algorithms, the state that they work on, and the final verification."""
+"""The pipeline holds the list of algorithms, the state that they work on, the builder and the final verification."""

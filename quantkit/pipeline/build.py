@@ -1,13 +1,15 @@
-"""From a plan and statistics to a quantized model."""
+"""The builder turns a calibrated draft into a quantized model: it rewrites, solves and emits.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+It knows no algorithm. The pipeline hands it those that were chosen.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from quantkit.algorithms.reconstruction.layers import refit, refittable_layers
-from quantkit.backend.context import ModelContext, obstacles
-from quantkit.backend.draft import Draft
+from quantkit.backend.context import ModelContext
+from quantkit.backend.draft import Draft, Pass, run_passes
 from quantkit.backend.emit.long_prompts import split_long_prompts
 from quantkit.backend.emit.model import emit
 from quantkit.backend.emit.other_weights import store_other_weights
@@ -16,33 +18,34 @@ from quantkit.backend.plan.input_scaling import batch_dependent_layers
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.plan import Placement, Plan
 from quantkit.backend.plan.precision import Reason
-from quantkit.calibration.statistics import Statistics
-from quantkit.core.events import warn
+from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
+from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import name_of
 from quantkit.graph.trained import is_trained
-from quantkit.pipeline.rewrite import rewrite
-from quantkit.pipeline.solve import solve_parameters
-from quantkit.report.figures import counted
+from quantkit.pipeline.solve import BiasCorrector, Problem, RowRounder, Solver, round_rows_to_nearest, round_weights
+from quantkit.runtime.providers import Runtime
 
 
 @dataclass(frozen=True)
 class Built:
+    """A built part holds its quantized model, and what the summary says of it."""
+
     model: ir.Model
-    # How each node was emitted, by its name.
+    # This says how each node was emitted, by its name.
     placements: Mapping[str, Placement]
-    # How many places each accuracy step changed.
+    # This says how many places each algorithm changed.
     steps: Mapping[str, int]
-    # Whether this run stored any of the user's weights in fewer bits, and whether it put any node on integers.
+    # These say whether this run stored any of the user's weights in fewer bits, and put any node on integers.
     has_quantized_weights: bool
     has_quantized_nodes: bool
-    # The layers that find one scale for a whole batch at run time.
+    # These layers find one scale for a whole batch at run time.
     batch_dependent: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Solved:
-    """A rewritten float model with all its numbers. Emitting uses it up."""
+    """A solved part is a rewritten float model with all its quantization parameters and integer weights."""
 
     plan: Plan
     parameters: Parameters
@@ -50,51 +53,88 @@ class Solved:
     is_fused: bool = False
 
     def emitted(self) -> Built:
-        placements = self.plan.by_name()
-        batch_dependent = batch_dependent_layers(self.plan, self.parameters)
-        tables = any(each.reason is Reason.TABLE for each in placements.values())
-        any_weights = bool(self.plan.layers) or tables or is_trained(self.plan.model)
-        plan = join_siblings(self.plan, self.parameters) if self.is_fused else self.plan
+        """Turn the float model into the quantized one. This works in place, so it can be called only once."""
+        plan = self.plan
+        placements = plan.by_name()
+        batch_dependent = batch_dependent_layers(plan, self.parameters)
+        has_tables = any(placement.reason is Reason.TABLE for placement in placements.values())
+        has_quantized_weights = bool(plan.layers) or has_tables or is_trained(plan.model)
+        if self.is_fused:
+            plan = join_siblings(plan, self.parameters)
         if store_other_weights(plan):
-            plan, any_weights = plan.edited({}), True
+            plan = plan.edited({})
+            has_quantized_weights = True
         model = emit(plan, self.parameters)
         if self.is_fused:
             split_long_prompts(model)
-        return Built(model, placements, self.steps, any_weights, bool(self.plan.quantized_inputs), batch_dependent)
+        has_quantized_nodes = bool(self.plan.quantized_inputs)
+        return Built(model, placements, self.steps, has_quantized_weights, has_quantized_nodes, batch_dependent)
+
+
+@dataclass(frozen=True)
+class Reconstructor:
+    """A reconstructor fits layers again on samples, once every layer has its first parameters."""
+
+    choose_layers: Callable[[Plan], list[Layer]]
+    fit: Callable[[Plan, list[Layer], Parameters, Sequence[Sample], Runtime], Parameters]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """The builder holds the algorithms that act in each build, in the order of its fields."""
+
+    # Each pass maps to the name under which the summary counts its changes, or to None.
+    passes: Mapping[Pass, str | None] = field(default_factory=dict)
+    solvers: Sequence[Solver] = ()
+    # These two work on the weights that no solver has quantized.
+    round_rows: RowRounder = round_rows_to_nearest
+    correct_biases: BiasCorrector | None = None
+    # This one acts only in a build that is given samples.
+    reconstructor: Reconstructor | None = None
+
+    def with_passes(self, *passes: Pass, counted_as: str | None = None) -> "Builder":
+        return replace(self, passes={**self.passes, **dict.fromkeys(passes, counted_as)})
+
+    def with_solver(self, solver: Solver) -> "Builder":
+        return replace(self, solvers=(*self.solvers, solver))
+
+    def build(self, context: ModelContext, calibrated: Draft, fit_on: Dataset | None = None) -> Built:
+        return self.solve(context, calibrated, fit_on).emitted()
+
+    def solve(self, context: ModelContext, calibrated: Draft, fit_on: Dataset | None = None) -> Solved:
+        """Rewrite a copy of the part and find all its numbers. With samples, reconstruct its layers on them too."""
+        draft, steps = self.rewrite(planned_for(context, calibrated))
+        layers_to_refit = self.reconstructor.choose_layers(draft.plan) if self.reconstructor and fit_on else []
+        parameters = Parameters({}, {}, {})
+        problem = Problem(draft, parameters, {layer.weight.value for layer in layers_to_refit})
+        for solver in self.solvers:
+            solver(problem)
+        round_weights(problem, self.round_rows, self.correct_biases)
+        if self.reconstructor and fit_on is not None:
+            parameters = self.reconstructor.fit(
+                draft.plan, layers_to_refit, parameters, fit_on.samples, context.runtime
+            )
+        # Reconstruction replaces biases too, so they are counted last.
+        steps["bias-correction"] = len(parameters.biases)
+        return Solved(draft.plan, parameters, steps, context.is_fused)
+
+    def rewrite(self, calibrated: Draft) -> tuple[Draft, dict[str, int]]:
+        """Run the passes on a copy of the draft. Return it, and how many places each algorithm changed."""
+        plan = calibrated.plan.clone()
+        draft, places = run_passes(replace(calibrated, model=plan.model, planned=plan), self.passes)
+        steps: dict[str, int] = {}
+        for rewrite, name in self.passes.items():
+            if name is not None:
+                steps[name] = steps.get(name, 0) + places[rewrite]
+        return draft, steps
 
 
 def planned_for(context: ModelContext, draft: Draft) -> Draft:
-    """The draft's plan is made again only if the context has been given another assignment."""
+    """Return the draft with a plan for the context's assignment, which may have changed since calibration."""
     if draft.plan.assignment is context.assignment:
         return draft
     draft = replace(draft, model=context.base, planned=context.plan(draft.statistics))
-    if any(name_of(layer.source) not in draft.rows for layer in draft.plan.fitted_on_rows()):
+    lacks_rows = any(name_of(layer.source) not in draft.rows for layer in draft.plan.fitted_on_rows())
+    if lacks_rows:
         return replace(draft, rows={**draft.token_rows(), **draft.rows})
     return draft
-
-
-def solve(context: ModelContext, measured: Draft, fit_on: Dataset | None = None) -> Solved:
-    draft, steps = rewrite(planned_for(context, measured))
-    refitted = refittable_layers(draft.plan) if fit_on else []
-    parameters = solve_parameters(draft, {layer.weight.value for layer in refitted})
-    if fit_on is not None:
-        parameters = refit(draft.plan, refitted, parameters, fit_on.samples, context.runtime)
-    return Solved(draft.plan, parameters, steps | {"bias-correction": len(parameters.biases)}, context.is_fused)
-
-
-def build(context: ModelContext, measured: Draft, fit_on: Dataset | None = None) -> Built:
-    return solve(context, measured, fit_on).emitted()
-
-
-def as_measured(context: ModelContext, plan: Plan, statistics: Statistics) -> Plan:
-    """The plan itself, unless calibration met a tensor that no grid can hold."""
-    obstacle = obstacles(statistics)
-    if not any(map(obstacle, plan.measured())):
-        return plan
-    revised = context.plan(statistics)
-    if lost := [node for node in revised.layers if revised.placements[node].reason is Reason.UNBOUNDED]:
-        warn(
-            f"The model itself computes non-finite or enormous values around {counted(len(lost), 'weighted node')}, "
-            f"such as {lost[0].name!r}, so they compute in float."
-        )
-    return revised

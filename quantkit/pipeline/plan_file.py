@@ -1,10 +1,10 @@
-"""A saved plan: each layer's precision, as JSON that a person can edit. docs/formats.md describes it."""
+"""A saved plan gives each layer's precision, as JSON that a person can edit. docs/formats.md describes it."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, get_args
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.plan.assignment import Choice
@@ -16,78 +16,127 @@ from quantkit.graph.fingerprint import fingerprint
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import name_of
 from quantkit.numerics.formats import UINT16
+from quantkit.pipeline.config import PipelineConfig
+from quantkit.pipeline.protocol import RunAlgorithm
+from quantkit.pipeline.state import Part, State
 from quantkit.report.models import Rounding
 
-_FORMAT, _VERSION = "quantkit-plan", 1
-# A plan of a million layers.
-_LARGEST = 1 << 26
+_FORMAT = "quantkit-plan"
+_VERSION = 1
+# This is room for a plan of a million layers.
+_MOST_BYTES = 1 << 26
 
 
-def _words(scheme: Scheme) -> dict[str, Precision]:
-    """The precisions that a plan may ask for under these options."""
-    default, target = scheme.precision, scheme.target
-    words = {"default": default, "float": IN_FLOAT, "stored": default.stored()}
-    if target.dynamic_ops:
-        words |= {"dynamic": default.dynamic(), "per-token": default.dynamic(per_token=True)}
-    if scheme.kind == "qdq" and UINT16.name in target.activation_types:
-        words["16-bit"] = replace(default, activations=SIXTEEN_BITS)
-    return words
+class FollowPlan(RunAlgorithm):
+    """This step pins each node to the precision that a saved plan gives it."""
+
+    name = "plan"
+
+    def is_wanted(self, config: PipelineConfig) -> bool:
+        return config.plan is not None
+
+    def apply(self, state: State) -> State:
+        path = state.config.plan
+        assert path is not None
+        content = _read_content(path)
+        parts = {}
+        for name, part in state.parts.items():
+            entry = _entry_for(path, content, name, part.context)
+            context = part.context.reassigned(_pinned_choices(path, entry["nodes"], part.context))
+            assignment = replace(context.assignment, unplanned=part.context.assignment)
+            parts[name] = Part(replace(context, assignment=assignment))
+        return replace(state, parts=parts, rounding=content["rounding"])
 
 
 def plan_bytes(contexts: Mapping[str, ModelContext], rounding: Rounding) -> bytes:
-    scheme, entries = (
-        next(iter(contexts.values())).scheme,
-        {name: _entry(context) for name, context in contexts.items()},
-    )
-    head = {"format": _FORMAT, "version": _VERSION, "target": scheme.target.name, "form": scheme.kind}
-    body = {"parts": entries} if len(entries) > 1 else next(iter(entries.values()))
-    return f"{json.dumps({**head, 'rounding': rounding, **body}, indent=2)}\n".encode()
-
-
-def _entry(context: ModelContext) -> dict[str, object]:
-    layers, words = find_layers(context.base), _words(context.scheme)
-    nodes = {
-        name_of(node): next(word for word, each in words.items() if each == context.assignment.of(node).precision)
-        for node in context.base.graph.all_nodes()
-        if (node in layers or name_of(node) in context.assignment.choices)
-        and context.assignment.of(node).reason is not Reason.ATTENTION
+    """Return the file that --save-plan writes for these parts."""
+    scheme = next(iter(contexts.values())).scheme
+    content: dict[str, object] = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "target": scheme.target.name,
+        "form": scheme.kind,
+        "rounding": rounding,
     }
+    entries = {name: _entry_of(context) for name, context in contexts.items()}
+    if len(entries) > 1:
+        content["parts"] = entries
+    else:
+        content.update(next(iter(entries.values())))
+    return f"{json.dumps(content, indent=2)}\n".encode()
+
+
+def _precisions_by_word(scheme: Scheme) -> dict[str, Precision]:
+    """Return the precisions that a plan may ask for under this scheme, by the words that the file has for them."""
+    default = scheme.precision
+    precisions = {"default": default, "float": IN_FLOAT, "stored": default.stored()}
+    if scheme.target.dynamic_ops:
+        precisions["dynamic"] = default.dynamic()
+        precisions["per-token"] = default.dynamic(per_token=True)
+    if scheme.kind == "qdq" and UINT16.name in scheme.target.activation_types:
+        precisions["16-bit"] = replace(default, activations=SIXTEEN_BITS)
+    return precisions
+
+
+def _entry_of(context: ModelContext) -> dict[str, object]:
+    """Describe one part by its fingerprint, and the precision of each layer and each node that has its own."""
+    layers = find_layers(context.base)
+    precisions = _precisions_by_word(context.scheme)
+    nodes = {}
+    for node in context.base.graph.all_nodes():
+        choice = context.assignment.of(node)
+        is_listed = node in layers or name_of(node) in context.assignment.choices
+        # The flags alone decide the precision of attention's products.
+        if is_listed and choice.reason is not Reason.ATTENTION:
+            nodes[name_of(node)] = next(word for word, precision in precisions.items() if precision == choice.precision)
     return {"fingerprint": fingerprint(context.source.model), "nodes": nodes}
 
 
-def read_plan(path: Path, part: str, context: ModelContext) -> tuple[dict[str, Choice], Rounding]:
-    """What it says of each node, pinned. A node that the flags keep in float stays so."""
-    content, words = read_json(path, _LARGEST), _words(context.scheme)
+def _read_content(path: Path) -> dict[str, Any]:
+    """Read the file, and refuse it unless it is a plan of a known version."""
+    content = read_json(path, _MOST_BYTES)
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise QuantkitError(f"{path}: is not a plan. Make one with --save-plan.")
     if content.get("version") != _VERSION:
         raise QuantkitError(
             f"{path}: has format version {content.get('version')!r}, and this quantkit reads {_VERSION}. "
-            f"Upgrade quantkit."
+            "Upgrade quantkit."
         )
+    return content
+
+
+def _entry_for(path: Path, content: dict[str, Any], part: str, context: ModelContext) -> dict[str, Any]:
+    """Return the plan's entry for this part, and refuse a plan that is malformed or was made for another run."""
     entry = content["parts"].get(part) if isinstance(content.get("parts"), dict) else content
     if not isinstance(entry, dict) or entry.get("fingerprint") != fingerprint(context.source.model):
         raise QuantkitError(
             f"{path}: is the plan of another model than {context.source.label}. Make one for this very file."
         )
-    if (content.get("target"), content.get("form")) != (context.scheme.target.name, context.scheme.kind):
+    if content.get("target") != context.scheme.target.name or content.get("form") != context.scheme.kind:
         raise UsageError(
             f"{path}: is a {content.get('form')} plan for {content.get('target')}. "
-            f"Replay it with the options that made it."
+            "Replay it with the options that made it."
         )
-    if (rounding := content.get("rounding")) not in get_args(Rounding):
+    if content.get("rounding") not in get_args(Rounding):
         raise QuantkitError(f"{path}: its rounding must be one of {', '.join(get_args(Rounding))}.")
     if not isinstance(entry.get("nodes"), dict):
         raise QuantkitError(f"{path}: its nodes must map each name to a precision. Make it again with --save-plan.")
-    nodes, choices = {name_of(node): node for node in context.base.graph.all_nodes()}, {}
-    for name, word in entry["nodes"].items():
+    return entry
+
+
+def _pinned_choices(path: Path, words: Mapping[str, object], context: ModelContext) -> dict[str, Choice]:
+    """Turn the plan's word for each node into a pinned choice. A node that the flags keep in float stays so."""
+    precisions = _precisions_by_word(context.scheme)
+    nodes = {name_of(node): node for node in context.base.graph.all_nodes()}
+    choices = {}
+    for name, word in words.items():
         if name not in nodes:
             raise QuantkitError(f"{path}: the model has no node {name!r}. {suggestion(name, nodes)}")
-        if not isinstance(word, str) or word not in words:
-            raise QuantkitError(f"{path}: {name!r} cannot be {word!r} here. Choose from {', '.join(words)}.")
-        if not context.assignment.refusal(nodes[name]):
-            own = context.assignment.of(nodes[name])
-            choices[name] = Choice(
-                words[word], own.reason if own.precision == words[word] else Reason.PLAN, in_plan=True
-            )
-    return choices, cast(Rounding, rounding)
+        if not isinstance(word, str) or word not in precisions:
+            raise QuantkitError(f"{path}: {name!r} cannot be {word!r} here. Choose from {', '.join(precisions)}.")
+        if context.assignment.refusal(nodes[name]):
+            continue
+        unplanned = context.assignment.of(nodes[name])
+        reason = unplanned.reason if unplanned.precision == precisions[word] else Reason.PLAN
+        choices[name] = Choice(precisions[word], reason, in_plan=True)
+    return choices

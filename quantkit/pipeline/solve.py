@@ -1,185 +1,147 @@
-"""Grids, integer weights and corrected biases, from one pass's statistics."""
+"""Solving fills in a plan's numbers. Every weight that no algorithm has quantized is rounded here."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.algorithms.bias_correction import takes_new_bias
-from quantkit.algorithms.gptq import gptq_weights
-from quantkit.algorithms.per_token.input_ranges import fit_input_ranges
-from quantkit.algorithms.trained_scales import kept_qparams, kept_weights
-from quantkit.algorithms.windows import tap_coverage
 from quantkit.backend.draft import Draft
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.plan import Plan, QParamsId
 from quantkit.backend.plan.weight_formats import WeightFormat
-from quantkit.calibration.layer_inputs import input_stats
-from quantkit.calibration.methods import RangeMethod, choose_range
-from quantkit.calibration.statistics import Statistics
 from quantkit.core.events import warn
 from quantkit.core.modes import Mode
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import array_of, is_constant, name_of, op, optional_input
-from quantkit.graph.roles import is_multiplier
-from quantkit.graph.trained import trained_qparams, trained_weights
+from quantkit.graph.nodes import array_of, is_constant, name_of, optional_input
 from quantkit.numerics.blocks import quantize_blocks
-from quantkit.numerics.formats import UINT16, TensorFormat
 from quantkit.numerics.parallel import ordered_map
-from quantkit.numerics.qparams import BlockWeight, QParams, QuantizedWeight, fit_qparams
-from quantkit.numerics.rounding import fit_scales, qvalue_type, round_across_kernel, round_nearest, search_scales
+from quantkit.numerics.qparams import BlockWeight, QParams, QuantizedWeight
+from quantkit.numerics.rounding import fit_scales, qvalue_type, round_nearest
 
-# Half of int32, which leaves the other half to the products that are added to the bias.
-_LARGEST_QUANTIZED_BIAS = 2.0**30
-# Weights are worked on in pieces that fit the cache.
-_CHUNK = 1 << 17
-# In a row this short, a slightly different scale often rounds much better.
-_SHORT_ROW = 64
-# Pixels scaled to -1..1 all lie halfway between two integers, and would round at random. This rounds them towards zero.
-_TIE_BREAK = 1 + 2.0**-12
-_SHORT_ROW_FACTORS = np.linspace(1, 1.15, 12)
-# Of the largest weight. Training leaves channels this small behind, which do nothing.
-_DEAD_CHANNEL = 1e-5
-_LOST_SHARE = 0.1
 # Below this, float16 has too few digits left for a scale.
-_SMALLEST_FLOAT16_SCALE = 2.0**-16
-# The NPU's 16-bit kernels have these outputs whatever the model says (ORT: quant_config.py of the QNN provider).
-_FIXED_QPARAMS = {"Sigmoid": QParams(2.0**-16, 0, "uint16"), "Tanh": QParams(2.0**-15, 32768, "uint16")}
+SMALLEST_FLOAT16_SCALE = 2.0**-16
+# This is half of int32, which leaves the other half to the products that are added to the bias.
+_LARGEST_QUANTIZED_BIAS = 2.0**30
+# Weights are worked on in chunks of this many, which fit the cache.
+_CHUNK_SIZE = 1 << 17
+# Two weights of this many elements, with their temporaries, would take too much memory at once.
+_LARGE_WEIGHT = 1 << 25
+# Training leaves channels behind that do nothing. Their weights are below this share of the largest one.
+_DEAD_CHANNEL = 1e-5
+# A few lost channels are usual under one scale, so only more than this share earns a warning.
+_LOST_SHARE = 0.1
 
 
-def solve_parameters(draft: Draft, refitted: Collection[ir.Value] = ()) -> Parameters:
-    """Weights that will be refitted get plain rounding for now, so that GPTQ runs on each only once."""
-    plan, statistics, method = draft.plan, draft.statistics, draft.method
-    qparams = {qparams: _qparams(qparams[0], qparams[1], plan, statistics, method) for qparams in plan.qparams()}
-    parameters = Parameters(
-        qparams,
-        {} if "rounding" in plan.scheme.skip else gptq_weights(plan, draft.rows, refitted),
-        {},
-        *fit_input_ranges(draft),
-    )
-    for value, form in plan.formats.items():
-        if kept := trained_weights(value) and kept_weights(form):
-            parameters.weights[value] = kept
-        elif trained_weights(value):
-            warn("Some trained weights cannot keep their scales in this format, and are rounded again.")
-    users: dict[ir.Value, list[Layer]] = defaultdict(list)
+@dataclass(frozen=True)
+class Problem:
+    """A problem is a rewritten draft, with the parameters that have been found for it so far."""
+
+    draft: Draft
+    parameters: Parameters
+    # Reconstruction will fit these weights afterwards, so no costly algorithm should round them first.
+    weights_to_refit: Collection[ir.Value]
+
+
+Biases = dict[ir.Node, Array]
+# A solver adds to the problem's parameters, in place.
+Solver = Callable[[Problem], None]
+# A rounder takes some rows of a weight, their scales, the weight's format and a layer that reads it.
+RowRounder = Callable[[Array, Array, WeightFormat, Layer], QuantizedWeight]
+# A corrector takes the layers that share a weight, its format, and its matrix before and after rounding.
+BiasCorrector = Callable[[Draft, list[Layer], WeightFormat, Array, QuantizedWeight], Biases]
+
+
+def round_rows_to_nearest(rows: Array, scales: Array, form: WeightFormat, layer: Layer) -> QuantizedWeight:
+    return QuantizedWeight(round_nearest(rows, scales, form.limit), scales)
+
+
+def round_weights(problem: Problem, round_rows: RowRounder, correct_biases: BiasCorrector | None) -> None:
+    """Quantize each weight that the parameters still lack, and correct the biases of the layers that read it."""
+    plan = problem.draft.plan
+    parameters = problem.parameters
+    readers: dict[ir.Value, list[Layer]] = defaultdict(list)
     for layer in plan.layers.values():
-        for weight in (weight for weight in layer.weights if weight.value not in parameters.weights):
-            users[weight.value].append(layer)
+        for weight in layer.weights:
+            if weight.value not in parameters.weights:
+                readers[weight.value].append(layer)
 
-    def solve(value: ir.Value) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
-        return _solve_weight(plan.formats[value], users[value], plan, statistics, qparams)
+    def solve(value: ir.Value) -> tuple[QuantizedWeight | BlockWeight, Biases]:
+        form = plan.formats[value]
+        layers = readers[value]
+        matrix = form.weight.matrix()
+        if form.blocks:
+            return _quantize_in_blocks(matrix, form), {}
+        least = least_scales(layers, plan, parameters.qparams, len(matrix))
+        quantized = _quantize_by_rows(matrix, form, layers[0], least, round_rows)
+        biases = correct_biases(problem.draft, layers, form, matrix, quantized) if correct_biases else {}
+        return quantized, biases
 
-    largest = max((math.prod(each.weight.shape) for each in plan.formats.values()), default=0)
-    for value, (qvalues, biases) in zip(users, ordered_map(solve, users, 2 if largest < 1 << 25 else 1), strict=True):
-        parameters.weights[value] = qvalues
+    largest = max((math.prod(form.weight.shape) for form in plan.formats.values()), default=0)
+    threads = 2 if largest < _LARGE_WEIGHT else 1
+    for value, (quantized, biases) in zip(readers, ordered_map(solve, readers, threads), strict=True):
+        parameters.weights[value] = quantized
         parameters.biases.update(biases)
-    return parameters
-
-
-def _qparams(owner: ir.Value, form: TensorFormat, plan: Plan, statistics: Statistics, method: RangeMethod) -> QParams:
-    floor, ceiling = plan.bounds.get(owner, (-math.inf, math.inf))
-    if trained := trained_qparams(owner):
-        if kept := kept_qparams(trained, form, (floor, ceiling)):
-            # An NPU would run the Clip of the integers on the CPU.
-            return replace(kept, ceiling=None) if plan.scheme.target.npu_ops else kept
-        warn(f"{plan.scheme.target.name} cannot hold the trained activations' scales, so it keeps only their ranges.")
-    if plan.scheme.target.npu_ops and form.type is UINT16 and (fixed := _FIXED_QPARAMS.get(op(owner.producer()))):
-        return fixed
-    if is_constant(owner):
-        low, high = float(array_of(owner).min(initial=0)), float(array_of(owner).max(initial=0))
-    elif trained:
-        low, high = trained.low * trained.scale, trained.high * trained.scale
-    elif is_multiplier(owner):
-        low, high = 0.0, 1.0
-    else:
-        low, high = choose_range(statistics[name_of(owner)], method, form.type.steps, form.symmetric)
-        if owner.is_graph_input() and method.name == "auto":
-            low, high = low * _TIE_BREAK, high * _TIE_BREAK
-    low, high = max(low, floor), min(high, ceiling)
-    if low == high == 0:
-        low, high = (0.0, min(1.0, ceiling)) if ceiling > 0 else (max(-1.0, floor), 0.0)
-    qparams = fit_qparams(low, high, form.type.name, form.symmetric)
-    if plan.scheme.in_float16:
-        return replace(qparams, scale=float(np.float16(max(qparams.scale, _SMALLEST_FLOAT16_SCALE))))
-    return qparams
 
 
 def least_scales(layers: list[Layer], plan: Plan, qparams: dict[QParamsId, QParams], rows: int) -> Array:
-    """Each row's smallest weight scale that its type can hold, and at which its bias still fits int32."""
-    least = np.full(rows, _SMALLEST_FLOAT16_SCALE * plan.scheme.in_float16)
+    """Return each row's smallest weight scale that its type can hold, and at which its bias still fits int32."""
+    least = np.full(rows, SMALLEST_FLOAT16_SCALE if plan.scheme.in_float16 else 0.0)
     for layer in layers:
         bias = optional_input(layer.node, 2)
-        in_int32 = plan.mode(layer.node) is Mode.INTEGER and plan.scheme.target.integer_bias
-        if in_int32 and bias is not None and is_constant(bias):
-            step = qparams[plan.qparams_id(layer.node, layer.source)].scale
-            needed = np.abs(array_of(bias).astype(np.float64)) / (step * _LARGEST_QUANTIZED_BIAS)
-            least = np.maximum(least, needed.reshape(-1, rows).max(0) if needed.size % rows == 0 else needed.max())
+        is_int32 = plan.mode(layer.node) is Mode.INTEGER and plan.scheme.target.integer_bias
+        if not is_int32 or bias is None or not is_constant(bias):
+            continue
+        # The scale of an integer bias is the input's scale times the weight's.
+        input_scale = qparams[plan.qparams_id(layer.node, layer.source)].scale
+        needed = np.abs(array_of(bias).astype(np.float64)) / (input_scale * _LARGEST_QUANTIZED_BIAS)
+        if needed.size % rows == 0:
+            least = np.maximum(least, needed.reshape(-1, rows).max(0))
+        else:
+            least = np.maximum(least, needed.max())
     return least.astype(np.float32)
 
 
-def _solve_weight(
-    form: WeightFormat, layers: list[Layer], plan: Plan, statistics: Statistics, qparams: dict[QParamsId, QParams]
-) -> tuple[QuantizedWeight | BlockWeight, dict[ir.Node, Array]]:
-    matrix, scheme = form.weight.matrix(), plan.scheme
-    step = max(1, _CHUNK // matrix.shape[1])
-    chunks = [slice(start, start + step) for start in range(0, len(matrix), step)]
-    if form.blocks:
-        parts = [quantize_blocks(matrix[rows], form.format.type.bits, form.format.block_size) for rows in chunks]
-        return BlockWeight.joined(parts, axis=0), {}
+def _row_chunks(matrix: Array) -> list[slice]:
+    step = max(1, _CHUNK_SIZE // matrix.shape[1])
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def _quantize_in_blocks(matrix: Array, form: WeightFormat) -> BlockWeight:
+    bits = form.format.type.bits
+    chunks = [quantize_blocks(matrix[rows], bits, form.format.block_size) for rows in _row_chunks(matrix)]
+    return BlockWeight.joined(chunks, axis=0)
+
+
+def _quantize_by_rows(
+    matrix: Array, form: WeightFormat, layer: Layer, least: Array, round_rows: RowRounder
+) -> QuantizedWeight:
+    """Quantize a matrix with a scale for each row, or one for all. No scale is smaller than its entry in `least`."""
+    chunks = _row_chunks(matrix)
     scales = np.concatenate([fit_scales(matrix[rows], form.limit) for rows in chunks])
-    scales = np.maximum(scales, least_scales(layers, plan, qparams, len(matrix)))
+    scales = np.maximum(scales, least)
     if not form.per_channel:
         scales[:] = scales.max()
-    careful = "rounding" not in scheme.skip
-    kernel = layers[0].kernel if careful and math.prod(layers[0].kernel) in range(2, 128) else ()
     qvalues = np.empty(matrix.shape, qvalue_type(form.limit))
     for rows in chunks:
-        if careful and form.per_channel and matrix.shape[1] <= _SHORT_ROW and layers[0].is_linear:
-            scales[rows] = search_scales(matrix[rows], scales[rows], form.limit, kernel, _SHORT_ROW_FACTORS)
-        qvalues[rows] = (
-            round_across_kernel(matrix[rows], scales[rows], form.limit, kernel)
-            if kernel
-            else round_nearest(matrix[rows], scales[rows], form.limit)
-        )
-    weight = QuantizedWeight(qvalues, scales)
+        rounded = round_rows(matrix[rows], scales[rows], form, layer)
+        qvalues[rows] = rounded.qvalues
+        scales[rows] = rounded.scales
     if not form.per_channel:
-        _warn_of_lost_channels(layers[0], matrix, qvalues)
-    same_rows = [layer for layer in layers if layer.weight.order == form.weight.order and takes_new_bias(layer, plan)]
-    shifts = {
-        layer: _mean_error(layer, matrix, weight, statistics)
-        for layer in same_rows
-        if plan.mode(layer.node) in (Mode.INTEGER, Mode.STORED)
-    }
-    return weight, {layer.node: layer.bias() - shift for layer, shift in shifts.items() if shift is not None}
+        _warn_of_lost_channels(layer, matrix, qvalues)
+    return QuantizedWeight(qvalues, scales)
 
 
 def _warn_of_lost_channels(layer: Layer, matrix: Array, qvalues: Array) -> None:
-    """Under one scale for all, a channel of small weights rounds to nothing, and no range of activations shows that."""
+    """Warn if one scale for all rounds many channels to next to nothing, which no range of activations shows."""
     peaks = np.abs(matrix).max(1)
-    alive = peaks > peaks.max() * _DEAD_CHANNEL
-    lost = alive & (np.abs(qvalues.astype(np.float32)).max(1) <= 1)
-    if lost.sum() > _LOST_SHARE * alive.sum():
+    is_alive = peaks > peaks.max() * _DEAD_CHANNEL
+    is_lost = is_alive & (np.abs(qvalues.astype(np.float32)).max(1) <= 1)
+    if is_lost.sum() > _LOST_SHARE * is_alive.sum():
         warn(
-            f"{name_of(layer.node)!r} has one scale for all its weights, which leaves next to nothing of {lost.sum()} "
-            f"of its {len(matrix)} channels. Check the result on real data, or --exclude that node."
+            f"{name_of(layer.node)!r} has one scale for all its weights, which leaves next to nothing of "
+            f"{is_lost.sum()} of its {len(matrix)} channels. Check the result on real data, or --exclude that node."
         )
-
-
-def _mean_error(layer: Layer, matrix: Array, weight: QuantizedWeight, statistics: Statistics) -> Array | None:
-    """How far rounding the weights moves each output, on average: their error times the mean input."""
-    stats = input_stats(layer, statistics)
-    if stats is None:
-        return None
-    coverage = tap_coverage(layer, stats.shape[2:]) if layer.kernel else np.ones(1)
-    mean = (stats.mean.reshape(layer.groups, 1, -1) * coverage[:, None]).reshape(layer.groups, -1).astype(np.float32)
-    before, after = (
-        np.einsum("grk,gk->gr", each.reshape(layer.groups, -1, mean.shape[1]), mean).reshape(-1)
-        for each in (matrix, weight.qvalues.astype(np.float32) if weight.qvalues.dtype != np.int8 else weight.qvalues)
-    )
-    shift: Array = after.astype(np.float64) * weight.scales - before
-    return shift

@@ -1,53 +1,39 @@
-"""What every step takes and gives back."""
+"""The state is what each run algorithm takes and gives back. It is never changed in place."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any
+
+import onnx_ir as ir
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.draft import Draft
 from quantkit.backend.plan.assignment import Choice
+from quantkit.backend.plan.plan import Plan
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.types import Runner
 from quantkit.data.dataset import Dataset
-from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.runners import open_quantized, open_runner
-from quantkit.options.catalog import Effort, Loader
-from quantkit.pipeline.build import Built, Solved, build, planned_for, solve
-from quantkit.pipeline.ranges import Ranges
+from quantkit.passes.fusion.fuse import with_fixed_sizes
+from quantkit.pipeline.build import Builder, Built, Solved, planned_for
+from quantkit.pipeline.config import PipelineConfig
 from quantkit.report.models import Fitting, Repair, Rounding
-from quantkit.workloads.samples import GivenSamples, Samples
+from quantkit.workloads.samples import Samples
 from quantkit.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
-class TuningConfig:
-    """Which steps run, and what they go by."""
-
-    ranges: Ranges
-    given: GivenSamples
-    evaluation: EvaluationConfig
-    # Whether the samples fit the model, and do not only check it.
-    fits: bool
-    fuses: bool = True
-    repairs: bool = False
-    rescues: bool = False
-    effort: Effort = "default"
-    search: bool = False
-    max_float: float | None = None
-    plan: Path | None = None
-    loader: Loader | None = None
-
-
-@dataclass(frozen=True)
 class Part:
+    """A part is one ONNX file of the model, such as an encoder, at some stage of its quantization."""
+
     context: ModelContext
+    # Calibration sets this.
     measured: Draft | None = None
-    # The model of the context's assignment, once a step has needed it.
+    # This is the model of the context's assignment, once an algorithm has needed it.
     built: Built | None = None
-    # That model, loaded, where several steps in a row run it.
+    # This is that model, loaded, where several algorithms in a row run it.
     session: Runner | None = None
 
     @property
@@ -55,31 +41,41 @@ class Part:
         assert self.measured is not None, "this step belongs after calibration"
         return self.measured
 
+    @cached_property
+    def base_with_fixed_sizes(self) -> ir.Model:
+        """Return the float model with its shape arithmetic folded, or that model itself if nothing folds."""
+        return with_fixed_sizes(self.context.base)
+
     def reassigned(self, choices: Mapping[str, Choice]) -> "Part":
-        return Part(self.context.reassigned(choices), self.measured) if choices else self
+        """Return the part with these precisions for some nodes, and without the model that was built before."""
+        if not choices:
+            return self
+        return Part(self.context.reassigned(choices), self.measured)
 
     def replanned(self) -> "Part":
-        """With a draft that has the plan of its own assignment."""
+        """Return the part with a draft whose plan is that of the part's assignment."""
         return replace(self, measured=planned_for(self.context, self.draft))
 
 
-# For each part, by the names of its nodes.
+# These are keyed by the name of a part, and then by that of a node.
 Choices = Mapping[str, Mapping[str, Choice]]
 
 
 @dataclass(frozen=True)
 class State:
-    workload: Workload
-    config: TuningConfig
-    parts: Mapping[str, Part]
-    # What the summary says of the steps.
-    fitting: Fitting
-    drawn: Samples | None = None
-    rounding: Rounding = "default"
-    repair: Repair | None = None
+    """The state holds a run's parts and samples, as the algorithms so far have left them."""
 
-    def solve(self, part: Part) -> Solved:
-        return solve(part.context, part.draft)
+    workload: Workload
+    config: PipelineConfig
+    builder: Builder
+    parts: Mapping[str, Part]
+    # Algorithms add to this through `reporting`, and none reads it.
+    _facts: Fitting
+    drawn: Samples | None = None
+    # This says which samples, if any, the weights are reconstructed on. A saved plan records it.
+    rounding: Rounding = "default"
+    # These are the nodes that were given more precision unasked, and what that gained.
+    repair: Repair | None = None
 
     @property
     def samples(self) -> Samples:
@@ -90,45 +86,75 @@ class State:
     def scheme(self) -> Scheme:
         return next(iter(self.parts.values())).context.scheme
 
+    @property
+    def plans(self) -> list[Plan]:
+        """Return each part's latest plan. Before calibration, that takes every tensor to have a usable range."""
+        return [part.measured.plan if part.measured else part.context.plan() for part in self.parts.values()]
+
+    @property
+    def has_calibrated_layers(self) -> bool:
+        """Return whether any layer runs on integers with static quantization parameters."""
+        return any(plan.integer_layers() for plan in self.plans)
+
+    @property
+    def fits_layers_on_rows(self) -> bool:
+        """Return whether any layer is fitted on rows of its input, and there are real samples to give those."""
+        has_samples = self.workload.samples_itself or (self.config.fits and self.workload.data.is_real)
+        return has_samples and any(plan.fitted_on_rows() for plan in self.plans)
+
     def reporting(self, **facts: Any) -> "State":
-        return replace(self, fitting=replace(self.fitting, **facts))
+        """Return the state with these fields of the report set."""
+        return replace(self, _facts=replace(self._facts, **facts))
+
+    def report(self) -> Fitting:
+        """Return what the summary says of the algorithms, once they have all run."""
+        steps: Counter[str] = Counter()
+        for part in self.parts.values():
+            if part.built:
+                steps.update(part.built.steps)
+        return replace(self._facts, steps=dict(steps), repair=self.repair)
 
     def reassigned(self, choices: Choices) -> "State":
+        """Return the state with these precisions for some nodes. The parts that change have to be built again."""
         return replace(self, parts={name: part.reassigned(choices.get(name, {})) for name, part in self.parts.items()})
 
     def open_float(self, name: str) -> Runner:
-        """A part as the steps so far have left it."""
+        """Load a float part, as the algorithms so far have left it."""
         context = self.parts[name].context
         return open_runner(context.base, context.runtime, context.source.label)
 
     def open_built(self, name: str) -> Runner:
+        """Load a quantized part, unless it is loaded already."""
         part = self.parts[name]
         assert part.built is not None
         return part.session or open_quantized(part.built.model, part.context.scheme.target, part.context.runtime)
 
     def runner(self) -> Runner:
-        """The quantized model, from end to end."""
+        """Return a runner of the whole quantized model."""
         return self.workload.runner(self.open_built)
 
+    def solve(self, part: Part) -> Solved:
+        """Find a part's quantization parameters and integer weights, without emitting its model."""
+        return self.builder.solve(part.context, part.draft)
+
     def built(self) -> "State":
-        """With a model for each part."""
-        parts = {
-            name: replace(part, built=part.built or build(part.context, part.draft))
-            for name, part in self.parts.items()
-        }
+        """Return the state with a quantized model for each part. Only the missing ones are built."""
+        parts = {}
+        for name, part in self.parts.items():
+            parts[name] = replace(part, built=part.built or self.builder.build(part.context, part.draft))
         return replace(self, parts=parts)
 
     def opened(self) -> "State":
-        """With each part's model loaded, and kept so until it changes."""
+        """Return the state with each part's model loaded. It stays so until the part changes."""
         parts = {name: replace(part, session=self.open_built(name)) for name, part in self.parts.items()}
         return replace(self, parts=parts)
 
     def refitted(self, samples: Dataset, rounding: Rounding) -> "State":
-        """With each part built again, and fitted layer by layer on these samples."""
-        fed = self.workload.part_feeds(samples, cache(self.open_float))
-        real = {name: feeds for name, feeds in fed.items() if feeds.real}
-        parts = {
-            name: Part(part.context, part.measured, build(part.context, part.draft, real.get(name)))
-            for name, part in self.parts.items()
-        }
+        """Return the state with each part built again, and reconstructed layer by layer on these samples."""
+        part_feeds = self.workload.part_feeds(samples, cache(self.open_float))
+        real_feeds = {name: feeds for name, feeds in part_feeds.items() if feeds.real}
+        parts = {}
+        for name, part in self.parts.items():
+            built = self.builder.build(part.context, part.draft, real_feeds.get(name))
+            parts[name] = Part(part.context, part.measured, built)
         return replace(self, parts=parts, rounding=rounding)

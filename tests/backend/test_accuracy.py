@@ -90,7 +90,7 @@ def test_high_effort_keeps_the_default_where_fitting_is_worse(monkeypatch):
         parameters.biases.update({node: bias + 1 for node, bias in parameters.biases.items()})
         return parameters
 
-    monkeypatch.setattr("quantkit.pipeline.build.refit", spoil)
+    monkeypatch.setattr("quantkit.algorithms.reconstruction.choice.refit", spoil)
     model = nets.classifier()
     default, high = (
         quantkit.quantize_static(model, data=nets.feeds_for(model), effort=each) for each in ("default", "high")

@@ -16,7 +16,7 @@ from quantkit.core.types import Sample
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
 from quantkit.numerics.formats import INT4, INT8, UINT16, Granularity, TensorFormat
-from quantkit.pipeline.build import build
+from quantkit.pipeline.algorithms import builder_for
 from quantkit.runtime.providers import Runtime
 
 WIDE = Precision(Mode.INTEGER, TensorFormat(UINT16), TensorFormat(INT8, Granularity.CHANNEL, True))
@@ -32,7 +32,7 @@ def built_from(context, feeds):
     plan, samples = context.plan(), [Sample(index, ("",), lambda feed=feed: feed) for index, feed in enumerate(feeds)]
     statistics = collect(context.base, plan.measured(), samples, context.runtime, "the model")
     before = dict(statistics)
-    built = build(context, Draft(context.base, plan, statistics, RangeMethod("minmax")))
+    built = builder_for(context.scheme).build(context, Draft(context.base, plan, statistics, RangeMethod("minmax")))
     assert statistics.keys() == before.keys() and all(statistics[name] is before[name] for name in before)
     return built
 

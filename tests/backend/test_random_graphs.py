@@ -21,7 +21,7 @@ from quantkit.calibration.methods import RangeMethod
 from quantkit.core.types import Sample
 from quantkit.graph.load import load
 from quantkit.graph.save import to_proto
-from quantkit.pipeline.rewrite import rewrite
+from quantkit.pipeline.algorithms import builder_for
 from quantkit.runtime.providers import Runtime
 
 C = 8
@@ -147,7 +147,9 @@ def test_rewrites_leave_the_float_model_as_it_was(model):
     samples = [Sample(index, ("",), lambda feed=feed: feed) for index, feed in enumerate(feeds)]
     statistics = collect(context.base, float_activations(context.base), samples, context.runtime, "the model")
     rewritten = to_proto(
-        rewrite(Draft(context.base, context.plan(statistics), statistics, RangeMethod("minmax")))[0].model
+        builder_for(context.scheme)
+        .rewrite(Draft(context.base, context.plan(statistics), statistics, RangeMethod("minmax")))[0]
+        .model
     )
     for output in range(len(model.graph.output)):
         np.testing.assert_allclose(*(oracles.run(each, feeds, output) for each in (model, rewritten)), atol=2e-4)

@@ -20,9 +20,9 @@ from quantkit.graph.save import to_proto
 from quantkit.numerics.blocks import quantize_blocks
 from quantkit.numerics.formats import INT4, Granularity, TensorFormat
 from quantkit.numerics.tokens import Rows
+from quantkit.pipeline.algorithms import builder_for
+from quantkit.pipeline.calibration import calibrated_draft
 from quantkit.pipeline.ranges import Ranges
-from quantkit.pipeline.rewrite import rewrite
-from quantkit.pipeline.steps import measured
 from quantkit.runtime.providers import Runtime
 
 
@@ -51,7 +51,9 @@ def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_c
     ]
     context = open_context(load(model), choose_scheme("dynamic", {}), Selection(), Runtime())
     samples = [Sample(index, ("",), feed.copy) for index, feed in enumerate(feeds)]
-    draft, _ = rewrite(measured(context, Ranges(RangeMethod()), "model.onnx", Dataset(samples)))
+    draft, _ = builder_for(context.scheme).rewrite(
+        calibrated_draft(context, Ranges(RangeMethod()), "model.onnx", Dataset(samples))
+    )
     assert sum("smoothed" in name for name in draft.rows) >= 7
     assert oracles.sqnr(model, to_proto(draft.model), feeds) > 90
 

@@ -1,67 +1,113 @@
-"""High effort: fitting layer by layer, kept only if it beats the default on samples that it has not seen."""
+"""These algorithms decide whether layer-wise reconstruction runs, and on which samples."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from quantkit.algorithms.reconstruction.layers import refittable_layers
+from quantkit.algorithms.reconstruction.layers import refit, refittable_layers
+from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import UsageError
 from quantkit.core.events import note, warn
 from quantkit.evaluate.evaluator import closeness_db
 from quantkit.evaluate.fidelity import decibels
 from quantkit.options.declaration import warn_of_no_effect
+from quantkit.pipeline.build import Builder, Reconstructor
+from quantkit.pipeline.config import PipelineConfig
+from quantkit.pipeline.protocol import BuildAlgorithm, RunAlgorithm
 from quantkit.pipeline.state import State
 from quantkit.report.models import Contest
 from quantkit.report.verdict import Check
 
-# An eighth of the samples, up to this many, tell whether fitting helped.
-_MOST_HELD_OUT = 16
-# A search fits on fewer samples than high effort does, and a replayed plan on the same ones.
+# A search reconstructs several times, so it fits on fewer samples than high effort. Its plan replays on the same ones.
 SEARCH_SAMPLES = 48
-# Agreements that lie closer than this, in points, differ by chance on so few samples.
-_TELLING_POINTS = 3.0
 
 
-def refit_if_better(state: State) -> State:
-    default = state.built().reporting(effort="high")
-    data = state.samples.real
-    if data is None or len(data.samples) < 2:
-        warn("--effort high needs at least two samples, one of them to check on; the default result is kept.")
-        return default
-    if not any(refittable_layers(part.replanned().draft.plan) for part in state.parts.values()):
-        warn_of_no_effect(["effort high"], "no layer runs on integers, outside a subgraph, with weights of its own")
-        return default
-    fit_on, held_out = data.split(min(max(1, len(data.samples) // 8), _MOST_HELD_OUT), state.workload.data.seed)
-    fitted = default.refitted(fit_on, "high")
-    referee = state.samples.evaluator.on(held_out)
-    before, after = (referee.compare(each.runner()).check() for each in (default, fitted))
-    is_better = _is_better(after, before)
-    if not is_better:
-        note("Fitting did no better than the default on held-out samples, so the default is kept.")
-    contest = Contest(
-        len(held_out.samples), closeness_db(before), closeness_db(after), "high" if is_better else "default"
-    )
-    return replace(fitted if is_better else default, rounding="high").reporting(high_effort=contest)
+class Reconstruction(BuildAlgorithm):
+    """Reconstruction fits each layer in turn to the float model's output, in any build that is given samples."""
+
+    name = "reconstruct"
+
+    def apply(self, builder: Builder, scheme: Scheme) -> Builder:
+        return replace(builder, reconstructor=Reconstructor(refittable_layers, refit))
 
 
-def refit_as_planned(state: State) -> State:
-    rounding, data = state.rounding, state.samples.real
-    if rounding == "default":
-        if state.config.effort == "high":
-            warn_of_no_effect(["effort high"], 'the plan says how weights are rounded; set its "rounding" to "high"')
-        return state
-    if data is None:
-        raise UsageError(f"{state.config.plan}: its weights are fitted on real samples. Pass the --data that made it.")
-    if rounding == "high":
-        return refit_if_better(state)
-    fitted = state.refitted(data if rounding == "all" else data.subsample(SEARCH_SAMPLES), rounding)
-    return fitted.reporting(effort=state.config.effort)
+@dataclass(frozen=True)
+class HighEffort(RunAlgorithm):
+    """High effort reconstructs the layers, and keeps the result only if it beats the default on held-out samples.
+
+    The report names this effort even where it cannot act, so `apply` gives those reasons itself, as warnings.
+    """
+
+    name = "reconstruct"
+    # One sample in this many is held out, up to a limit, which leaves most of them to fit on.
+    held_out_one_in: int = 8
+    most_held_out: int = 16
+    # On so few samples, two agreements or two KL divergences that lie closer than this differ by chance.
+    significant_points: float = 3.0
+    significant_kl_db: float = 1.0
+
+    def is_wanted(self, config: PipelineConfig) -> bool:
+        return config.plan is None and config.effort == "high"
+
+    def apply(self, state: State) -> State:
+        default = state.built().reporting(effort="high")
+        data = state.samples.real
+        if data is None or len(data.samples) < 2:
+            warn("--effort high needs at least two samples, one of them to check on; the default result is kept.")
+            return default
+        if not any(refittable_layers(part.replanned().draft.plan) for part in state.parts.values()):
+            warn_of_no_effect(["effort high"], "no layer runs on integers, outside a subgraph, with weights of its own")
+            return default
+
+        held_out_count = min(max(1, len(data.samples) // self.held_out_one_in), self.most_held_out)
+        fit_on, held_out = data.split(held_out_count, state.workload.data.seed)
+        fitted = default.refitted(fit_on, "high")
+        evaluator = state.samples.evaluator.on(held_out)
+        before = evaluator.compare(default.runner()).check()
+        after = evaluator.compare(fitted.runner()).check()
+        is_better = self._is_better(after, before)
+        if not is_better:
+            note("Fitting did no better than the default on held-out samples, so the default is kept.")
+        comparison = Contest(
+            len(held_out.samples), closeness_db(before), closeness_db(after), "high" if is_better else "default"
+        )
+        # Whichever is kept, a saved plan says "high", so that replaying it makes the same comparison.
+        kept = replace(fitted if is_better else default, rounding="high")
+        return kept.reporting(high_effort=comparison)
+
+    def _is_better(self, check: Check, other: Check) -> bool:
+        """Compare by the task's own figure where the difference is significant, and otherwise by SQNR."""
+        own = check.agreement
+        theirs = other.agreement
+        if own and theirs:
+            if own.kl is not None:
+                if theirs.kl is not None and abs(decibels(own.kl, theirs.kl)) > self.significant_kl_db:
+                    return own.kl < theirs.kl
+            elif own.percent and theirs.percent and abs(own.percent - theirs.percent) > self.significant_points:
+                return own.percent > theirs.percent
+        own_db = closeness_db(check)
+        their_db = closeness_db(other)
+        return own_db is None or their_db is None or own_db >= their_db
 
 
-def _is_better(check: Check, other: Check) -> bool:
-    """By the task's own figure where that can tell them apart, and otherwise by SQNR."""
-    if (own := check.agreement) and (theirs := other.agreement):
-        if own.kl is not None and theirs.kl is not None and abs(decibels(own.kl, theirs.kl)) > 1:
-            return own.kl < theirs.kl
-        if own.kl is None and own.percent and theirs.percent and abs(own.percent - theirs.percent) > _TELLING_POINTS:
-            return own.percent > theirs.percent
-    closeness, rival = closeness_db(check), closeness_db(other)
-    return closeness is None or rival is None or closeness >= rival
+class PlannedReconstruction(RunAlgorithm):
+    """A replayed plan reconstructs the layers as the run that saved it did."""
+
+    name = "reconstruct"
+
+    def is_wanted(self, config: PipelineConfig) -> bool:
+        return config.plan is not None
+
+    def apply(self, state: State) -> State:
+        if state.rounding == "default":
+            if state.config.effort == "high":
+                why = 'the plan says how weights are rounded; set its "rounding" to "high"'
+                warn_of_no_effect(["effort high"], why)
+            return state
+        data = state.samples.real
+        if data is None:
+            raise UsageError(
+                f"{state.config.plan}: its weights are fitted on real samples. Pass the --data that made it."
+            )
+        if state.rounding == "high":
+            return HighEffort().apply(state)
+        fit_on = data if state.rounding == "all" else data.subsample(SEARCH_SAMPLES)
+        return state.refitted(fit_on, state.rounding).reporting(effort=state.config.effort)

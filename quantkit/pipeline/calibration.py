@@ -1,0 +1,113 @@
+"""Two steps draw the samples, and then run the float parts on them to collect statistics."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache, partial
+
+from quantkit.backend.context import ModelContext, obstacles
+from quantkit.backend.draft import Draft
+from quantkit.backend.plan.plan import Plan
+from quantkit.backend.plan.precision import Reason
+from quantkit.calibration.collect import collect
+from quantkit.calibration.rows import collect_rows, collect_synthetic_rows
+from quantkit.calibration.statistics import Statistics
+from quantkit.core.events import warn
+from quantkit.core.modes import Mode
+from quantkit.core.types import Feed
+from quantkit.data.dataset import Dataset
+from quantkit.graph.nodes import is_random
+from quantkit.pipeline.protocol import RunAlgorithm
+from quantkit.pipeline.ranges import Ranges
+from quantkit.pipeline.state import State
+from quantkit.report.figures import counted
+from quantkit.workloads.samples import draw_samples
+
+
+class DrawSamples(RunAlgorithm):
+    """This step decides which samples fit the model and which check it."""
+
+    name = "draw-samples"
+
+    def apply(self, state: State) -> State:
+        config = state.config
+        samples = draw_samples(state.workload, config.given, config.evaluation, config.fits, cache(state.open_float))
+        return replace(state, drawn=samples)
+
+
+class Calibrate(RunAlgorithm):
+    """This step gives each part a draft, which holds its plan, its statistics and rows of its layers' inputs."""
+
+    name = "calibrate"
+
+    def apply(self, state: State) -> State:
+        parts = {}
+        for name, part in state.parts.items():
+            data = state.samples.feeds.get(name)
+            draft = calibrated_draft(part.context, state.config.ranges, name, data, state.workload.stress_feeds(name))
+            if data is None or not data.real:
+                draft = _with_synthetic_rows(draft, state, name)
+            parts[name] = replace(part, measured=draft)
+        state = replace(state, parts=parts)
+        fitted_on = state.samples.fitting
+        if not fitted_on:
+            return state
+        return state.reporting(samples=fitted_on.count, skipped_images=len(fitted_on.skipped))
+
+
+def calibrated_draft(
+    context: ModelContext, ranges: Ranges, part: str, data: Dataset | None, stress_feeds: Iterable[Feed] = ()
+) -> Draft:
+    """Return one part's draft, with stored statistics if there are any, and otherwise with those of the data."""
+    plan = context.plan()
+    label = context.source.label
+    statistics = ranges.statistics_for(part, context, plan)
+    tensors = plan.measured()
+    if context.assignment.unplanned:
+        # A replayed plan measures the same tensors as the run that saved it.
+        tensors += replace(context, assignment=context.assignment.unplanned).plan().measured()
+    if statistics is None and data is not None and tensors:
+        statistics = collect(context.base, tensors, data.samples, context.runtime, label)
+    statistics = statistics or {}
+    draft = Draft(context.base, plan_after_calibration(context, plan, statistics), statistics, ranges.method)
+    if data is None or not data.real:
+        return draft
+
+    has_dynamic_layers = any(draft.plan.mode(node) is Mode.DYNAMIC for node in draft.plan.layers)
+    stress = list(stress_feeds) if has_dynamic_layers else []
+    rows_of = partial(collect_rows, context.base, data=data, stress=stress, runtime=context.runtime, label=label)
+    fitted_inputs = dict.fromkeys(layer.source for layer in draft.plan.fitted_on_rows())
+    token_inputs = dict.fromkeys(layer.source for layer in draft.plan.layers.values() if layer.reads_tokens)
+    return replace(draft, rows=rows_of(list(fitted_inputs)), token_rows=cache(partial(rows_of, list(token_inputs))))
+
+
+def plan_after_calibration(context: ModelContext, plan: Plan, statistics: Statistics) -> Plan:
+    """Return the plan, or make it again if a tensor that it quantizes was never seen or has no finite range."""
+    obstacle = obstacles(statistics)
+    if not any(obstacle(value) for value in plan.measured()):
+        return plan
+    revised = context.plan(statistics)
+    unbounded = [node for node in revised.layers if revised.placements[node].reason is Reason.UNBOUNDED]
+    if unbounded:
+        warn(
+            "The model itself computes non-finite or enormous values around "
+            f"{counted(len(unbounded), 'weighted node')}, such as {unbounded[0].name!r}, so they compute in float."
+        )
+    return revised
+
+
+def _with_synthetic_rows(draft: Draft, state: State, part: str) -> Draft:
+    """Add rows from synthetic inputs, which show whether a dynamic layer's input is mostly positive or negative."""
+    context = state.parts[part].context
+    # Only tokens are looked at, since the signs of a table's features depend on data that is not at hand.
+    inputs = dict.fromkeys(
+        layer.source
+        for layer in draft.plan.fitted_on_rows()
+        if draft.plan.mode(layer.node) is Mode.DYNAMIC and layer.reads_tokens
+    )
+    if not inputs or is_random(context.base):
+        return draft
+    first_trial = itertools.islice(state.workload.trials(part), 1)
+    feeds = itertools.chain.from_iterable(trial.feeds for trial in first_trial)
+    rows = collect_synthetic_rows(context.base, list(inputs), feeds, context.runtime, context.source.label)
+    return replace(draft, synthetic_rows=rows)

@@ -1,0 +1,33 @@
+"""The pipeline's config says which algorithms the user asked for, and what they go by."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantkit.evaluate.config import EvaluationConfig
+from quantkit.options.catalog import Effort, Loader
+from quantkit.pipeline.ranges import Ranges
+from quantkit.workloads.samples import GivenSamples
+
+
+@dataclass(frozen=True)
+class PipelineConfig:
+    """Each field that has the name of an option holds that option's value."""
+
+    ranges: Ranges
+    given: GivenSamples
+    evaluation: EvaluationConfig
+    # This says whether the samples fit the model, and do not only check it.
+    fits: bool
+    # This says whether a plan, --include or training has already decided which layers are quantized.
+    has_fixed_precisions: bool = False
+    skip: frozenset[str] = frozenset()
+    effort: Effort = "default"
+    search: bool = False
+    max_float: float | None = None
+    plan: Path | None = None
+    loader: Loader | None = None
+
+    @property
+    def searches(self) -> bool:
+        """Return whether either option asks for the mixed-precision search."""
+        return self.search or self.max_float is not None
