@@ -1,1 +1,1 @@
-"""Holding a model against float: fidelity, tasks, gates and speed."""
+"""This package measures a quantized model against the float one: fidelity, tasks, gates and speed."""

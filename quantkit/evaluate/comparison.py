@@ -1,4 +1,4 @@
-"""A quantized model's outputs against the float model's, sample by sample, in bounded memory."""
+"""This module compares a quantized model's outputs with float's, sample by sample, in bounded memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,53 +15,64 @@ from quantkit.evaluate.ranked_rows import MatchedRows, Ranking, match_rows
 from quantkit.evaluate.tasks.task import Task, is_state
 from quantkit.report.verdict import Basis, Check, OutputFigures, Score, Sides, Verdict
 
+# The report shows this many of the samples whose answers changed most.
 _MOST_CHANGES = 6
-# Enough shares of the samples to tell a spread from, and few enough that each has a figure of its own.
+# This is enough shares of the samples to estimate a standard error, and few enough that each has a figure.
 _FOLDS = 8
-# A sample's label, by its name.
+# A reader of labels returns a sample's label, given its name.
 Labels = Callable[[str], Any]
 
 
 @dataclass(frozen=True)
 class ChangedSample:
+    """A changed sample holds both models' answers to one row, for the report to show."""
+
     change: float
     name: str
     sample: Sample
     row: int
-    # In words, where the task has words for them.
+    # These are in words, if the task can describe them.
     answers: Sides[Any]
 
 
 class _Sums:
-    """What some of the samples added: all of them, or every eighth."""
+    """The sums hold what a set of samples has added: all the samples, or those of one fold."""
 
     def __init__(self, heads: Sequence[Task]) -> None:
         self._heads = heads
         self.tallies = [head.tally() for head in heads]
-        # How many answers each head has given.
+        # This counts the answers that each head has given.
         self.answers = [0] * len(heads)
         self.outputs: dict[str, Array] = {}
 
     def add_answer(self, head: int, expected: Any, actual: Any, label: Any) -> float:
+        """Count both models' answers for one head, and return how far they differ."""
         self.answers[head] += 1
         return self.tallies[head].add(expected, actual, label)
 
     def with_agreements(self, check: Check) -> Check:
+        """Return the check with each head's agreement. The lowest of them stands for the model."""
         if not (self.tallies and all(self.answers)):
             return check
-        found = [tally.agreement() for tally in self.tallies]
-        if len(found) == 1:
-            return replace(check, agreement=found[0])
-        heads = [replace(each, output=head.outputs[0]) for each, head in zip(found, self._heads, strict=True)]
-        # If the first head finds nothing, the samples do not show the model at its job.
-        measured = [each for each in heads if each.percent is not None] if heads[0].percent is not None else heads[:1]
-        return replace(check, agreement=min(measured, key=lambda each: each.percent or 0), heads=heads)
+        agreements = [tally.agreement() for tally in self.tallies]
+        if len(agreements) == 1:
+            return replace(check, agreement=agreements[0])
+        heads = []
+        for agreement, task in zip(agreements, self._heads, strict=True):
+            heads.append(replace(agreement, output=task.outputs[0]))
+        if heads[0].percent is None:
+            # If the first head finds nothing, the samples do not show the model at its job.
+            return replace(check, agreement=heads[0], heads=heads)
+        measured = [head for head in heads if head.percent is not None]
+        return replace(check, agreement=min(measured, key=lambda head: head.percent or 0), heads=heads)
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
         return self.tallies[0].accuracy() if self.tallies and self.answers[0] else None
 
 
 class Comparison:
+    """A comparison collects the fidelity of each output and the agreement of each head, as samples are added."""
+
     def __init__(
         self,
         task: Task | None = None,
@@ -80,22 +91,26 @@ class Comparison:
         # A recording may also hold samples of other parts, whose outputs the task cannot read.
         self._outputs_of_task: set[str] = set()
         heads_of_folds = [] if task and task.ranks_samples else self._heads
-        self._folds = [_Sums(heads_of_folds) for _ in range(_FOLDS * with_folds)]
+        self._folds = [_Sums(heads_of_folds) for _ in range(_FOLDS)] if with_folds else []
         self._turns = cycle(self._folds)
-        # The samples whose answers changed most, worst first.
+        # These are the samples whose answers changed most, worst first.
         self.changed: list[ChangedSample] = []
-        # The files, rows or calls of the data that have been read.
+        # These files, rows or calls of the data have been read.
         self.names: set[str] = set()
 
     def add(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs) -> None:
-        """Rows that only pad the sample's batch count for SQNR alone."""
+        """Add both models' outputs for one sample. Rows that only pad its batch count for the SQNR alone."""
         self._outputs_of_task = self._outputs_of_task or set(expected)
         task = self.task if self._outputs_of_task == set(expected) else None
         fold = next(self._turns, None)
         count = len(sample.names)
-        with np.errstate(all="ignore"):  # what is not finite is counted, and fails every gate
-            before, after = task.align(expected, actual, feed) if task and task.align else (expected, actual)
-            self._add_outputs(sample, feed, before, after, fold)
+        # Values that are not finite need no warning here, since they are counted and fail every gate.
+        with np.errstate(all="ignore"):
+            if task and task.align:
+                aligned_expected, aligned_actual = task.align(expected, actual, feed)
+                self._add_outputs(sample, feed, aligned_expected, aligned_actual, fold)
+            else:
+                self._add_outputs(sample, feed, expected, actual, fold)
             if task:
                 count = self._add_answers(0, sample, feed, expected, actual, fold)
                 for head in range(1, len(self._heads)):
@@ -105,6 +120,7 @@ class Comparison:
             self.names.update(sample.names)
 
     def _add_outputs(self, sample: Sample, feed: Feed, expected: Outputs, actual: Outputs, fold: _Sums | None) -> None:
+        """Add each output to its fidelity, and credit the fold with what that added to the sums."""
         matched: dict[str, MatchedRows] = {}
         for ranking in self._rankings:
             matched |= match_rows(ranking, expected, actual, feed)
@@ -132,31 +148,41 @@ class Comparison:
         task = self._heads[head]
         labels = self._labels if head == 0 else None
         rows = len(sample.names) if sample.padded else None
-        pairs = list(zip(*(task.decode(each, feed)[:rows] for each in (expected, actual)), strict=True))
+        float_answers = task.decode(expected, feed)[:rows]
+        quantized_answers = task.decode(actual, feed)[:rows]
+        pairs = list(zip(float_answers, quantized_answers, strict=True))
         if labels and len(pairs) != len(sample.names):
             raise QuantkitError("Labels are one a file, but these files hold whole batches. Save a sample a file.")
-        for row, answers in enumerate(pairs):
+        for row, (float_answer, quantized_answer) in enumerate(pairs):
             name = sample.names[min(row, len(sample.names) - 1)]
             label = labels(name) if labels else None
-            change = self._sums.add_answer(head, answers[0], answers[1], label)
+            change = self._sums.add_answer(head, float_answer, quantized_answer, label)
             if fold and fold.tallies:
-                fold.add_answer(head, answers[0], answers[1], label)
-            if head == 0 and change > (self.changed[-1].change if len(self.changed) == _MOST_CHANGES else 0):
-                shown = map(task.describe, answers) if task.describe else answers
-                self.changed.append(ChangedSample(change, name, sample, row, Sides(*shown)))
-                self.changed = sorted(self.changed, key=lambda each: -each.change)[:_MOST_CHANGES]
+                fold.add_answer(head, float_answer, quantized_answer, label)
+            if head == 0 and self._is_among_largest(change):
+                answers = Sides(float_answer, quantized_answer)
+                if task.describe:
+                    answers = Sides(task.describe(float_answer), task.describe(quantized_answer))
+                self.changed.append(ChangedSample(change, name, sample, row, answers))
+                self.changed = sorted(self.changed, key=lambda changed: -changed.change)[:_MOST_CHANGES]
         return len(pairs)
 
+    def _is_among_largest(self, change: float) -> bool:
+        if len(self.changed) < _MOST_CHANGES:
+            return change > 0
+        return change > self.changed[-1].change
+
     def check(self, kind: Basis = Basis.REAL) -> Check:
+        """Return the figures of all the samples so far."""
         outputs = [self._with_own_answers(output.figures()) for output in self._outputs.values()]
         check = Check(kind, samples=self._samples, outputs=outputs)
         if self.task:
             check = replace(check, task=self.task.name, task_evidence=self.task.evidence)
-        if not self.is_sound:
+        if not self.is_measurable:
             return check
         worst = min((output.sqnr_db for output in outputs if output.sqnr_db is not None), default=None)
-        judged = [each.name for each in outputs if self._is_read_by_task(each.name) or each.answers]
-        others = [each.name for each in outputs if each.name not in judged and not is_state(each.name)]
+        judged = [output.name for output in outputs if self._is_read_by_task(output.name) or output.answers]
+        others = [output.name for output in outputs if output.name not in judged and not is_state(output.name)]
         check = replace(check, sqnr_db=worst, without_agreement=others if judged else [])
         return self._sums.with_agreements(check)
 
@@ -168,25 +194,31 @@ class Comparison:
     def _with_own_answers(self, output: OutputFigures) -> OutputFigures:
         """Keep an output's count of changed answers only if no task judges it, and its values can be compared."""
         is_in_other_order = bool(self.task and self.task.align)
-        # Such as the number of boxes that an NMS kept.
-        is_derived = any(output.name in each.derived for each in self._rankings) and output.kept_rows_percent is None
+        # An output that follows from a ranking but has no rows, such as the number of boxes kept, is no answer.
+        follows_ranking = any(output.name in ranking.derived for ranking in self._rankings)
+        is_derived = follows_ranking and output.kept_rows_percent is None
         if self._is_read_by_task(output.name) or is_in_other_order or is_derived or output.length_changes:
             return replace(output, answers=None)
         return output
 
     def folds(self, with_accuracy: bool) -> list[Verdict]:
         """Return the figures of each share of the samples."""
+        if not self.is_measurable:
+            return []
         verdicts = []
-        for fold in (fold for fold in self._folds if fold.outputs and self.is_sound):
+        for fold in self._folds:
+            if not fold.outputs:
+                continue
             figures = (self._outputs[name].figures_of(sums) for name, sums in fold.outputs.items())
             check = Check(Basis.REAL, outputs=list(map(self._with_own_answers, figures)))
             verdicts.append(Verdict(fold.with_agreements(check), fold.accuracy() if with_accuracy else None))
         return verdicts
 
     @property
-    def is_sound(self) -> bool:
-        """Whether there is anything to measure against."""
+    def is_measurable(self) -> bool:
+        """Return whether there are samples, and the float model's outputs on them are finite."""
         return self._samples > 0 and not any(output.float_non_finite for output in self._outputs.values())
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
-        return self._sums.accuracy() if self.is_sound else None
+        """Return both models' scores on the labels, if there were any."""
+        return self._sums.accuracy() if self.is_measurable else None

@@ -1,4 +1,4 @@
-"""What a model is held against, as the options say it."""
+"""The evaluation's settings say what a model is judged by."""
 
 from dataclasses import asdict, dataclass, field
 
@@ -8,6 +8,8 @@ from quantkit.options.declaration import picked
 
 @dataclass(frozen=True)
 class Gates:
+    """The gates are the limits that a quantized model must meet. One that is not set is None."""
+
     min_sqnr: float | None = None
     min_agreement: float | None = None
     max_drop: float | None = None
@@ -38,5 +40,5 @@ class EvaluationConfig:
 
     @property
     def reads_everything(self) -> bool:
-        """Whether a figure was asked for. That must rest on all of its data, and on none that is fitted on."""
+        """Return whether a figure was asked for, which must use all its data and no calibration sample."""
         return bool(self.gates or self.labels or self.metric)

@@ -1,4 +1,4 @@
-"""Everything that a model is held against: float's outputs, the task, the labels and the gates."""
+"""The evaluator holds all that a model is judged by: float's outputs, the task, the labels and the gates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,25 +31,29 @@ from quantkit.evaluate.tasks.task import Evidence, Task
 from quantkit.report.verdict import Basis, Check, Coverage, Sides, Verdict
 from quantkit.report.wording import gate_failures
 
+# With no gate to meet, a check only has to show gross damage, for which a few samples are enough.
 UNGATED_SAMPLES = 8
+# The task is recognised from the float model's outputs on this many samples.
 _EVIDENCE_SAMPLES = 4
 # A classifier of two classes gives this many samples the same one once in 30,000 times.
 _MOST_EVIDENCE_SAMPLES = 16
-# For the float outputs that a search compares with again and again.
+# A search compares with the same float outputs again and again, so it may keep this many bytes of them.
 SEARCH_MEMORY = 256 << 20
 
 
 @dataclass
 class Evaluator:
+    """An evaluator judges any number of quantized models against one float model, on one set of samples."""
+
     reference: Reference
     config: EvaluationConfig
     task: Task | None = None
     labels: Labels | None = None
-    # Whether the samples are among those that the model is fitted on.
+    # This is set if the model was calibrated on these samples.
     fitted_on: bool = False
     class_names: Sequence[str] = ()
     rankings: Sequence[Ranking] = ()
-    # Samples that the dataset left out, which are read if too few answers leave it open whether the model is ruined.
+    # The dataset left these samples out. They are read if too few answers leave it open whether the model is ruined.
     reserve: Sequence[Sample] = ()
 
     @property
@@ -57,36 +61,33 @@ class Evaluator:
         return self.reference.dataset
 
     def on(self, dataset: Dataset, gates: Gates | None = None) -> "Evaluator":
-        """The same task on samples that the model is fitted on, whose labels count only where a ranking needs them."""
+        """Return an evaluator of the same task on calibration samples, with labels only where a ranking needs them."""
         reference = Reference(self.reference.open_float, dataset, SEARCH_MEMORY, self.reference.runtime)
-        task, labels = self.task, None
+        task = self.task
+        labels = None
         if task and task.ranks_samples:
-            has_pairs = dataset.texts and dataset.texts.annotation_kind is Relevance
-            task, labels = (
-                (task, dataset.texts.annotations.__getitem__) if dataset.texts and has_pairs else (None, None)
-            )
+            if dataset.texts and dataset.texts.annotation_kind is Relevance:
+                labels = dataset.texts.annotations.__getitem__
+            else:
+                # Without pairs of queries and passages, there is nothing to rank.
+                task = None
         config = EvaluationConfig(gates=gates or Gates())
         return Evaluator(reference, config, task, labels, fitted_on=True, rankings=self.rankings)
 
     def compare(self, runner: Runner) -> Comparison:
+        """Run a model beside float on the samples, and on the reserve too if they leave ruin in doubt."""
         comparison = Comparison(self.task, self.labels, bool(self.config.gates), self.rankings)
-        for each in self.reference.beside(runner, self.dataset.samples):
-            comparison.add(*each)
+        for run in self.reference.beside(runner, self.dataset.samples):
+            comparison.add(*run)
         if self.reserve and is_ruin_in_doubt(comparison.check()):
-            for each in self.reference.beside(runner, self.reserve):
-                comparison.add(*each)
+            for run in self.reference.beside(runner, self.reserve):
+                comparison.add(*run)
         return comparison
 
     def verdict(self, runner: Runner, comparison: Comparison | None = None, simulated: bool = False) -> Verdict:
-        """Its failures are the missed gates; whether ruin is one is for the command to say."""
+        """Judge a model. Only missed gates are failures here; the command decides whether ruin is one too."""
         comparison = comparison or self.compare(runner)
-        check = comparison.check(
-            Basis.SAMPLED
-            if self.dataset.kind is SampleKind.SAMPLED
-            else Basis.REAL
-            if self.dataset.real
-            else Basis.RANDOM
-        )
+        check = comparison.check(self._basis())
         check = replace(check, simulated=simulated, fitted_on=self.fitted_on, coverage=self._coverage(comparison))
         verdict = Verdict(check, comparison.accuracy(), ruined=signs_of_ruin(check) if self.dataset.real else [])
         if self.config.metric and self.dataset.real:
@@ -99,7 +100,13 @@ class Evaluator:
             warn(f"{fault}.")
         return replace(verdict, gates=gates, failures=gate_failures(gates), remedy=fault)
 
+    def _basis(self) -> Basis:
+        if self.dataset.kind is SampleKind.SAMPLED:
+            return Basis.SAMPLED
+        return Basis.REAL if self.dataset.real else Basis.RANDOM
+
     def _coverage(self, comparison: Comparison) -> Coverage | None:
+        """Return how much of the data was read, or None if no sample was left out and no text was cut short."""
         dataset = self.dataset
         read = len(comparison.names)
         from_reserve = len(comparison.names.difference(dataset.names))
@@ -116,7 +123,7 @@ class Evaluator:
 
 
 def closeness_db(check: Check) -> float | None:
-    """The one figure by which two models are ranked: the SQNR, or for sound what stands in for it."""
+    """Return the figure by which models are ranked: the SQNR, or for audio the SQNR that its mel distance implies."""
     distance = check.agreement.mel_distance_db if check.agreement else None
     return check.sqnr_db if distance is None else decibels(1, error_share(distance))
 
@@ -124,15 +131,18 @@ def closeness_db(check: Check) -> float | None:
 def open_evaluator(
     reference: Reference, model: ModelFacts, config: EvaluationConfig, rankings: Sequence[Ranking]
 ) -> Evaluator:
-    """Fails now, before any work, if a gate could never be measured."""
+    """Recognise the model's task and read the labels. Fail before any work if a gate could never be measured."""
     dataset = reference.dataset
     if not dataset.real:
         return Evaluator(reference, config, rankings=rankings)
     first = reference.first()
-    some = list(feeds(dataset.subsample(_EVIDENCE_SAMPLES).samples)) or [first]
-    runs = [(feed, reference.outputs(sample, feed)) for sample, feed in some]
+    evidence_samples = list(feeds(dataset.subsample(_EVIDENCE_SAMPLES).samples)) or [first]
+    runs = [(feed, reference.outputs(sample, feed)) for sample, feed in evidence_samples]
     vocabulary = read_vocabulary(config.vocabulary, model)
-    named = read_class_names(Path(config.class_names)) if config.class_names else {}
+    label_names = read_class_names(Path(config.class_names)) if config.class_names else {}
+    ranked_outputs: set[str] = set()
+    for ranking in rankings:
+        ranked_outputs.update(ranking.outputs)
     evidence = Evidence(
         runs,
         model.metadata,
@@ -142,25 +152,26 @@ def open_evaluator(
         model.sample_rate(),
         has_queries=bool(dataset.texts and dataset.texts.annotation_kind is Relevance),
         read_tokens=dataset.tokenizer.decode if dataset.tokenizer else None,
-        ranked={name for ranking in rankings for name in ranking.outputs},
+        ranked=ranked_outputs,
     )
     if config.task == "auto" and not config.postprocess:
-        evidence = _with_enough_runs(evidence, reference, {sample.index for sample, _ in some})
+        evidence = _with_enough_runs(evidence, reference, {sample.index for sample, _ in evidence_samples})
     reference.release()
     # transformers calls classes LABEL_0 and so on, where nobody has named them.
-    if named and all(name.startswith("LABEL_") for name in evidence.class_names):
-        evidence = replace(evidence, config={**evidence.config, "id2label": in_order(named)})
+    if label_names and all(name.startswith("LABEL_") for name in evidence.class_names):
+        evidence = replace(evidence, config={**evidence.config, "id2label": in_order(label_names)})
     with np.errstate(all="ignore"):
         if config.postprocess:
             task: Task | None = postprocessed_task(evidence, config.task, config.postprocess)
         elif config.task == "auto" and len({tuple(outputs) for _, outputs in runs}) > 1:
-            task = None  # the parts of a recording each do a job of their own
+            # Samples with different outputs come from the parts of a recording, which share no task.
+            task = None
         else:
             task = choose_task(evidence, config.task, _needs_a_task(config, dataset))
-    labels = open_labels(task, evidence, dataset, config, model, named)
+    labels = open_labels(task, evidence, dataset, config, model, label_names)
     evaluator = Evaluator(reference, config, task, labels, class_names=evidence.class_names, rankings=rankings)
-    has_labels = any(is_whole(output) for _, outputs in runs for output in outputs.values())
-    require_measurable(evaluator, has_answers=has_labels or bool(rankings))
+    puts_out_labels = any(any(map(is_whole, outputs.values())) for _, outputs in runs)
+    require_measurable(evaluator, has_answers=puts_out_labels or bool(rankings))
     return evaluator
 
 
@@ -169,8 +180,8 @@ def _with_enough_runs(evidence: Evidence, reference: Reference, seen: set[int]) 
     outputs_of_first = set(evidence.runs[0][1])
     if any(set(outputs) != outputs_of_first for _, outputs in evidence.runs):
         return evidence
-    others = [each for each in reference.dataset.subsample(_MOST_EVIDENCE_SAMPLES).samples if each.index not in seen]
-    unread = feeds(others)
+    candidates = reference.dataset.subsample(_MOST_EVIDENCE_SAMPLES).samples
+    unread = feeds([sample for sample in candidates if sample.index not in seen])
     with np.errstate(all="ignore"):
         while needs_more_samples(evidence) and (found := next(unread, None)):
             sample, feed = found
@@ -181,13 +192,17 @@ def _with_enough_runs(evidence: Evidence, reference: Reference, seen: set[int]) 
 
 
 def _needs_a_task(config: EvaluationConfig, dataset: Dataset) -> bool:
+    """Return whether the labels or a gate can be measured only through a task."""
     gates = config.gates
     drops_on_a_table = gates.max_drop is not None and bool(dataset.texts and dataset.texts.labels)
     return bool(config.labels) or drops_on_a_table or gates.min_agreement is not None or gates.max_kl is not None
 
 
 def require_measurable(evaluator: Evaluator, has_answers: bool = False) -> None:
-    """`has_answers` says that an output holds labels or ranked rows, which can agree with no task."""
+    """Raise a UsageError if a gate is set whose figure this model and these samples cannot give.
+
+    `has_answers` says that an output holds labels or ranked rows, whose agreement needs no task.
+    """
     gates = evaluator.config.gates
     task = evaluator.task
     if gates.min_agreement is not None and task is None and not has_answers:

@@ -1,4 +1,4 @@
-"""Which weighted nodes the CPU provider really runs as integer kernels, and why the others are not."""
+"""This module finds which weighted nodes the CPU provider runs as integer kernels, and why others stay float."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from quantkit.runtime.models import fused_graph
 
 
 def kernel_census(model: ir.Model, label: str) -> list[Kernel]:
-    """An entry for each weighted node of the model."""
+    """Return, for each weighted node, the kernel that runs it once the runtime has fused the graph."""
     fused = [product for product in find_products(fused_graph(model, label)) if product.weight is not None]
     # A fused node keeps its name, perhaps with a suffix, and usually the name of its weights.
     by_name = {re.sub(r"_token_\d+$|/MatMulAddFusion.*", "", name_of(product.node)): product for product in fused}
@@ -25,9 +25,8 @@ def kernel_census(model: ir.Model, label: str) -> list[Kernel]:
         kernel = by_name.get(name_of(product.node)) or by_weight.get(product.weight.name)
         integer = product.integer or (kernel is not None and kernel.integer)
         reason = None if integer else _why_float(product)
-        entries.append(
-            Kernel(name_of(product.node), product.node.op_type, integer, (kernel or product).node.op_type, reason)
-        )
+        runs_as = (kernel or product).node.op_type
+        entries.append(Kernel(name_of(product.node), product.node.op_type, integer, runs_as, reason))
     return entries
 
 
@@ -36,7 +35,9 @@ def integer_share(entries: Sequence[Kernel]) -> IntegerShare:
 
 
 def _why_float(product: Product) -> str:
-    node, source = product.node, input_of(product.node).producer()
+    """Return the first condition for an integer kernel that a node does not meet, in words."""
+    node = product.node
+    source = input_of(node).producer()
     if not product.is_quantized:
         return "its weights are float"
     if product.family not in (Family.CONVOLUTION, Family.MATRIX):

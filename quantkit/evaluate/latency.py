@@ -1,4 +1,4 @@
-"""Timing models in turns, so that a machine's changing load falls on all of them alike."""
+"""This module times models in turns, so that a machine's changing load falls on all of them alike."""
 
 import platform
 import time
@@ -21,13 +21,15 @@ _INT8_FEATURES = ("avx2", "avx512bw", "avx512_vnni", "avx_vnni", "avx_vnni_int8"
 _OUTLASTS_CACHES_MS = 100
 # A clock that counts scheduler ticks, of a millisecond or more, stands still for this many readings in a row.
 _CLOCK_READINGS = 64
+# This leaves 25 resamples beyond each end of a 95% interval.
+_BOOTSTRAP_ROUNDS = 1000
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A model to time."""
+    """A contender is a model to time."""
 
-    # One for each sample.
+    # There is one call for each sample.
     calls: Sequence[Callable[[], object]]
     clock: Clock
 
@@ -45,13 +47,13 @@ def clock_for(runtime: Runtime) -> Clock:
 
 @cache
 def _has_fine_cpu_clock() -> bool:
-    """Windows and some sandboxes count CPU time in scheduler ticks, whatever resolution they report."""
+    """Return whether CPU time is finer than the scheduler's ticks, which Windows and some sandboxes count in."""
     readings = {time.thread_time_ns() for _ in range(_CLOCK_READINGS)}
     return len(readings) > 2
 
 
 def time_in_turns(models: Sequence[Contender], runs: int, warmup: int) -> Array:
-    """Return milliseconds as [run, model]."""
+    """Time one call of each model in each of `runs` turns, and return milliseconds as [run, model]."""
     for model in models:
         for index in range(warmup):
             model.calls[index % len(model.calls)]()
@@ -60,8 +62,10 @@ def time_in_turns(models: Sequence[Contender], runs: int, warmup: int) -> Array:
         for index, model in enumerate(models):
             call = model.calls[run % len(model.calls)]
             seconds = time.thread_time if model.clock is Clock.CPU else time.perf_counter
-            if len(models) > 1 and not (run and times[run - 1, index] > _OUTLASTS_CACHES_MS):
-                call()  # the other models have pushed this one out of the caches
+            outlasts_caches = run > 0 and times[run - 1, index] > _OUTLASTS_CACHES_MS
+            if len(models) > 1 and not outlasts_caches:
+                # The other models have pushed this one out of the caches, so warm them first.
+                call()
             start = seconds()
             call()
             times[run, index] = 1000 * (seconds() - start)
@@ -69,24 +73,30 @@ def time_in_turns(models: Sequence[Contender], runs: int, warmup: int) -> Array:
 
 
 def summarise(times: Array, batches: Sequence[int]) -> list[Timing]:
-    """Each model's figures. A speed-up's 95% interval comes from resampling whole turns."""
-    resampled = np.random.default_rng(0).integers(len(times), size=(1000, len(times)))
-    first = np.median(times[resampled, 0], axis=1)
-    rows = []
-    for own, batch in zip(times.T, batches, strict=True):
-        median, p90, p99 = map(float, np.percentile(own, [50, 90, 99]))
-        low, high = map(float, np.percentile(first / np.median(own[resampled], axis=1), [2.5, 97.5]))
+    """Return each model's latency and its speed-up over the first, with a 95% interval from resampling whole turns."""
+    resampled_turns = np.random.default_rng(0).integers(len(times), size=(_BOOTSTRAP_ROUNDS, len(times)))
+    baseline_medians = np.median(times[resampled_turns, 0], axis=1)
+    timings = []
+    for model_times, batch in zip(times.T, batches, strict=True):
+        median, p90, p99 = map(float, np.percentile(model_times, [50, 90, 99]))
+        resampled_speedups = baseline_medians / np.median(model_times[resampled_turns], axis=1)
+        low, high = map(float, np.percentile(resampled_speedups, [2.5, 97.5]))
         speedup = float(np.median(times[:, 0])) / median
-        rows.append(Timing(median, p90, p99, 1000 * batch / float(own.mean()), speedup, (low, high)))
-    return rows
+        samples_per_second = 1000 * batch / float(model_times.mean())
+        timings.append(Timing(median, p90, p99, samples_per_second, speedup, (low, high)))
+    return timings
 
 
 def machine() -> Machine:
+    """Describe the CPU, its int8 instructions and the runtime, on which a timing depends."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    facts = {}
+    for line in lines:
+        key, _, value = line.partition(":")
+        facts[key.strip()] = value.strip()
     flags = (facts.get("flags") or facts.get("Features") or "").split()
     cpu = facts.get("model name") or platform.processor() or platform.machine()
     features = [name for name in _INT8_FEATURES if name in flags] if flags else None

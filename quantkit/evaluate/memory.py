@@ -1,4 +1,4 @@
-"""A model's peak memory, measured in a process of its own, which runs this module."""
+"""A model's peak memory is measured in a process of its own, which runs this module."""
 
 import json
 import subprocess
@@ -17,14 +17,14 @@ from quantkit.runtime.session import Session
 
 
 def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
-    """The bytes that loading and running the model add to a process's peak; None where that cannot be measured."""
+    """Return the bytes that loading and running the model add to a process's peak, or None if that is unknown."""
     if sys.platform == "win32":
         return None
     with scratch_folder() as folder:
-        np.savez(
-            folder / "feed.npz", *(array.astype(str) if array.dtype.hasobject else array for array in feed.values())
-        )
-        task = {
+        # An array of objects could be loaded only through pickle, so strings are stored as text.
+        arrays = [array.astype(str) if array.dtype.hasobject else array for array in feed.values()]
+        np.savez(folder / "feed.npz", *arrays)
+        request = {
             "model": str(path),
             "runtime": asdict(runtime),
             "feed": str(folder / "feed.npz"),
@@ -32,31 +32,33 @@ def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
             "custom_ops": custom_op_libraries(),
         }
         done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__], input=json.dumps(task), capture_output=True, text=True
+            [sys.executable, "-P", "-m", __name__], input=json.dumps(request), capture_output=True, text=True
         )
     if done.returncode:
-        warn(
-            f"{path}: its peak memory could not be measured: {(done.stderr.strip().splitlines() or ['no message'])[-1]}"
-        )
+        messages = done.stderr.strip().splitlines() or ["no message"]
+        warn(f"{path}: its peak memory could not be measured: {messages[-1]}")
         return None
     return int(done.stdout.split()[-1])
 
 
 def _peak_bytes() -> int:
+    """Return the most resident memory that this process has held."""
     # On Linux, getrusage starts from the parent's peak.
     if (status := Path("/proc/self/status")).exists():
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def _measure() -> None:
-    task = json.load(sys.stdin)
-    feed = dict(zip(task["inputs"], np.load(task["feed"]).values(), strict=True))
+    """Load and run the model that standard input names, and print how many bytes that added to the peak."""
+    request = json.load(sys.stdin)
+    feed = dict(zip(request["inputs"], np.load(request["feed"]).values(), strict=True))
     before = _peak_bytes()
-    with using_custom_ops(task["custom_ops"]):
-        session = Session(Path(task["model"]), Runtime(**task["runtime"]), task["model"])
+    with using_custom_ops(request["custom_ops"]):
+        session = Session(Path(request["model"]), Runtime(**request["runtime"]), request["model"])
     for _ in range(2):
         session.run(feed)
     sys.stdout.write(f"{_peak_bytes() - before}\n")

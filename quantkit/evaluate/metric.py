@@ -1,4 +1,4 @@
-"""The user's own --metric."""
+"""This module calls the user's own --metric."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
@@ -18,25 +18,31 @@ from quantkit.files.hooks import user_callable
 
 
 def user_metric(spec: str, runner: Runner, dataset: Dataset, labels: Labels | None) -> dict[str, float]:
-    """A function with a parameter `samples` also gets each sample's inputs, text and label, by its name."""
+    """Call the user's function on a model's outputs, and return its figures by name.
+
+    A function with a required parameter `samples` also gets each sample's inputs, text and label, by the sample's name.
+    """
 
     def results() -> Iterator[tuple[str, Outputs]]:
         for sample, feed in feeds(track(dataset.samples, "Scoring", len(dataset.samples))):
             yield from _rows(sample, runner.run(feed))
 
     function = user_callable(spec)
-    asked = list(signature(function).parameters.values())[1:]
-    wants_samples = any(each.name == "samples" and each.default is Parameter.empty for each in asked)
+    further_parameters = list(signature(function).parameters.values())[1:]
+    required = [parameter.name for parameter in further_parameters if parameter.default is Parameter.empty]
+    wants_samples = "samples" in required
     value = function(results(), samples=_Samples(dataset, labels)) if wants_samples else function(results())
     figures = value if isinstance(value, Mapping) else {spec.rpartition(":")[2]: value}
-    if not all(isinstance(each, Real | np.number | np.bool_) for each in figures.values()):
+    if not all(isinstance(figure, Real | np.number | np.bool_) for figure in figures.values()):
         raise QuantkitError(f"{spec}: returned {value!r:.80}. A metric returns a number, or a dict of numbers.")
-    return {str(name): float(each) for name, each in figures.items()}
+    return {str(name): float(figure) for name, figure in figures.items()}
 
 
 def _rows(sample: Sample, arrays: Outputs) -> list[tuple[str, Outputs]]:
-    is_whole = len(sample.names) == 1 and not sample.padded
-    return list(zip(sample.names, [arrays] if is_whole else rows_of(arrays, len(sample.names)), strict=True))
+    """Split a batch's arrays into those of each named row, without the padding."""
+    is_single = len(sample.names) == 1 and not sample.padded
+    rows = [arrays] if is_single else rows_of(arrays, len(sample.names))
+    return list(zip(sample.names, rows, strict=True))
 
 
 class _Samples(Mapping[str, dict[str, Any]]):
@@ -45,7 +51,10 @@ class _Samples(Mapping[str, dict[str, Any]]):
     def __init__(self, dataset: Dataset, labels: Labels | None) -> None:
         self._texts = dataset.texts
         self._labels = labels
-        self._samples = {name: sample for sample in dataset.samples for name in sample.names}
+        self._samples: dict[str, Sample] = {}
+        for sample in dataset.samples:
+            for name in sample.names:
+                self._samples[name] = sample
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._samples)
@@ -63,6 +72,7 @@ class _Samples(Mapping[str, dict[str, Any]]):
         }
 
     def _label(self, name: str) -> Any:
+        """Return a sample's label as plain data, so that the user's function needs none of quantkit's types."""
         if self._texts and name in self._texts.annotations:
             return asdict(self._texts.annotations[name])
         if self._labels is None:

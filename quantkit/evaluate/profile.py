@@ -1,4 +1,4 @@
-"""Where a model's time goes, by the runtime's own profiler."""
+"""This module finds where a model's time goes, with the runtime's own profiler."""
 
 import json
 import math
@@ -12,12 +12,15 @@ from quantkit.runtime.handover import Handover
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session, Settings
 
+# The profiler counts whole microseconds, so a short kernel's time is a mean over several calls.
 _PROFILED_CALLS = 10
-# Milliseconds a call, by a node's name and operator type, as the runtime fused them.
+# The times are in milliseconds a call, by a node's name and operator type, as the runtime fused them.
 KernelTimes = dict[tuple[str, str], float]
 
 
 class Profiler:
+    """A profiler opens sessions that record the time of each kernel, and sums their records."""
+
     def __init__(self, runtime: Runtime, folder: Path) -> None:
         self._runtime = runtime
         self._folder = folder
@@ -29,7 +32,7 @@ class Profiler:
         return self._sessions[-1]
 
     def time(self, call: Callable[[], object]) -> KernelTimes:
-        """Of a call that runs the sessions opened here. What they ran before does not count."""
+        """Return each kernel's time in a call that runs the sessions opened here. Earlier runs do not count."""
         call()
         earlier = {session: session.runs for session in self._sessions}
         for _ in range(_PROFILED_CALLS):
@@ -55,7 +58,8 @@ def profiling(runtime: Runtime) -> Iterator[Profiler]:
 
 
 def by_operator(times: KernelTimes) -> dict[str, float]:
+    """Sum the kernels' times by operator type, slowest first."""
     spent: defaultdict[str, float] = defaultdict(float)
     for (_, kind), milliseconds in times.items():
         spent[kind] += milliseconds
-    return dict(sorted(spent.items(), key=lambda each: -each[1]))
+    return dict(sorted(spent.items(), key=lambda item: -item[1]))

@@ -1,4 +1,4 @@
-"""Outputs whose rows are in the order of a TopK or an NMS. Near ties change places, so rows are matched first."""
+"""This module matches the rows of outputs that a TopK or an NMS has sorted, since near ties change places."""
 
 import math
 from collections import Counter
@@ -19,13 +19,13 @@ _MERGING_OPERATORS = ("MatMul", "Gemm", "Einsum", "Conv", "OneHot", "ArgMax", "A
 
 @dataclass(frozen=True)
 class Ranking:
-    """The outputs that one node has put in order."""
+    """A ranking names the outputs that one node has put in order."""
 
     # These still have a row for each item that was ranked.
     outputs: tuple[str, ...]
     # These were computed from the rows in other ways, and are in their order only if they have as many.
     derived: tuple[str, ...]
-    # The number of rows, where the graph fixes it.
+    # This is the number of rows, where the graph fixes it.
     length: int | None
 
     def prefixed(self, prefix: str) -> "Ranking":
@@ -36,12 +36,12 @@ class Ranking:
 
 @dataclass(frozen=True)
 class MatchedRows:
-    """One output of both models, with only the rows that both have, in the same order."""
+    """The matched rows are those of one output that both models have, in the same order."""
 
     expected: Any
     actual: Any
     rows: int
-    # Those of float's rows that the quantized model does not have.
+    # This counts float's rows that the quantized model does not have.
     lost: int
 
 
@@ -79,6 +79,7 @@ def _reached_from(ranking: ir.Node, later: Sequence[ir.Node]) -> tuple[set[ir.Va
 
 
 def _constant_length(node: ir.Node) -> int | None:
+    """Return the k of a TopK, if the graph fixes it. Early opsets give it as an attribute."""
     if op(node) != "TopK":
         return None
     k = scalar_of(optional_input(node, 1))
@@ -96,15 +97,18 @@ def match_rows(ranking: Ranking, expected: Outputs, actual: Outputs, feed: Feed)
     layout = _find_layout(shapes, ranking.length, batch_size)
     if layout is None:
         return {}
-    # For each output, its rows in both models, for each axis that could be the ranked one.
-    readings = {name: _readings(expected[name], actual[name], layout) for name in names}
-    readings = {name: own for name, own in readings.items() if own}
-    deciding = [own[0] for name, own in readings.items() if name in ranking.outputs]
-    items, own_rows, other_rows = _pair_rows(deciding)
+    # An output has a reading for each of its axes that could be the ranked one.
+    readings_by_output = {}
+    for name in names:
+        if readings := _readings(expected[name], actual[name], layout):
+            readings_by_output[name] = readings
+    deciding = [readings[0] for name, readings in readings_by_output.items() if name in ranking.outputs]
+    items, float_rows, quantized_rows = _pair_rows(deciding)
     total = math.prod(layout)
     matched = {}
-    for name, own in readings.items():
-        pairs = [(before[items, own_rows], after[items, other_rows]) for before, after in own]
+    for name, readings in readings_by_output.items():
+        pairs = [(before[items, float_rows], after[items, quantized_rows]) for before, after in readings]
+        # The ranked axis is taken to be the one along which the paired rows agree best.
         before, after = min(pairs, key=lambda pair: np.square(pair[0].astype(np.float64) - pair[1]).sum())
         matched[name] = MatchedRows(before, after, total, total - len(items))
     return matched
@@ -113,20 +117,22 @@ def match_rows(ranking: Ranking, expected: Outputs, actual: Outputs, feed: Feed)
 def _match_each_call(
     ranking: Ranking, names: Sequence[str], expected: Outputs, actual: Outputs
 ) -> dict[str, MatchedRows]:
-    """The replay of a recording gives a list of each output, with an entry for each call."""
-    calls = min(len(side[name]) for side in (expected, actual) for name in names)
+    """Match the rows call by call, for a replayed recording, whose outputs are lists with an entry for each call."""
+    calls = min(min(len(expected[name]), len(actual[name])) for name in names)
     matched = {name: MatchedRows(list(expected[name]), list(actual[name]), 0, 0) for name in names}
     for call in range(calls):
-        before, after = ({name: side[name][call] for name in names} for side in (expected, actual))
-        for name, own in match_rows(ranking, before, after, {}).items():
+        float_outputs = {name: expected[name][call] for name in names}
+        quantized_outputs = {name: actual[name][call] for name in names}
+        for name, of_call in match_rows(ranking, float_outputs, quantized_outputs, {}).items():
             so_far = matched[name]
-            so_far.expected[call] = own.expected
-            so_far.actual[call] = own.actual
-            matched[name] = replace(so_far, rows=so_far.rows + own.rows, lost=so_far.lost + own.lost)
-    return {name: each for name, each in matched.items() if each.rows}
+            so_far.expected[call] = of_call.expected
+            so_far.actual[call] = of_call.actual
+            matched[name] = replace(so_far, rows=so_far.rows + of_call.rows, lost=so_far.lost + of_call.lost)
+    return {name: output for name, output in matched.items() if output.rows}
 
 
 def _are_alike(expected: Any, actual: Any) -> bool:
+    """Return whether both are tensors of numbers with the same shape, and not empty."""
     is_numeric = isinstance(expected, np.ndarray) and expected.dtype.kind in "biuf" and expected.size > 0
     return is_numeric and expected.shape == actual.shape
 
@@ -167,7 +173,7 @@ def _pair_rows(outputs: Sequence[tuple[Array, Array]]) -> Array:
         found = _pair_by_identity(before, after)
         if found is None:
             found = _pair_by_distance(before, after)
-        pairs += [(item, *each) for each in found]
+        pairs += [(item, float_row, quantized_row) for float_row, quantized_row in found]
     return np.array(pairs, int).reshape(-1, 3).T
 
 

@@ -1,4 +1,4 @@
-"""The float model's outputs on a set of samples."""
+"""The reference gives the float model's outputs on a set of samples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from quantkit.runtime.providers import Runtime
 
 
 class Reference:
-    """Outputs are remembered only as far as `memory` bytes, which pays where many models are compared."""
+    """A reference runs the float model, and keeps up to `memory` bytes of outputs for later comparisons."""
 
     def __init__(
         self, open_float: Callable[[], Runner], dataset: Dataset, memory: int = 0, runtime: Runtime | None = None
@@ -32,14 +32,16 @@ class Reference:
         return self._runner
 
     def outputs(self, sample: Sample, feed: Feed) -> Outputs:
+        """Return the float model's outputs for a sample, from memory if they were kept."""
         if sample.index in self._remembered:
             return self._remembered[sample.index]
         outputs = self.runner.run(feed)
-        if self._bytes + (size := sum(map(_bytes_of, outputs.values()))) < self.memory:
+        size = sum(map(_bytes_of, outputs.values()))
+        if self._bytes + size < self.memory:
             self._bytes += size
             # A copy does not hold on to the session's arena.
             self._remembered[sample.index] = {
-                name: each.copy() if isinstance(each, np.ndarray) else each for name, each in outputs.items()
+                name: output.copy() if isinstance(output, np.ndarray) else output for name, output in outputs.items()
             }
         return outputs
 
@@ -48,12 +50,14 @@ class Reference:
         self._runner = None
 
     def first(self) -> tuple[Sample, Feed]:
+        """Return the first sample that can be read, with its feed."""
         found = next(feeds(self.dataset.samples), None)
         if found is None:
             raise QuantkitError("None of the samples for checking can be read. Mend or remove them.")
         return found
 
     def beside(self, runner: Runner, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Feed, Outputs, Outputs]]:
+        """Yield each sample with its feed, the float model's outputs and those of `runner`."""
         for sample, feed in feeds(track(samples, "Checking", len(samples))):
             yield sample, feed, self.outputs(sample, feed), runner.run(feed)
 

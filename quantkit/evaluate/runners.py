@@ -1,4 +1,4 @@
-"""Opening a model to be judged."""
+"""This module opens a model so that its outputs can be compared with another's."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from quantkit.backend.plan.targets import Target
 from quantkit.core.events import note
 from quantkit.core.types import Feed, Outputs, Runner
+from quantkit.evaluate.fidelity import decibels
 from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
@@ -20,15 +21,19 @@ from quantkit.runtime.session import SIMULATED, UNSATURATED, RuntimeFailure, Set
 QUANTIZED_LABEL = "the quantized model"
 # Kernels on int8 activations do not saturate, and the runtime's exact mode cannot load them.
 _SIGNED = ir.DataType.INT8
+# Kernels that differ only in float rounding agree to a higher SQNR than this.
+_SAME_KERNELS_DB = 60
 
 
 class _Seeded:
-    """A model that draws random numbers, made to draw the same ones in every run and in its quantized twin."""
+    """This runner makes a model draw the same random numbers in every run, and in its quantized twin."""
 
     def __init__(self, model: ir.Model, open_model: Callable[[ir.Model], Runner]) -> None:
-        self._model, self._open = model.clone(), open_model
-        drawing = sorted((node for node in self._model.graph.all_nodes() if operator_of(node).is_random), key=name_of)
-        for seed, node in enumerate(drawing, 1):
+        self._model = model.clone()
+        self._open = open_model
+        random_nodes = [node for node in self._model.graph.all_nodes() if operator_of(node).is_random]
+        # Seeds go by name, since quantizing may change the order of the nodes.
+        for seed, node in enumerate(sorted(random_nodes, key=name_of), 1):
             node.attributes.add(ir.AttrFloat32("seed", float(seed)))
         self.plain = self._open(self._model)
 
@@ -38,6 +43,7 @@ class _Seeded:
 
 
 def open_runner(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Runner:
+    """Open a model so that it gives the same outputs in every run, even if it draws random numbers."""
     open_model = partial(open_session, runtime=runtime, label=label, settings=settings)
     if is_random(model) and length_roundings(model):
         # Once a length differs, the same numbers would fall on other frames.
@@ -46,20 +52,22 @@ def open_runner(model: ir.Model, runtime: Runtime, label: str, settings: Setting
 
 
 def unseeded(runner: Runner) -> Runner:
-    """For timing, which must not count the opening of a session."""
+    """Return a runner that keeps one session open, since a timing must not count the opening of one."""
     return runner.plain if isinstance(runner, _Seeded) else runner
 
 
 def is_simulated(target: Target, runtime: Runtime) -> bool:
+    """Return whether the target's model must be simulated, because this CPU would not run it faithfully."""
     return runtime.provider == CPU and not (target.runs_on_cpu_provider and fits_this_cpu(target))
 
 
 def fits_this_cpu(target: Target) -> bool:
+    """Return whether the target's weights are safe from saturation in this CPU's integer kernels."""
     return target.weight_limit != "full" or not kernels_saturate()
 
 
 def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str = QUANTIZED_LABEL) -> Runner:
-    """Another target's model is run with its Q/DQ in float, and with no kernel that could saturate here."""
+    """Open a quantized model. A simulated one runs its Q/DQ in float, and no kernel that could saturate."""
     if not is_simulated(target, runtime):
         return open_runner(model, runtime, label)
     types = _kernel_input_types(model)
@@ -68,10 +76,11 @@ def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str
 
 
 def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
-    return {input_of(each.node).dtype for each in find_products(model) if each.integer}
+    return {input_of(product.node).dtype for product in find_products(model) if product.integer}
 
 
 def can_show_saturation(models: Iterable[ir.Model], runtime: Runtime) -> bool:
+    """Return whether running these models here would show it if their kernels saturated."""
     is_unsigned = all(_SIGNED not in _kernel_input_types(model) for model in models)
     return runtime.provider == CPU and kernels_saturate() and is_unsigned
 
@@ -96,7 +105,9 @@ def saturates(
     for name, output in outputs.items():
         if isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.shape == exact[name].shape:
             finite = np.isfinite(output) & np.isfinite(exact[name])
-            fast, slow = output[finite].astype(np.float64), exact[name][finite]
-            if np.square(fast - slow).sum() > 1e-6 * np.square(fast).sum():
+            usual = output[finite].astype(np.float64)
+            signal = np.square(usual).sum()
+            noise = np.square(usual - exact[name][finite]).sum()
+            if decibels(signal, noise) < _SAME_KERNELS_DB:
                 return True
     return False

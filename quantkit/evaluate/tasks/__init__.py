@@ -1,1 +1,1 @@
-"""A file for each task, which recognises, decodes and scores a model's answers."""
+"""Each task has a module here, which recognises, decodes and scores a model's answers."""

@@ -1,4 +1,4 @@
-"""Boxes, their overlaps, and mean average precision."""
+"""This module holds boxes, and computes their overlaps and mean average precision."""
 
 from dataclasses import dataclass
 
@@ -6,27 +6,31 @@ import numpy as np
 
 from quantkit.core.types import Array
 
+# Ultralytics shows a user the boxes from this score up.
 CONFIDENT = 0.25
-# As detectors are validated: nearly every box counts, since mAP ranks them by score.
+# These two follow how detectors are validated. Nearly every box counts, since mAP ranks them by score.
 _LEAST_SCORE = 0.001
 _NMS_OVERLAP = 0.6
+# Two boxes are the same detection from this IoU, which is COCO's strict threshold.
 _SAME_PLACE = 0.75
+# This bounds the time that NMS takes on one image.
 _MOST_CANDIDATES = 3000
 # pycocotools keeps this many for each class of an image.
 _MOST_OF_A_CLASS = 100
+# COCO averages precision over these thresholds of IoU and these levels of recall.
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Corners as x1, y1, x2, y2. An oriented box is then turned about its centre, by an angle in radians."""
+    """Boxes have corners x1, y1, x2, y2. An oriented one is then turned about its centre, by an angle in radians."""
 
     corners: Array
     classes: Array
     scores: Array
     angles: Array | None = None
-    # Of labels: regions of many objects, in which a detection is neither right nor wrong.
+    # Labels may mark regions of many objects, in which a detection is neither right nor wrong.
     crowds: "Boxes | None" = None
 
     def select(self, index: Array) -> "Boxes":
@@ -38,27 +42,32 @@ class Boxes:
 
 
 def to_corners(centred: Array) -> Array:
+    """Return x1, y1, x2, y2 for rows that start with a centre, a width and a height."""
     half = centred[:, 2:4] / 2
     return np.concatenate([centred[:, :2] - half, centred[:, :2] + half], axis=1)
 
 
 def best_boxes(boxes: Boxes, suppress: bool) -> Boxes:
-    """By falling score, and if asked after suppression within each class."""
+    """Return the best boxes of each class by falling score, after non-maximum suppression if `suppress` is set."""
     likely = np.flatnonzero((boxes.scores > _LEAST_SCORE) & np.isfinite(boxes.corners).all(1))
-    boxes = boxes.select(likely[np.argsort(-boxes.scores[likely], kind="stable")[:_MOST_CANDIDATES]])
+    by_score = likely[np.argsort(-boxes.scores[likely], kind="stable")]
+    boxes = boxes.select(by_score[:_MOST_CANDIDATES])
     kept: list[int] = []
     for label in np.unique(boxes.classes):
-        own = np.flatnonzero(boxes.classes == label)
-        kept.extend(own[_survivors(boxes.select(own))] if suppress else own[:_MOST_OF_A_CLASS])
+        of_class = np.flatnonzero(boxes.classes == label)
+        if suppress:
+            kept.extend(of_class[_survivors(boxes.select(of_class))])
+        else:
+            kept.extend(of_class[:_MOST_OF_A_CLASS])
     return boxes.select(np.array(sorted(kept), int))
 
 
 def _survivors(boxes: Boxes) -> list[int]:
-    """Of one class's boxes, by falling score, those that no better one overlaps."""
+    """Return the indices that greedy NMS keeps, of one class's boxes in order of falling score."""
     kept: list[int] = []
     alive = np.arange(len(boxes.scores))
     while len(alive) and len(kept) < _MOST_OF_A_CLASS:
-        # A batch of the best at a time, since a call for each box would take most of the time.
+        # Take a batch of the best at a time, since a call for each box would take most of the time.
         rows = alive[:_MOST_OF_A_CLASS]
         is_clear = overlaps(boxes.select(rows), boxes.select(alive)) < _NMS_OVERLAP
         is_alive = np.ones(len(alive), bool)
@@ -71,45 +80,67 @@ def _survivors(boxes: Boxes) -> list[int]:
 
 
 def overlaps(first: Boxes, second: Boxes, of_first: bool = False) -> Array:
-    """Intersection over union, or over the first box's area, for each pair."""
+    """Return the IoU of each pair as [first, second]. With `of_first`, divide by the first box's area instead."""
     if first.angles is not None and second.angles is not None:
         return _gaussian_overlaps(first, second)
-    a, b = first.corners, second.corners
-    width, height = (
-        np.maximum(np.minimum.outer(a[:, side + 2], b[:, side + 2]) - np.maximum.outer(a[:, side], b[:, side]), 0)
-        for side in (0, 1)
-    )
-    area_a, area_b = ((each[:, 2] - each[:, 0]) * (each[:, 3] - each[:, 1]) for each in (a, b))
-    whole = area_a[:, None] if of_first else np.add.outer(area_a, area_b) - width * height
-    ratio: Array = width * height / (whole + 1e-9)
+    width = _shared_length(first.corners, second.corners, axis=0)
+    height = _shared_length(first.corners, second.corners, axis=1)
+    intersection = width * height
+    whole = _areas(first)[:, None] if of_first else np.add.outer(_areas(first), _areas(second)) - intersection
+    ratio: Array = intersection / (whole + 1e-9)
     return ratio
 
 
+def _shared_length(first: Array, second: Array, axis: int) -> Array:
+    """Return the length that each pair of boxes has in common along x (axis 0) or y (axis 1)."""
+    start = np.maximum.outer(first[:, axis], second[:, axis])
+    end = np.minimum.outer(first[:, axis + 2], second[:, axis + 2])
+    length: Array = np.maximum(end - start, 0)
+    return length
+
+
+def _areas(boxes: Boxes) -> Array:
+    x1, y1, x2, y2 = boxes.corners.T
+    areas: Array = (x2 - x1) * (y2 - y1)
+    return areas
+
+
+def _as_gaussians(boxes: Boxes) -> tuple[Array, Array]:
+    """Return the mean and the covariance of a uniform distribution over each oriented box."""
+    assert boxes.angles is not None
+    low = boxes.corners[:, :2].astype(np.float64)
+    high = boxes.corners[:, 2:]
+    cos = np.cos(boxes.angles, dtype=np.float64)
+    sin = np.sin(boxes.angles, dtype=np.float64)
+    rotations = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+    # A side of zero would make the covariance singular.
+    sides = rotations * np.maximum(high - low, 1e-3)[:, None, :]
+    # A uniform distribution over a length has a twelfth of its square as variance.
+    return (low + high) / 2, sides @ sides.swapaxes(1, 2) / 12
+
+
 def _gaussian_overlaps(first: Boxes, second: Boxes) -> Array:
-    """ProbIoU, by which oriented detectors are scored: 1 less the Hellinger distance of the boxes as Gaussians."""
-
-    def gaussians(boxes: Boxes) -> tuple[Array, Array]:
-        assert boxes.angles is not None
-        low, high = boxes.corners[:, :2].astype(np.float64), boxes.corners[:, 2:]
-        cos, sin = np.cos(boxes.angles, dtype=np.float64), np.sin(boxes.angles, dtype=np.float64)
-        axes = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1) * np.maximum(high - low, 1e-3)[:, None, :]
-        return (low + high) / 2, axes @ axes.swapaxes(1, 2) / 12
-
-    (centre_a, spread_a), (centre_b, spread_b) = gaussians(first), gaussians(second)
-    mean, apart = (spread_a[:, None] + spread_b) / 2, (centre_a[:, None] - centre_b)[..., None]
-    sizes = np.sqrt(np.outer(np.linalg.det(spread_a), np.linalg.det(spread_b)))
-    distance = (apart * np.linalg.solve(mean, apart)).sum((2, 3)) / 8 + np.log(np.linalg.det(mean) / sizes) / 2
-    ratio: Array = 1 - np.sqrt(-np.expm1(-np.maximum(distance, 0)))
+    """Return ProbIoU, by which oriented detectors are scored: 1 less the Hellinger distance of boxes as Gaussians."""
+    first_centres, first_covariances = _as_gaussians(first)
+    second_centres, second_covariances = _as_gaussians(second)
+    mean_covariance = (first_covariances[:, None] + second_covariances) / 2
+    offset = (first_centres[:, None] - second_centres)[..., None]
+    mean_determinant = np.sqrt(np.outer(np.linalg.det(first_covariances), np.linalg.det(second_covariances)))
+    position_term = (offset * np.linalg.solve(mean_covariance, offset)).sum((2, 3)) / 8
+    shape_term = np.log(np.linalg.det(mean_covariance) / mean_determinant) / 2
+    bhattacharyya = np.maximum(position_term + shape_term, 0)
+    ratio: Array = 1 - np.sqrt(-np.expm1(-bhattacharyya))
     return ratio
 
 
 def _hits(found: Boxes, truth: Boxes) -> Array:
-    """For each detection and overlap threshold, whether it claims a true box that is still free."""
+    """Return, for each detection and threshold of IoU, whether it claims a true box that no better one has."""
     hits = np.zeros((len(found.scores), len(_THRESHOLDS)), bool)
     if not len(truth.classes):
         return hits
     overlap = overlaps(found, truth) * (found.classes[:, None] == truth.classes)
-    free, levels = np.ones((len(_THRESHOLDS), len(truth.classes)), bool), np.arange(len(_THRESHOLDS))
+    free = np.ones((len(_THRESHOLDS), len(truth.classes)), bool)
+    levels = np.arange(len(_THRESHOLDS))
     for index in np.flatnonzero(overlap.max(1) >= _THRESHOLDS[0]):
         offered = overlap[index] * free
         choice = offered.argmax(1)
@@ -119,61 +150,91 @@ def _hits(found: Boxes, truth: Boxes) -> Array:
 
 
 def _in_a_crowd(found: Boxes, crowds: Boxes | None) -> Array:
+    """Return, for each detection and threshold, whether that much of it lies in a crowd of its class."""
     inside = np.zeros((len(found.scores), 1))
     if crowds is not None:
         inside = overlaps(found, crowds, of_first=True) * (found.classes[:, None] == crowds.classes)
-    each: Array = inside.max(1, initial=0)[:, None] >= _THRESHOLDS
-    return each
+    is_inside: Array = inside.max(1, initial=0)[:, None] >= _THRESHOLDS
+    return is_inside
+
+
+@dataclass(frozen=True)
+class _ImageResult:
+    """An image's result holds all that mAP needs of its detections and its true boxes."""
+
+    # This says whether each detection is right, and whether it counts, as [detections, 2, thresholds].
+    marks: Array
+    scores: Array
+    classes: Array
+    true_classes: Array
+
+
+@dataclass(frozen=True)
+class _ClassResult:
+    """A class's result holds its detections in all the images, by falling score."""
+
+    marks: Array
+    image_of_detection: Array
+    image_of_true_box: Array
 
 
 class AveragePrecision:
-    """mAP over overlaps 0.50 to 0.95, with 101 recall points. Of an image, only which detections hit is kept."""
+    """This computes COCO's mAP, over IoU 0.50 to 0.95 at 101 levels of recall, without keeping any box."""
 
     def __init__(self) -> None:
-        self._images: list[tuple[Array, Array, Array, Array]] = []
-        self._by_class: list[tuple[Array, Array, Array]] | None = None
+        self._images: list[_ImageResult] = []
+        # This is cached, since a bootstrap asks for the figure many times.
+        self._by_class: list[_ClassResult] | None = None
 
     def add(self, found: Boxes, truth: Boxes) -> Array:
-        """Returns the image's hits."""
+        """Add one image, and return which of its detections hit, as [detections, thresholds]."""
         hits = _hits(found, truth)
-        # At each threshold, whether a detection is right, and whether it counts at all.
-        marks = np.stack([hits, hits | ~_in_a_crowd(found, truth.crowds)], 1)
-        self._images.append((marks, found.scores, found.classes.astype(np.int32), truth.classes))
+        is_counted = hits | ~_in_a_crowd(found, truth.crowds)
+        marks = np.stack([hits, is_counted], 1)
+        self._images.append(_ImageResult(marks, found.scores, found.classes.astype(np.int32), truth.classes))
         self._by_class = None
         return hits
 
-    def _classes(self) -> list[tuple[Array, Array, Array]]:
-        if self._by_class is None:
-            hits, scores, classes, true_classes = map(np.concatenate, zip(*self._images, strict=True))
-            image_of, true_image_of = (
-                np.repeat(np.arange(len(self._images)), [len(image[part]) for image in self._images]) for part in (2, 3)
-            )
-            order = np.argsort(-scores, kind="stable")
-            own = {label: order[classes[order] == label] for label in np.unique(true_classes)}
-            self._by_class = [
-                (hits[each], image_of[each], true_image_of[true_classes == label]) for label, each in own.items()
-            ]
+    def _class_results(self) -> list[_ClassResult]:
+        """Regroup the images' results by class, for the classes that have a true box."""
+        if self._by_class is not None:
+            return self._by_class
+        marks = np.concatenate([image.marks for image in self._images])
+        scores = np.concatenate([image.scores for image in self._images])
+        classes = np.concatenate([image.classes for image in self._images])
+        true_classes = np.concatenate([image.true_classes for image in self._images])
+        image_numbers = np.arange(len(self._images))
+        image_of_detection = np.repeat(image_numbers, [len(image.classes) for image in self._images])
+        image_of_true_box = np.repeat(image_numbers, [len(image.true_classes) for image in self._images])
+        by_score = np.argsort(-scores, kind="stable")
+        self._by_class = []
+        for label in np.unique(true_classes):
+            detections = by_score[classes[by_score] == label]
+            true_images = image_of_true_box[true_classes == label]
+            self._by_class.append(_ClassResult(marks[detections], image_of_detection[detections], true_images))
         return self._by_class
 
     def percent(self, weights: Array | None = None) -> float | None:
-        """With each image counted as often as its weight says. None where there is nothing to find."""
+        """Return the mAP with each image counted as often as its weight says, or None if there is nothing to find."""
         weights = np.ones(len(self._images)) if weights is None else weights
-        precisions = []
-        for marks, images, true_images in self._classes():
-            if not (wanted := weights[true_images].sum()):
+        average_precisions = []
+        for result in self._class_results():
+            true_boxes = weights[result.image_of_true_box].sum()
+            if not true_boxes:
                 continue
-            right, counted = np.cumsum(marks * weights[images, None, None], axis=0).swapaxes(0, 1)
+            weighted_marks = result.marks * weights[result.image_of_detection, None, None]
+            right, counted = np.cumsum(weighted_marks, axis=0).swapaxes(0, 1)
+            # The last row of zeros is the precision at any recall that is never reached.
             precision = np.vstack([right / np.maximum(counted, 1), np.zeros(len(_THRESHOLDS))])
-            best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-            precisions += [
-                best_from_here[np.searchsorted(recall, _RECALLS), level].mean()
-                for level, recall in enumerate(right.T / wanted)
-            ]
-        return 100 * float(np.mean(precisions)) if precisions else None
+            # COCO interpolates: the precision at a recall is the best at that recall or any higher one.
+            interpolated = np.maximum.accumulate(precision[::-1])[::-1]
+            for level, recall in enumerate(right.T / true_boxes):
+                average_precisions.append(interpolated[np.searchsorted(recall, _RECALLS), level].mean())
+        return 100 * float(np.mean(average_precisions)) if average_precisions else None
 
 
 def unmatched(boxes: Boxes, others: Boxes) -> Array:
-    """Which boxes have none of their class at about their place among the others."""
+    """Return which boxes have none of their class at about their place among the others."""
     alike = overlaps(boxes, others) * (boxes.classes[:, None] == others.classes)
     found: Array = alike.max(1, initial=0) < _SAME_PLACE
     return found

@@ -1,4 +1,4 @@
-"""One class for each sample. The standard form is a score for each class."""
+"""This task gives each sample one class. The standard form is a score for each class."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from quantkit.evaluate.tasks.statistics import (
 from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, LabelKind, Task
 from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
-# How far from a guess towards certainty the usual top class must be, for scores to pass as logits.
+# For scores to pass as logits, the usual top class must be this far from a guess towards certainty.
 _CONFIDENCE = 0.25
 # The top logit of a trained classifier leads the median one by up to 30 or so. Pixels and prices lead by more.
 _LARGEST_LEAD = 50
@@ -25,6 +25,7 @@ _MANY_CLASSES = 100
 
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
+    """Return the task if the first output is a row of scores like a classifier's, or if it is asked for."""
     name = _row_of_scores(evidence)
     if name is None:
         return None
@@ -46,13 +47,13 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
 def assume(evidence: Evidence) -> Task | None:
     """Take the first row of scores that could be logits or probabilities for a classifier's."""
     for name in evidence.arrays:
-        own = evidence.starting_with(name)
-        if _row_of_scores(own) is None:
+        candidate = evidence.starting_with(name)
+        if _row_of_scores(candidate) is None:
             continue
-        rows = own.rows(name, 1)
+        rows = candidate.rows(name, 1)
         if _has_one_winner(rows) and _are_far_apart(rows):
             continue
-        task = recognise(own, True)
+        task = recognise(candidate, True)
         if task and task.evidence == ASKED:
             return replace(task, evidence="a gate or labels need a task, and it gives a row of scores")
         return task
@@ -60,7 +61,7 @@ def assume(evidence: Evidence) -> Task | None:
 
 
 def needs_more_samples(evidence: Evidence) -> bool:
-    """Whether a sample on which another score wins would show the model to be a classifier."""
+    """Return whether a sample on which another score wins would show the model to be a classifier."""
     name = _row_of_scores(evidence)
     if name is None or recognise(evidence, False):
         return False
@@ -69,6 +70,7 @@ def needs_more_samples(evidence: Evidence) -> bool:
 
 
 def _row_of_scores(evidence: Evidence) -> str | None:
+    """Return the first output's name, if it holds one row of several values for each sample."""
     name = evidence.first(2, 3, 4)
     if name is None:
         return None
@@ -78,13 +80,14 @@ def _row_of_scores(evidence: Evidence) -> str | None:
 
 
 def _one_stands_out(rows: Array) -> bool:
+    """Return whether the usual row, read as logits, is far more sure of its top class than a guess."""
     chance = 1 / rows.shape[1]
     usual_confidence = np.median(np.exp(log_softmax(rows).max(1)))
     return bool(usual_confidence >= chance + _CONFIDENCE * (1 - chance))
 
 
 def _could_be_measurements(rows: Array) -> bool:
-    """A regressor's largest output stands out too, but it is always the same one, or further ahead than a logit."""
+    """Return whether the rows could be a regressor's, whose top value is always the same one or far ahead."""
     has_many_logits = rows.shape[1] >= _MANY_CLASSES and rows.min() < 0
     return _are_far_apart(rows) or (_has_one_winner(rows) and not has_many_logits)
 
@@ -94,7 +97,7 @@ def _has_one_winner(rows: Array) -> bool:
 
 
 def _are_far_apart(rows: Array) -> bool:
-    """A class that is masked out, with a very low logit, does not count."""
+    """Return whether the top value leads by more than a logit would. The median ignores masked classes."""
     return bool(np.median(rows.max(1) - np.median(rows, 1)) > _LARGEST_LEAD)
 
 
@@ -104,39 +107,55 @@ def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
 
 
 def _task(evidence: Evidence, why: str, scores: Decoder, probabilities: bool) -> Task:
+    """Build the task around a decoder that gives the standard form, as logits or as probabilities."""
     names = dict(enumerate(evidence.class_names))
 
     def decode(outputs: Outputs, feed: Feed) -> list[Array]:
         return [log_probabilities(np.ravel(row), probabilities) for row in scores(outputs, feed)]
 
     def describe(logs: Array) -> str:
-        return ", ".join(f"{names.get(best, f'class {best}')} {np.exp(logs[best]):.0%}" for best in _ranked(logs)[:3])
+        guesses = []
+        for guess in _top_five(logs)[:3]:
+            name = names.get(guess, f"class {guess}")
+            guesses.append(f"{name} {np.exp(logs[guess]):.0%}")
+        return ", ".join(guesses)
 
     return Task("classify", why, decode, _Tally, LabelKind.CLASS, describe, has_distributions=True)
 
 
-def _ranked(logs: Array) -> list[int]:
+def _top_five(logs: Array) -> list[int]:
     ranked: list[int] = np.argsort(-logs, kind="stable")[:5].tolist()
     return ranked
 
 
 class _Tally:
+    """The tally counts the samples whose top class stays the same, and each model's top-1 and top-5 hits."""
+
     def __init__(self) -> None:
-        self._samples = self._same = self._labelled = self._classes = 0
+        self._samples = 0
+        self._same = 0
+        self._labelled = 0
+        self._classes = 0
         self._kl = 0.0
         self._float_classes: set[int] = set()
-        # For each model, the labels that were its first guess, and those among its first five.
+        # Each model's row counts the labels that were its first guess, and those among its first five.
         self._hits = np.zeros((2, 2), int)
 
     def add(self, expected: Array, actual: Array, label: int | None) -> float:
-        guesses, kl = (_ranked(expected), _ranked(actual)), float(divergence(expected, actual))
-        same = guesses[0][0] == guesses[1][0]
-        self._samples, self._same, self._kl = self._samples + 1, self._same + same, self._kl + kl
-        self._float_classes.add(guesses[0][0])
+        float_guesses = _top_five(expected)
+        quantized_guesses = _top_five(actual)
+        kl = float(divergence(expected, actual))
+        self._samples += 1
+        self._kl += kl
+        self._float_classes.add(float_guesses[0])
         if label is not None:
-            self._labelled, self._classes = self._labelled + 1, len(expected)
-            self._hits += [[label == best[0], label in best] for best in guesses]
-        return kl + (not same)
+            self._labelled += 1
+            self._classes = len(expected)
+            self._hits += [[label == guesses[0], label in guesses] for guesses in (float_guesses, quantized_guesses)]
+        if float_guesses[0] == quantized_guesses[0]:
+            self._same += 1
+            return kl
+        return kl + 1
 
     def agreement(self) -> Agreement:
         percent = 100 * self._same / self._samples

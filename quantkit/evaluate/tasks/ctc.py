@@ -1,4 +1,4 @@
-"""Text from a class for each step, as OCR and wav2vec2 give it. The standard form is the text."""
+"""This task reads text from a class for each step, as OCR and wav2vec2 give it. The standard form is the text."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -15,49 +15,70 @@ from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence
 from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
 # A trained CTC model is sure of its usual step, and calls many of them blank.
-_CERTAINTY, _BLANK_SHARE = 0.8, 0.2
-# It gives a symbol for a step or two. A class that lasts longer than this marks a stretch, such as a speaker's turn.
+_CERTAINTY = 0.8
+_BLANK_SHARE = 0.2
+# It gives a symbol for a step or two. A class that lasts longer than this marks a segment, such as a speaker's turn.
 _LONGEST_SPIKE = 4
 # Without a vocabulary, an answer is the classes' numbers.
 Reading = str | tuple[int, ...]
 
 
 def recognise(evidence: Evidence, asked: bool) -> Task | None:
-    if (name := evidence.first(3)) is None or not evidence.has_one_width(name, -1):
+    """Return the task if config.json or the first output's scores show a CTC model, or if it is asked for."""
+    name = evidence.first(3)
+    if name is None or not evidence.has_one_width(name, -1):
         return None
-    rows, shape = evidence.rows(name), evidence.arrays[name].shape
-    batch = next((len(array) for array in evidence.feed.values() if array.ndim), 1)
-    steps_first, classes = shape[0] != batch == shape[1], rows.shape[1]
-    wins, why = np.bincount(rows.argmax(1), minlength=classes), evidence.head("CTC")
-    blank = int(evidence.config.get("pad_token_id") or 0) if why else 0 if wins[0] >= wins[-1] else classes - 1
-    sure = np.median(np.exp(log_probabilities(rows, are_probabilities(rows)).max(1))) >= _CERTAINTY
-    # Logits that only look sure, such as a box's pixels, would have one class win every step.
-    plausible = are_probabilities(rows) or are_probabilities(np.exp(np.minimum(rows, 1))) or np.count_nonzero(wins) > 3
-    has_blanks = wins[blank] >= _BLANK_SHARE * len(rows)
-    if not why and sure and plausible and has_blanks and (evidence.vocabulary or _reads_text(evidence, name, blank)):
-        why = f"each step is sure of one of {classes:,} classes, and many are blank"
+    rows = evidence.rows(name)
+    classes = rows.shape[1]
+    wins = np.bincount(rows.argmax(1), minlength=classes)
+    why = evidence.head("CTC")
+    if why:
+        blank = int(evidence.config.get("pad_token_id") or 0)
+    else:
+        # The blank is the first class or the last, whichever wins more steps.
+        blank = 0 if wins[0] >= wins[-1] else classes - 1
+        if _has_ctc_scores(rows, wins, blank) and (evidence.vocabulary or _reads_text(evidence, name, blank)):
+            why = f"each step is sure of one of {classes:,} classes, and many are blank"
     if not asked and (not why or has_tokens(evidence.feed, evidence.arrays[name])):
         return None
     symbols = _symbols(evidence.vocabulary, classes, blank)
+    shape = evidence.arrays[name].shape
+    batch_size = next((len(array) for array in evidence.feed.values() if array.ndim), 1)
+    has_steps_first = shape[0] != batch_size and shape[1] == batch_size
 
     def read(scores: Array) -> Reading:
-        best = [each for each, _ in groupby(scores.argmax(1).tolist()) if each != blank]
-        return "".join(symbols[each] for each in best).strip() if symbols else tuple(best)
+        """Decode greedily: take each step's best class, merge repeats and drop the blanks."""
+        numbers = [number for number, _ in groupby(scores.argmax(1).tolist()) if number != blank]
+        return "".join(symbols[number] for number in numbers).strip() if symbols else tuple(numbers)
 
     def decode(outputs: Outputs, feed: Feed) -> list[Reading]:
-        return list(map(read, outputs[name].swapaxes(0, 1) if steps_first else outputs[name]))
+        batch = outputs[name].swapaxes(0, 1) if has_steps_first else outputs[name]
+        return list(map(read, batch))
 
     return Task("ctc", why or ASKED, decode, _Tally, LabelKind.TEXT, _describe, outputs=(name,))
+
+
+def _has_ctc_scores(rows: Array, wins: Array, blank: int) -> bool:
+    """Return whether the usual step is sure of its class and many are blank. `wins` counts each class's steps."""
+    probabilities = are_probabilities(rows)
+    is_sure = np.median(np.exp(log_probabilities(rows, probabilities).max(1))) >= _CERTAINTY
+    is_normalised = probabilities or are_probabilities(np.exp(np.minimum(rows, 1)))
+    # Values that only look like sure logits, such as a box's pixels, have the same few columns win every step.
+    is_plausible = is_normalised or np.count_nonzero(wins) > 3
+    has_blanks = wins[blank] >= _BLANK_SHARE * len(rows)
+    return bool(is_sure and is_plausible and has_blanks)
 
 
 def _reads_text(evidence: Evidence, name: str, blank: int) -> bool:
     """Tell a sequence of symbols from a detector's anchors or a recording's frames, which are mostly background too."""
     shape = evidence.arrays[name].shape
-    others = (each.shape for other, each in evidence.arrays.items() if other != name)
-    if (*shape[:2], 4) in others:
-        return False  # each step has a box
+    other_shapes = (output.shape for other, output in evidence.arrays.items() if other != name)
+    if (*shape[:2], 4) in other_shapes:
+        # Each step has a box, as a detector's anchors do.
+        return False
     if image_shape(evidence.feed) and max(shape[:2]) > max(image_size(evidence.feed)):
-        return False  # steps run along one side of an image
+        # The steps of OCR run along one side of the image, so there cannot be more of them than pixels.
+        return False
     winners = evidence.rows(name).argmax(1).tolist()
     spikes = [(symbol, len(list(steps))) for symbol, steps in groupby(winners) if symbol != blank]
     has_symbols = len({symbol for symbol, _ in spikes}) > 1
@@ -75,7 +96,7 @@ def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
 
 
 def _symbols(vocabulary: Sequence[str] | Mapping[int, str], classes: int, blank: int) -> list[str]:
-    """A list may leave out the blank, and PaddleOCR's also the space that comes last."""
+    """Return each class's symbol. A list may leave out the blank, and PaddleOCR's also the space at the end."""
     symbols = list(map(str, vocabulary))
     if symbols and not 0 <= classes - len(symbols) <= 2:
         raise QuantkitError(
@@ -96,37 +117,45 @@ def _describe(reading: Reading) -> str:
 
 
 class _Tally:
+    """The tally sums edit distances: of the quantized model's text from float's, and of both from the true text."""
+
     def __init__(self) -> None:
-        self._errors = self._length = 0
-        # For each labelled sample: the true text's length, and each model's errors.
+        self._errors = 0
+        self._length = 0
+        # Each labelled sample has the true text's length, and each model's errors.
         self._labelled: list[tuple[int, int, int]] = []
 
     def add(self, expected: Reading, actual: Reading, label: str | None) -> float:
         errors = edit_distance(expected, actual)
-        self._errors, self._length = self._errors + errors, self._length + len(expected)
+        self._errors += errors
+        self._length += len(expected)
         if label is not None:
             if not isinstance(expected, str):
                 raise UsageError("True texts can only be compared given the model's symbols. Pass --vocabulary FILE.")
             # An accent may be stored with its letter, or after it.
-            truth, before, after = (normalize("NFC", str(each)) for each in (label, expected, actual))
-            self._labelled.append((len(truth), edit_distance(truth, before), edit_distance(truth, after)))
+            truth = normalize("NFC", str(label))
+            float_errors = edit_distance(truth, normalize("NFC", expected))
+            quantized_errors = edit_distance(truth, normalize("NFC", str(actual)))
+            self._labelled.append((len(truth), float_errors, quantized_errors))
         return errors / (len(expected) + 1)
 
     def agreement(self) -> Agreement:
-        return Agreement(Measure.CHARACTERS, _percent(self._errors, self._length), count=self._length)
+        return Agreement(Measure.CHARACTERS, _percent_correct(self._errors, self._length), count=self._length)
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
         if not self._labelled:
             return None
-        lengths, *sides = np.array(self._labelled).T
+        lengths, float_errors, quantized_errors = np.array(self._labelled).T
 
         def score(errors: Array) -> dict[str, Score]:
-            return resampled_score(
-                "characters", lambda weights: _percent(float(errors @ weights), float(lengths @ weights)), len(lengths)
-            )
+            def percent(weights: Array) -> float | None:
+                return _percent_correct(float(errors @ weights), float(lengths @ weights))
 
-        return Sides(*map(score, sides))
+            return resampled_score("characters", percent, len(lengths))
+
+        return Sides(score(float_errors), score(quantized_errors))
 
 
-def _percent(errors: float, length: float) -> float | None:
+def _percent_correct(errors: float, length: float) -> float | None:
+    """Return 100 less the character error rate, and at least 0."""
     return max(100 * (1 - float(errors / length)), 0.0) if length else None

@@ -1,4 +1,4 @@
-"""The next token of a text. A generator follows each sample's tokens through its cache, and gives the logits."""
+"""This task predicts a text's next token. A generator feeds each sample through its cache, and gives the logits."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,62 +15,80 @@ from quantkit.report.verdict import Agreement, Sides
 
 # Logits are compared in pieces, so that no more copies of them are held.
 _TOKENS_AT_ONCE = 32
+# A ruined model's loss is capped at this many nats a token, so that its perplexity stays finite.
+_LARGEST_LOSS = 80
 
 
 @dataclass(frozen=True)
 class Prediction:
     logits: Array
-    # The tokens that the logits are to predict.
+    # The logits are to predict these tokens.
     tokens: Array
-    # What the model writes by itself, where it answers an input.
+    # This is what the model writes by itself, where it answers an input.
     answer: Array | None
 
 
 def generation_task(tokens_of: Callable[[Feed], Array], text_of: Callable[[Sequence[int]], str], evidence: str) -> Task:
-    def decode(outputs: Outputs, feed: Feed) -> list[Prediction]:
-        return [Prediction(outputs["logits"], tokens_of(feed)[-len(outputs["logits"]) :], outputs.get("answer"))]
+    """Return the task of a generator. `tokens_of` gives a sample's tokens, and `text_of` turns tokens into text."""
 
-    def logits_only(expected: Outputs, actual: Outputs, feed: Feed) -> tuple[Outputs, Outputs]:
-        # Adding one number to all of a token's logits changes nothing, so that is no error.
-        before, after = (
-            {"logits": each["logits"] - each["logits"].mean(-1, keepdims=True)} for each in (expected, actual)
-        )
-        return before, after
+    def decode(outputs: Outputs, feed: Feed) -> list[Prediction]:
+        logits = outputs["logits"]
+        return [Prediction(logits, tokens_of(feed)[-len(logits) :], outputs.get("answer"))]
+
+    def align(expected: Outputs, actual: Outputs, feed: Feed) -> tuple[Outputs, Outputs]:
+        return _centred_logits(expected), _centred_logits(actual)
 
     def describe(prediction: Prediction) -> str:
-        return text_of((prediction.logits.argmax(1) if prediction.answer is None else prediction.answer).tolist())
+        tokens = prediction.logits.argmax(1) if prediction.answer is None else prediction.answer
+        return text_of(tokens.tolist())
 
-    return Task(
-        "generate", evidence, decode, partial(_Tally, text_of), None, describe, logits_only, has_distributions=True
-    )
+    tally = partial(_Tally, text_of)
+    return Task("generate", evidence, decode, tally, describe=describe, align=align, has_distributions=True)
+
+
+def _centred_logits(outputs: Outputs) -> Outputs:
+    """Return the logits alone, less each token's mean, since adding one number to all of them is no error."""
+    logits = outputs["logits"]
+    return {"logits": logits - logits.mean(-1, keepdims=True)}
 
 
 class _Tally:
+    """The tally sums the agreement on next tokens, each model's perplexity, and the word errors of free answers."""
+
     def __init__(self, text_of: Callable[[Sequence[int]], str]) -> None:
-        self._text_of, self._tokens, self._losses = text_of, TokenTally(), np.zeros(2)
-        self._words = self._word_errors = 0
+        self._text_of = text_of
+        self._tokens = TokenTally()
+        # These are the summed negative log-likelihoods of the float model and of the quantized one.
+        self._losses = np.zeros(2)
+        self._words = 0
+        self._word_errors = 0
 
     def add(self, expected: Prediction, actual: Prediction, label: None) -> float:
         changes = []
         for start in range(0, len(expected.logits), _TOKENS_AT_ONCE):
             part = slice(start, start + _TOKENS_AT_ONCE)
-            before, after = (log_softmax(each.logits[part]) for each in (expected, actual))
-            self._losses -= [each[np.arange(len(each)), expected.tokens[part]].sum() for each in (before, after)]
-            changes.append(self._tokens.add(before, after, None))
-        errors = 0
+            float_logs = log_softmax(expected.logits[part])
+            quantized_logs = log_softmax(actual.logits[part])
+            true_tokens = expected.tokens[part]
+            self._losses -= [logs[np.arange(len(logs)), true_tokens].sum() for logs in (float_logs, quantized_logs)]
+            changes.append(self._tokens.add(float_logs, quantized_logs, None))
+        word_errors = 0
         if expected.answer is not None and actual.answer is not None:
-            wanted, got = (
-                re.findall(r"\w+", self._text_of(each.tolist()).casefold()) for each in (expected.answer, actual.answer)
-            )
-            errors = edit_distance(wanted, got)
-            self._words, self._word_errors = self._words + len(wanted), self._word_errors + errors
-        return float(np.mean(changes)) + errors
+            float_words = self._words_of(expected.answer)
+            word_errors = edit_distance(float_words, self._words_of(actual.answer))
+            self._words += len(float_words)
+            self._word_errors += word_errors
+        return float(np.mean(changes)) + word_errors
+
+    def _words_of(self, tokens: Array) -> list[str]:
+        return re.findall(r"\w+", self._text_of(tokens.tolist()).casefold())
 
     def agreement(self) -> Agreement:
-        found = self._tokens.agreement()
-        perplexity = Sides(*np.exp(np.minimum(self._losses / (found.count or 1), 80)).tolist())
-        errors = 100 * self._word_errors / self._words if self._words else None
-        return replace(found, perplexity=perplexity, word_error_percent=errors)
+        agreement = self._tokens.agreement()
+        mean_losses = self._losses / (agreement.count or 1)
+        perplexity = Sides(*np.exp(np.minimum(mean_losses, _LARGEST_LOSS)).tolist())
+        word_error_percent = 100 * self._word_errors / self._words if self._words else None
+        return replace(agreement, perplexity=perplexity, word_error_percent=word_error_percent)
 
     def accuracy(self) -> None:
         return None

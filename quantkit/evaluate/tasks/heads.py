@@ -1,4 +1,4 @@
-"""The further heads of a model that gives several answers, such as an intent and its slots."""
+"""This module finds the further heads of a model that gives several answers, such as an intent and its slots."""
 
 import math
 from dataclasses import replace
@@ -24,6 +24,7 @@ def with_other_heads(task: Task, evidence: Evidence, is_needed: bool) -> Task:
 
 
 def _head_of(name: str, first: Task, evidence: Evidence, is_needed: bool) -> Task | None:
+    """Return the task of one further output, or None if it gives no answers. `first` is the main head."""
     own = evidence.narrowed_to(name)
     if vectors := embed.recognise(own, False):
         # The features of a model that has another job are no answers.
@@ -34,16 +35,18 @@ def _head_of(name: str, first: Task, evidence: Evidence, is_needed: bool) -> Tas
     if first.name != "classify":
         head = classify.recognise(own, asked=False)
         return head if head and _could_be_scores(own, name) else None
-    # What the first head does not show of a classifier's signs is not asked of the others.
+    # A further head need not show a sign of being a classifier's that the first head does not show either.
     first_name = first.outputs[0]
     of_first = evidence.narrowed_to(first_name)
     is_narrow = math.prod(own.arrays[name].shape[1:]) <= _WIDEST_UNSURE_HEAD
     may_be_unsure = is_needed and (is_narrow or not classify.recognise(of_first, asked=False))
     head = classify.recognise(own, asked=may_be_unsure)
-    return head if head and (_could_be_scores(own, name) or not _could_be_scores(of_first, first_name)) else None
+    if head and (_could_be_scores(own, name) or not _could_be_scores(of_first, first_name)):
+        return head
+    return None
 
 
 def _could_be_scores(evidence: Evidence, name: str) -> bool:
-    """Logits have negative values, where a box or the features after a ReLU have none."""
+    """Return whether an output is probabilities or has negative values, as boxes and ReLU features have not."""
     rows = evidence.rows(name, 1)
     return bool(rows.min() < 0) or are_probabilities(rows)

@@ -1,4 +1,4 @@
-"""What every task provides."""
+"""This module defines what every task provides, and the evidence from which one is recognised."""
 
 import ast
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,40 +11,41 @@ import numpy as np
 from quantkit.core.types import Array, Feed, Outputs
 from quantkit.report.verdict import Agreement, Score, Sides
 
-# A frame of 16 ms at 16 kHz.
+# This is a frame of 16 ms at 16 kHz, the least that a streaming model puts out.
 _SHORTEST_WAVEFORM = 256
 # Neighbouring samples of speech correlate by 0.8 and more. Neighbouring classes of ImageNet, sorted by kind, by 0.55.
 _LEAST_CORRELATION = 0.7
-# The share of a sound's power that may lie in its mean.
+# Sound swings about zero, so at most this share of its power lies in its mean.
 _LARGEST_OFFSET = 0.05
 _NAMES_OF_SOUND = ("waveform", "audio", "wav")
 
 
 def is_state(name: str) -> bool:
-    """Whether an output is a cache for the next run, which is no answer."""
+    """Return whether an output is a cache for the next run, which is no answer."""
     return name.startswith("present")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of a model when its task is chosen."""
+    """The evidence is what is known of a model when its task is chosen."""
 
-    # The float model's inputs and outputs on a few samples.
+    # These are the float model's inputs and outputs on a few samples.
     runs: Sequence[tuple[Feed, Outputs]]
     metadata: Mapping[str, str] = field(default_factory=dict)
-    # The config.json that came with it.
+    # This is the config.json that came with the model.
     config: Mapping[str, Any] = field(default_factory=dict)
-    # In the order of the classes, or by their numbers.
+    # The symbols are in the order of the classes, or keyed by their numbers.
     vocabulary: Sequence[str] | Mapping[int, str] = ()
     pooling: str = "mean"
     sample_rate: int | None = None
-    # Whether each sample is a query with a passage.
+    # This is set if each sample is a query with a passage.
     has_queries: bool = False
     read_tokens: Callable[[Sequence[int]], str] | None = None
-    # The outputs that are in the order of a TopK or an NMS, so that a place in them stands for no class.
+    # These outputs are in the order of a TopK or an NMS, so a place in them stands for no class.
     ranked: Collection[str] = ()
 
     def starting_with(self, name: str) -> "Evidence":
+        """Return the same evidence with one output moved to the front, where the tasks look."""
         runs = [(feed, {name: outputs[name], **outputs}) for feed, outputs in self.runs if name in outputs]
         return replace(self, runs=runs)
 
@@ -59,27 +60,30 @@ class Evidence:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """The first sample's outputs that are tensors, without any cache."""
+        """Return the first sample's outputs that are tensors, without any cache."""
+        _, outputs = self.runs[0]
         return {
-            name: each for name, each in self.runs[0][1].items() if isinstance(each, np.ndarray) and not is_state(name)
+            name: output for name, output in outputs.items() if isinstance(output, np.ndarray) and not is_state(name)
         }
 
     def first(self, *ranks: int) -> str | None:
-        """The name of the first output, if it is a float tensor of one of these ranks."""
-        name, output = next(iter(self.runs[0][1].items()))
-        fits = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim in ranks and output.size
-        return name if fits and not is_state(name) and name not in self.ranked else None
+        """Return the first output's name, if it is a float tensor of one of these ranks that could hold scores."""
+        _, outputs = self.runs[0]
+        name, output = next(iter(outputs.items()))
+        if not isinstance(output, np.ndarray) or is_state(name) or name in self.ranked:
+            return None
+        return name if output.dtype.kind == "f" and output.ndim in ranks and output.size else None
 
     def has_one_width(self, name: str, axis: int) -> bool:
-        """A model has as many classes for one sample as for another."""
+        """Return whether an output's axis has the same length in every run, as an axis of classes must."""
         return len({outputs[name].shape[axis] for _, outputs in self.runs}) == 1
 
     def is_waveform(self, name: str) -> bool:
-        """Whether it is a long row or two that swing about zero, and in which neighbours are alike.
+        """Return whether an output is one or two long rows that swing about zero, with neighbouring values alike.
 
-        Hiss has no such likeness, so an output's own name for itself counts too.
+        Hiss has no such likeness, so an output that is named as audio counts too.
         """
-        alike = []
+        looks_like_audio = []
         for _, outputs in self.runs:
             output = outputs[name]
             length = max(output.shape, default=0)
@@ -87,26 +91,30 @@ class Evidence:
                 return False
             if name.lower() in _NAMES_OF_SOUND:
                 return True
-            row = np.moveaxis(output, output.shape.index(length), -1).reshape(-1, length)[0].astype(np.float64)
-            if power := row @ row:
+            time_axis = output.shape.index(length)
+            row = np.moveaxis(output, time_axis, -1).reshape(-1, length)[0].astype(np.float64)
+            power = row @ row
+            if power:
                 is_centred = row.sum() ** 2 / length < _LARGEST_OFFSET * power
-                alike.append(is_centred and row[1:] @ row[:-1] > _LEAST_CORRELATION * power)
-        return bool(alike) and 2 * sum(alike) >= len(alike)
+                is_correlated = row[1:] @ row[:-1] > _LEAST_CORRELATION * power
+                looks_like_audio.append(is_centred and is_correlated)
+        # Half of the runs that are not silent are enough.
+        return bool(looks_like_audio) and 2 * sum(looks_like_audio) >= len(looks_like_audio)
 
     def rows(self, name: str, axis: int = -1) -> Array:
-        """An output of all the runs, as rows along an axis."""
+        """Return an output of all the runs as one matrix, whose rows run along `axis`."""
         parts = [np.moveaxis(outputs[name], axis, -1) for _, outputs in self.runs]
         width = parts[0].shape[-1]
         return np.concatenate([part.reshape(-1, width) for part in parts if part.shape[-1] == width], dtype=np.float32)
 
     def head(self, *endings: str) -> str | None:
-        """The evidence, if the config names an architecture with one of these endings."""
+        """Return a sentence of evidence if config.json names an architecture with one of these endings."""
         names = (name for name in map(str, self.config.get("architectures") or ()) if name.endswith(endings))
         return next((f"config.json names {name}" for name in names), None)
 
     @property
     def class_names(self) -> list[str]:
-        """From Ultralytics metadata or the config, where there are any."""
+        """Return the names of the classes from Ultralytics' metadata or config.json, where there are any."""
         try:
             names = ast.literal_eval(self.metadata.get("names", "[]")) or self.config.get("id2label") or []
             if isinstance(names, dict):
@@ -130,7 +138,7 @@ class LabelKind(Enum):
 
 
 class Tally(Protocol):
-    """Sums over the samples, in a few numbers each."""
+    """A tally sums up two models' answers over the samples, keeping only a few numbers of each."""
 
     def add(self, expected: Any, actual: Any, label: Any | None) -> float:
         """Count one sample's answers, and say how far they differ. Zero is not at all."""
@@ -138,45 +146,45 @@ class Tally(Protocol):
     def agreement(self) -> Agreement: ...
 
     def accuracy(self) -> Sides[Mapping[str, Score]] | None:
-        """None if there were no labels."""
+        """Return both models' scores on the labels, or None if there were no labels."""
 
 
-# From a batch's outputs and inputs to an answer for each of its rows.
+# A decoder turns a batch's outputs and inputs into an answer for each of its rows.
 Decoder = Callable[[Outputs, Feed], list[Any]]
 
 
 @dataclass(frozen=True)
 class Task:
-    """A kind of task, fitted to one model."""
+    """A task says how one model's outputs are decoded into answers, and how those are scored."""
 
     name: str
     evidence: str
     decode: Decoder
     tally: Callable[[], Tally]
     label_kind: LabelKind | None = None
-    # An answer in words, where it is not a picture.
+    # This puts an answer into words, unless it is shown as a picture.
     describe: Callable[[Any], str] | None = None
-    # Puts the rows of outputs that a top-k or NMS has sorted into the same order.
+    # This puts the rows of outputs that a top-k or NMS has sorted into the same order.
     align: Callable[[Outputs, Outputs, Feed], tuple[Outputs, Outputs]] | None = None
     has_distributions: bool = False
-    # Whether samples are judged against each other, so that a share of them has no figure of its own.
+    # If samples are judged against each other, a share of them has no figure of its own.
     ranks_samples: bool = False
-    # Where SQNR says nothing of the job: the error in two runs' outputs, as a share of the signal's power.
+    # Where SQNR says nothing of the job, this gives the error between two runs as a share of the signal's power.
     error: Callable[[Outputs, Outputs], float] | None = None
-    # The outputs that it reads. It is empty where the task stands for the whole model.
+    # The task reads these outputs. There are none where the task stands for the whole model.
     outputs: tuple[str, ...] = ()
-    # A task for each other output that gives answers. Labels belong to the first head alone.
+    # Each other output that gives answers has a task here. Labels belong to the first head alone.
     other_heads: tuple["Task", ...] = ()
 
 
 class TaskKind(Protocol):
-    """A module of this package."""
+    """A kind of task is a module of this package with these two functions."""
 
     def recognise(self, evidence: Evidence, asked: bool) -> Task | None:
-        """When the task is asked for, outputs of the right shape are evidence enough."""
+        """Return the task if the evidence shows it. If it is `asked` for, outputs of the right shape are enough."""
 
     def from_standard_form(self, evidence: Evidence, results: Decoder) -> Task:
-        """The task, for a decoder that gives what --postprocess returned."""
+        """Return the task for a decoder that gives what --postprocess returned."""
 
 
 ASKED = "it was asked for"
