@@ -1,1 +1,1 @@
-"""How a model is used: its parts, what each is fed, and a run from end to end."""
+"""A workload says how a model is used: which parts it has, what each is fed, and how they run from end to end."""

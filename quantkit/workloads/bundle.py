@@ -1,4 +1,4 @@
-"""A model's parts as they were loaded, and what came with them."""
+"""Load a model's file or folder as a bundle of parts, and match a recording's models to those parts."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,33 +27,38 @@ from quantkit.report.figures import counted
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle holds the ONNX models (the parts) that make up one model, such as an encoder and its decoder."""
+
     label: str
-    # By their paths within the folder.
+    # The keys are the parts' paths within the folder.
     parts: dict[str, Source]
-    # None for a model that was given as a file.
+    # This is None for a model that was given as a file.
     folder: Path | None
-    # The folder's models that only repeat these parts.
+    # These models of the folder only repeat the parts, and so are not loaded.
     left_out: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
-        """The model's name on the hub, if it lies in the hub's cache; or else its folder's, with no path."""
+        """Return the model's name on the hub if it lies in the hub's cache, or else its file's or folder's name."""
         path = Path(self.label).resolve()
         if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
             return "/".join(path.parent.parent.name.split("--")[1:])
         return path.name
 
     def without(self, names: Sequence[str]) -> "Bundle":
+        """Return a copy in which the named parts are left out."""
         parts = {name: part for name, part in self.parts.items() if name not in names}
         return replace(self, parts=parts, left_out=(*self.left_out, *names))
 
     @property
     def size(self) -> int:
+        """Return the bytes that all the parts take on disk."""
         return sum(part.size for part in self.parts.values())
 
 
-# Exports in other precisions, or already optimised, that lie beside the float files.
+# These suffixes mark exports in other precisions, or already optimised ones, that lie beside the float files.
 _OTHER_PRECISION = re.compile(r"_(fp16|bf16|quantized|u?int[48]|q[1248](f16)?|bnb4|O[1-4]|qu?int8_\w+)$")
+# This separates a part's digest from its number, where a folder holds the same model several times.
 _COPY_MARK = "-copy-"
 
 
@@ -62,40 +67,48 @@ def is_folder(model: ModelSource) -> bool:
 
 
 def plain_stem(name: str) -> str:
-    """A part's name without its folder and its precision."""
+    """Return a part's name without its folder, its precision suffix and its extension."""
     return _OTHER_PRECISION.sub("", PurePosixPath(name).stem)
 
 
 def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
-    """`nested` takes the models of every subfolder too, for which only a recording can tell how they are used."""
+    """Load a model, or the float models of a folder.
+
+    With `nested`, the models of every subfolder are loaded too. Only a recording can tell how those are used.
+    """
     if isinstance(model, onnx.ModelProto) or not is_folder(model):
         source = load(model)
         return Bundle(source.label, {source.path.name if source.path else "model.onnx": source}, None)
     folder = Path(model)
     names = _model_files(folder, nested)
-    plain = [name for name in names if not _OTHER_PRECISION.search(PurePosixPath(name).stem)] or names
-    others = tuple(name for name in names if name not in plain)
-    if others:
-        note(f"{folder}: its files in other precisions are left out: {', '.join(others)}.")
-    sources = [load(folder / name) for name in plain]
-    parts = {
-        name: replace(source, digest=partial(_distinct_digest, source, sources[:index]))
-        for index, (name, source) in enumerate(zip(plain, sources, strict=True))
-    }
-    return Bundle(str(folder), parts, folder, others)
+    # A folder that holds only other precisions is loaded as it is.
+    loaded = [name for name in names if not _OTHER_PRECISION.search(PurePosixPath(name).stem)] or names
+    left_out = tuple(name for name in names if name not in loaded)
+    if left_out:
+        note(f"{folder}: its files in other precisions are left out: {', '.join(left_out)}.")
+    sources = [load(folder / name) for name in loaded]
+    parts = {}
+    for index, name in enumerate(loaded):
+        source = sources[index]
+        parts[name] = replace(source, digest=partial(_distinct_digest, source, sources[:index]))
+    return Bundle(str(folder), parts, folder, left_out)
 
 
 def _distinct_digest(source: Source, earlier: Sequence[Source]) -> str:
     """Number the copies of one model, so that each is quantized and checked as a part of its own."""
-    copies = sum(each.digest() == source.digest() for each in earlier)
+    copies = sum(other.digest() == source.digest() for other in earlier)
     return f"{source.digest()}{_COPY_MARK}{copies}" if copies else source.digest()
 
 
 def _model_files(folder: Path, nested: bool) -> list[str]:
-    for place in () if nested else (folder, folder / "onnx"):
-        if found := sorted(path for path in place.glob("[!.]*.onnx") if path.is_file()):
-            return [path.relative_to(folder).as_posix() for path in found]
-    if names := [name for name in contents_of(folder) if (folder / name).match("[!.]*.onnx")]:
+    """List the .onnx files of the folder, or else of its `onnx` subfolder, or else of all its subfolders."""
+    if not nested:
+        for place in (folder, folder / "onnx"):
+            paths = sorted(path for path in place.glob("[!.]*.onnx") if path.is_file())
+            if paths:
+                return [path.relative_to(folder).as_posix() for path in paths]
+    names = [name for name in contents_of(folder) if (folder / name).match("[!.]*.onnx")]
+    if names:
         return names
     raise QuantkitError(
         f"{folder}: holds no .onnx file. Export the model first, as with `optimum-cli export onnx -m FOLDER OUT`."
@@ -103,7 +116,7 @@ def _model_files(folder: Path, nested: bool) -> list[str]:
 
 
 def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[InputSpec]:
-    """The model's inputs, narrowed to the shapes that the data is to have."""
+    """Return the model's inputs, narrowed to the shapes that the data is to have."""
     check_input_shapes(source.model, shapes)
     require_affordable(input_specs(source.model), shapes)
     return [
@@ -113,23 +126,26 @@ def data_specs(source: Source, shapes: Mapping[str, Sequence[int]]) -> list[Inpu
 
 
 def facts_of(source: Source, shapes: Shapes | None = None) -> ModelFacts:
+    """Collect what the data readers need to know of a part: its inputs, outputs, metadata and place on disk."""
     folder = source.path.absolute().parent if source.path else None
+    file_name = source.path.name if source.path else ""
     specs = data_specs(source, shapes or {})
-    return ModelFacts(
-        specs,
-        source.model.metadata_props,
-        folder,
-        {name_of(value): _declared_shape(value) for value in source.model.graph.outputs},
-        source.path.name if source.path else "",
-    )
+    output_shapes = {name_of(value): _declared_shape(value) for value in source.model.graph.outputs}
+    return ModelFacts(specs, source.model.metadata_props, folder, output_shapes, file_name)
 
 
 def _declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
-    return None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
+    """Return a value's shape with None for each dynamic axis, or None if even its rank is unknown."""
+    if value.shape is None:
+        return None
+    return tuple(size if isinstance(size, int) else None for size in value.shape)
 
 
 def recording_of(path: Path, bundle: Bundle) -> Recording:
-    """Open a recording, with its models under the digests of these parts. It must have run one of them."""
+    """Open a recording, with its calls filed under the digests of the bundle's parts.
+
+    A recording that ran none of the parts is refused, with what it holds instead.
+    """
     digests = [part.digest() for part in bundle.parts.values()]
     recording = _attributed_to_parts(read_recording(path), bundle)
     calls = sum(len(recording.calls_of(digest)) for digest in set(digests))
@@ -150,15 +166,18 @@ def recording_of(path: Path, bundle: Bundle) -> Recording:
 def _attributed_to_parts(recording: Recording, bundle: Bundle) -> Recording:
     """Give a recorded model's calls to each part that it may have been.
 
-    Version 1 knows a model by its graph alone, and so does a later one if the weights came from memory.
+    Version 1 of the format identifies a model by its graph alone. So does a later one, if the weights came from memory.
     """
     owners: dict[str, list[str]] = {}
     for model in recording.names:
-        names = [name for name, part in bundle.parts.items() if model in (_content_of(part), graph_of(part.digest()))]
+        names = []
+        for name, part in bundle.parts.items():
+            if model in (_content_digest(part), graph_of(part.digest())):
+                names.append(name)
         digests = [bundle.parts[name].digest() for name in names]
         if digests and digests != [model]:
             owners[model] = digests
-        if len({_content_of(bundle.parts[name]) for name in names}) > 1:
+        if len({_content_digest(bundle.parts[name]) for name in names}) > 1:
             warn(
                 f"{recording.path}: does not tell {' from '.join(names)}, which differ only in their weights, "
                 "so each gets the calls of all. Record the program again."
@@ -166,5 +185,6 @@ def _attributed_to_parts(recording: Recording, bundle: Bundle) -> Recording:
     return recording.attributed(owners)
 
 
-def _content_of(part: Source) -> str:
+def _content_digest(part: Source) -> str:
+    """Return a part's digest without the number that tells identical parts apart."""
     return part.digest().partition(_COPY_MARK)[0]

@@ -1,4 +1,4 @@
-"""Which workload a model has. A file and the folder that holds it alone get the same one."""
+"""Choose a model's workload. A file gets the same one as a folder that holds only that file."""
 
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import first_input_names
@@ -22,28 +22,40 @@ def choose_workload(
     whole_feeds: bool = False,
     checked_on: DataConfig | None = None,
 ) -> Workload:
-    """With `whole_feeds`, the samples fill every input, so that a lone decoder runs as any other model."""
-    paths = dict.fromkeys(each.path for each in (data, checked_on) if each and each.path and is_recording(each.path))
-    recordings = [recording_of(path, bundle) for path in paths]
-    if recordings and (len(bundle.parts) > 1 or any(_has_state(each, bundle) for each in recordings)):
+    """Decide whether a model is replayed from a recording, generates text, or answers in a single pass.
+
+    With `whole_feeds`, the samples fill every input, so that a lone decoder runs like any other model.
+    """
+    paths = []
+    for config in (data, checked_on):
+        if config and config.path and is_recording(config.path):
+            paths.append(config.path)
+    recordings = [recording_of(path, bundle) for path in dict.fromkeys(paths)]
+    if recordings and (len(bundle.parts) > 1 or any(_has_state(recording, bundle) for recording in recordings)):
         return Recorded(bundle, runtime, data, recordings)
     if len(bundle.parts) > 1:
         return Generation(bundle, runtime, data, find_chains(bundle))
     [(name, source)] = bundle.parts.items()
-    if is_decoder(source) and not recordings and (task == "generate" or (task == "auto" and not whole_feeds)):
+    should_generate = task == "generate" or (task == "auto" and not whole_feeds)
+    if is_decoder(source) and not recordings and should_generate:
         return Generation(bundle, runtime, data, [Chain(None, name, name)])
     return SinglePass(bundle, runtime, data)
 
 
 def _has_state(recording: Recording, bundle: Bundle) -> bool:
+    """Return whether the program fed an output of the bundle's only part back into that part."""
     [model] = (part.digest() for part in bundle.parts.values())
-    return any(
-        each.link and each.link.model == model for call in recording.calls_of(model) for each in call.inputs.values()
-    )
+    for call in recording.calls_of(model):
+        if any(given.link and given.link.model == model for given in call.inputs.values()):
+            return True
+    return False
 
 
 def brings_whole_feeds(bundle: Bundle, data: DataConfig) -> tuple[DataConfig, bool]:
-    """Whether a lone decoder's samples bring their own cache, and a config that still yields them all."""
+    """Return a data config, and whether a lone decoder's samples fill all its inputs, the cache included.
+
+    Finding out reads the first sample. The returned config still yields that sample, so use it in place of `data`.
+    """
     source = next(iter(bundle.parts.values()))
     if len(bundle.parts) > 1 or not is_decoder(source) or is_recording(data.path):
         return data, False

@@ -1,4 +1,4 @@
-"""A model that is used as a recording shows: with its state fed back, and its parts feeding each other."""
+"""Replay a recording of a program, with each model's state fed back and its parts feeding each other."""
 
 import math
 from collections import Counter, defaultdict
@@ -38,61 +38,73 @@ from quantkit.workloads.generation.generator import Generator
 from quantkit.workloads.generation.trials import decoder_trials
 from quantkit.workloads.workload import Harness, OpenPart, Phase, Workload
 
-# A sample's key for the calls that it stands for.
+# A sample holds the calls of its sequence under this key.
 _CALLS = "quantkit.calls"
-# The feeds of a part that are calibrated on, and the calls that are replayed to get them.
+# Each part is calibrated on at most this many feeds, which bounds their room on disk.
 _MOST_FEEDS = 1024
+# About this many calls at most are replayed to get those feeds, which bounds the time.
 _MOST_CALLS = 8192
+# Timing takes turns among this many call sequences, so that no single one decides it.
+_TIMED_SEQUENCES = 4
+
+# A model's output is identified by the model's digest and the output's name.
+_ModelOutput = tuple[str, str]
+# One call's output is identified by the call's index in its sequence and the output's name.
+_CallOutput = tuple[int | None, str]
 
 
 class Recorded(Workload):
+    """This workload runs the parts as a recorded program did. Each sample is one sequence of linked calls."""
+
     is_one_run = False
     bench_runs = (10, 1)
 
     def __init__(self, bundle: Bundle, runtime: Runtime, data: DataConfig, recordings: Sequence[Recording]) -> None:
         super().__init__(bundle, runtime, data)
-        self._recordings = {each.path: each for each in recordings}
+        self._recordings = {recording.path: recording for recording in recordings}
         self._parts = {part.digest(): name for name, part in reversed(bundle.parts.items())}
-        calls = [call for each in recordings for model in self._parts for call in each.calls_of(model)]
-        links = {each.link for call in calls for each in call.inputs.values() if each.link}
-        passed_on = {(link.model, link.output) for link in links}
-        asked = dict.fromkeys((call.model, output) for call in calls for output in call.outputs)
-        # What is only fed to a later call counts through that call's answers.
-        self._answers = [key for key in asked if key not in passed_on] or list(asked)
-        self.feeds_back = any(
-            each.link and each.link.model == call.model for call in calls for each in call.inputs.values()
-        )
+        calls: list[RecordedCall] = []
+        for recording in recordings:
+            for model in self._parts:
+                calls += recording.calls_of(model)
+        self._answers = _final_outputs(calls)
+        self.feeds_back = any(map(_reads_own_output, calls))
         ran = {self._parts[call.model] for call in calls}
-        if idle := [name for name in bundle.parts if name not in ran]:
+        idle = [name for name in bundle.parts if name not in ran]
+        if idle:
             note(f"The program never ran {', '.join(idle)}, so that is quantized with no data, and only loaded.")
 
     def runners(self, open_part: OpenPart) -> list[Runner]:
-        ranked = {name for ranking in self._rankings for name in (*ranking.outputs, *ranking.derived)}
+        ranked: set[str] = set()
+        for ranking in self._rankings:
+            ranked.update(ranking.outputs, ranking.derived)
         return [_Replay(self._parts, self._answers, cache(open_part), ranked)]
 
     @cached_property
     def _rankings(self) -> list[Ranking]:
-        return [
-            ranking.prefixed(_prefix(name, self._answers))
-            for name in self._parts.values()
-            for ranking in find_rankings(self.bundle.parts[name].model)
-        ]
+        """Return the groups of outputs whose rows a part sorts by score, under the names that a replay gives them."""
+        rankings = []
+        for name in self._parts.values():
+            prefix = _output_prefix(name, self._answers)
+            for ranking in find_rankings(self.bundle.parts[name].model):
+                rankings.append(ranking.prefixed(prefix))
+        return rankings
 
     def harness(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Harness:
-        """Whole stretches, with the other parts in float, since an error may show only in later calls."""
+        """Try a part on whole call sequences, with the other parts in float. An error may show only in later calls."""
         open_float = cache(self.open_float)
-        own = [
-            feed
-            for _, feed in feeds(samples.samples)
-            if any(self._parts.get(call.model) == part for call in feed[_CALLS])
-        ]
+        sequences = []
+        for _, feed in feeds(samples.samples):
+            if any(self._parts.get(call.model) == part for call in feed[_CALLS]):
+                sequences.append(feed)
 
         def run(runner: Runner, feed: Feed) -> Outputs:
             return self.runner(lambda name: runner if name == part else open_float(name)).run(feed)
 
-        return Harness(evenly(own, count), run)
+        return Harness(evenly(sequences, count), run)
 
-    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
+    def open_samples(self, data: DataConfig, preprocessing: Preprocessing | None = None) -> Dataset | None:
+        """Return a sample for each recorded call sequence. Data other than a recording is refused."""
         if not data.is_given:
             return None
         if data.path not in self._recordings:
@@ -100,39 +112,51 @@ class Recorded(Workload):
                 "Other samples do not show how its state or its parts are fed. "
                 "Pass recordings as both --data and --eval-data."
             )
-        own = self._own_stretches(self._recordings[data.path])
-        items = limited(
-            [Item(f"stretch {number}", partial(_load, each)) for number, each in enumerate(own)], data.limit, data.seed
-        )
-        samples = [Sample(index, (item.name,), item.load) for index, item in enumerate(items)]
+        sequences = self._sequences_in(self._recordings[data.path])
+        items = [Item(f"stretch {number}", partial(_load_calls, sequence)) for number, sequence in enumerate(sequences)]
+        chosen = limited(items, data.limit, data.seed)
+        samples = [Sample(index, (item.name,), item.load) for index, item in enumerate(chosen)]
         return Dataset(samples, kind=SampleKind.RECORDED, unit="call sequence")
 
     def affordable(self, samples: Dataset) -> Dataset:
-        own = [stretch for recording in self._recordings.values() for stretch in self._own_stretches(recording)]
-        calls = sum(len(stretch.calls) for stretch in own)
-        return samples.subsample(max(len(own) * _MOST_CALLS // calls, 1))
+        """Keep as many call sequences as hold about `_MOST_CALLS` calls, going by their mean length."""
+        sequences: list[CallSequence] = []
+        for recording in self._recordings.values():
+            sequences += self._sequences_in(recording)
+        call_count = sum(len(sequence.calls) for sequence in sequences)
+        return samples.subsample(max(len(sequences) * _MOST_CALLS // call_count, 1))
 
-    def _own_stretches(self, recording: Recording) -> list[CallSequence]:
-        return [each for each in recording.stretches if any(call.model in self._parts for call in each.calls)]
+    def _sequences_in(self, recording: Recording) -> list[CallSequence]:
+        """Return the recording's call sequences that run at least one part of this model."""
+        sequences = []
+        for sequence in recording.stretches:
+            if any(call.model in self._parts for call in sequence.calls):
+                sequences.append(sequence)
+        return sequences
 
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+        """Return the first recording to check on, since random inputs cannot show how the parts are linked."""
         samples = self.open_samples(replace(self.data, data=next(iter(self._recordings)), random=None))
         assert samples is not None
         return None, self.affordable(samples)
 
     def trials(self, part: str) -> Iterator[Trial]:
+        """Return a decoder's trials for a decoder of a known layout, and random inputs for any other part."""
         model = self.bundle.parts[part].model
         # The masks and caches of a decoder must fit together, if it is of a known kind.
         with suppress(QuantkitError):
-            is_alone = is_decoder(self.bundle.parts[part])
-            for chain in [Chain(None, part, part)] if is_alone else find_chains(self.bundle):
+            is_lone_decoder = is_decoder(self.bundle.parts[part])
+            chains = [Chain(None, part, part)] if is_lone_decoder else find_chains(self.bundle)
+            for chain in chains:
                 if part in (chain.first_step, chain.later_steps):
                     return decoder_trials(Generator(self.bundle, chain, self.open_float), part, model)
         return super().trials(part)
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
-        """Evenly spaced calls of each part, with the states that the float model had then."""
-        totals = Counter(call.model for _, feed in feeds(samples.samples) for call in feed[_CALLS])
+        """Return the inputs of evenly spaced calls of each part, with the states that the float model had then."""
+        totals: Counter[str] = Counter()
+        for _, sample in feeds(samples.samples):
+            totals.update(call.model for call in sample[_CALLS])
         wanted = {model: set(even_indices(total, _MOST_FEEDS)) for model, total in totals.items()}
         seen: Counter[str] = Counter()
         spool = Spool()
@@ -143,10 +167,10 @@ class Recorded(Workload):
                 if seen[call.model] in wanted[call.model]:
                     loads[self._parts[call.model]].append(spool.put(feed, unchanging=True))
                 seen[call.model] += 1
-        return {
-            name: Dataset([Sample(index, (f"call {index}",), load) for index, load in enumerate(own)])
-            for name, own in loads.items()
-        }
+        datasets = {}
+        for name, part_loads in loads.items():
+            datasets[name] = Dataset([Sample(index, (f"call {index}",), load) for index, load in enumerate(part_loads)])
+        return datasets
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
@@ -157,84 +181,119 @@ class Recorded(Workload):
             warn_of_no_effect(["batch_size"], "a recording is replayed as it was made")
         assert samples is not None
         runner = self.runner(open_part)
-        return [Phase(None, [partial(runner.run, feed) for _, feed in feeds(samples.subsample(4).samples)], 1, 1)]
+        replays = [partial(runner.run, feed) for _, feed in feeds(samples.subsample(_TIMED_SEQUENCES).samples)]
+        return [Phase(None, replays, count=1, batch=1)]
 
 
-def _load(stretch: CallSequence) -> Feed:
-    calls = stretch.load()
-    held = np.empty(len(calls), object)
-    held[:] = calls
-    return {_CALLS: held}
+def _final_outputs(calls: Sequence[RecordedCall]) -> list[_ModelOutput]:
+    """Return the outputs that the program asked for and fed to no later call, or all of them if there are none.
+
+    An output that is fed to a later call counts through the outputs of that call.
+    """
+    passed_on = set()
+    requested: dict[_ModelOutput, None] = {}
+    for call in calls:
+        for given in call.inputs.values():
+            if given.link:
+                passed_on.add((given.link.model, given.link.output))
+        for output in call.outputs:
+            requested[call.model, output] = None
+    return [output for output in requested if output not in passed_on] or list(requested)
+
+
+def _reads_own_output(call: RecordedCall) -> bool:
+    """Return whether a call is fed an earlier output of the same model."""
+    return any(given.link and given.link.model == call.model for given in call.inputs.values())
+
+
+def _load_calls(sequence: CallSequence) -> Feed:
+    """Read a sequence's calls into an array of objects, since a feed holds only arrays."""
+    calls = sequence.load()
+    array = np.empty(len(calls), object)
+    array[:] = calls
+    return {_CALLS: array}
 
 
 @dataclass(frozen=True)
 class _Replay:
-    """Runs a stretch. Where the program passed an output on, the output of these parts takes its place."""
+    """A replay runs a call sequence. Where the program passed an output on, it passes on what it computed itself."""
 
-    # By the hash of their float models.
+    # This maps the digest of each float model to the name of its part.
     parts: Mapping[str, str]
-    answers: Sequence[tuple[str, str]]
+    # These outputs are the result of a replay.
+    answers: Sequence[_ModelOutput]
     open_part: OpenPart
-    # The outputs whose calls are not joined, since each call ranks its own rows.
+    # The calls of these outputs are not joined, since each call ranks its own rows.
     ranked: Collection[str] = ()
 
     def calls(self, sample: Feed) -> Iterator[tuple[RecordedCall, Feed, Outputs]]:
+        """Run each call of the model's parts in order, and yield it with its inputs and outputs."""
         calls: Sequence[RecordedCall] = sample[_CALLS].tolist()
-        last_use = {
-            (each.link.call, each.link.output): place
-            for place, call in enumerate(calls)
-            for each in call.inputs.values()
-            if each.link
-        }
-        held: dict[tuple[int | None, str], Array] = {}
-        for place, call in enumerate(calls):
-            if call.model in self.parts:
-                feed = {name: _value(each, held) for name, each in call.inputs.items()}
-                outputs = self.open_part(self.parts[call.model]).run(feed)
-                held = {key: array for key, array in held.items() if last_use[key] > place}
-                held |= {(place, name): array for name, array in outputs.items() if (place, name) in last_use}
-                yield call, feed, outputs
+        last_reader: dict[_CallOutput, int] = {}
+        for index, call in enumerate(calls):
+            for given in call.inputs.values():
+                if given.link:
+                    last_reader[given.link.call, given.link.output] = index
+        # An output is held only until the last call that reads it.
+        held: dict[_CallOutput, Array] = {}
+        for index, call in enumerate(calls):
+            if call.model not in self.parts:
+                continue
+            feed = {name: _input_value(given, held) for name, given in call.inputs.items()}
+            outputs = self.open_part(self.parts[call.model]).run(feed)
+            held = {key: array for key, array in held.items() if last_reader[key] > index}
+            held |= {(index, name): array for name, array in outputs.items() if (index, name) in last_reader}
+            yield call, feed, outputs
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        found: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        """Replay a call sequence, and return each of its answers with the values from all the calls."""
+        values: dict[_ModelOutput, list[Any]] = defaultdict(list)
         for call, _, outputs in self.calls(feed):
-            for name in (name for name in call.outputs if (call.model, name) in self.answers):
-                found[call.model, name].append(outputs[name])
-        named = {
-            _prefix(self.parts[model], self.answers) + name: found[model, name]
-            for model, name in self.answers
-            if (model, name) in found
-        }
-        return {name: calls if name in self.ranked else _joined(calls) for name, calls in named.items()}
+            for name in call.outputs:
+                if (call.model, name) in self.answers:
+                    values[call.model, name].append(outputs[name])
+        results = {}
+        for model, name in self.answers:
+            if (model, name) not in values:
+                continue
+            full_name = _output_prefix(self.parts[model], self.answers) + name
+            per_call = values[model, name]
+            results[full_name] = per_call if full_name in self.ranked else _joined(per_call)
+        return results
 
     def timed_run(self, feed: Feed) -> TimedRun:
+        """Return a replay of one call sequence for timing, with a description of its work."""
         replay = replace(self, open_part=lambda name: unseeded(self.open_part(name)))
         calls = sum(call.model in self.parts for call in feed[_CALLS])
         return TimedRun(partial(replay.run, feed), f"a replay of {counted(calls, 'recorded call')}")
 
 
-def _prefix(part: str, answers: Sequence[tuple[str, str]]) -> str:
+def _output_prefix(part: str, answers: Sequence[_ModelOutput]) -> str:
     """Return what stands before the names of a part's outputs. It is empty where only one part gives answers."""
     return f"{part}: " if len({model for model, _ in answers}) > 1 else ""
 
 
-def _value(given: RecordedInput, held: Mapping[tuple[int | None, str], Array]) -> Array:
-    made = held.get((given.link.call, given.link.output)) if given.link else None
-    if made is not None and made.size == math.prod(given.shape):
-        return made.reshape(given.shape)
-    # The program's other inputs were made for the recorded length.
-    value = made if given.array is None else given.array
+def _input_value(given: RecordedInput, held: Mapping[_CallOutput, Array]) -> Array:
+    """Return the replayed output that this input was linked to, or else the input's recorded value."""
+    replayed = held.get((given.link.call, given.link.output)) if given.link else None
+    if replayed is not None and replayed.size == math.prod(given.shape):
+        return replayed.reshape(given.shape)
+    # An output of another size would not fit the program's other inputs, which were made for the recorded size.
+    value = replayed if given.array is None else given.array
     assert value is not None
     return value
 
 
 def _joined(outputs: list[Any]) -> Any:
-    """One output of all the calls, as a batch where they are alike, or else as rows."""
-    if all(isinstance(each, np.ndarray) for each in outputs):
-        if len({each.shape[1:] for each in outputs}) == 1 and outputs[0].ndim != 3:
-            return np.concatenate([np.atleast_1d(each) for each in outputs])
-        if len(outputs) == 1 and outputs[0].shape[1] > 1:
-            return outputs[0]
-        if len({each.shape[-1:] for each in outputs}) == 1:
-            return np.concatenate([each.reshape(math.prod(each.shape[:-1]), -1) for each in outputs])
+    """Join one output's values from all the calls, as a batch or else as rows. What cannot be joined stays a list."""
+    if not all(isinstance(output, np.ndarray) for output in outputs):
+        return outputs
+    are_alike = len({output.shape[1:] for output in outputs}) == 1
+    if are_alike and outputs[0].ndim != 3:
+        return np.concatenate([np.atleast_1d(output) for output in outputs])
+    if len(outputs) == 1 and outputs[0].shape[1] > 1:
+        return outputs[0]
+    have_same_width = len({output.shape[-1:] for output in outputs}) == 1
+    if have_same_width:
+        return np.concatenate([output.reshape(math.prod(output.shape[:-1]), -1) for output in outputs])
     return outputs

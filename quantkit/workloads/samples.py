@@ -1,4 +1,4 @@
-"""Which samples a quantize command fits on, and which it checks on."""
+"""Decide which samples a quantize command fits on, and which it checks on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from quantkit.numerics.subsampling import evenly
 from quantkit.options.catalog import Shapes
 from quantkit.workloads.workload import OpenPart, Workload
 
-# The share of the data that a gate, labels or a metric hold out of fitting.
+# A gate, labels or a metric hold this share of the data out of fitting, as the usual 80/20 split does.
 _HELD_OUT_SHARE = 0.2
 # Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
 _MOST_COMPLETED = 128
@@ -21,50 +21,76 @@ _MOST_COMPLETED = 128
 
 @dataclass(frozen=True)
 class GivenSamples:
-    """What the user gave, opened but not read yet."""
+    """These are the user's --data and --eval-data, opened but not read yet."""
 
     data: Dataset | None
     evaluation: Dataset | None
-    # The shapes that a calibration file saw.
+    # These are the input shapes that a calibration file saw.
     shapes: Shapes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Samples:
-    # Whole uses of the model, to fit on, and what each part is fed in them.
+    """These are the samples that a run fits on, and the evaluator that checks its result."""
+
+    # Each of these samples is one whole use of the model.
     fitting: Dataset | None
+    # This holds what each part is fed while those samples run.
     feeds: Mapping[str, Dataset]
     evaluator: Evaluator
 
     @property
     def real(self) -> Dataset | None:
+        """Return the samples to fit on, unless they are random numbers."""
         return self.fitting if self.fitting and self.fitting.real else None
+
+
+@dataclass(frozen=True)
+class _Split:
+    """A split divides the user's samples between fitting and checking."""
+
+    to_fit: Dataset | None
+    to_check: Dataset | None
+    # This is true if the samples to check on are among those to fit on.
+    overlaps: bool = False
 
 
 def draw_samples(
     workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, open_part: OpenPart
 ) -> Samples:
-    """`open_part` opens the float parts, in any form that computes the same."""
-    fit_on, checked, is_fitted_on = _split(workload, given, config, fits)
-    if fit_on:
-        fit_on = workload.affordable(fit_on)
-        fit_on = fit_on.subsample(_MOST_COMPLETED) if workload.samples_itself else fit_on
-        fit_on = workload.completed(fit_on, open_part)
-    if checked:
-        checked = samples_to_check(workload, checked, config, open_part)
-    wants_more = fits and fit_on is None and workload.samples_itself
-    if checked is None or wants_more:
-        made_to_fit, made_to_check = workload.synthetic_samples(open_part, given.shapes, wants_more)
-        fit_on = fit_on or made_to_fit
-        checked = checked or made_to_check
-    evaluator = replace(workload.evaluator(checked, config), fitted_on=is_fitted_on)
-    is_from_data = given.evaluation is None and is_fitted_on == fits
-    if given.data and is_from_data and not (evaluator.labels or workload.samples_itself):
-        evaluator = replace(evaluator, reserve=_reserve(given.data, checked))
-    return Samples(fit_on, workload.part_feeds(fit_on, open_part) if fit_on else {}, evaluator)
+    """Divide the user's samples between fitting and checking, and generate those that are missing.
+
+    `fits` says whether the run fits anything on data. `open_part` opens the float parts, in any form that computes
+    the same.
+    """
+    split = _split(workload, given, config, fits)
+    to_fit = split.to_fit
+    if to_fit:
+        to_fit = workload.affordable(to_fit)
+        if workload.samples_itself:
+            to_fit = to_fit.subsample(_MOST_COMPLETED)
+        to_fit = workload.completed(to_fit, open_part)
+    to_check = split.to_check
+    if to_check:
+        to_check = samples_to_check(workload, to_check, config, open_part)
+
+    fits_on_synthetic = fits and to_fit is None and workload.samples_itself
+    if to_check is None or fits_on_synthetic:
+        synthetic_to_fit, synthetic_to_check = workload.synthetic_samples(open_part, given.shapes, fits_on_synthetic)
+        to_fit = to_fit or synthetic_to_fit
+        to_check = to_check or synthetic_to_check
+
+    evaluator = replace(workload.evaluator(to_check, config), fitted_on=split.overlaps)
+    # A check can draw more samples from --data only if it was not held out of fitting.
+    can_draw_more = given.evaluation is None and split.overlaps == fits
+    if given.data and can_draw_more and not (evaluator.labels or workload.samples_itself):
+        evaluator = replace(evaluator, reserve=_reserve(given.data, to_check))
+    part_feeds = workload.part_feeds(to_fit, open_part) if to_fit else {}
+    return Samples(to_fit, part_feeds, evaluator)
 
 
 def samples_to_check(workload: Workload, given: Dataset, config: EvaluationConfig, open_part: OpenPart) -> Dataset:
+    """Prepare samples for a check: all of them in full if the config asks for that, or else an affordable few."""
     if config.reads_everything:
         return workload.completed(given, open_part, in_full=True)
     return workload.completed(workload.affordable(given), open_part)
@@ -79,25 +105,23 @@ def _reserve(data: Dataset, checked: Dataset) -> list[Sample]:
     return evenly(others, max(ENOUGH_ANSWERS - len(seen), 0))
 
 
-def _split(
-    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool
-) -> tuple[Dataset | None, Dataset | None, bool]:
-    """Return the samples to fit on, the real ones to check on, and whether those are among the first."""
+def _split(workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool) -> _Split:
+    """Choose the samples to fit on and the real ones to check on. Gates and labels get samples that are held out."""
     data = given.data
-    fit_on = data if fits else None
     if given.evaluation or data is None or not data.real:
-        return fit_on, given.evaluation, False
+        return _Split(data if fits else None, given.evaluation)
     if not fits:
-        return None, data if config.reads_everything else data.subsample(UNGATED_SAMPLES), False
+        return _Split(None, data if config.reads_everything else data.subsample(UNGATED_SAMPLES))
     if len(data.samples) < 2:
         if config.gates:
             raise UsageError("A gate needs samples that are kept out of fitting. Pass more than one, or --eval-data.")
-        return data, data, True
+        return _Split(data, data, overlaps=True)
     held_out = max(1, round(len(data.samples) * _HELD_OUT_SHARE))
     if config.reads_everything:
-        return *data.split(held_out, workload.data.seed), False
+        to_fit, to_check = data.split(held_out, workload.data.seed)
+        return _Split(to_fit, to_check)
     if data.texts and (data.texts.labels or data.texts.annotations) and not workload.samples_itself:
         # Labels that come with the texts are scored unasked, so that check stays as quick as any other.
-        fit_on, checked = data.split(min(held_out, UNGATED_SAMPLES), workload.data.seed)
-        return fit_on, replace(checked, left_out=len(fit_on.names)), False
-    return data, data.subsample(UNGATED_SAMPLES), True
+        to_fit, to_check = data.split(min(held_out, UNGATED_SAMPLES), workload.data.seed)
+        return _Split(to_fit, replace(to_check, left_out=len(to_fit.names)))
+    return _Split(data, data.subsample(UNGATED_SAMPLES), overlaps=True)

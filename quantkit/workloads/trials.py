@@ -1,4 +1,4 @@
-"""Awkward inputs on which a rewrite of a model that runs in one pass is put to the test."""
+"""Generate awkward inputs that test a rewrite of a single-pass model against the original."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from quantkit.graph.nodes import input_specs
 from quantkit.graph.operators import Family
 from quantkit.passes.fusion.trials import Trial
 
-# Primes that differ from the batches, so that no two sizes of a trial can be taken for each other.
+# These primes differ from the batch sizes, so that no two sizes of a trial can be taken for each other.
 _SHORT_LENGTHS = (5, 7, 11, 13, 17, 19)
 # Each is just under a limit that models commonly have, but for the first, which is past a window of 1,024.
 _LONG_LENGTHS = (1100, 500, 250, 120, 70)
@@ -28,6 +28,10 @@ _LARGEST_LONG_INPUT = 4_000_000
 
 
 def generated_trials(model: ir.Model) -> Iterator[Trial]:
+    """Yield trials of ordinary, shortest, unequal, padded and long inputs.
+
+    A trial uses the first of its feeds that the model takes. An input of unknown rank allows no trials.
+    """
     specs = input_specs(model)
     if any(spec.shape is None for spec in specs):
         return
@@ -41,16 +45,17 @@ def generated_trials(model: ir.Model) -> Iterator[Trial]:
         yield Trial("inputs of unequal lengths", [generated_feed(_with_lengths(specs, order), sizes=(3, None))])
     for description, padded_share in (("a left-padded input", 0.5), ("an input that is all padding", 1.0)):
         yield Trial(description, [_padded(generated_feed(specs, sizes=(2, 12)), padded_share)], is_padded=True)
-    lengths = [each for each in affordable_lengths(model) if _input_size(specs, each) <= _LARGEST_LONG_INPUT]
+    lengths = [length for length in affordable_lengths(model) if _input_size(specs, length) <= _LARGEST_LONG_INPUT]
     yield Trial("a long input", (generated_feed(specs, sizes=(1, length)) for length in lengths))
 
 
 def _input_size(specs: Sequence[InputSpec], length: int | None) -> int:
+    """Count the numbers in all the inputs, for a batch of one with this length on each free axis."""
     return sum(map(math.prod, generated_shapes(specs, (1, length)).values()))
 
 
 def affordable_lengths(model: ir.Model) -> list[int]:
-    """Return long numbers of tokens that a model's layers get through quickly, the longest first."""
+    """Return the long sequence lengths that a model gets through quickly, the longest first."""
     layers = [layer for layer in find_layers(model).values() if layer.family is not Family.TABLE]
     weight_count = sum(math.prod(layer.weight.shape) for layer in layers)
     return [length for length in _LONG_LENGTHS if length * weight_count <= _MOST_MULTIPLICATIONS]
@@ -64,21 +69,25 @@ def _with_lengths(specs: Sequence[InputSpec], lengths: Iterable[int]) -> list[In
     for spec in specs:
         shape = list(spec.shape or ())
         for axis, name in enumerate(spec.dimensions[: len(shape)]):
+            is_free_length = axis > 0 and shape[axis] is None
             # A length that is named as a sum gets the sum of its parts later.
-            if axis and shape[axis] is None and "+" not in (name or ""):
-                key = name or (spec.name, axis)
-                if key not in by_name:
-                    by_name[key] = next(unused)
-                shape[axis] = by_name[key]
+            if not is_free_length or "+" in (name or ""):
+                continue
+            key = name or (spec.name, axis)
+            if key not in by_name:
+                by_name[key] = next(unused)
+            shape[axis] = by_name[key]
         sized.append(replace(spec, shape=tuple(shape)))
     return sized
 
 
 def _padded(feed: Feed, share: float) -> Feed:
-    """Fill whatever could be a mask with ones, but for zeros in this share of its last row."""
+    """Fill each input that could be a mask with ones, and then zero the first `share` of its last batch row."""
     padded = dict(feed)
     for name, array in feed.items():
-        if (array.dtype.kind in "ib" and array.ndim >= 2) or (array.dtype.kind == "f" and array.ndim == 2):
+        may_be_integer_mask = array.dtype.kind in "ib" and array.ndim >= 2
+        may_be_float_mask = array.dtype.kind == "f" and array.ndim == 2
+        if may_be_integer_mask or may_be_float_mask:
             padded[name] = np.ones_like(array)
             padded[name][-1, ..., : round(share * array.shape[-1])] = 0
     return padded

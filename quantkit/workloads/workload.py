@@ -1,4 +1,4 @@
-"""How a model is used. Nothing outside this package asks which kind of workload it has."""
+"""Every kind of workload has this interface, so that nothing outside this package asks which kind it has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -25,45 +25,48 @@ from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle
 from quantkit.workloads.trials import generated_trials
 
-# Opens a part, by its name, as the float or the quantized model.
+# Such a function opens a part, by its name, as the float or the quantized model.
 OpenPart = Callable[[str], Runner]
 
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of work that `bench` times."""
+    """A phase is a piece of work that `bench` times by itself, such as reading a prompt or decoding."""
 
-    # None where a run is all of one piece.
+    # The name is None where a run has only one phase.
     name: str | None
-    # One for each sample.
+    # There is one call for each sample.
     calls: Sequence[Callable[[], object]]
-    # The samples or the tokens that a call gets through.
+    # A call gets through this many samples or tokens.
     count: int
     batch: int
-    # Where a call is one run of one part, its inputs.
+    # Where a call is one run of one part, these are its inputs.
     feed: Feed | None = None
 
 
 @dataclass(frozen=True)
 class Harness:
-    """Where a stand-in for one part is tried: some inputs, and how it gives the outputs that count from one."""
+    """A harness tries out a variant of one part. `run` takes that variant and an input, and returns what counts."""
 
     inputs: Sequence[Feed]
     run: Callable[[Runner, Feed], Outputs]
 
 
 class Workload(ABC):
-    """A sample is one whole use of the model, such as an image or a text. A feed is what one part gets in one run."""
+    """A workload runs a model's parts as they are really used.
 
-    # Whether it can make samples that are as good as real ones.
+    A sample is one whole use of the model, such as an image or a text. A feed is what one part gets in one run.
+    """
+
+    # This is true if the model can generate samples that are as good as real ones.
     samples_itself: ClassVar[bool] = False
-    # Whether its tensors keep the shapes of its inputs, as an NPU needs.
+    # This is true if the shapes of its tensors follow from those of its inputs, as an NPU needs.
     has_static_shapes: ClassVar[bool] = True
-    # Whether one feed shows where the time of a whole run goes.
+    # This is true if one feed shows where the time of a whole use goes.
     is_one_run: ClassVar[bool] = True
-    # Whether its outputs come back as its inputs, so that errors add up over time.
+    # This is true if its outputs come back as its inputs, so that errors add up over time.
     feeds_back = False
-    # Timed runs and warm-up runs.
+    # These are the default numbers of timed runs and of warm-up runs.
     bench_runs: ClassVar[tuple[int, int]] = (50, 5)
 
     def __init__(self, bundle: Bundle, runtime: Runtime, data: DataConfig) -> None:
@@ -73,26 +76,29 @@ class Workload(ABC):
 
     @property
     def entry(self) -> Source:
-        """The part that samples are fed to."""
+        """Return the part that samples are fed to."""
         return next(iter(self.bundle.parts.values()))
 
     def open_float(self, name: str) -> Runner:
+        """Open a session of the named part as it was loaded, before any quantization."""
         part = self.bundle.parts[name]
         model = part.model
         if self.runtime.provider == CPU and 2 * _float16_bytes(model) > MOST_COPIED:
             # This provider computes in float32 in any case, and would hold the widened weights in memory.
-            compute_in_float32(model := model.clone())
+            model = model.clone()
+            compute_in_float32(model)
         return open_runner(model, self.runtime, part.label)
 
     def runner(self, open_part: OpenPart) -> Runner:
+        """Return the usual way in which the parts take a sample from end to end."""
         return self.runners(open_part)[0]
 
     def signal_outputs(self, part: str) -> list[str]:
-        """The outputs of a part whose error is an error of the model."""
+        """Return the outputs of a part whose error is an error of the model."""
         return [name_of(value) for value in self.bundle.parts[part].model.graph.outputs]
 
     def harness(self, part: str, samples: Dataset, fed: Dataset, count: int) -> Harness:
-        """A few of the samples, or of what the part is fed in them."""
+        """Return a harness with at most `count` inputs, taken from `samples` or from what the part is `fed` in them."""
         names = self.signal_outputs(part)
 
         def run(runner: Runner, feed: Feed) -> Outputs:
@@ -103,11 +109,11 @@ class Workload(ABC):
 
     @abstractmethod
     def runners(self, open_part: OpenPart) -> list[Runner]:
-        """Each way in which the parts take a sample from end to end. The first is the usual one."""
+        """Return each way in which the parts take a sample from end to end. The first is the usual one."""
 
     @abstractmethod
-    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
-        """The samples that the user gave, unread."""
+    def open_samples(self, data: DataConfig, preprocessing: Preprocessing | None = None) -> Dataset | None:
+        """Open the samples that the user gave, without reading them."""
 
     def affordable(self, samples: Dataset) -> Dataset:
         """Return as many of the user's samples as are read where no gate asks for all."""
@@ -119,7 +125,7 @@ class Workload(ABC):
 
     @abstractmethod
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
-        """For want of data: any samples to fit on, and some to check on."""
+        """Make samples where there is no data. Return those to fit on, if any, and those to check on."""
 
     def stress_feeds(self, part: str) -> Iterator[Feed]:
         """Generate alternative inputs that drive a part about as far as any could, if that can be done."""
@@ -131,17 +137,18 @@ class Workload(ABC):
 
     @abstractmethod
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
-        """What each part is fed while these samples run."""
+        """Return what each part is fed while these samples run."""
 
     @abstractmethod
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
-        """Fails now, before any work, if a gate could never be measured."""
+        """Return an evaluator on these samples. It fails before any work if a gate could never be measured."""
 
     @abstractmethod
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
-        """What is timed, on some of these samples or on generated ones."""
+        """Return the work that `bench` times, on some of these samples or on generated ones."""
 
 
 def _float16_bytes(model: ir.Model) -> int:
+    """Return the total size of a model's float16 weights."""
     tensors = (value.const_value for value in model.graph.initializers.values())
     return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype == ir.DataType.FLOAT16)

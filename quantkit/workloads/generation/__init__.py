@@ -1,1 +1,1 @@
-"""Models that generate text through a cache."""
+"""This package runs models that generate text through a key-value cache."""

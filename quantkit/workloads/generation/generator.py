@@ -1,4 +1,4 @@
-"""A chain of parts, run as it is in real use: the encoder once, a prompt at once, and then a token at a time."""
+"""Run a chain of parts as in real use: the encoder once, the prompt in one step, and then a token at a time."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -16,45 +16,58 @@ from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.decoder import Context, Decoder
 
-# A sample's keys: its text, how many of its tokens are given and not predicted, and a mark that the rest were sampled.
-TOKENS, PROMPT, SAMPLED = "quantkit.tokens", "quantkit.prompt", "quantkit.sampled"
-# And what the float encoder made of it, so that calibration need not run that again.
+# A sample holds these keys beside the encoder's inputs. The first is its text, as [1, tokens].
+TOKENS = "quantkit.tokens"
+# This many of its first tokens are given, and the rest are predicted.
+PROMPT = "quantkit.prompt"
+# This key is present if the rest were sampled, and so are not the float model's greedy answer.
+SAMPLED = "quantkit.sampled"
+# This is the float encoder's output, so that calibration need not compute it again.
 STATES = "quantkit.states"
-# The most tokens that an answer may have, and a mark that the cache takes only one token at a time.
-LIMIT, STEPWISE = "quantkit.limit", "quantkit.stepwise"
-# At the end of a text that is read, this many tokens go through the cache one by one.
+# An answer may have at most this many tokens.
+LIMIT = "quantkit.limit"
+# This key is present if the decoder takes only one token at a time behind a cache.
+STEPWISE = "quantkit.stepwise"
+# The last tokens of a text go through the cache one by one, so that decoding steps are checked too.
 _SINGLE_STEPS = 3
-# In tokens: half a minute of speech, or a paragraph.
+# This many tokens are half a minute of speech, or a paragraph.
 USUAL_ANSWER = 96
-# Of the logits' power: more than float16 rounds, and less than a missing mask changes.
+# Logits are the same if they differ by at most this share of their power. That is more than float16 rounds, and less
+# than a missing mask changes.
 _SAME_SHARE = 1e-5
+# Configs give the longest text under one of these keys.
 _LENGTH_KEYS = ("max_target_positions", "max_position_embeddings", "n_positions")
+_UNLIMITED_LENGTH = 1 << 30
 
 
 def encoder_feed(sample: Feed) -> Feed:
-    return {name: each for name, each in sample.items() if name not in (TOKENS, PROMPT, SAMPLED, STATES, LIMIT)}
+    """Return the encoder's inputs, which are all of a sample but the keys that describe its text."""
+    return {name: array for name, array in sample.items() if name not in (TOKENS, PROMPT, SAMPLED, STATES, LIMIT)}
 
 
 class Generator:
-    """As a Runner, it follows a sample's tokens, and gives the logits that predict each."""
+    """A generator runs a chain step by step.
+
+    As a Runner, it is fed a sample's own tokens (teacher forcing), and returns the logits that predict each.
+    """
 
     def __init__(self, bundle: Bundle, chain: Chain, open_part: Callable[[str], Runner]) -> None:
         facts = facts_of(bundle.parts[chain.first_step])
         config = facts.settings("config.json") or _from_genai(facts.settings("genai_config.json"))
-        own = config.get("decoder") if isinstance(config.get("decoder"), dict) else config
-        self.settings: dict[str, Any] = {
-            key: each
-            for layer in (own, config, facts.settings("generation_config.json"))
-            for key, each in (layer or {}).items()
-            if each is not None
-        }
+        decoder_config = config["decoder"] if isinstance(config.get("decoder"), dict) else config
+        # A later source overrides an earlier one.
+        self.settings: dict[str, Any] = {}
+        for source in (decoder_config, config, facts.settings("generation_config.json")):
+            self.settings |= {key: value for key, value in source.items() if value is not None}
         self.chain = chain
-        self.decoders = {name: Decoder(bundle.parts[name], own or {}) for name in (chain.first_step, chain.later_steps)}
+        self.decoders = {
+            name: Decoder(bundle.parts[name], decoder_config) for name in (chain.first_step, chain.later_steps)
+        }
         self._open = cache(open_part)
         self.decoder = self.decoders[chain.first_step]
-        self._ends = set(np.ravel(self.settings.get("eos_token_id", [])).tolist())
-        # Where the last text ended, so that its next piece need not read all the earlier ones again.
-        self._ended: Context | None = None
+        self._end_tokens = set(np.ravel(self.settings.get("eos_token_id", [])).tolist())
+        # The context of the last text is kept, so that its next piece need not read all the earlier ones again.
+        self._last_context: Context | None = None
         if chain.encoder and "decoder_start_token_id" not in self.settings:
             raise QuantkitError(
                 f"{bundle.label}: its config.json lacks decoder_start_token_id. "
@@ -62,7 +75,10 @@ class Generator:
             )
 
     def begin(self, feed: Feed, batch: int = 1, states: Array | None = None) -> Context:
-        """`states` are what the encoder makes of the feed, where that is known already."""
+        """Return a context with no tokens, after running any encoder on the feed.
+
+        Pass the encoder's output as `states` where it is known already.
+        """
         context = Context(np.zeros((batch, 0), np.int64))
         if self.chain.encoder:
             if states is None:
@@ -72,7 +88,7 @@ class Generator:
         return context
 
     def step(self, context: Context, new: Array) -> Array:
-        """The logits after each of the new tokens, as [batch, tokens, vocabulary]."""
+        """Advance the context by the new tokens, and return the logits after each as [batch, tokens, vocabulary]."""
         name = self.chain.later_steps if context.cache else self.chain.first_step
         decoder = self.decoders[name]
         if decoder.takes_one_token and new.shape[1] > 1:
@@ -83,62 +99,80 @@ class Generator:
         return logits
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        return self._answered(feed) if self.chain.encoder else {"logits": self._read(feed)}
+        """Return the logits along a sample's tokens. An encoder-decoder also returns its own answer."""
+        if self.chain.encoder:
+            return self._run_encoder_decoder(feed)
+        return {"logits": self._decoder_logits(feed)}
 
-    def _read(self, feed: Feed) -> Array:
-        """Return a decoder's logits for the tokens after the given ones."""
+    def _decoder_logits(self, feed: Feed) -> Array:
+        """Return the logits with which a lone decoder predicts each token after the prompt."""
         tokens = feed[TOKENS]
         start = int(feed[PROMPT]) - 1
         end = tokens.shape[1] - 1
         context = self._context_after(tokens[:, :start])
-        singles_from = start + 1 if STEPWISE in feed else max(end - _SINGLE_STEPS, start + 1)
-        logits = self._followed(context, tokens[:, start:end], singles_from - start)
-        self._ended = context
+        singles_from = start + 1
+        if STEPWISE not in feed:
+            singles_from = max(end - _SINGLE_STEPS, singles_from)
+        logits = self._logits_along(context, tokens[:, start:end], singles_from - start)
+        self._last_context = context
         return logits
 
     def _context_after(self, tokens: Array) -> Context:
-        ended, self._ended = self._ended, None
-        if ended and np.array_equal(ended.tokens, tokens):
-            return ended
+        """Return a context that has read these tokens. That of the last text is reused if it ends just there."""
+        last = self._last_context
+        self._last_context = None
+        if last and np.array_equal(last.tokens, tokens):
+            return last
         context = self.begin({})
         if tokens.size:
             self.step(context, tokens)
         return context
 
-    def _followed(self, context: Context, tokens: Array, at_once: int) -> Array:
+    def _logits_along(self, context: Context, tokens: Array, at_once: int) -> Array:
         """Feed some of a text's tokens at once and the rest one by one, and return the logits after each."""
-        pieces = [tokens[:, :at_once], *(tokens[:, index : index + 1] for index in range(at_once, tokens.shape[1]))]
+        pieces = [tokens[:, :at_once]]
+        for index in range(at_once, tokens.shape[1]):
+            pieces.append(tokens[:, index : index + 1])
         return np.concatenate([self.step(context, piece)[0] for piece in pieces])
 
-    def _answered(self, feed: Feed) -> dict[str, Any]:
-        """Return an encoder-decoder's logits along float's answer, and the answer that it gives by itself."""
+    def _run_encoder_decoder(self, feed: Feed) -> dict[str, Any]:
+        """Return an encoder-decoder's logits along the float model's answer, and its own greedy answer."""
         tokens = feed[TOKENS]
-        prompt = int(feed[PROMPT])
+        prompt_length = int(feed[PROMPT])
         context = self.begin(feed)
-        logits = self._followed(context, tokens[:, :-1], prompt)[prompt - 1 :]
-        answer = tokens[0, prompt:]
-        if SAMPLED not in feed and not np.array_equal(self._allowed(logits).argmax(1), answer):
-            afresh = Context(tokens[:, :0], encoded=context.encoded)
-            answer = self.continued(afresh, tokens[:, :prompt], int(feed[LIMIT]))[0]
+        logits = self._logits_along(context, tokens[:, :-1], prompt_length)[prompt_length - 1 :]
+        answer = tokens[0, prompt_length:]
+        # A model that prefers the float model's token at every step would write the same answer by itself.
+        if SAMPLED not in feed and not np.array_equal(self._suppressed(logits).argmax(1), answer):
+            fresh_context = Context(tokens[:, :0], encoded=context.encoded)
+            answer = self.generate(fresh_context, tokens[:, :prompt_length], int(feed[LIMIT]))[0]
         return {"logits": logits, "answer": answer}
 
     def takes_pieces(self, context: Context, tokens: Array) -> bool:
-        """Try whether later steps compute the same for several tokens at once. Not every export masks them."""
+        """Return whether later steps can take several tokens at once, and remember the result.
+
+        Some exports have no causal mask behind a cache, so that the first token's logits change with those after it.
+        """
         later = self.decoders[self.chain.later_steps]
         if later.takes_pieces is None and tokens.shape[1] > 1:
             alone = self.step(context.fork(), tokens[:, :1])
             try:
                 together = self.step(context.fork(), tokens)[:, :1]
-                later.takes_pieces = bool(np.square(together - alone).sum() <= _SAME_SHARE * np.square(alone).sum())
+                error_power = np.square(together - alone).sum()
+                later.takes_pieces = bool(error_power <= _SAME_SHARE * np.square(alone).sum())
             except RunFailure:
                 later.takes_pieces = False
         return bool(later.takes_pieces)
 
     def has_ended(self, answer: Array) -> bool:
-        return answer[0, -1] in self._ends
+        """Return whether an answer's last token is an end-of-text token."""
+        return answer[0, -1] in self._end_tokens
 
     def timed_run(self, feed: Feed) -> TimedRun:
-        """Follow the sample's tokens. Writing an answer of its own would give one model more work than the other."""
+        """Return a run along the sample's tokens, for timing.
+
+        If each model wrote an answer of its own, one might get more work than the other.
+        """
         count = feed[TOKENS].shape[1] - 1
         at_once = int(feed[PROMPT]) if self.chain.encoder else max(count - _SINGLE_STEPS, 1)
         encoder = "the encoder, " if self.chain.encoder else ""
@@ -146,22 +180,36 @@ class Generator:
         return TimedRun(partial(self.run, feed | {SAMPLED: np.array(True)}), description)
 
     def prompt(self, context: Context) -> Array:
-        """What an encoder-decoder starts with. It picks a token that is left open, as Whisper's language is."""
-        settings, tokens = self.settings, [self.settings["decoder_start_token_id"]]
-        forced = dict(settings.get("forced_decoder_ids") or ()) or (
-            {1: settings["forced_bos_token_id"]} if "forced_bos_token_id" in settings else {}
-        )
-        if settings.get("lang_to_id") and not forced:
-            forced = {1: None, 2: settings["task_to_id"]["transcribe"]}
-        for _, token in sorted(forced.items()):
+        """Return the tokens that an encoder-decoder's answer starts with, as [1, tokens]."""
+        tokens = [self.settings["decoder_start_token_id"]]
+        for _, token in sorted(self._forced_tokens().items()):
             if token is None:
-                logits = self.step(Context(context.tokens, encoded=context.encoded), np.array([tokens]))[0, -1]
-                token = max(settings.get("lang_to_id", {}).values() or range(len(logits)), key=logits.__getitem__)
+                token = self._likeliest_language(context, tokens)
             tokens.append(token)
-        plain = settings.get("no_timestamps_token_id")
-        return np.array([tokens + [plain] * (plain is not None and plain not in tokens)])
+        no_timestamps = self.settings.get("no_timestamps_token_id")
+        if no_timestamps is not None and no_timestamps not in tokens:
+            tokens.append(no_timestamps)
+        return np.array([tokens])
 
-    def continued(
+    def _forced_tokens(self) -> dict[int, int | None]:
+        """Return the tokens that the config prescribes, by position. None leaves the choice to the model."""
+        settings = self.settings
+        if settings.get("forced_decoder_ids"):
+            return dict(settings["forced_decoder_ids"])
+        if "forced_bos_token_id" in settings:
+            return {1: settings["forced_bos_token_id"]}
+        if settings.get("lang_to_id"):
+            # Whisper detects the language, and is then told to transcribe.
+            return {1: None, 2: settings["task_to_id"]["transcribe"]}
+        return {}
+
+    def _likeliest_language(self, context: Context, tokens: list[int]) -> int:
+        """Return the likeliest language token after `tokens`, or the likeliest of all if the config lists none."""
+        logits = self.step(Context(context.tokens, encoded=context.encoded), np.array([tokens]))[0, -1]
+        candidates = self.settings.get("lang_to_id", {}).values() or range(len(logits))
+        return max(candidates, key=logits.__getitem__)
+
+    def generate(
         self,
         context: Context,
         prompt: Array,
@@ -169,24 +217,34 @@ class Generator:
         rng: np.random.Generator | None = None,
         label: str | None = None,
     ) -> Array:
-        """The likeliest tokens up to the text's end; or with an rng, sampled ones that never end it."""
-        answer = [prompt]
+        """Generate at most `length` tokens after a prompt, and show progress under `label` if there is one.
+
+        Without `rng`, decoding is greedy and stops at the end of the text. With it, the tokens are sampled, and the
+        text never ends early.
+        """
+        pieces = [prompt]
         steps = range(min(length, self.longest - prompt.shape[1]))
         for _ in track(steps, label, len(steps)) if label else steps:
-            logits = self._allowed(self.step(context, answer[-1])[:, -1])
-            answer.append((self._sampled(logits, rng) if rng else logits.argmax(1))[:, None])
-            if not rng and answer[-1].item() in self._ends:
+            logits = self._suppressed(self.step(context, pieces[-1])[:, -1])
+            tokens = self._sample_tokens(logits, rng) if rng else logits.argmax(1)
+            pieces.append(tokens[:, None])
+            if not rng and tokens.item() in self._end_tokens:
                 break
-        return np.hstack(answer[1:])
+        return np.hstack(pieces[1:])
 
-    def _sampled(self, logits: Array, rng: np.random.Generator) -> Array:
-        logits[:, [each for each in self._ends if each < logits.shape[1]]] = -np.inf
+    def _sample_tokens(self, logits: Array, rng: np.random.Generator) -> Array:
+        """Draw a token from the softmax of each row, but never an end-of-text token. The logits are overwritten."""
+        end_tokens = [token for token in self._end_tokens if token < logits.shape[1]]
+        logits[:, end_tokens] = -np.inf
         logits -= logits.max(1, keepdims=True)
-        shares = np.cumsum(np.exp(logits, out=logits), 1, out=logits)
-        chosen: Array = (shares >= rng.random((len(shares), 1), np.float32) * shares[:, -1:]).argmax(1)
+        weights = np.exp(logits, out=logits)
+        cumulative = np.cumsum(weights, 1, out=weights)
+        thresholds = rng.random((len(cumulative), 1), np.float32) * cumulative[:, -1:]
+        chosen: Array = (cumulative >= thresholds).argmax(1)
         return chosen
 
-    def _allowed(self, logits: Array) -> Array:
+    def _suppressed(self, logits: Array) -> Array:
+        """Return a float32 copy of the logits, with -inf for the suppressed tokens and for Whisper's timestamps."""
         allowed = logits.astype(np.float32)
         allowed[:, self.settings.get("suppress_tokens", [])] = -np.inf
         if "no_timestamps_token_id" in self.settings:
@@ -195,7 +253,11 @@ class Generator:
 
     @property
     def longest(self) -> int:
-        return int(next((self.settings[key] for key in _LENGTH_KEYS if key in self.settings), 1 << 30))
+        """Return the most tokens that a text may have. There is in effect no limit if the config gives none."""
+        for key in _LENGTH_KEYS:
+            if key in self.settings:
+                return int(self.settings[key])
+        return _UNLIMITED_LENGTH
 
     @property
     def has_known_length(self) -> bool:
@@ -203,7 +265,7 @@ class Generator:
 
 
 def _from_genai(config: dict[str, Any]) -> dict[str, Any]:
-    """GenAI's builder writes its own config in place of config.json."""
+    """Translate genai_config.json, which GenAI's builder writes in place of config.json, to the latter's keys."""
     model = config.get("model", {})
     return {
         "head_dim": model.get("decoder", {}).get("head_size"),

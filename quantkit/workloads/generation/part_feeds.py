@@ -1,4 +1,4 @@
-"""What each part is really fed, on the first step and on later ones, as samples to calibrate it on."""
+"""Collect what each part is really fed, on the first step and on later ones, as samples to calibrate it on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,29 +13,34 @@ from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import PROMPT, STATES, TOKENS, Generator, encoder_feed
 from quantkit.workloads.workload import OpenPart
 
-# Each later step gives one row. This many of each text are followed.
+# A later step gives only one row of activations for a whole run, so at most this many are taken from each text.
 _MOST_STEPS = 64
 
 
 def follow_texts(bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_float: OpenPart) -> dict[str, Dataset]:
+    """Run the float parts along each text, and return the feeds of each part, which are stored on disk."""
     spools = {name: Spool() for name in bundle.parts}
     loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
     generators = [Generator(bundle, chain, open_float) for chain in chains]
     for _, sample in feeds(track(texts.samples, "Following", len(texts.samples))):
         fed: dict[str, list[Feed]] = {}
         for generator in generators:
+            # A part that two chains share keeps the feeds from the first.
             fed = _feeds_of(generator, sample) | fed
-        for name, own in fed.items():
-            loads[name] += [spools[name].put(feed, unchanging=True) for feed in own]
-    return {
-        name: Dataset([Sample(index, (f"step {index}",), load) for index, load in enumerate(own)])
-        for name, own in loads.items()
-    }
+        for name, part_feeds in fed.items():
+            loads[name] += [spools[name].put(feed, unchanging=True) for feed in part_feeds]
+    datasets = {}
+    for name, part_loads in loads.items():
+        datasets[name] = Dataset([Sample(index, (f"step {index}",), load) for index, load in enumerate(part_loads)])
+    return datasets
 
 
 def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
-    chain, tokens = generator.chain, sample[TOKENS]
-    first, later = generator.decoders[chain.first_step], generator.decoders[chain.later_steps]
+    """Return the feeds that each part of a chain gets for one text."""
+    chain = generator.chain
+    tokens = sample[TOKENS]
+    first = generator.decoders[chain.first_step]
+    later = generator.decoders[chain.later_steps]
     fed: dict[str, list[Feed]] = defaultdict(list)
     if chain.encoder:
         fed[chain.encoder].append(encoder_feed(sample))
@@ -55,6 +60,7 @@ def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
 
 
 def _one_by_one(generator: Generator, context: Context, tokens: Array) -> list[Feed]:
+    """Advance the context by one token at a time, and return the feed of each step."""
     later = generator.decoders[generator.chain.later_steps]
     steps = []
     for column in tokens.T:

@@ -1,4 +1,4 @@
-"""A text that no corpus has, which drives a decoder's activations further than its samples do."""
+"""Build a text that no corpus has, which drives a decoder's activations further than its samples do."""
 
 from collections.abc import Iterator
 
@@ -8,10 +8,11 @@ from quantkit.core.types import Feed
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import Generator
 
+# A short text is enough where its position_ids can be spread over the whole context.
 _TOKENS = 320
 # Where positions cannot be given, the text itself has to reach them.
 _MOST_TOKENS = 1024
-# Stands for the longest text of a model whose config names none.
+# No position goes beyond this, which also serves a model whose config names no longest text.
 _FARTHEST_POSITION = 8192
 # The text ends with runs of one token, as the indentation of code has.
 _RUN_COUNT = 8
@@ -31,7 +32,9 @@ def stress_prompts(generator: Generator) -> Iterator[Feed]:
         return decoder.feed(Context(np.zeros((1, 0), np.int64)), tokens[None])
 
     feed = prompt(min(_TOKENS, generator.longest))
-    if (positions := feed.get("position_ids")) is not None:
+    positions = feed.get("position_ids")
+    if positions is not None:
         last = min(generator.longest, _FARTHEST_POSITION) - 1
-        yield feed | {"position_ids": np.linspace(0, last, positions.size).astype(positions.dtype)[None]}
+        spaced_positions = np.linspace(0, last, positions.size).astype(positions.dtype)
+        yield feed | {"position_ids": spaced_positions[None]}
     yield prompt(min(_MOST_TOKENS, generator.longest))

@@ -1,4 +1,4 @@
-"""The samples of a generative model: the user's, completed with what float answers, or text that it samples itself."""
+"""Make the samples of a generative model, from the user's data or from text that the model samples itself."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -29,42 +29,48 @@ from quantkit.workloads.generation.generator import (
 )
 
 # The logits of one sample are held several times over, so its length is bounded.
-_PIECE = 256
-# Enough to show whether a cache takes several tokens at once.
+_PIECE_LENGTH = 256
+# This many tokens are enough to show whether a cache takes several tokens at once.
 _TRIED_TOKENS = 8
 # Whisper has 448 positions, and translators 512. An answer that has not ended by then is going round in a loop.
 _LONGEST_ANSWER = 512
 # Sampling takes a step for each token, so many short texts come far quicker than a few long ones.
 _SAMPLED_LENGTH = 64
 _SAMPLED_ANSWER = 48
-# The cache of the texts that are sampled at once, which each step copies.
+# Each step copies the cache of the texts that are sampled at once, so its size is bounded.
 _MOST_CACHE_BYTES = 256 << 20
 # Tokenizers number their bytes and marks first, and their common words next.
 _COMMON_TOKENS = (300, 4000)
+# A synthetic spectrogram has this value where it is silent.
+_SILENCE = -0.6
 
 
 def as_texts(given: Dataset, generator: Generator, length: int | None, in_full: bool) -> Dataset:
-    """Give each sample the tokens to follow. Those of an encoder-decoder are float's own answer, found here."""
+    """Give each sample the tokens that a generator follows.
+
+    Those of an encoder-decoder are the float model's greedy answer. Long texts are cut short, unless `in_full`.
+    """
     if generator.chain.encoder:
         texts = _with_answers(given, generator, _LONGEST_ANSWER if in_full else USUAL_ANSWER)
     elif in_full:
         texts = _in_pieces(given, generator, length)
     else:
-        texts = _beginnings(given, generator, min(length or _PIECE, generator.longest))
+        texts = _beginnings(given, generator, min(length or _PIECE_LENGTH, generator.longest))
     if not texts.samples:
         raise QuantkitError("No sample can be read and has two tokens or more. Pass longer texts.")
     return texts
 
 
-def _read_each(given: Dataset) -> Iterator[tuple[Sample, Feed]]:
+def _read_with_progress(given: Dataset) -> Iterator[tuple[Sample, Feed]]:
     return feeds(track(given.samples, "Reading", len(given.samples)))
 
 
 def _with_answers(given: Dataset, generator: Generator, limit: int) -> Dataset:
+    """Add to each sample the encoder's states, and the float model's greedy answer of at most `limit` tokens."""
     samples = []
     spool = Spool()
     cut_answers = {}
-    for sample, feed in _read_each(given):
+    for sample, feed in _read_with_progress(given):
         context = generator.begin(feed)
         states = context.encoded["encoder_hidden_states"]
         if len(states) != 1:
@@ -72,7 +78,7 @@ def _with_answers(given: Dataset, generator: Generator, limit: int) -> Dataset:
                 f"{sample.names[0]}: holds a whole batch. Give a generative model one text or clip a sample."
             )
         prompt = generator.prompt(context)
-        answer = generator.continued(context, prompt, limit)
+        answer = generator.generate(context, prompt, limit)
         if answer.size == limit and not generator.has_ended(answer):
             cut_answers[sample.names[0]] = limit
         text = {
@@ -90,7 +96,7 @@ def _beginnings(given: Dataset, generator: Generator, length: int) -> Dataset:
     samples = []
     cut_texts = {}
     other_rows = 0
-    for sample, feed in _read_each(given):
+    for sample, feed in _read_with_progress(given):
         ids = feed["input_ids"]
         tokens = ids[:1, :length]
         if tokens.size < 2:
@@ -107,7 +113,7 @@ def _in_pieces(given: Dataset, generator: Generator, length: int | None) -> Data
     """Make a sample of each piece of each text, so that every token after a text's first is predicted once."""
     context_length = max(min(length or _context_length(given, generator), generator.longest), 2)
     samples: list[Sample] = []
-    for sample, feed in _read_each(given):
+    for sample, feed in _read_with_progress(given):
         name = sample.names[0]
         for tokens in _uncut(given, name, feed):
             _require_known_tokens(sample, tokens, generator)
@@ -118,8 +124,10 @@ def _in_pieces(given: Dataset, generator: Generator, length: int | None) -> Data
 
 
 def _context_length(given: Dataset, generator: Generator) -> int:
-    """Where no config gives the model's positions, the tokenizer's limit is all that is known of them."""
-    return given.tokenizer.longest if given.tokenizer and not generator.has_known_length else generator.longest
+    """Return the model's longest text, or the tokenizer's limit if no config gives the model's."""
+    if given.tokenizer and not generator.has_known_length:
+        return given.tokenizer.longest
+    return generator.longest
 
 
 def _uncut(given: Dataset, name: str, feed: Feed) -> Array:
@@ -136,7 +144,7 @@ def _pieces(tokens: Array, context_length: int, generator: Generator) -> Iterato
     """
     for offset in range(0, len(tokens) - 1, context_length - 1):
         window = tokens[None, offset : offset + context_length]
-        starts = [1, *range(_PIECE, window.size, _PIECE)]
+        starts = [1, *range(_PIECE_LENGTH, window.size, _PIECE_LENGTH)]
         for start, end in pairwise([*starts, window.size]):
             piece = {TOKENS: window[:, :end], PROMPT: np.array(start)}
             if start > 1 and not _goes_on_in_pieces(generator, window):
@@ -145,6 +153,7 @@ def _pieces(tokens: Array, context_length: int, generator: Generator) -> Iterato
 
 
 def _goes_on_in_pieces(generator: Generator, tokens: Array) -> bool:
+    """Return whether the decoder takes several tokens at once behind a cache. It is tried once, on this text."""
     known = generator.decoders[generator.chain.later_steps].takes_pieces
     if known is not None:
         return known
@@ -156,70 +165,99 @@ def _goes_on_in_pieces(generator: Generator, tokens: Array) -> bool:
 def _require_known_tokens(sample: Sample, tokens: Array, generator: Generator) -> None:
     if tokens.max(initial=0) >= (generator.decoder.vocabulary or math.inf):
         raise QuantkitError(
-            f"{sample.names[0]}: has the token {tokens.max()}, which the model has not. Use the model's own tokenizer."
+            f"{sample.names[0]}: has the token {tokens.max()}, which is outside the model's vocabulary. "
+            "Use the model's own tokenizer."
         )
 
 
 def _with_text(sample: Sample, load_text: Callable[[], Feed]) -> Feed | None:
+    """Load a sample together with its stored text. An unreadable sample gives None."""
     feed = sample.load()
     return feed and feed | load_text()
 
 
 def sampled_texts(generator: Generator, model: ModelFacts, count: int, length: int | None, seed: int) -> Dataset:
-    rng, vocabulary = (
-        np.random.default_rng(seed),
-        generator.decoder.vocabulary or generator.settings.get("vocab_size", 2),
-    )
-    low, high = _COMMON_TOKENS if vocabulary > _COMMON_TOKENS[1] else (0, vocabulary)
-
-    def first_words(shape: tuple[int, int]) -> Array:
-        return rng.integers(low, high, shape)
-
-    found: list[Feed] = []
+    """Let the float model write `count` texts, each from a random first word, and store them on disk."""
+    rng = np.random.default_rng(seed)
     if generator.chain.encoder:
-        for index in track(range(count), "Sampling text", count):
-            # An encoder of tokens gets the text that was sampled last, and any other gets noise.
-            ids = found[-1][TOKENS][:, 1:] if found else first_words((1, _SAMPLED_ANSWER))
-            feed = stand_in(model, ids, rng, seed + index)
-            context = generator.begin(feed)
-            prompt = np.hstack([generator.prompt(context), first_words((1, 1))])
-            tokens = np.hstack([prompt, generator.continued(context, prompt, _SAMPLED_ANSWER, rng)])
-            feed[STATES] = context.encoded["encoder_hidden_states"]
-            found.append(feed | {TOKENS: tokens, PROMPT: np.array(prompt.size), SAMPLED: np.array(True)})
+        texts = _sample_encoder_decoder(generator, model, count, rng, seed)
     else:
-        path = model.beside("tokenizer.json")
-        affordable = _MOST_CACHE_BYTES // generator.decoder.cache_bytes(length or _SAMPLED_LENGTH)
-        rounds = -(-count // max(affordable, 1)) if generator.decoder.takes_batches else count
-        batch = -(-count // rounds)
-        marks = leading_marks(path) if path else []
-        for _ in range(rounds):
-            prompt = np.hstack([np.tile(np.array(marks, np.int64), (batch, 1)), first_words((batch, 1))])
-            wanted = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
-            tokens = np.hstack(
-                [prompt, generator.continued(generator.begin({}, batch), prompt, wanted, rng, "Sampling text")]
-            )
-            found += [{TOKENS: row[None], PROMPT: np.array(1)} for row in tokens]
+        texts = _sample_decoder(generator, model, count, length, rng)
     spool = Spool()
-    return Dataset(
-        [Sample(index, (f"sampled text {index}",), spool.put(feed)) for index, feed in enumerate(found[:count])],
-        kind=SampleKind.SAMPLED,
-    )
+    samples = [Sample(index, (f"sampled text {index}",), spool.put(feed)) for index, feed in enumerate(texts)]
+    return Dataset(samples, kind=SampleKind.SAMPLED)
 
 
-def stand_in(model: ModelFacts, ids: Array, rng: np.random.Generator, seed: int) -> Feed:
+def _random_words(generator: Generator, shape: tuple[int, int], rng: np.random.Generator) -> Array:
+    """Draw tokens from among the common words, or from the whole vocabulary if that is small."""
+    vocabulary = generator.decoder.vocabulary or generator.settings.get("vocab_size", 2)
+    low, high = _COMMON_TOKENS
+    if vocabulary > high:
+        return rng.integers(low, high, shape)
+    return rng.integers(0, vocabulary, shape)
+
+
+def _sample_encoder_decoder(
+    generator: Generator, model: ModelFacts, count: int, rng: np.random.Generator, seed: int
+) -> list[Feed]:
+    """Sample an encoder-decoder's answers to `count` synthetic inputs, one at a time."""
+    texts: list[Feed] = []
+    for index in track(range(count), "Sampling text", count):
+        # An encoder of tokens gets the text that was sampled last, and any other gets noise.
+        ids = texts[-1][TOKENS][:, 1:] if texts else _random_words(generator, (1, _SAMPLED_ANSWER), rng)
+        feed = synthetic_input(model, ids, rng, seed + index)
+        context = generator.begin(feed)
+        prompt = np.hstack([generator.prompt(context), _random_words(generator, (1, 1), rng)])
+        tokens = np.hstack([prompt, generator.generate(context, prompt, _SAMPLED_ANSWER, rng)])
+        feed[STATES] = context.encoded["encoder_hidden_states"]
+        texts.append(feed | {TOKENS: tokens, PROMPT: np.array(prompt.size), SAMPLED: np.array(True)})
+    return texts
+
+
+def _sample_decoder(
+    generator: Generator, model: ModelFacts, count: int, length: int | None, rng: np.random.Generator
+) -> list[Feed]:
+    """Sample `count` texts from a lone decoder, in as few equal batches as the bound on the cache allows."""
+    tokenizer_path = model.beside("tokenizer.json")
+    largest_batch = max(_MOST_CACHE_BYTES // generator.decoder.cache_bytes(length or _SAMPLED_LENGTH), 1)
+    rounds = math.ceil(count / largest_batch) if generator.decoder.takes_batches else count
+    batch = math.ceil(count / rounds)
+    special_tokens = leading_marks(tokenizer_path) if tokenizer_path else []
+    texts: list[Feed] = []
+    for _ in range(rounds):
+        beginnings = np.tile(np.array(special_tokens, np.int64), (batch, 1))
+        prompt = np.hstack([beginnings, _random_words(generator, (batch, 1), rng)])
+        new_length = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
+        generated = generator.generate(generator.begin({}, batch), prompt, new_length, rng, "Sampling text")
+        for row in np.hstack([prompt, generated]):
+            texts.append({TOKENS: row[None], PROMPT: np.array(1)})
+    return texts[:count]
+
+
+def synthetic_input(model: ModelFacts, ids: Array, rng: np.random.Generator, seed: int) -> Feed:
+    """Make up an input for a chain's first part: the tokens `ids`, a spectrogram, or else random numbers."""
+    feed = {}
     if any(spec.name == "input_ids" for spec in model.specs):
-        return {
-            spec.name: (ids if spec.name == "input_ids" else np.ones_like(ids)).astype(spec.dtype)
-            for spec in model.specs
-        }
+        for spec in model.specs:
+            values = ids if spec.name == "input_ids" else np.ones_like(ids)
+            feed[spec.name] = values.astype(spec.dtype)
+        return feed
     config = model.processor()[1]
-    if "nb_max_frames" in config:
-        bands, frames = config["feature_size"], config["nb_max_frames"]
-        # Some seconds of bursts, and then silence, on the scale of a log-mel spectrogram.
-        loud = np.kron(rng.normal(0.1, 0.4, (bands // 8 + 1, frames // 40)), np.ones((8, 10)))[:bands]
-        features = np.pad(np.maximum(loud, -0.6), ((0, 0), (0, frames - loud.shape[1])), constant_values=-0.6)
-        return {
-            spec.name: (features[None] if spec.dtype.kind == "f" else np.ones((1, frames))).astype(spec.dtype)
-            for spec in model.specs
-        }
-    return generated_feed(model.specs, seed)
+    if "nb_max_frames" not in config:
+        return generated_feed(model.specs, seed)
+    frames = config["nb_max_frames"]
+    spectrogram = _noise_spectrogram(config["feature_size"], frames, rng)
+    for spec in model.specs:
+        # An input that is not float is the mask of the frames.
+        values = spectrogram[None] if spec.dtype.kind == "f" else np.ones((1, frames))
+        feed[spec.name] = values.astype(spec.dtype)
+    return feed
+
+
+def _noise_spectrogram(bands: int, frames: int, rng: np.random.Generator) -> Array:
+    """Return bursts of noise for a quarter of the frames and then silence, on the scale of a log-mel spectrogram."""
+    # Each burst has one level over 8 bands and 10 frames.
+    levels = rng.normal(0.1, 0.4, (bands // 8 + 1, frames // 40))
+    bursts = np.kron(levels, np.ones((8, 10)))[:bands]
+    silent_frames = frames - bursts.shape[1]
+    return np.pad(np.maximum(bursts, _SILENCE), ((0, 0), (0, silent_frames)), constant_values=_SILENCE)

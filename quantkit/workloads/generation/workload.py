@@ -1,4 +1,4 @@
-"""A decoder, or an encoder and a decoder, run as they are in real use."""
+"""A decoder, or an encoder and a decoder, have this workload."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -31,22 +31,25 @@ from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
 from quantkit.workloads.generation.stress import stress_prompts
-from quantkit.workloads.generation.texts import as_texts, sampled_texts, stand_in
+from quantkit.workloads.generation.texts import as_texts, sampled_texts, synthetic_input
 from quantkit.workloads.generation.trials import decoder_trials
 from quantkit.workloads.workload import OpenPart, Phase, Workload
 
-# How many texts a model samples to be fitted on, and how many more to be checked on.
+# Without data, a model samples this many texts to be fitted on, and this many more to be checked on. Each token
+# costs a step of the float model, so they are few.
 _SAMPLED_TO_FIT = 40
 _SAMPLED_TO_CHECK = 8
-# What `compare` samples, where nothing is fitted.
+# It samples this many where nothing is fitted, as for `compare`.
 _SAMPLED_TO_COMPARE = 16
 _IDS = InputSpec("input_ids", np.dtype(np.int64), (None, None))
-# A short prompt and a short answer, which together fit the smallest contexts.
+# `bench` times a short prompt and a short answer, which together fit the smallest contexts.
 _PROMPT_TOKENS = 96
 _DECODED_TOKENS = 16
 
 
 class Generation(Workload):
+    """This workload generates text through a key-value cache. Each sample is one text."""
+
     samples_itself = True
     has_static_shapes = False
     is_one_run = False
@@ -63,17 +66,18 @@ class Generation(Workload):
 
     @property
     def _facts(self) -> ModelFacts:
-        """A decoder's samples are only its tokens."""
+        """Describe the inputs that a sample fills: the encoder's, or else only a lone decoder's tokens."""
         facts = facts_of(self.entry, self.data.input_shape)
         return facts if self._encoder else replace(facts, specs=[_IDS])
 
     @property
     def _length(self) -> int | None:
-        """What --input-shape says of the length of a decoder's texts."""
+        """Return the length that --input-shape gives a lone decoder's texts, if any."""
         shape = None if self._encoder else self.data.input_shape.get(_IDS.name)
         return shape[-1] if shape else None
 
     def _generator(self, open_part: OpenPart) -> Generator:
+        """Return a generator for the usual chain, which is the first."""
         return Generator(self.bundle, self._chains[0], open_part)
 
     def runners(self, open_part: OpenPart) -> list[Runner]:
@@ -83,32 +87,38 @@ class Generation(Workload):
         # The other outputs are the cache, which counts only through later logits.
         return super().signal_outputs(part)[:1]
 
-    def open_samples(self, data: DataConfig, recipe: Preprocessing | None = None) -> Dataset | None:
-        self._generator(self.open_float)  # a folder that cannot generate fails here, before any work
+    def open_samples(self, data: DataConfig, preprocessing: Preprocessing | None = None) -> Dataset | None:
+        # A folder that cannot generate fails here, before any work.
+        self._generator(self.open_float)
         if not self._encoder:
             others = [f"input_shape {name}" for name in data.input_shape if name != _IDS.name]
             warn_of_no_effect(others, f"a decoder's other inputs follow from {_IDS.name}")
-        return open_dataset(data, self._facts, recipe) if data.is_real else None
+        return open_dataset(data, self._facts, preprocessing) if data.is_real else None
 
     def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
         return as_texts(samples, self._generator(open_part), self._length, in_full)
 
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
-        """Random tokens would say nothing, so --random N asks for N texts that the model samples itself."""
-        wanted = self.data.random or (_SAMPLED_TO_FIT if to_fit else _SAMPLED_TO_COMPARE)
-        wanted = min(wanted, self.data.limit or wanted)
-        count = wanted + _SAMPLED_TO_CHECK * to_fit
-        # Another seed for a comparison, so that it does not meet the texts that the model was fitted on.
-        seed = self.data.seed + (not to_fit)
+        """Let the model sample texts itself. --random N sets their number, since random tokens would say nothing."""
+        count = self.data.random or (_SAMPLED_TO_FIT if to_fit else _SAMPLED_TO_COMPARE)
+        if self.data.limit:
+            count = min(count, self.data.limit)
+        seed = self.data.seed
+        if to_fit:
+            count += _SAMPLED_TO_CHECK
+        else:
+            # A comparison gets another seed, so that it does not meet the texts that the model was fitted on.
+            seed += 1
         texts = sampled_texts(self._generator(open_part), self._facts, count, self._length, seed)
-        if self._hears_noise(texts):
+        if self._encoder_gets_noise(texts):
             warn(
                 "With no --data, the decoder is checked on what the encoder makes of noise. "
                 "Pass real samples for a figure that counts."
             )
         return texts.split(_SAMPLED_TO_CHECK, 0) if to_fit else (None, texts)
 
-    def _hears_noise(self, texts: Dataset) -> bool:
+    def _encoder_gets_noise(self, texts: Dataset) -> bool:
+        """Return whether these texts were sampled with noise in place of the encoder's audio or images."""
         reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
         return texts.kind is SampleKind.SAMPLED and not reads_tokens
 
@@ -125,7 +135,7 @@ class Generation(Workload):
 
     def part_feeds(self, samples: Dataset, open_part: OpenPart) -> dict[str, Dataset]:
         fed = follow_texts(self.bundle, self._chains, samples, open_part)
-        if self._encoder and self._hears_noise(samples):
+        if self._encoder and self._encoder_gets_noise(samples):
             fed[self._encoder] = replace(fed[self._encoder], real=False)
         return fed
 
@@ -136,7 +146,7 @@ class Generation(Workload):
                 "Gate it with --max-kl."
             )
         evidence = "it is an encoder and a decoder" if self._encoder else "it is a decoder of tokens"
-        task = generation_task(lambda feed: feed[TOKENS][0], self._text_reader(), evidence)
+        task = generation_task(lambda feed: feed[TOKENS][0], self._detokenizer(), evidence)
         if config.task == "none":
             warn_of_no_effect(["task none"], "these parts run only together, as a model that generates text")
         reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
@@ -144,7 +154,8 @@ class Generation(Workload):
         require_measurable(evaluator)
         return evaluator
 
-    def _text_reader(self) -> Callable[[Sequence[int]], str]:
+    def _detokenizer(self) -> Callable[[Sequence[int]], str]:
+        """Return a function that turns token ids into text."""
         path = Path(self.data.tokenizer) if self.data.tokenizer else self._facts.beside("tokenizer.json")
         if path and (self.data.tokenizer or find_spec("tokenizers")):
             return Tokenizer(path).decode
@@ -152,30 +163,33 @@ class Generation(Workload):
         return lambda ids: " ".join(map(str, ids))
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
+        """Return two phases: reading a prompt, which includes any encoder, and decoding a few tokens after it."""
         generator = self._generator(open_part)
         length = min(self._length or _PROMPT_TOKENS, generator.longest - _DECODED_TOKENS)
-        ids = np.arange(length)[None] % (generator.decoder.vocabulary or 2)
-        rng = np.random.default_rng(self.data.seed)
-        one = next(feeds(samples.samples))[1] if samples else stand_in(self._facts, ids, rng, self.data.seed)
-        one_prompt = generator.prompt(generator.begin(one)) if self._encoder else one[_IDS.name][:, :length]
+        if samples:
+            _, sample = next(feeds(samples.samples))
+        else:
+            ids = np.arange(length)[None] % (generator.decoder.vocabulary or 2)
+            sample = synthetic_input(self._facts, ids, np.random.default_rng(self.data.seed), self.data.seed)
+        single_prompt = generator.prompt(generator.begin(sample)) if self._encoder else sample[_IDS.name][:, :length]
         rows = batch or 1
-        feed = {name: np.repeat(array, rows, 0) for name, array in one.items()}
-        prompt = np.repeat(one_prompt, rows, 0)
+        feed = {name: np.repeat(array, rows, 0) for name, array in sample.items()}
+        prompt = np.repeat(single_prompt, rows, 0)
 
         def read_prompt() -> Context:
             context = generator.begin(feed, rows)
             generator.step(context, prompt)
             return context
 
-        read = read_prompt()
+        after_prompt = read_prompt()
 
         def decode() -> None:
-            context = read.fork()
+            context = after_prompt.fork()
             for _ in range(_DECODED_TOKENS):
                 generator.step(context, prompt[:, -1:])
 
         # An encoder's prompt is its input, in the positions that it turns that into.
-        tokens = read.encoded["encoder_hidden_states"].shape[1] if self._encoder else prompt.shape[1]
+        tokens = after_prompt.encoded["encoder_hidden_states"].shape[1] if self._encoder else prompt.shape[1]
         return [
             Phase("prompt", [read_prompt], rows * tokens, rows),
             Phase("decoding", [decode], rows * _DECODED_TOKENS, rows),
