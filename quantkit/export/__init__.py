@@ -1,1 +1,1 @@
-"""Writing models, folders, loaders' files and model cards."""
+"""This package writes models, folders, loaders' files and model cards."""

@@ -1,4 +1,4 @@
-"""A folder's model card: what was done to the model, and what that was measured to cost."""
+"""Write a folder's model card, which says what was done to the model and what that was measured to cost."""
 
 import re
 from collections.abc import Iterator
@@ -23,21 +23,26 @@ _HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE
 
 
 def model_card(result: Quantized, source: str, own_card: str, loader: str | None) -> str:
-    """The source's own card follows ours, and its header stays first.
+    """Return a README with a table of the run's results, between the header and the text of the source's own card.
 
     The card holds no speed, which belongs to one machine and would make the folder differ from run to run.
     """
-    header = found.group() if (found := _HEADER.match(own_card)) else ""
-    rows = [f"| {name} | {_as_text(value)} |" for name, value in _facts(result, source, loader)]
+    match = _HEADER.match(own_card)
+    header = match.group() if match else ""
+    rows = [f"| {name} | {_escaped(value)} |" for name, value in _table_rows(result, source, loader)]
     lines = [header.rstrip(), ""] if header else []
-    lines += [f"# {_as_text(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
-    if rest := own_card[len(header) :].strip():
+    lines += [f"# {_escaped(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
+    rest = own_card[len(header) :].strip()
+    if rest:
         lines += ["The card of the float model follows. Its figures are the float model's.", "", "---", "", rest, ""]
     return "\n".join(lines)
 
 
-def _facts(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:
-    verdict, check, fitting = result.verdict, result.verdict.check, result.fitting
+def _table_rows(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each row of the card's table."""
+    verdict = result.verdict
+    check = verdict.check
+    fitting = result.fitting
     yield "Source", source
     yield "Made by", f"quantkit {VERSION}" + (f", for {loader}" if loader else "")
     fitted = f", fitted on {fitting.samples} samples at {fitting.effort} effort" if fitting.samples else ""
@@ -53,18 +58,20 @@ def _facts(result: Quantized, source: str, loader: str | None) -> Iterator[tuple
         yield "Accuracy", "not measured"
         return
     yield "Measured on", basis_text(check)
-    for found in check.agreements:
-        yield "Agreement with float", agreement_text(found)
+    for agreement in check.agreements:
+        yield "Agreement with float", agreement_text(agreement)
     for output in check.outputs:
         if output.answers:
             yield "Agreement with float", answers_text(output)
     if check.sqnr_db is not None:
         yield "SQNR", decibel_text(check.sqnr_db)
     for _, scores in score_tables(verdict):
-        yield from ((_as_text(name), f"{after}; float has {before}") for name, before, after in scores)
+        for name, float_score, quantized_score in scores:
+            yield _escaped(name), f"{quantized_score}; float has {float_score}"
     for gate in verdict.gates:
         yield "Gate", f"--{gate.gate} {gate.limit:g} is met, at {gate_figure(gate)}"
 
 
-def _as_text(text: str) -> str:
+def _escaped(text: str) -> str:
+    """Put a text on one line, and escape the characters that Markdown would interpret."""
     return re.sub(r"([\\`*_\[\]<>|&#~$])", r"\\\1", " ".join(text.split()))

@@ -1,4 +1,4 @@
-"""What each library wants of a folder: the names of the models, and the configs that point to them."""
+"""Lay out a folder as each library expects it, with the models' names and the configs that point to them."""
 
 import json
 import re
@@ -27,14 +27,16 @@ _GENAI_CACHE = re.compile(r"past_key_values\.\d+\.(key|value)")
 
 @dataclass(frozen=True)
 class FolderLayout:
-    # Where each part goes, by its name in the bundle.
+    """A layout says where the parts go in an output folder, and which text files are written with them."""
+
+    # This maps each part's name in the bundle to its path in the folder.
     places: Mapping[str, str]
-    # The text files that are written anew.
+    # This maps the path of each text file that is written anew to its content.
     files: Mapping[str, str] = field(default_factory=dict)
 
 
 def for_loader(bundle: Bundle, loader: Loader, scheme: Scheme) -> Bundle:
-    """The parts that the library loads. What it cannot load is refused here, before any work."""
+    """Return the bundle with only the parts that the library loads. What it cannot load is refused before any work."""
     if bundle.folder is None:
         raise UsageError(f"--loader writes a folder, and {bundle.label} is a file. Pass the folder that holds it.")
     if not scheme.target.has_fused_operators:
@@ -51,10 +53,12 @@ def for_loader(bundle: Bundle, loader: Loader, scheme: Scheme) -> Bundle:
 
 
 def genai_refusal(bundle: Bundle, cause: str) -> UsageError:
+    """Return the error that says why GenAI cannot run this model."""
     return UsageError(f"{bundle.label}: ONNX Runtime GenAI cannot run it, because {cause}. Leave --loader genai out.")
 
 
 def _require_genai_decoder(bundle: Bundle, scheme: Scheme) -> None:
+    """Refuse anything but a single decoder for which a genai_config.json exists or can be written."""
     if "fuse" in scheme.skip:
         raise UsageError("--loader genai needs fused attention. Leave --skip fuse out.")
     source = next(iter(bundle.parts.values()))
@@ -68,12 +72,14 @@ def _require_genai_decoder(bundle: Bundle, scheme: Scheme) -> None:
         raise genai_refusal(bundle, f"it has an input {others[0]!r}")
     if "attention_mask" not in names or not any(map(_GENAI_CACHE.fullmatch, names)):
         raise genai_refusal(bundle, "it was exported without a cache or an attention_mask")
-    genai_context_length(bundle)  # it fails here, before any work
+    # A config that gives no length is refused here, before any work.
+    genai_context_length(bundle)
     if not facts_of(source).beside("tokenizer.json"):
         raise genai_refusal(bundle, "it has no tokenizer.json")
 
 
 def _settings(bundle: Bundle, name: str) -> dict[str, Any]:
+    """Read the named JSON config that lies beside the model. A missing file gives an empty dict."""
     return facts_of(next(iter(bundle.parts.values()))).settings(name)
 
 
@@ -91,50 +97,83 @@ def _context_length(config: Mapping[str, Any]) -> int | None:
 
 
 def layout_of(bundle: Bundle, models: Mapping[str, ir.Model], loader: Loader | None, bits: int = 8) -> FolderLayout:
+    """Decide where each model goes, and write the config by which the loader finds it.
+
+    With no loader, the models keep their names. Settings for Transformers.js are then corrected only where they
+    would point to files that the new folder lacks.
+    """
     places = {name: name for name in models}
     config = _settings(bundle, "config.json")
     if loader == "genai" and not _settings(bundle, "genai_config.json"):
         [(name, model)] = models.items()
-        settings = config | {key: each for key, each in _settings(bundle, "generation_config.json").items() if each}
-        return FolderLayout(places, {"genai_config.json": _text(_genai_config(name, model, settings))})
-    own = dict(config.get(_JS_CONFIG) or {})
+        overrides = {key: value for key, value in _settings(bundle, "generation_config.json").items() if value}
+        genai_config = _genai_config(name, model, config | overrides)
+        return FolderLayout(places, {"genai_config.json": _json_text(genai_config)})
+
+    js_config = dict(config.get(_JS_CONFIG) or {})
     if loader == "transformers.js":
-        own["dtype"] = dtype = f"q{bits}"
+        dtype = f"q{bits}"
+        js_config["dtype"] = dtype
         places = {name: f"onnx/{plain_stem(name)}{_JS_SUFFIXES[dtype]}.onnx" for name in models}
     elif config and bundle.left_out and all(name.startswith("onnx/") for name in models):
         # A browser would ask for one of the precisions that are left out.
-        own["dtype"] = "fp32"
-    elif not own.get("use_external_data_format"):
+        js_config["dtype"] = "fp32"
+    elif not js_config.get("use_external_data_format"):
         return FolderLayout(places)
-    own.pop("device_config", None)
-    own["use_external_data_format"] = {
-        PurePosixPath(places[name]).name: 1
-        for name, model in models.items()
-        if needs_side_file(model, bool(bundle.parts[name].side_files))
-    }
-    return FolderLayout(places, {"config.json": _text(config | {_JS_CONFIG: own})})
+    js_config.pop("device_config", None)
+    side_file_counts = {}
+    for name, model in models.items():
+        if needs_side_file(model, bool(bundle.parts[name].side_files)):
+            side_file_counts[PurePosixPath(places[name]).name] = 1
+    js_config["use_external_data_format"] = side_file_counts
+    return FolderLayout(places, {"config.json": _json_text(config | {_JS_CONFIG: js_config})})
 
 
-def _text(config: Mapping[str, Any]) -> str:
+def _json_text(config: Mapping[str, Any]) -> str:
     return json.dumps(config, indent=2) + "\n"
 
 
 def _genai_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Build genai_config.json from a decoder with fused attention and the settings of its source's configs."""
+    decoder = _genai_decoder_config(file, model, settings)
+    logits = next(value for value in model.graph.outputs if value.name == "logits")
+    end_tokens = settings.get("eos_token_id") or 0
+    first_end_token = end_tokens[0] if isinstance(end_tokens, list) else end_tokens
+    search = {"max_length": _context_length(settings), "past_present_share_buffer": True}
+    for key in ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"):
+        if key in settings:
+            search[key] = settings[key]
+    return {
+        "model": {
+            # GenAI gives this type to any decoder whose graph does all the work.
+            "type": "decoder",
+            "bos_token_id": settings.get("bos_token_id") or 0,
+            "eos_token_id": end_tokens,
+            "pad_token_id": settings.get("pad_token_id") or first_end_token,
+            "context_length": _context_length(settings),
+            "vocab_size": size_along(logits, -1) or settings["vocab_size"],
+            "decoder": decoder,
+        },
+        "search": search,
+    }
+
+
+def _genai_decoder_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe the decoder's sizes, inputs and outputs, as GenAI needs them to allocate and bind its cache."""
     layers = [node for node in model.graph if node.op_type == "GroupQueryAttention"]
-    given = {name_of(value): value for value in model.graph.inputs}
+    inputs = {name_of(value): value for value in model.graph.inputs}
     heads = attribute(layers[0], "num_heads")
     width = settings.get("hidden_size") or settings.get("n_embd")
-    head_size = size_along(given["past_key_values.0.key"], -1) or settings.get("head_dim") or (width or 0) // heads
-    logits = next(value for value in model.graph.outputs if value.name == "logits")
-    ends = settings.get("eos_token_id") or 0
-    first_end = ends[0] if isinstance(ends, list) else ends
-    decoder = {
+    head_size = size_along(inputs["past_key_values.0.key"], -1) or settings.get("head_dim") or (width or 0) // heads
+    input_names = {name: name for name in _GENAI_INPUTS if name in inputs}
+    input_names["past_key_names"] = "past_key_values.%d.key"
+    input_names["past_value_names"] = "past_key_values.%d.value"
+    return {
         "session_options": {"provider_options": []},
         "filename": file,
         "head_size": head_size,
         "hidden_size": width or heads * head_size,
-        "inputs": {name: name for name in _GENAI_INPUTS if name in given}
-        | {"past_key_names": "past_key_values.%d.key", "past_value_names": "past_key_values.%d.value"},
+        "inputs": input_names,
         "outputs": {
             "logits": "logits",
             "present_key_names": "present.%d.key",
@@ -143,19 +182,4 @@ def _genai_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> di
         "num_attention_heads": heads,
         "num_hidden_layers": len(layers),
         "num_key_value_heads": attribute(layers[0], "kv_num_heads"),
-    }
-    sampling = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
-    return {
-        "model": {
-            # GenAI's name for any decoder whose graph does all the work.
-            "type": "decoder",
-            "bos_token_id": settings.get("bos_token_id") or 0,
-            "eos_token_id": ends,
-            "pad_token_id": settings.get("pad_token_id") or first_end,
-            "context_length": _context_length(settings),
-            "vocab_size": size_along(logits, -1) or settings["vocab_size"],
-            "decoder": decoder,
-        },
-        "search": {"max_length": _context_length(settings), "past_present_share_buffer": True}
-        | {key: settings[key] for key in sampling if key in settings},
     }

@@ -1,4 +1,4 @@
-"""A model or its folder, and the files that go with it. A folder replaces only one that quantkit wrote."""
+"""Write a model or its folder, and the files that go with it. A folder replaces only one that quantkit wrote."""
 
 import hashlib
 import os
@@ -29,7 +29,7 @@ from quantkit.options.catalog import StrPath
 from quantkit.recorder.identity import hash_of_file
 from quantkit.workloads.bundle import Bundle, is_folder
 
-# The main model's weights for other frameworks, under the names that the hub's libraries give them.
+# The hub's libraries give these names to copies of the main model's weights for other frameworks.
 _DUPLICATE = re.compile(
     r"(model|pytorch_model|tf_model|flax_model|rust_model|consolidated)([-.][^/]*)?"
     r"\.(safetensors|bin|h5|msgpack|ot|pth|ckpt)(\.index\.json)?|(openvino|coreml|original)/.*|[^/]*\.(gguf|tflite)"
@@ -39,7 +39,10 @@ _DUPLICATE = re.compile(
 def writable_like(
     model: ModelSource, output: StrPath | None, page: Path | None = None, plan: Path | None = None
 ) -> Path | None:
-    """A folder's output is a folder. It may hold its companions, which are the page and the plan."""
+    """Return the output's path, after checking that it and its companions (the page and the plan) can be written.
+
+    The output of a folder is a folder, and the companions may lie inside it.
+    """
     companions = [(file, kind) for file, kind in ((page, None), (plan, FileKind.PLAN)) if file]
     inside = []
     if output and is_folder(model):
@@ -56,11 +59,24 @@ def writable_like(
 
 
 def _name_in(folder: Path, file: Path) -> str | None:
-    is_inside = folder.resolve() in file.resolve().parents
-    return file.resolve().relative_to(folder.resolve()).as_posix() if is_inside else None
+    """Return a file's path relative to a folder, or None if it lies outside."""
+    if folder.resolve() not in file.resolve().parents:
+        return None
+    return file.resolve().relative_to(folder.resolve()).as_posix()
+
+
+def _companions_inside(folder: Path, companions: Mapping[Path, bytes]) -> dict[str, bytes]:
+    """Return the content of the companions that lie in a folder, by their paths relative to it."""
+    inside = {}
+    for file, content in companions.items():
+        name = _name_in(folder, file)
+        if name:
+            inside[name] = content
+    return inside
 
 
 def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPath]) -> Path:
+    """Return the output folder, after checking that it can be replaced whole with no loss of the user's files."""
     if source.resolve().is_relative_to(destination.resolve()) or destination.resolve().is_relative_to(source.resolve()):
         raise UsageError(
             f"{destination}: overlaps the model's own folder, which is never changed. Choose a folder beside it."
@@ -71,13 +87,15 @@ def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPa
         )
     if os.path.ismount(destination.resolve()):
         raise UsageError(f"{destination}: is a mount point, which cannot be replaced whole. Name a folder inside it.")
-    names = [_name_in(destination, Path(each)) or "" for each in companions]
-    if taken := next((name for name in names if (source / name).exists() or name in ("README.md", MANIFEST)), None):
-        raise UsageError(f"{destination / taken}: is one of the model's own files. Choose another name.")
+    names = [_name_in(destination, Path(file)) or "" for file in companions]
+    for name in names:
+        if (source / name).exists() or name in ("README.md", MANIFEST):
+            raise UsageError(f"{destination / name}: is one of the model's own files. Choose another name.")
     # This also puts back an earlier output that a killed run had moved aside.
     with drafting(destination.resolve()):
         require_replaceable(destination, source, names)
-    for name in [*(name for name in entries_of(destination) if name not in names), *names]:
+    other_entries = [name for name in entries_of(destination) if name not in names]
+    for name in other_entries + names:
         note_output(destination / name)
     return destination
 
@@ -89,21 +107,24 @@ def save_bundle(
     layout: FolderLayout,
     companions: Mapping[Path, bytes],
 ) -> int:
-    """All appear together, or none does. Returns the bytes of the models."""
-    destination = destination.resolve() if bundle.folder else destination
-    inside = {name: content for file, content in companions.items() if (name := _name_in(destination, file))}
+    """Write the models and their companions so that all appear together or none does. Return the models' bytes."""
+    if bundle.folder:
+        destination = destination.resolve()
+    inside = _companions_inside(destination, companions)
     with staging(destination) as staged:
         with staged.draft_of(destination) as draft:
             if bundle.folder:
                 size = _write_folder(bundle, models, draft, layout, inside, _carried_over(bundle, destination))
+                # The user may have put files there since the check at the start of the run.
                 require_replaceable(destination, bundle.folder, inside)
             else:
                 [(name, model)] = models.items()
                 size = save(model, draft, bool(bundle.parts[name].side_files))
                 staged.around_move.append(removing_spent_side_files(destination))
-        for file in (file for file in companions if not _name_in(destination, file)):
-            with staged.draft_of(file) as draft:
-                draft.write_bytes(companions[file])
+        for file, content in companions.items():
+            if not _name_in(destination, file):
+                with staged.draft_of(file) as draft:
+                    draft.write_bytes(content)
     return size
 
 
@@ -111,7 +132,7 @@ def save_companions(bundle: Bundle, destination: Path | None, companions: Mappin
     """Write the page or the plan without a model. Those in the output folder join its list of files."""
     files = dict(companions)
     if bundle.folder and destination:
-        inside = {name: content for file, content in files.items() if (name := _name_in(destination, file))}
+        inside = _companions_inside(destination, files)
         hashes = {name: hashlib.sha256(content).hexdigest() for name, content in inside.items()}
         if hashes:
             files[destination / MANIFEST] = manifest_bytes(unchanged_files(destination, bundle.folder) | hashes)
@@ -132,6 +153,7 @@ def _write_folder(
     companions: Mapping[str, bytes],
     copies: Sequence[str],
 ) -> int:
+    """Fill a draft folder with the copied files, models, configs, companions and manifest. Return the models' bytes."""
     assert bundle.folder is not None
 
     def place(name: str) -> Path:
@@ -155,21 +177,33 @@ def _write_folder(
 
 
 def _carried_over(bundle: Bundle, destination: Path) -> list[str]:
-    """Every file but the models that are replaced, and the copies of their weights."""
+    """List the source's files that are copied to the output: all but the replaced models and their weights."""
     assert bundle.folder is not None
-    weights = {file.absolute() for part in bundle.parts.values() for file in part.side_files}
-    replaced = (*bundle.parts, *bundle.left_out)
-    names = [
-        name
-        for name in contents_of(bundle.folder, without=[destination])
-        if not (name == MANIFEST or (bundle.folder / name).absolute() in weights)
-        and not any(re.fullmatch(rf"{re.escape(model)}([._]data(_\d+)?)?", name) for model in replaced)
-    ]
-    if broken := [name for name in names if not (bundle.folder / name).is_file()]:
+    side_files: set[Path] = set()
+    for part in bundle.parts.values():
+        side_files.update(file.absolute() for file in part.side_files)
+    replaced_models = (*bundle.parts, *bundle.left_out)
+    names = []
+    for name in contents_of(bundle.folder, without=[destination]):
+        if name == MANIFEST or (bundle.folder / name).absolute() in side_files:
+            continue
+        if not any(_is_file_of(model, name) for model in replaced_models):
+            names.append(name)
+
+    broken = [name for name in names if not (bundle.folder / name).is_file()]
+    if broken:
         warn(f"{bundle.label}: these lead to no file, and are left out: {', '.join(broken)}.")
         names = [name for name in names if name not in broken]
-    if duplicates := [name for name in names if _DUPLICATE.fullmatch(name)]:
+    duplicates = [name for name in names if _DUPLICATE.fullmatch(name)]
+    if duplicates:
         note(f"{bundle.label}: these copies of its float weights are left out: {', '.join(duplicates)}.")
-    if others := [name for name in names if PurePosixPath(name).suffix == ".onnx" and name not in duplicates]:
-        note(f"{', '.join(others)}: copied in float. With a recording as --data, subfolders are quantized too.")
-    return [name for name in names if name not in duplicates]
+        names = [name for name in names if name not in duplicates]
+    float_models = [name for name in names if PurePosixPath(name).suffix == ".onnx"]
+    if float_models:
+        note(f"{', '.join(float_models)}: copied in float. With a recording as --data, subfolders are quantized too.")
+    return names
+
+
+def _is_file_of(model: str, name: str) -> bool:
+    """Return whether a name is the model's own, or one that exporters give to its side files."""
+    return re.fullmatch(rf"{re.escape(model)}([._]data(_\d+)?)?", name) is not None

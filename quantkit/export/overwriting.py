@@ -1,6 +1,6 @@
-"""What a file that is named as an output may replace.
+"""Decide what a file that is named as an output may replace.
 
-Naming a file is leave to replace it. But nobody means to put a table where a model was, or to break another model.
+Naming a file is permission to replace it. But nobody means to put a table where a model was, or to break another model.
 """
 
 import os
@@ -15,11 +15,12 @@ from quantkit.files.ledger import note_output
 from quantkit.options.catalog import StrPath
 from quantkit.recorder.identity import side_locations
 
+# Each kind of file can be recognised within this many bytes.
 _HEAD_BYTES = 256
 
 
 class FileKind(Enum):
-    """The files that take long to make again."""
+    """These kinds of file take long to make again, so only a file of the same kind may replace one."""
 
     MODEL = "an ONNX model"
     CALIBRATION = "a calibration file"
@@ -27,16 +28,20 @@ class FileKind(Enum):
 
 
 _BEGINNINGS = {
-    # The IR version, and then the tag of the producer, domain, model version, description, graph or opset.
+    # A model starts with its IR version, and then the tag of its producer, domain, model version, description, graph
+    # or opset.
     FileKind.MODEL: re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]"),
-    # A zip archive, whose first member's name follows a header of 30 bytes.
+    # A calibration file is a zip archive, whose first member's name follows a header of 30 bytes.
     FileKind.CALIBRATION: re.compile(rb"PK.{28}calibration\.json", re.DOTALL),
     FileKind.PLAN: re.compile(rb'\{\s*"format":\s*"quantkit-plan"'),
 }
 
 
 def writable(output: StrPath | None, kind: FileKind | None = None) -> Path | None:
-    """The output's path. Fails now, before the work, if it could not be written; the ledger guards the inputs."""
+    """Return the output's path, or fail before the work if it could not be written.
+
+    The path is noted in the ledger, which refuses an output that is also an input.
+    """
     if output is None:
         return None
     destination = Path(output)
@@ -59,20 +64,27 @@ def require_overwritable(file: Path, new_kind: FileKind | None) -> None:
     kind = _kind_of(file)
     if kind and kind is not new_kind:
         raise UsageError(f"{file}: is {kind.value}, and this output is not. Choose another name.")
-    if not kind and (model := next(models_reading(file), None)):
+    model = None if kind else next(models_reading(file), None)
+    if model:
         raise UsageError(f"{file}: holds the weights of {model.name}, and is never overwritten. Choose another name.")
 
 
 def models_reading(side_file: Path) -> Iterator[Path]:
     """Find the models that name this side file. They name it by a path from their folder, and so lie beside it."""
     for path in sorted(side_file.parent.iterdir()):
-        if _kind_of(path) is FileKind.MODEL and side_file.name in (Path(each).name for each in side_locations(path)):
+        if _kind_of(path) is not FileKind.MODEL:
+            continue
+        if any(Path(location).name == side_file.name for location in side_locations(path)):
             yield path
 
 
 def _kind_of(path: Path) -> FileKind | None:
+    """Recognise a file by its first bytes. Return None for any other kind, and for one that cannot be read."""
     if not (os.access(path, os.R_OK) and path.is_file()):
         return None
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    return next((kind for kind, beginning in _BEGINNINGS.items() if beginning.match(head)), None)
+    for kind, beginning in _BEGINNINGS.items():
+        if beginning.match(head):
+            return kind
+    return None

@@ -14,25 +14,32 @@ from quantkit.graph.save import is_named_after_content
 from quantkit.recorder.identity import hash_of_file, side_locations
 
 MANIFEST = "quantkit-files.txt"
-# As `sha256sum` writes a line. Version 0.2.0 wrote the name alone.
+# A line of the manifest is as `sha256sum` writes it. Version 0.2.0 wrote the name alone.
 _LINE = re.compile(r"(?:([0-9a-f]{64})  )?(.+)")
 
 
 def manifest_bytes(hashes: Mapping[str, str]) -> bytes:
+    """Return the content of a manifest, which lists the hash and the name of each file that quantkit wrote."""
     return "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes)).encode("utf-8", "surrogateescape")
 
 
-def _listed(folder: Path) -> dict[str, str | None]:
+def _read_manifest(folder: Path) -> dict[str, str | None]:
+    """Return the hash of each file that a folder's manifest lists, or None where it lists only the name."""
     manifest = folder / MANIFEST
     if not manifest.is_file():
         return {}
-    lines = manifest.read_text("utf-8", "surrogateescape").split("\n")
-    return {match[2]: match[1] for line in lines if (match := _LINE.fullmatch(line))}
+    hashes: dict[str, str | None] = {}
+    for line in manifest.read_text("utf-8", "surrogateescape").split("\n"):
+        match = _LINE.fullmatch(line)
+        if match:
+            digest, name = match.groups()
+            hashes[name] = digest
+    return hashes
 
 
 def unchanged_files(folder: Path, source: Path) -> dict[str, str]:
     """Return the hash of each file of an output folder that is still as quantkit wrote it from the folder `source`."""
-    listed = _listed(folder)
+    listed = _read_manifest(folder)
     unchanged = {}
     for name in listed.keys() & entries_of(folder):
         file = folder / name
@@ -52,26 +59,31 @@ def unchanged_files(folder: Path, source: Path) -> dict[str, str]:
 
 
 def _was_filled_after(file: Path, manifest: Path) -> bool:
-    """A list with no hashes was written last, so what is newer than the list was put there by someone else."""
-    facts = file.stat()
-    listing = manifest.stat()
-    filled = facts.st_mtime_ns
-    # A file that is moved in keeps its date, but not its change time. That counts unless the list was moved too.
-    if listing.st_ctime_ns == listing.st_mtime_ns:
-        filled = max(filled, facts.st_ctime_ns)
-    return facts.st_size > 0 and filled > listing.st_mtime_ns
+    """Return whether a file has content that is newer than the manifest.
+
+    A manifest with no hashes was written last, so anything newer was put there by someone else.
+    """
+    file_stat = file.stat()
+    manifest_stat = manifest.stat()
+    filled_at = file_stat.st_mtime_ns
+    # A file that is moved in keeps its date, but not its change time. That counts unless the manifest was moved too.
+    if manifest_stat.st_ctime_ns == manifest_stat.st_mtime_ns:
+        filled_at = max(filled_at, file_stat.st_ctime_ns)
+    return file_stat.st_size > 0 and filled_at > manifest_stat.st_mtime_ns
 
 
 def require_replaceable(folder: Path, source: Path, named: Collection[str]) -> None:
     """Refuse a folder that holds anything of the user's, other than the files that are `named` as outputs."""
-    listed = _listed(folder)
+    listed = _read_manifest(folder)
     entries = [name for name in entries_of(folder) if name != MANIFEST and name not in named]
-    if foreign := [name for name in entries if name not in listed]:
+    foreign = [name for name in entries if name not in listed]
+    if foreign:
         raise UsageError(
             f"{folder}: holds {foreign[0]}, which is no part of an earlier output, so the folder is not replaced. "
             "Move that away, or choose another folder."
         )
-    if changed := sorted(set(entries) - unchanged_files(folder, source).keys()):
+    changed = sorted(set(entries) - unchanged_files(folder, source).keys())
+    if changed:
         verb = "was changed" if listed[changed[0]] else "was changed or copied"
         raise UsageError(
             f"{folder}: its {changed[0]} {verb} after quantkit wrote it, so the folder is not replaced. "
@@ -82,21 +94,24 @@ def require_replaceable(folder: Path, source: Path, named: Collection[str]) -> N
 @contextmanager
 def removing_spent_side_files(model: Path) -> Iterator[None]:
     """Once the block has replaced this model, delete the side files that it alone read."""
-    earlier = []
+    side_files = []
     with suppress(OSError):
         if not model.is_symlink():
-            earlier = [model.parent / location for location in side_locations(model) if Path(location).name == location]
+            for location in side_locations(model):
+                is_beside_model = Path(location).name == location
+                if is_beside_model:
+                    side_files.append(model.parent / location)
     yield
-    for file in earlier:
+    for file in side_files:
         # Where anything cannot be read, the file may still be needed.
         with suppress(OSError):
-            is_spent = not (file.is_symlink() or is_input(file) or _has_reader(file))
+            is_spent = not (file.is_symlink() or is_input(file) or _may_have_reader(file))
             if is_spent and is_named_after_content(file):
                 file.unlink()
 
 
-def _has_reader(side_file: Path) -> bool:
-    """A file beside it that cannot be read may be such a model too."""
+def _may_have_reader(side_file: Path) -> bool:
+    """Return whether a model beside this side file reads it, or a link or an unreadable file there might."""
     for path in side_file.parent.iterdir():
         if path.is_file() and (not os.access(path, os.R_OK) or (path.is_symlink() and path.samefile(side_file))):
             return True

@@ -1,4 +1,4 @@
-"""What a written model records of its making: no path and no time, so that the same run gives the same bytes."""
+"""Record in a model's metadata how it was made. There is no path and no time, so the same run gives the same bytes."""
 
 import json
 from collections.abc import Iterable
@@ -19,13 +19,16 @@ from quantkit.core.version import VERSION
 from quantkit.data.recipe import Preprocessing
 from quantkit.report.models import Fitting
 
-_VERSION_KEY, _OPTIONS_KEY = "quantkit.version", "quantkit.options"
+_VERSION_KEY = "quantkit.version"
+_OPTIONS_KEY = "quantkit.options"
 
 
 def written_form(scheme: Scheme, placements: Iterable[Placement]) -> Form:
-    """What was really written: a static run whose layers are all scaled at run time writes no Q/DQ."""
-    modes = {each.precision.mode for each in placements}
-    return "dynamic" if scheme.is_static and Mode.DYNAMIC in modes and Mode.INTEGER not in modes else scheme.kind
+    """Return the form that was really written. A static run whose layers are all scaled at run time has no Q/DQ."""
+    modes = {placement.precision.mode for placement in placements}
+    if scheme.is_static and Mode.DYNAMIC in modes and Mode.INTEGER not in modes:
+        return "dynamic"
+    return scheme.kind
 
 
 def stamp(
@@ -33,16 +36,17 @@ def stamp(
     context: ModelContext,
     form: Form,
     selection: Selection,
-    recipe: Preprocessing | None,
+    preprocessing: Preprocessing | None,
     fitting: Fitting,
     method: RangeMethod,
 ) -> None:
+    """Store quantkit's version and the run's options in the model's metadata."""
     scheme = context.scheme
     # However a layer came to stay in float, the record is the same, and so are the model's bytes.
-    floated = (
-        name for name, each in context.assignment.choices.items() if each.is_pinned and each.precision == IN_FLOAT
-    )
-    excluded = sorted({*selection.exclude, *map(pattern_for, floated)})
+    excluded = set(selection.exclude)
+    for name, choice in context.assignment.choices.items():
+        if choice.is_pinned and choice.precision == IN_FLOAT:
+            excluded.add(pattern_for(name))
     recorded = asdict(selection) | {
         "target": scheme.target.name,
         "format": form,
@@ -50,8 +54,8 @@ def stamp(
         "per_channel": scheme.per_channel,
         "reduce_range": scheme.reduce_range,
         "skip": sorted(scheme.skip),
-        "preprocessing": recipe and asdict(recipe),
-        "exclude": excluded,
+        "preprocessing": asdict(preprocessing) if preprocessing else None,
+        "exclude": sorted(excluded),
         "samples": fitting.samples,
         "effort": fitting.effort,
     }
@@ -68,7 +72,7 @@ def stamp(
 
 
 def recorded_options(model: ir.Model) -> dict[str, Any]:
-    """Empty for a model from another tool."""
+    """Return the options that `stamp` stored in a model, or an empty dict for a model from another tool."""
     try:
         recorded = json.loads(model.metadata_props.get(_OPTIONS_KEY, "{}"))
     except ValueError:
@@ -77,4 +81,5 @@ def recorded_options(model: ir.Model) -> dict[str, Any]:
 
 
 def recorded_target(model: ir.Model) -> Target:
+    """Return the target that a model was quantized for, or the CPU if it records none that is known."""
     return TARGETS.get(recorded_options(model).get("target", "cpu"), TARGETS["cpu"])
