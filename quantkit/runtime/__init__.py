@@ -1,4 +1,4 @@
-"""The only importer of onnxruntime: sessions, providers and what the runtime makes of a graph."""
+"""Only this package imports onnxruntime. It opens sessions, chooses providers and asks how a graph is optimised."""
 
 import os
 

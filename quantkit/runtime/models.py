@@ -1,4 +1,4 @@
-"""What the runtime can do for an in-memory model: run it, optimise it, infer its shapes."""
+"""Ask the runtime to run an in-memory model, to optimise it, or to infer its shapes."""
 
 import subprocess
 import sys
@@ -21,22 +21,28 @@ _KEEPS_RELU = {"optimization.disable_specified_optimizers": "ReluQuantRewrite"}
 
 
 def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settings | None = None) -> Session:
+    """Open a session of an in-memory model. `label` names the model in messages."""
+    # A session with fewer optimisations serves an analysis, and is not the model as it is deployed.
     is_whole = settings is None or settings.optimize == "all"
-    if runtime.name == "qnn" and not (is_whole and any(node.op_type == "QuantizeLinear" for node in model.graph)):
+    if runtime.name == "qnn" and not (is_whole and _has_quantize_nodes(model)):
         note("The float model runs on the CPU, and only the quantized one on the NPU.")
         runtime = Runtime(threads=runtime.threads)
     if any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in model.graph.initializers.values()):
         settings = settings or Settings()
         settings = replace(settings, config={**settings.config, **_KEEPS_RELU})
     if needs_file(model):
-        # A mapping outlives its file's name.
+        # The folder can be deleted once the session is open, since a mapping outlives its file's name.
         with scratch_folder() as folder:
             return Session(hand_over_in_file(model, folder), runtime, label, settings)
     return Session(hand_over(model), runtime, label, settings)
 
 
+def _has_quantize_nodes(model: ir.Model) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in model.graph)
+
+
 def fused_graph(model: ir.Model, label: str) -> ir.Model:
-    """The graph that the CPU provider really runs. Its weights have shapes and types, but cannot be read."""
+    """Return the graph that the CPU provider really runs. Its weights have shapes and types, but cannot be read."""
     with scratch_folder() as folder:
         path = folder / "fused.onnx"
         open_session(model, Runtime(threads=1), label, Settings("fused", arena=False, save_optimized=path))
@@ -44,24 +50,33 @@ def fused_graph(model: ir.Model, label: str) -> ir.Model:
 
 
 def symbolic_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """By the runtime's own command, in a scratch folder: it writes a file into the working one when it gives up."""
+    """Return the model with the shapes that the runtime's symbolic shape inference finds.
+
+    The tool runs as a subprocess in a scratch folder, because it writes a file into the working folder when it gives
+    up.
+    """
     with scratch_folder() as folder:
         onnx.save(model, folder / "in.onnx")
-        line = "-P -m onnxruntime.tools.symbolic_shape_infer --input in.onnx --output out.onnx --auto_merge"
-        done = subprocess.run(
-            [sys.executable, *line.split()], cwd=folder, capture_output=True, text=True, errors="replace"
+        arguments = "-P -m onnxruntime.tools.symbolic_shape_infer --input in.onnx --output out.onnx --auto_merge"
+        process = subprocess.run(
+            [sys.executable, *arguments.split()], cwd=folder, capture_output=True, text=True, errors="replace"
         )
-        if done.returncode or not (folder / "out.onnx").exists():
-            raise RuntimeFailure((done.stderr.strip().splitlines() or ["no message"])[-1])
+        if process.returncode or not (folder / "out.onnx").exists():
+            raise RuntimeFailure((process.stderr.strip().splitlines() or ["no message"])[-1])
         return onnx.load(folder / "out.onnx")
 
 
 @cache
 def kernels_saturate() -> bool:
-    """Whether this CPU clips sums of uint8 x int8 products, as x86 does without VNNI or AMX. The runtime is asked."""
+    """Return whether this CPU clips sums of uint8 x int8 products, as x86 does without VNNI or AMX.
+
+    The runtime multiplies matrices of the largest values, and the result is compared with the exact one.
+    """
     left = ir.val("left", ir.DataType.UINT8, (4, 64))
     right = ir.val("right", const_value=ir.tensor(np.full((64, 16), 127, np.int8), name="right"))
     node = ir.node("MatMulInteger", [left, right], outputs=[ir.val("sums", ir.DataType.INT32)])
     graph = ir.Graph([left], node.outputs, nodes=[node], initializers=[right], opset_imports={"": 13}, name="probe")
     session = open_session(ir.Model(graph, ir_version=7), Runtime(threads=1), "a probe of this CPU")
-    return bool((session.run({"left": np.full((4, 64), 255, np.uint8)})["sums"] != 64 * 255 * 127).any())
+    sums = session.run({"left": np.full((4, 64), 255, np.uint8)})["sums"]
+    exact_sum = 64 * 255 * 127
+    return bool((sums != exact_sum).any())

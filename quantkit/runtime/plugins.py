@@ -1,4 +1,4 @@
-"""Providers that come as a package of their own, beside the plain runtime."""
+"""Find and register the execution providers that come as packages of their own, beside the plain runtime."""
 
 import importlib
 import pkgutil
@@ -11,24 +11,24 @@ import onnxruntime as ort
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import note
 
-_PACKAGES = ("onnxruntime_ep_", "onnxruntime_qnn")
+_PACKAGE_PREFIXES = ("onnxruntime_ep_", "onnxruntime_qnn")
 
 
 @cache
 def installed_plugins() -> dict[str, Any]:
-    """Each plugin's module, by the name of its provider."""
-    names = sorted({module.name for module in pkgutil.iter_modules() if module.name.startswith(_PACKAGES)})
+    """Import each installed plugin, and return its module under the name of its provider."""
+    names = sorted({module.name for module in pkgutil.iter_modules() if module.name.startswith(_PACKAGE_PREFIXES)})
     modules = (importlib.import_module(name) for name in names)
     return {module.get_ep_name(): module for module in modules if hasattr(module, "get_library_path")}
 
 
 @cache
 def plugin_devices(provider: str) -> list[Any]:
-    """Registers the plugin, once."""
+    """Register a plugin with the runtime, once, and return the devices that it finds."""
     module = installed_plugins()[provider]
     try:
         ort.register_execution_provider_library(provider, module.get_library_path())
-    except Exception as error:  # the runtime's errors have no common type
+    except Exception as error:  # The runtime's errors have no common type.
         raise QuantkitError(
             f"The plugin {module.__name__} does not load: {one_line(error)} Install what it names, or reinstall it."
         ) from error
@@ -41,14 +41,19 @@ def plugin_devices(provider: str) -> list[Any]:
 
 
 def chosen_device(provider: str, options: Mapping[str, str]) -> tuple[list[Any], dict[str, str]]:
-    """The device that `device_type` names, or else the first; and the other options, since plugins refuse that one."""
-    devices, others = plugin_devices(provider), dict(options)
-    wanted = others.pop("device_type", None)
+    """Return a list of the one device that the option `device_type` names, or else of the first.
+
+    The other options are returned with it, since plugins refuse `device_type` itself.
+    """
+    devices = plugin_devices(provider)
+    other_options = dict(options)
+    wanted = other_options.pop("device_type", None)
     if wanted is None and len(devices) == 1:
-        return devices, others
+        return devices, other_options
     kinds = [device.device.type.name for device in devices]
     if wanted is None:
         note(f"{provider} takes the first of {', '.join(kinds)}. --provider-option device_type=TYPE chooses.")
     elif wanted.upper() not in kinds:
         raise QuantkitError(f"{provider} has no device_type {wanted} here. Choose one of {', '.join(kinds)}.")
-    return [devices[kinds.index(wanted.upper()) if wanted else 0]], others
+    index = kinds.index(wanted.upper()) if wanted else 0
+    return [devices[index]], other_options

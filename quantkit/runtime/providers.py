@@ -1,4 +1,4 @@
-"""Which execution provider runs a model, and why one is missing."""
+"""Choose the execution provider that runs a model, and explain how to install one that is missing."""
 
 import io
 from collections.abc import Mapping
@@ -22,25 +22,31 @@ except (ImportError, AttributeError) as error:
     ) from error
 
 RUNTIME_VERSION: str = ort.__version__
-CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-# The NPU, in place of QNN's reference backend, with the model's first Q and last DQ on it too.
+CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
+# These choose the NPU in place of QNN's reference backend, and run the model's first Q and last DQ on it too.
 _DEFAULT_OPTIONS = {"qnn": {"backend_type": "htp", "offload_graph_io_quantization": "0"}}
+# Each of these providers comes with a build of the runtime, which replaces the plain one.
 _PACKAGES = {
     "cuda": "onnxruntime-gpu",
     "tensorrt": "onnxruntime-gpu",
     "directml": "onnxruntime-directml",
     "openvino": "onnxruntime-openvino",
 }
+# Each of these comes as a plugin, which is installed beside the runtime.
 _PLUGINS = {"qnn": "onnxruntime-qnn", "nvtensorrtrtx": "onnxruntime-ep-nv-tensorrt-rtx"}
 
 
 def short_name(provider: str) -> str:
+    """Return a provider's name as --provider spells it, such as `cuda` for CUDAExecutionProvider."""
     name = provider.lower().removesuffix("executionprovider")
     return "directml" if name == "dml" else name
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """A runtime says where sessions run: on which provider, with which options, and on how many threads."""
+
     provider: str = CPU
     options: Mapping[str, str] = field(default_factory=dict)
     threads: int | None = None
@@ -51,7 +57,10 @@ class Runtime:
         return short_name(self.provider)
 
     def providers(self) -> list[tuple[str, dict[str, str]]]:
-        """In order. What TensorRT leaves should run on the same GPU, and not on the CPU."""
+        """Return the providers and their options, the preferred one first.
+
+        TensorRT is followed by CUDA, so that the nodes that it leaves run on the same GPU and not on the CPU.
+        """
         chain = [(self.provider, dict(self.options))]
         if self.name == "tensorrt":
             chain.append((_CUDA, {key: value for key, value in self.options.items() if key == "device_id"}))
@@ -60,7 +69,7 @@ class Runtime:
 
 @cache
 def load_libraries(name: str) -> None:
-    """CUDA and cuDNN from pip lie where the system's loader does not look."""
+    """Load CUDA and cuDNN for a provider that needs them, since pip puts them where the system does not look."""
     if name in ("cuda", "tensorrt", "nvtensorrtrtx"):
         # It prints what it does not find, which a session that fails explains better.
         with redirect_stdout(io.StringIO()):
@@ -69,6 +78,7 @@ def load_libraries(name: str) -> None:
 
 @cache
 def _installed_builds() -> list[str]:
+    """List the installed builds of the runtime. They all share one import name, so there should be only one."""
     builds = []
     for package in ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino"):
         try:
@@ -82,7 +92,7 @@ def _installed_builds() -> list[str]:
 def choose_runtime(
     provider: str = "cpu", options: Mapping[str, str] | None = None, threads: int | None = None
 ) -> Runtime:
-    """The provider that was asked for, or an error: never a quiet run on the CPU."""
+    """Return the runtime for the provider that was asked for. A missing one is an error, and never a run on the CPU."""
     builds = _installed_builds()
     clash = ""
     if len(builds) > 1:
@@ -95,9 +105,7 @@ def choose_runtime(
     plugins = {} if wanted == "cpu" else {short_name(name): name for name in installed_plugins()}
     present |= plugins
     if wanted not in present:
-        package = _PACKAGES.get(wanted, "a build that has it")
-        swap = f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."
-        fix = clash or (f"Run `pip install {_PLUGINS[wanted]}`." if wanted in _PLUGINS else swap)
+        fix = clash or _how_to_install(wanted, builds)
         raise QuantkitError(
             f"The provider {provider!r} is not in this onnxruntime, which has: {', '.join(present)}. {fix}"
         )
@@ -108,4 +116,12 @@ def choose_runtime(
     settings = _DEFAULT_OPTIONS.get(wanted, {}) | {key: str(value) for key, value in (options or {}).items()}
     if "backend_path" in settings:
         settings.pop("backend_type", None)
-    return Runtime(present[wanted], settings, threads, wanted in plugins)
+    return Runtime(present[wanted], settings, threads, is_plugin=wanted in plugins)
+
+
+def _how_to_install(name: str, builds: list[str]) -> str:
+    """Return a sentence that says how to get a provider, given the builds that are installed."""
+    if name in _PLUGINS:
+        return f"Run `pip install {_PLUGINS[name]}`."
+    package = _PACKAGES.get(name, "a build that has it")
+    return f"Uninstall {' and '.join(builds) or 'onnxruntime'}, then install {package} (see docs/targets.md)."

@@ -1,4 +1,4 @@
-"""Inference sessions that never fall back quietly, and whose errors read as one line."""
+"""Open inference sessions that never fall back quietly, and whose errors read as one line."""
 
 import os
 import re
@@ -23,11 +23,13 @@ from quantkit.runtime.providers import CPU, RUNTIME_VERSION, Runtime, load_libra
 if TYPE_CHECKING:
     from quantkit.runtime.handover import Handover
 
+# With this config, Q/DQ nodes are not fused into integer kernels, so quantization is simulated in float.
 SIMULATED = {"session.disable_quant_qdq": "1"}
+# With this config, x86 uses slower integer kernels whose sums do not saturate.
 UNSATURATED = {"session.x64quantprecision": "1"}
 # Packing weights holds a second copy of them, which a large model cannot afford.
 _LARGEST_PACKED = 1 << 30
-_LEVELS = {
+_OPTIMIZATION_LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
     "fused": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
@@ -39,31 +41,36 @@ class RuntimeFailure(QuantkitError):
 
 
 class LoadFailure(RuntimeFailure):
-    pass
+    """The runtime could not open a session of a model."""
 
 
 class RunFailure(RuntimeFailure):
-    pass
+    """A session failed on the inputs that it was given."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings say how one session optimises its graph and manages memory, and what files it writes."""
+
     optimize: Literal["none", "fused", "all"] = "all"
     config: Mapping[str, str] = field(default_factory=dict)
-    # Off where many sessions live briefly, or outputs outlive their session.
+    # Turn this off where many sessions live briefly, or outputs outlive their session.
     arena: bool = True
-    # Off where most tensors are outputs: a planned block then saves nothing, and fragments the arena.
+    # Turn this off where most tensors are outputs: a planned block then saves nothing, and fragments the arena.
     plan_memory: bool = True
     save_optimized: Path | None = None
     profile_prefix: Path | None = None
 
 
 class Session:
+    """A session wraps the runtime's own. It checks that the chosen provider runs the model, and explains failures."""
+
     def __init__(
         self, model: "Handover | Path", runtime: Runtime, label: str, settings: Settings | None = None
     ) -> None:
-        self.label, self._runtime = label, runtime
-        # How often it has run, which tells a profile's runs apart.
+        self.label = label
+        self._runtime = runtime
+        # The count of runs tells those of a profile apart.
         self.runs = 0
         settings = settings or Settings()
         options = _options(runtime, settings)
@@ -88,23 +95,27 @@ class Session:
             providers = None if runtime.is_plugin else runtime.providers()
             self._session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
         except Exception as error:
-            if runtime.provider != CPU and (library := _missing_library(str(error))):
+            library = None if runtime.provider == CPU else _missing_library(str(error))
+            if library:
                 raise _did_not_start(runtime, library) from error
             if settings.save_optimized and re.search("writ|space|serializ", str(error), re.IGNORECASE):
                 raise full_temporary_folder(OSError(_cause(error).rstrip("."))) from error
             raise LoadFailure(f"{label}: {_explain_load(error)}") from error
         if runtime.provider not in self._session.get_providers():
             raise _did_not_start(runtime, _missing_library(_log_of(source, options, providers)))
-        if runtime.provider != CPU and settings.optimize == "all":  # the others are pieces of a model
+        # Sessions with fewer optimisations run pieces of a model, for which a fallback is not worth reporting.
+        if runtime.provider != CPU and settings.optimize == "all":
             self._report_fallback()
         self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
         inputs = self._session.get_inputs()
-        self._containers = {each.name: each.type for each in inputs if each.type.startswith(("seq", "map"))}
+        self._containers = {spec.name: spec.type for spec in inputs if spec.type.startswith(("seq", "map"))}
 
     def _unpacked(self, feed: Feed) -> dict[str, Any]:
-        return feed | {name: _entries(feed[name], kind) for name, kind in self._containers.items()}
+        """Return a feed with its sequence and map inputs as the lists and dicts that the runtime takes."""
+        return feed | {name: _as_container(feed[name], kind) for name, kind in self._containers.items()}
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """Run the model, and return the named outputs, or else all of them."""
         names = list(outputs or self.output_types)
         self.runs += 1
         try:
@@ -116,7 +127,10 @@ class Session:
             ) from error
 
     def bound(self, feed: Feed) -> Callable[[], object]:
-        """A call that runs this feed. On a GPU, inputs and outputs stay on the device, so that copies are not timed."""
+        """Return a function that runs this feed, for timing. It is run once here, so that a bad feed is explained.
+
+        On a GPU, the inputs and outputs stay on the device, so that copies are not timed.
+        """
         self.run(feed)
         device = {"cuda": "cuda", "tensorrt": "cuda", "directml": "dml"}.get(self._runtime.name)
         if device is not None:
@@ -130,6 +144,7 @@ class Session:
         return run
 
     def bound_on(self, device: str, device_id: int, feed: Feed) -> Callable[[], object]:
+        """Copy a feed to a device, and return a function that runs it there and waits for the outputs."""
         binding = self._session.io_binding()
         for name, array in feed.items():
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device, device_id))
@@ -145,20 +160,26 @@ class Session:
         return run
 
     def nodes_on_cpu(self) -> int | None:
-        """How many nodes the provider left to the CPU, if this runtime can tell."""
+        """Return how many nodes the provider left to the CPU, or None if this runtime cannot tell."""
         if self._runtime.provider == CPU:
             return 0
         placed = self._placement()
         return None if placed is None else placed[CPU]
 
     def _placement(self) -> Counter[str] | None:
+        """Count the nodes that each provider runs, or return None if this runtime cannot tell."""
         if not hasattr(self._session, "get_provider_graph_assignment_info"):
             return None
-        parts = self._session.get_provider_graph_assignment_info()
-        return Counter(part.ep_name for part in parts for _ in part.get_nodes())
+        counts: Counter[str] = Counter()
+        for subgraph in self._session.get_provider_graph_assignment_info():
+            for _ in subgraph.get_nodes():
+                counts[subgraph.ep_name] += 1
+        return counts
 
     def _report_fallback(self) -> None:
-        placed, name = self._placement(), self._runtime.name
+        """Warn if the provider left some nodes to the CPU, and fail if it left them all."""
+        placed = self._placement()
+        name = self._runtime.name
         if placed is None or not placed[CPU]:
             return
         if placed[CPU] == placed.total():
@@ -169,11 +190,12 @@ class Session:
         warn(f"{self.label}: {counted(placed[CPU], 'node')} fell back from {name} to the CPU.")
 
     def end_profiling(self) -> Path:
+        """Stop profiling, and return the file that holds the profile."""
         return Path(self._session.end_profiling())
 
 
-def _entries(record: Array, kind: str) -> Any:
-    """The list or the dict that a record stands for, given a type such as `map(int64,tensor(float))`."""
+def _as_container(record: Array, kind: str) -> Any:
+    """Convert a structured array to the list or the dict that a type such as `map(int64,tensor(float))` asks for."""
     if not isinstance(record, np.ndarray):
         return record
     element = re.findall(r"tensor\((\w+)\)", kind)[-1]
@@ -181,13 +203,16 @@ def _entries(record: Array, kind: str) -> Any:
     entries = {key: np.asarray(record[key], dtype) for key in record.dtype.names or ()}
     if kind.startswith("seq"):
         return list(entries.values())
-    return {key if kind.startswith("map(string") else int(key): each.item() for key, each in entries.items()}
+    if kind.startswith("map(string"):
+        return {key: value.item() for key, value in entries.items()}
+    return {int(key): value.item() for key, value in entries.items()}
 
 
 def _options(runtime: Runtime, settings: Settings) -> Any:
+    """Build the runtime's SessionOptions. Its own logging is silenced, since failures are explained here."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.graph_optimization_level = _LEVELS[settings.optimize]
+    options.graph_optimization_level = _OPTIMIZATION_LEVELS[settings.optimize]
     options.intra_op_num_threads = runtime.threads or 0
     options.enable_cpu_mem_arena = settings.arena
     options.enable_mem_pattern = settings.plan_memory and runtime.name != "directml"
@@ -208,44 +233,53 @@ def _options(runtime: Runtime, settings: Settings) -> Any:
 
 
 def _log_of(source: str | bytes, options: Any, providers: object) -> str:
-    """What the runtime logs when it opens this session again. It writes straight to the process's stderr."""
+    """Open a session again, and return the warnings that the runtime logs.
+
+    The runtime writes straight to the process's stderr, so that file descriptor is redirected meanwhile.
+    """
     with tempfile.TemporaryFile() as log:
-        kept = os.dup(2)
+        original_stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
         ort.set_default_logger_severity(2)
         try:
             ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
         finally:
             ort.set_default_logger_severity(4)
-            os.dup2(kept, 2)
-            os.close(kept)
+            os.dup2(original_stderr, 2)
+            os.close(original_stderr)
         log.seek(0)
         return log.read().decode(errors="replace").replace("\0", "")
 
 
 def _missing_library(text: str) -> str | None:
+    """Return the shared library that a message from Linux's or Windows's loader names as missing, if any."""
     found = re.search(r'([\w.+-]+): cannot open shared object|depends on "(.+?)" which is missing', text)
-    return found and (found[1] or found[2])
+    if found is None:
+        return None
+    return found[1] or found[2]
 
 
 def _did_not_start(runtime: Runtime, library: str | None) -> QuantkitError:
-    fix = (
-        f"it needs {library}. Install that library, or put its folder on the loader's path."
-        if library
-        else "check its drivers and libraries, and the values of --provider-option."
-    )
+    """Return the error for a provider that is installed but failed, with the missing library if that is known."""
+    if library:
+        fix = f"it needs {library}. Install that library, or put its folder on the loader's path."
+    else:
+        fix = "check its drivers and libraries, and the values of --provider-option."
     return QuantkitError(f"The provider {runtime.name!r} is installed but did not start: {fix}")
 
 
 def _cause(error: Exception) -> str:
+    """Reduce the runtime's message to one sentence, without its error code and its C++ source locations."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
     text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[.*?\])? )?", "", text)
     return one_line(Exception(text)).rstrip(".") + "."
 
 
 def _explain_load(error: Exception) -> str:
+    """Say why a model did not load, with a remedy for an unknown operator or an opset that is too new."""
     text = str(error)
-    if unknown := re.search(r"(\S+?)\(-?\d+\) is not a registered function/op|No Op registered for (\S+)", text):
+    unknown = re.search(r"(\S+?)\(-?\d+\) is not a registered function/op|No Op registered for (\S+)", text)
+    if unknown:
         return (
             f"uses the operator {unknown[1] or unknown[2]}, which onnxruntime {RUNTIME_VERSION} does not know. "
             "Pass the library that has it with --custom-ops, or export the model with standard operators."
