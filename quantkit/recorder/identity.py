@@ -1,4 +1,4 @@
-"""What a model is known by: its .onnx file and its side files of weights, wherever they lie."""
+"""Identify a model by the content of its .onnx file and of its side files of weights, wherever they lie."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import re
 from pathlib import Path
 
+# A digest keeps this many hex digits of each hash. It names a folder of a recording, so these are part of the format.
 _GRAPH_DIGITS = 32
 _WEIGHT_DIGITS = 16
 # A recorded program may lack the onnx package, so side files are found by how protobuf spells their entry: field 13
@@ -58,13 +59,14 @@ def side_locations(model: Path) -> list[str]:
     with model.open("rb") as file:
         try:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError:  # some file systems cannot map a file
+        except OSError:  # Some file systems cannot map a file.
             return _locations_in(file.read())
         with mapped:
             return _locations_in(mapped)
 
 
 def _locations_in(content: bytes | mmap.mmap) -> list[str]:
+    """Scan a serialised model for the paths of its side files, and return them sorted."""
     locations = set()
     key = content.find(_LOCATION_KEY, 0)
     while key >= 0:
@@ -72,9 +74,12 @@ def _locations_in(content: bytes | mmap.mmap) -> list[str]:
         head = content[start : start + 2]
         if len(head) == 2 and _ENTRY_START.search(content[max(key - 3, 0) : key]):
             # A length has seven bits in each byte, and two bytes are enough for any path.
-            is_long = head[0] >= 0x80
-            length = head[0] - 0x80 + (head[1] << 7) if is_long else head[0]
-            start += 2 if is_long else 1
+            if head[0] < 0x80:
+                length = head[0]
+                start += 1
+            else:
+                length = head[0] - 0x80 + (head[1] << 7)
+                start += 2
             locations.add(os.fsdecode(content[start : start + length]))
         key = content.find(_LOCATION_KEY, start)
     return sorted(locations)

@@ -1,4 +1,4 @@
-"""Beginning to record in a process that has not imported ONNX Runtime yet, and may never do so."""
+"""Start recording in a process that may not have imported ONNX Runtime yet, and may never do so."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .sampler import Sampler
 
 
 class Recorder:
-    """It is also the finder that sees the runtime being imported."""
+    """A recorder hooks the runtime's sessions. Until the runtime is imported, it waits for that as an import finder."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         sampler = Sampler(folder, limit)
@@ -34,8 +34,10 @@ class Recorder:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Arrange for the hooks to be installed once the runtime's module has run. Other imports are left alone."""
         if name != SESSIONS:
             return None
+        # The search below would otherwise come back to this finder.
         sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
         if spec is not None:
@@ -51,8 +53,11 @@ class Recorder:
 
 
 def as_sitecustomize(own_folder: str) -> None:
-    """Python imports only the first sitecustomize on its path, so the one that ours hides is run from here."""
-    sys.path[:] = [each for each in sys.path if each != own_folder]
+    """Start recording if the environment asks for it, and then run the program's own sitecustomize.
+
+    Python imports only the first sitecustomize on its path, and the one in `own_folder` hides any other.
+    """
+    sys.path[:] = [entry for entry in sys.path if entry != own_folder]
     if layout.ENVIRONMENT in os.environ:
         folder, limit = json.loads(os.environ[layout.ENVIRONMENT])
         Recorder(Path(folder), limit)
