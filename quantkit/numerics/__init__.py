@@ -1,1 +1,1 @@
-"""Quantization parameters, ranges and rounding, in pure numpy."""
+"""This package computes quantization parameters, ranges and rounded weights, in pure numpy."""

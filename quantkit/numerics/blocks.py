@@ -1,4 +1,4 @@
-"""Block-wise weights of 4 or 8 bits, for kernels that keep activations in float."""
+"""This module quantizes weights to 4 or 8 bits in blocks, for kernels that keep activations in float."""
 
 import numpy as np
 
@@ -6,40 +6,55 @@ from quantkit.core.types import Array
 from quantkit.numerics.gptq import HessianFactor, sweep
 from quantkit.numerics.qparams import SMALLEST_SCALE, BlockWeight
 
-_SHRINK = {4: (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0,)}
+# These shares of a block's range are tried. With 4 bits, clipping the extremes can cost less than the finer step
+# gains. With 8 bits, the step is fine enough as it is.
+_CLIP_RATIOS = {4: (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0,)}
 
 
-def quantize_blocks(matrix: Array, bits: int, block_size: int, feedback: HessianFactor | None = None) -> BlockWeight:
-    rows, size = matrix.shape
-    blocks = np.pad(matrix, ((0, 0), (0, -size % block_size))).reshape(rows, -1, block_size)
-    top = (1 << bits) - 1
-    scales, zero_points = _fit_blocks(blocks, top, _SHRINK[bits])
-    qvalues = np.clip(np.rint(blocks / scales[..., None]) + zero_points[..., None], 0, top)
-    if feedback is not None:
-        block_scales, block_zeros = scales.T.copy(), zero_points.T.copy()
+def quantize_blocks(matrix: Array, bits: int, block_size: int, hessian: HessianFactor | None = None) -> BlockWeight:
+    """Quantize asymmetrically, with a scale and a zero point for each `block_size` weights of a row.
 
-        def snap(column: int, wanted: Array) -> Array:
+    The weights are rounded by GPTQ if a Hessian is given, and to nearest otherwise. The last block is zero-padded.
+    """
+    rows, columns = matrix.shape
+    blocks = np.pad(matrix, ((0, 0), (0, -columns % block_size))).reshape(rows, -1, block_size)
+    qmax = (1 << bits) - 1
+    scales, zero_points = _search_qparams(blocks, qmax, _CLIP_RATIOS[bits])
+    qvalues = np.clip(np.rint(blocks / scales[..., None]) + zero_points[..., None], 0, qmax)
+    if hessian is not None:
+        # GPTQ reads one block's parameters for all rows at a time, so these copies keep them contiguous.
+        block_scales = scales.T.copy()
+        block_zero_points = zero_points.T.copy()
+
+        def quantize_column(column: int, values: Array) -> Array:
             block, position = divmod(column, block_size)
-            code = np.clip(np.rint(wanted[0] / block_scales[block]) + block_zeros[block], 0, top)
-            qvalues[:, block, position] = code
-            kept: Array = (code - block_zeros[block]) * block_scales[block]
-            return kept
+            scale = block_scales[block]
+            zero_point = block_zero_points[block]
+            rounded = np.clip(np.rint(values[0] / scale) + zero_point, 0, qmax)
+            qvalues[:, block, position] = rounded
+            dequantized: Array = (rounded - zero_point) * scale
+            return dequantized
 
-        sweep(matrix[None], feedback, snap)
+        sweep(matrix[None], hessian, quantize_column)
     return BlockWeight(qvalues.astype(np.uint8), scales, zero_points.astype(np.uint8), bits)
 
 
-def _fit_blocks(blocks: Array, top: int, shrink: tuple[float, ...]) -> tuple[Array, Array]:
-    """Each block's scale and zero point of least squared error."""
-    low, high = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
+def _search_qparams(blocks: Array, qmax: int, clip_ratios: tuple[float, ...]) -> tuple[Array, Array]:
+    """Return each block's scale and zero point, at the clip ratio that gives it the least squared error."""
+    low = np.minimum(blocks.min(-1), 0)
+    high = np.maximum(blocks.max(-1), 0)
     best_error = np.full(low.shape, np.inf, np.float32)
-    best_scales, best_zeros = np.ones_like(low), np.zeros_like(low)
-    for factor in shrink:
-        scales = np.maximum((high - low) * np.float32(factor / top), np.float32(SMALLEST_SCALE))
-        zeros = np.clip(np.rint(top / 2 - (high + low) / (2 * scales)), 0, top)
-        exact = blocks / scales[..., None] + zeros[..., None]
-        exact -= np.clip(np.rint(exact), 0, top)
-        error = np.einsum("rbk,rbk->rb", exact, exact) * np.square(scales)
-        better = error < best_error
-        best_error[better], best_scales[better], best_zeros[better] = error[better], scales[better], zeros[better]
-    return best_scales, best_zeros
+    best_scales = np.ones_like(low)
+    best_zero_points = np.zeros_like(low)
+    for ratio in clip_ratios:
+        scales = np.maximum((high - low) * np.float32(ratio / qmax), np.float32(SMALLEST_SCALE))
+        # The zero point centres the clipped range on the block's own, so that both ends lose alike.
+        zero_points = np.clip(np.rint(qmax / 2 - (high + low) / (2 * scales)), 0, qmax)
+        error_in_steps = blocks / scales[..., None] + zero_points[..., None]
+        error_in_steps -= np.clip(np.rint(error_in_steps), 0, qmax)
+        error = np.einsum("rbk,rbk->rb", error_in_steps, error_in_steps) * np.square(scales)
+        is_better = error < best_error
+        best_error[is_better] = error[is_better]
+        best_scales[is_better] = scales[is_better]
+        best_zero_points[is_better] = zero_points[is_better]
+    return best_scales, best_zero_points

@@ -1,6 +1,7 @@
-"""GPTQ's arithmetic: each column's rounding error is made good by the columns that are still free.
+"""GPTQ rounds a column at a time, and the columns that are not yet rounded compensate for each one's error.
 
-Arrays carry a leading axis of convolution groups: weights are [groups, rows, K] and covariances [groups, K, K].
+Arrays have a leading axis of convolution groups. Weights are [groups, rows, K], with a row for each output channel.
+Hessians, which are the second moments of a layer's input, are [groups, K, K].
 """
 
 from collections.abc import Callable
@@ -14,122 +15,177 @@ from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_qvalue,
 
 # Errors pass on a column at a time within a block, and in one matrix product between blocks.
 _BLOCK = 32
-# The rows of a covariance that are factored at a time.
+# This many rows of a Hessian are factored at a time, so that most of the work is in matrix products.
 _BAND = 128
-# The parts of a regression that are trusted or not as one.
+# This many columns of a regression share a shrinkage factor, since one column gives too noisy an estimate of it.
 _REGRESSION_BLOCK = 64
-# How much of the halves' disagreement counts against a part of a regression.
-_CAUTION = 1.5
-# The weight of what is assumed without data: at the least, and for each column that a sample has to account for.
-_LEAST_PRIOR = 0.005
-_PRIOR_PER_COLUMN = 0.5
+# The estimate of a regression's noise is itself noisy, so it is overweighted. A block of pure noise then shrinks to 0.
+_NOISE_PENALTY = 1.5
+# Hessian damping is a share of the diagonal. It grows when there are few samples for each column.
+_MIN_DAMPING = 0.005
+_DAMPING_PER_COLUMN = 0.5
+# This share of the mean diagonal keeps the Hessian positive definite despite float32's rounding.
+_RIDGE = 1e-4
 
 
 @dataclass(frozen=True)
 class HessianFactor:
-    """A covariance in factored form: its columns by falling variance, and how errors pass along them."""
+    """A damped Hessian H, with its columns reordered, is held as the factors of H = F' D F."""
 
+    # The columns are rounded in this order, which is that of falling diagonal (GPTQ's "act-order").
     order: Array
+    # F is unit lower triangular. F[k, j] is how much of column j's error is added to column k before it is rounded.
     matrix: Array
-    # Each column's variance given the later ones: what an error in it costs once they have made up for it.
+    # D is each column's variance given the later ones, and so the cost of an error that they have compensated.
     residual: Array
 
 
-def factor(covariance: Array, samples: int, kernel: tuple[int, ...] = ()) -> HessianFactor:
-    """Factor a covariance, which is overwritten. Where samples are few it leans on what is assumed without data."""
-    groups, size, _ = covariance.shape
-    taps, diagonal = tap_correlation(kernel), np.arange(size)
-    spread = np.maximum(covariance[:, diagonal, diagonal], 0).reshape(groups, len(taps), -1).mean(1)
-    # A channel that was quiet in the samples may not stay so, and must not become the place where errors are put.
-    typical = np.minimum(spread, np.percentile(spread, 90, axis=1, keepdims=True)).mean(1, keepdims=True)
-    prior = (_LEAST_PRIOR + _PRIOR_PER_COLUMN * size / samples) * np.maximum(spread, typical)
-    channels = np.arange(spread.shape[1])
-    by_tap = covariance.reshape(groups, len(taps), len(channels), len(taps), len(channels))
-    by_tap[:, :, channels, :, channels] += prior.T[:, :, None, None] * taps
-    covariance[:, diagonal, diagonal] += 1e-4 * spread.mean(1, keepdims=True) + 1e-30
-    order = np.argsort(-covariance[:, diagonal, diagonal].sum(0), kind="stable")
-    matrix = covariance.take(order, 1).take(order, 2).astype(np.float64)
+def factor(hessian: Array, samples: int, kernel: tuple[int, ...] = ()) -> HessianFactor:
+    """Damp a Hessian in place, sort its columns by falling diagonal, and factor it.
+
+    `samples` is how many input vectors it was estimated from. `kernel` is the kernel shape of a convolution.
+    """
+    _damp(hessian, samples, kernel)
+    diagonal = np.arange(hessian.shape[1])
+    order = np.argsort(-hessian[:, diagonal, diagonal].sum(0), kind="stable")
+    matrix = hessian.take(order, 1).take(order, 2).astype(np.float64)
     residual = _decompose(matrix)
     return HessianFactor(order, matrix.astype(np.float32), residual.astype(np.float32))
 
 
-def _decompose(matrix: Array) -> Array:
-    """Overwrite a covariance F' D F with its `error_feedback` F, and return D.
+def _damp(hessian: Array, samples: int, kernel: tuple[int, ...]) -> None:
+    """Add damping in place, the more the fewer samples there are for each column.
 
-    A band of rows at a time, from the bottom up, so that nearly all the work is in matrix products.
+    Plain GPTQ adds a multiple of the identity. Here each channel is damped in proportion to its own power, and the
+    taps of a convolution's kernel are assumed to be correlated, as neighbouring pixels are.
+    """
+    groups, columns, _ = hessian.shape
+    correlation = tap_correlation(kernel)
+    taps = len(correlation)
+    diagonal = np.arange(columns)
+    channel_power = np.maximum(hessian[:, diagonal, diagonal], 0).reshape(groups, taps, -1).mean(1)
+    # A channel that was quiet in the samples may not stay so, and must not become the place where errors are put.
+    # So each is damped at least as a typical one is. The loudest tenth are capped, or outliers would set that level.
+    power_cap = np.percentile(channel_power, 90, axis=1, keepdims=True)
+    typical_power = np.minimum(channel_power, power_cap).mean(1, keepdims=True)
+    damping_share = _MIN_DAMPING + _DAMPING_PER_COLUMN * columns / samples
+    damping = damping_share * np.maximum(channel_power, typical_power)
+
+    channels = np.arange(channel_power.shape[1])
+    by_tap = hessian.reshape(groups, taps, len(channels), taps, len(channels))
+    # This index selects each channel's block of taps, as [channels, groups, taps, taps].
+    by_tap[:, :, channels, :, channels] += damping.T[:, :, None, None] * correlation
+    hessian[:, diagonal, diagonal] += _RIDGE * channel_power.mean(1, keepdims=True) + 1e-30
+
+
+def _decompose(matrix: Array) -> Array:
+    """Factor a Hessian as F' D F. Overwrite it with the unit lower triangular F, and return the diagonal of D.
+
+    This is a blocked LDL decomposition. It takes a band of rows at a time, from the bottom up, so that nearly all
+    the work is in matrix products.
     """
     residual = np.empty(matrix.shape[:2])
     for stop in range(matrix.shape[1], 0, -_BAND):
         band = slice(max(stop - _BAND, 0), stop)
-        later = matrix[:, stop:, band] * residual[:, stop:, None]
-        rest = matrix[:, band, :stop] - later.swapaxes(1, 2) @ matrix[:, stop:, :stop]
-        corner = error_feedback(rest[:, :, band])
-        rest = np.linalg.inv(corner).swapaxes(1, 2) @ rest
-        residual[:, band] = np.diagonal(rest[:, :, band], axis1=1, axis2=2)
-        matrix[:, band, :stop] = rest / residual[:, band, None]
-        matrix[:, band, band], matrix[:, band, stop:] = corner, 0
+        # Removing what the finished rows below account for leaves the band's rows of the Schur complement.
+        finished = matrix[:, stop:, band] * residual[:, stop:, None]
+        band_rows = matrix[:, band, :stop] - finished.swapaxes(1, 2) @ matrix[:, stop:, :stop]
+        diagonal_block = error_feedback(band_rows[:, :, band])
+        # Solving with the diagonal block of F turns them into the band's rows of D F.
+        band_rows = np.linalg.inv(diagonal_block).swapaxes(1, 2) @ band_rows
+        residual[:, band] = np.diagonal(band_rows[:, :, band], axis1=1, axis2=2)
+        matrix[:, band, :stop] = band_rows / residual[:, band, None]
+        matrix[:, band, band] = diagonal_block
+        matrix[:, band, stop:] = 0
     return residual
 
 
-def regress(feedback: HessianFactor, halves: Array) -> Array:
-    """Regression weights [groups, K, rows], from the cross-covariances [2, groups, K, rows] of two halves of the data.
+def regress(hessian: HessianFactor, halves: Array) -> Array:
+    """Solve the least-squares problem H W = C with shrinkage, and return W as [groups, K, rows].
 
-    With about as many samples as columns, a plain fit adds more noise than it removes. So each part of the
-    whitened solution is kept only as far as the two halves agree on it.
+    `halves` is [2, groups, K, rows]. It holds what each half of the data adds to C, the cross-covariance of the inputs
+    and the targets. With about as many samples as columns, a plain fit adds more noise than it removes. So each block
+    of the whitened solution is kept only as far as the two halves agree on it.
     """
-    lower, size, rows = feedback.matrix, halves.shape[2], halves.shape[3]
-    x = np.concatenate(halves[:, :, feedback.order], axis=-1).astype(np.float32)
-    blocks = [slice(start, min(start + _REGRESSION_BLOCK, size)) for start in range(0, size, _REGRESSION_BLOCK)]
+    lower = hessian.matrix
+    columns, rows = halves.shape[2:]
+    blocks = [slice(start, min(start + _REGRESSION_BLOCK, columns)) for start in range(0, columns, _REGRESSION_BLOCK)]
     inverses = [np.linalg.inv(lower[:, block, block]) for block in blocks]
+
+    # Back substitution solves F' Y = C in place, for the two halves side by side.
+    solution = np.concatenate(halves[:, :, hessian.order], axis=-1).astype(np.float32)
     for block, inverse in zip(blocks[::-1], inverses[::-1], strict=True):
-        later = lower[:, block.stop :, block].swapaxes(1, 2) @ x[:, block.stop :]
-        x[:, block] = inverse.swapaxes(1, 2) @ (x[:, block] - later)
-    x, discord = x[..., :rows] + x[..., rows:], x[..., :rows] - x[..., rows:]
+        from_later = lower[:, block.stop :, block].swapaxes(1, 2) @ solution[:, block.stop :]
+        solution[:, block] = inverse.swapaxes(1, 2) @ (solution[:, block] - from_later)
+    # The halves' difference holds only noise, and as much of it as their sum does.
+    disagreement = solution[..., :rows] - solution[..., rows:]
+    solution = solution[..., :rows] + solution[..., rows:]
+
+    # Forward substitution solves D F W = Y in place, with each block of Y shrunk by its share of noise.
     for block, inverse in zip(blocks, inverses, strict=True):
-        residual = feedback.residual[:, block, None]
-        total, noise = (
-            (np.square(each[:, block], dtype=np.float64) / residual).sum((1, 2), keepdims=True) for each in (x, discord)
-        )
-        trust = np.clip(1 - _CAUTION * noise / (total + 1e-200), 0, 1).astype(np.float32)
-        x[:, block] = inverse @ (trust * x[:, block] / residual - lower[:, block, : block.start] @ x[:, : block.start])
-    solution: Array = x[:, np.argsort(feedback.order)]
-    return solution
+        variance = hessian.residual[:, block, None]
+        total_energy = _whitened_energy(solution[:, block], variance)
+        noise_energy = _whitened_energy(disagreement[:, block], variance)
+        shrinkage = np.clip(1 - _NOISE_PENALTY * noise_energy / (total_energy + 1e-200), 0, 1).astype(np.float32)
+        from_earlier = lower[:, block, : block.start] @ solution[:, : block.start]
+        solution[:, block] = inverse @ (shrinkage * solution[:, block] / variance - from_earlier)
+    in_original_order: Array = solution[:, np.argsort(hessian.order)]
+    return in_original_order
 
 
-def sweep(weights: Array, feedback: HessianFactor, snap: Callable[[int, Array], Array]) -> Array:
-    """Visit the columns in order; `snap(column, wanted)` returns what is kept. The result is each row's final error."""
-    errors = np.ascontiguousarray(weights.swapaxes(1, 2)[:, feedback.order], np.float32)
-    cost = np.zeros(weights.shape[:2], np.float32)
-    for start in range(0, len(feedback.order), _BLOCK):
-        stop = min(start + _BLOCK, len(feedback.order))
-        wanted = errors[:, start:stop] + feedback.matrix[:, start:stop, :start] @ errors[:, :start]
+def _whitened_energy(values: Array, variance: Array) -> Array:
+    """Return each group's sum of squares, with each column's square divided by that column's variance."""
+    energy: Array = (np.square(values, dtype=np.float64) / variance).sum((1, 2), keepdims=True)
+    return energy
+
+
+def sweep(weights: Array, hessian: HessianFactor, quantize_column: Callable[[int, Array], Array]) -> Array:
+    """Run GPTQ's loop over the columns, and return each row's expected squared output error.
+
+    `quantize_column(column, values)` gets a column's [groups, rows] values, adjusted for the errors of the columns
+    before it. It stores their quantized form itself, and returns that in the units of `weights`.
+    """
+    columns = len(hessian.order)
+    # This is [groups, K, rows]. A column holds its weights until it is quantized, and its error from then on.
+    errors = np.ascontiguousarray(weights.swapaxes(1, 2)[:, hessian.order], np.float32)
+    output_error = np.zeros(weights.shape[:2], np.float32)
+    for start in range(0, columns, _BLOCK):
+        stop = min(start + _BLOCK, columns)
+        adjusted = errors[:, start:stop] + hessian.matrix[:, start:stop, :start] @ errors[:, :start]
         for step in range(start, stop):
-            value = wanted[:, step - start]
-            value += (feedback.matrix[:, step : step + 1, start:step] @ errors[:, start:step])[:, 0]
-            kept = snap(int(feedback.order[step]), value)
-            errors[:, step] -= kept
-            value -= kept
-        cost += np.einsum("gkr,gk->gr", np.square(wanted), feedback.residual[:, start:stop])
-    return cost
+            values = adjusted[:, step - start]
+            values += (hessian.matrix[:, step : step + 1, start:step] @ errors[:, start:step])[:, 0]
+            quantized = quantize_column(int(hessian.order[step]), values)
+            errors[:, step] -= quantized
+            values -= quantized
+        # Each `values` was a view, so `adjusted` is left holding the errors that no later column can compensate.
+        output_error += np.einsum("gkr,gk->gr", np.square(adjusted), hessian.residual[:, start:stop])
+    return output_error
 
 
-def gptq_round(weights: Array, scales: Array, limit: Limit, feedback: HessianFactor) -> tuple[Array, Array]:
-    """Integers within the limit, and each row's expected squared output error."""
-    size, most = weights.shape[-1], largest_qvalue(limit)
-    qvalues = np.zeros((size + 1, *weights.shape[:2]), np.float32)
+def gptq_round(weights: Array, scales: Array, limit: Limit, hessian: HessianFactor) -> tuple[Array, Array]:
+    """Quantize with GPTQ, symmetrically and with the given scale for each row.
 
-    def snap(column: int, wanted: Array) -> Array:
-        code = np.rint(wanted, out=qvalues[column])
+    Return the quantized values, which keep to `limit`, and each row's expected squared output error.
+    """
+    columns = weights.shape[-1]
+    largest = largest_qvalue(limit)
+    # The extra column stays zero. It completes the last pair where the number of columns is odd.
+    qvalues = np.zeros((columns + 1, *weights.shape[:2]), np.float32)
+
+    def quantize_column(column: int, values: Array) -> Array:
+        rounded: Array = np.rint(values, out=qvalues[column])
         if limit == "fp8":
-            code[:] = as_fp8(wanted)
+            rounded[:] = as_fp8(values)
         elif limit == "pairs":
-            partner = qvalues[column ^ 1]  # zero until it has been rounded
-            np.minimum(code, PAIR_SUM - partner, out=code)
-            np.maximum(code, -PAIR_SUM - partner, out=code)
-        np.minimum(code, most, out=code)
-        np.maximum(code, -most, out=code)
-        kept: Array = qvalues[column]
-        return kept
+            # The other column of the pair is zero until it is rounded, so the second of the two keeps the limit.
+            partner = qvalues[column ^ 1]
+            np.minimum(rounded, PAIR_SUM - partner, out=rounded)
+            np.maximum(rounded, -PAIR_SUM - partner, out=rounded)
+        np.minimum(rounded, largest, out=rounded)
+        np.maximum(rounded, -largest, out=rounded)
+        return rounded
 
-    cost = sweep(weights / scales[..., None], feedback, snap)
-    return qvalues[:size].transpose(1, 2, 0), cost * np.square(scales.astype(np.float64))
+    error_in_steps = sweep(weights / scales[..., None], hessian, quantize_column)
+    output_error = error_in_steps * np.square(scales.astype(np.float64))
+    return qvalues[:columns].transpose(1, 2, 0), output_error

@@ -1,4 +1,4 @@
-"""Ordered, bounded parallelism for work that releases the GIL."""
+"""This module runs work that releases the GIL on several threads, in order and in bounded memory."""
 
 import os
 from collections import deque
@@ -12,11 +12,17 @@ R = TypeVar("R")
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many cores this process may run on, which can be fewer than the machine has."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """Like `map`, with only a few results in memory at a time."""
+    """Yield `function(item)` for each item in order, computed on threads that run only a few items ahead.
+
+    Each call sees the caller's context variables.
+    """
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[R]] = deque()
     try:

@@ -1,4 +1,4 @@
-"""The range methods: from a histogram and its exact extremes to the range that a grid should cover."""
+"""These calibration methods choose a tensor's clipping range from its histogram and its exact extremes."""
 
 import numpy as np
 
@@ -6,49 +6,58 @@ from quantkit.core.types import Array, Range
 from quantkit.numerics.histogram import Histogram
 from quantkit.numerics.responses import Response
 
+# Symmetric int8 has this many magnitudes.
 _ENTROPY_LEVELS = 128
-# Stands in for an empty bin, whose logarithm the divergence needs.
+# An empty level gets this count, because the divergence needs its logarithm.
 _EMPTY_BIN = 1e-4
-# From the whole side down to a thousandth of it, finest near the top.
+# These shares of each extreme are tried as bounds. They are densest near 1, where the best bound usually lies.
 _FRACTIONS = np.concatenate([np.geomspace(1, 0.25, 36, endpoint=False), np.geomspace(0.25, 1e-3, 28)])
 
 
 def percentile_range(histogram: Histogram, extremes: Range, percentile: float) -> Range:
-    """The extremes, cut where |x| passes the percentile."""
+    """Return the extremes, clipped to the given percentile of |x|."""
+    if percentile >= 100:
+        return extremes
     cumulative = np.cumsum(histogram.magnitudes()) + histogram.zeros
     last_bin = np.searchsorted(cumulative, cumulative[-1] * percentile / 100)
-    return _cut(extremes, float(last_bin + 1) * histogram.width) if percentile < 100 else extremes
+    return _clip_range(extremes, float(last_bin + 1) * histogram.width)
 
 
 def entropy_range(histogram: Histogram, extremes: Range) -> Range:
-    """The extremes, cut at the threshold on |x| whose 128-level version loses the least information."""
+    """Return the extremes, clipped to the threshold on |x| with the least KL divergence, as TensorRT does."""
     counts = np.trim_zeros(histogram.magnitudes(), "b")
     if len(counts) <= _ENTROPY_LEVELS:
         return extremes
     divergence = divergences(counts)
+    # Searching from the end gives a tie to the widest range.
     kept = len(counts) - int(np.argmin(divergence[::-1]))
-    return _cut(extremes, kept * histogram.width)
+    return _clip_range(extremes, kept * histogram.width)
 
 
 def divergences(counts: Array) -> Array:
-    """KL(P || Q) for keeping 128, 129, ... all of the bins.
+    """Return KL(P || Q) for each threshold, from the one that keeps 128 bins to the one that keeps them all.
 
     P is the kept bins, with the clipped ones added to the last. Q is the kept bins, merged into 128 levels
-    and spread again over each level's occupied bins. Q is constant within a level, so prefix sums give every term.
+    and shared out again among each level's occupied bins. Q is constant within a level, so prefix sums give every term.
     """
     counts = counts.astype(np.float64)
+    mass_below = _prefix_sums(counts)
+    occupied_below = _prefix_sums(counts > 0)
+    p_log_p_below = _prefix_sums(_x_log_x(counts))
+    total = mass_below[-1]
+
+    # From here on, the first axis of each array runs over the thresholds.
     kept = np.arange(_ENTROPY_LEVELS, len(counts) + 1)
-    edges = kept[:, None] * np.arange(_ENTROPY_LEVELS + 1) // _ENTROPY_LEVELS
-    mass, occupied, self_information = (
-        np.concatenate([[0], np.cumsum(part)]) for part in (counts, counts > 0, _x_log_x(counts))
-    )
-    total, last = mass[-1], counts[kept - 1]
-    clipped = total - mass[kept]
-    level_mass, level_bins = np.diff(mass[edges]), np.diff(occupied[edges])
-    level_bins[:, -1] += (last == 0) & (clipped > 0)
+    last_bin = counts[kept - 1]
+    clipped = total - mass_below[kept]
+    level_edges = kept[:, None] * np.arange(_ENTROPY_LEVELS + 1) // _ENTROPY_LEVELS
+    level_mass = np.diff(mass_below[level_edges])
+    level_bins = np.diff(occupied_below[level_edges])
+    # An empty last bin becomes occupied when the clipped values are added to it.
+    level_bins[(last_bin == 0) & (clipped > 0), -1] += 1
     q = np.maximum(level_mass, _EMPTY_BIN) / np.maximum(level_bins, 1)
     level_mass[:, -1] += clipped
-    p_log_p = self_information[kept - 1] + _x_log_x(last + clipped)
+    p_log_p = p_log_p_below[kept - 1] + _x_log_x(last_bin + clipped)
     p_log_q = (level_mass * np.log(q)).sum(1)
     # Q is not renormalised: mass that the threshold clips is lost, and has to show as a cost.
     divergence: Array = (p_log_p - p_log_q) / total
@@ -63,7 +72,11 @@ def least_error_range(
     response: Response | None = None,
     clip_penalty: float = 1.0,
 ) -> Range:
-    """The range with the least squared error from rounding and clipping, as seen through the consumer's response."""
+    """Return the range with the least squared error from rounding and clipping (MSE calibration).
+
+    The range is divided into `levels` steps. The error is measured after `response`, the activation function that
+    reads the tensor, and the part that comes from clipping is multiplied by `clip_penalty`.
+    """
     response = response or Response()
     live_low, live_high = response.live_range
     low = min(max(extremes[0], live_low), 0.0)
@@ -71,34 +84,52 @@ def least_error_range(
     occupied = np.flatnonzero(histogram.counts)
     if low == high or not occupied.size:
         return low, high
-    values, mass = np.clip(histogram.centres()[occupied], *extremes), histogram.counts[occupied].astype(np.float64)
-    seen = response(values)
+    values = np.clip(histogram.centres()[occupied], *extremes)
+    mass = histogram.counts[occupied].astype(np.float64)
+    outputs = response(values)
     slope = response.slope(values, histogram.width)
-    sums = [np.concatenate([[0], np.cumsum(mass * seen**power)]) for power in range(3)]
+    moments_below = [_prefix_sums(mass * outputs**power) for power in range(3)]
 
-    def clipping(bounds: Array, above: bool) -> Array:
-        split, at = np.searchsorted(values, bounds), response(bounds)
-        count, first, second = (part[-1] - part[split] if above else part[split] for part in sums)
-        error: Array = np.maximum(second - 2 * at * first + at**2 * count, 0)
+    def clipping_error(bounds: Array, above: bool) -> Array:
+        """Return, for each bound, the sum of (output - output at the bound)**2 over the values beyond it."""
+        split = np.searchsorted(values, bounds)
+        if above:
+            count, total, squares = (moment[-1] - moment[split] for moment in moments_below)
+        else:
+            count, total, squares = (moment[split] for moment in moments_below)
+        at_bound = response(bounds)
+        error: Array = np.maximum(squares - 2 * at_bound * total + at_bound**2 * count, 0)
         return clip_penalty * error
 
-    rounding = float(mass @ slope**2) / 12
+    # Rounding adds noise with a variance of step**2 / 12, which the response's slope passes on.
+    error_per_squared_step = float(mass @ slope**2) / 12
     if symmetric:
         amax = max(-low, high) * _FRACTIONS
-        error = rounding * (2 * amax / levels) ** 2 + clipping(-amax, above=False) + clipping(amax, above=True)
-        return _cut((low, high), float(amax[np.argmin(error)]))
-    lows, highs = low * _FRACTIONS, high * _FRACTIONS
-    error = rounding * ((highs - lows[:, None]) / levels) ** 2
-    error += clipping(lows, above=False)[:, None] + clipping(highs, above=True)
+        rounding_error = error_per_squared_step * (2 * amax / levels) ** 2
+        error = rounding_error + clipping_error(-amax, above=False) + clipping_error(amax, above=True)
+        return _clip_range((low, high), float(amax[np.argmin(error)]))
+    # Every pair of bounds is tried, with a row for each lower one and a column for each upper one.
+    lows = low * _FRACTIONS
+    highs = high * _FRACTIONS
+    steps = (highs - lows[:, None]) / levels
+    error = error_per_squared_step * steps**2
+    error += clipping_error(lows, above=False)[:, None] + clipping_error(highs, above=True)
     best_low, best_high = np.unravel_index(np.argmin(error), error.shape)
     return float(lows[best_low]), float(highs[best_high])
 
 
-def _cut(extremes: Range, amax: float) -> Range:
+def _prefix_sums(values: Array) -> Array:
+    """Return an array whose element i is the sum of the first i values."""
+    return np.concatenate([[0], np.cumsum(values)])
+
+
+def _clip_range(extremes: Range, amax: float) -> Range:
+    """Clip both ends of a range to [-amax, amax]."""
     low, high = (min(max(bound, -amax), amax) for bound in extremes)
     return low, high
 
 
 def _x_log_x(x: Array) -> Array:
+    """Return x log x, which is taken to be zero at zero."""
     product: Array = x * np.log(np.where(x > 0, x, 1))
     return product

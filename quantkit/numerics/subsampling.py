@@ -1,4 +1,4 @@
-"""Even choices, so that sorted data is not judged by its beginning."""
+"""These functions subsample evenly, so that sorted data is not judged by its beginning."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -7,10 +7,11 @@ T = TypeVar("T")
 
 
 def even_indices(total: int, count: int) -> list[int]:
-    """At most `count` of `total` places, evenly spaced from the first."""
+    """Return at most `count` of the indices below `total`, evenly spaced and starting at zero."""
     kept = min(count, total)
     return [index * total // kept for index in range(kept)]
 
 
 def evenly(items: Sequence[T], count: int) -> list[T]:
+    """Return at most `count` of the items, evenly spaced and starting with the first."""
     return [items[index] for index in even_indices(len(items), count)]

@@ -1,4 +1,4 @@
-"""Rows of a tensor that matrix products read, and the rounding noise that they predict."""
+"""This module holds samples of a matrix product's input, and predicts from them the noise of SmoothQuant's scales."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,35 +9,42 @@ import numpy as np
 
 from quantkit.core.types import Array, Range
 
-# SmoothQuant's alpha: how much of a channel's size moves into the weights.
-_STRENGTHS = (0.0, 0.25, 0.5, 0.7)
-# A channel that was silent in the samples would otherwise get any gain.
-_LARGEST_GAIN = 64.0
+# These values of SmoothQuant's alpha are tried. It says how much of a channel's magnitude moves into the weights.
+_ALPHAS = (0.0, 0.25, 0.5, 0.7)
+# A channel that was silent in the samples would otherwise get an unbounded smoothing scale.
+_LARGEST_SMOOTHING_SCALE = 64.0
+# Multiples of the golden ratio fill 0..1 evenly, and have no period.
 _GOLDEN = 0.6180339887
-# Compensated rounding leaves about this share of plain rounding's error.
+# GPTQ leaves about this share of the squared error of rounding to nearest.
 _LEFT_BY_GPTQ = 0.5
+# A skew is the ratio of a range's negative side to its positive side.
 # A row's range is never more lopsided than these, so a row that leans the other way loses at most three bits.
 _SKEWS = (1.0, 2 / 3, 3 / 2, 1 / 2, 2.0, 1 / 3, 3.0, 1 / 5, 5.0, 1 / 8, 8.0)
-# A fixed range is this much wider than the samples and the stress prompt needed.
+# A fixed range is this much wider than the samples and the stress prompt needed, to leave room for other texts.
 _RANGE_MARGIN = 1.1
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Tokens as [tokens, channels]."""
+    """`values` holds sampled activations as [tokens, channels]."""
 
     values: Array
-    # The lowest and the highest value that each channel should ever take, as two rows. None if there is no telling.
+    # The lowest and the highest value that each channel should ever take, as two rows. It is None if they are unknown.
     extremes: Array | None = None
 
     def fixed_range(self) -> Range | None:
-        """Return a range that other texts should stay within."""
+        """Return a static range that other texts should stay within, or None if the extremes are unknown."""
         if self.extremes is None:
             return None
-        return _RANGE_MARGIN * min(float(self.extremes.min()), 0), _RANGE_MARGIN * max(float(self.extremes.max()), 0)
+        low = min(float(self.extremes.min()), 0)
+        high = max(float(self.extremes.max()), 0)
+        return _RANGE_MARGIN * low, _RANGE_MARGIN * high
 
     def best_skew(self) -> float:
-        """Return how far below zero each row's range should go for each unit that it goes above."""
+        """Return the ratio of negative to positive range that gives per-token quantization the least noise.
+
+        All tokens share a zero point, and so this ratio. Each has the smallest scale that covers its own values.
+        """
         lows = self.values.min(1)
         highs = self.values.max(1)
 
@@ -48,39 +55,46 @@ class Rows:
         return min(_SKEWS, key=noise)
 
     def transformed(self, shift: Array, gains: Array) -> "Rows":
+        """Return the rows and their extremes as (x + shift) * gains, with a shift and a gain for each channel."""
         values = self.values + shift
         values *= gains
         return Rows(values, None if self.extremes is None else (self.extremes + shift) * gains)
 
     @classmethod
     def joined(cls, parts: Sequence["Rows"]) -> "Rows":
+        """Concatenate the parts' tokens, without their extremes. A single part is returned unchanged."""
         return parts[0] if len(parts) == 1 else cls(np.concatenate([part.values for part in parts]))
 
     @cached_property
     def worth(self) -> Array:
-        """What each token's squared error counts for, in sum 1.
+        """Return the weight of each token in a mean over tokens. The weights sum to 1.
 
-        A few tokens, such as a text's first, are far larger than the rest. Each counts as one usual token.
+        A few tokens, such as a text's first, are far larger than the rest and would dominate any squared error.
+        So a token with more than the median energy is weighted down until it counts as a median one.
         """
         energy = np.einsum("tc,tc->t", self.values, self.values)
-        each = 1 / np.maximum(energy, max(float(np.median(energy)), 1e-20))
-        shares: Array = (each / each.sum()).astype(np.float32)
-        return shares
+        median_energy = max(float(np.median(energy)), 1e-20)
+        inverse_energy = 1 / np.maximum(energy, median_energy)
+        token_weights: Array = (inverse_energy / inverse_energy.sum()).astype(np.float32)
+        return token_weights
 
     def second_moments(self, columns: slice) -> Array:
+        """Return GPTQ's Hessian X' X for these channels, as a weighted mean over the tokens."""
         weighted = self.values[:, columns] * np.sqrt(self.worth)[:, None]
         moments: Array = weighted.T @ weighted
         return moments
 
     def subsample(self, count: int) -> "Rows":
-        """At most this many, from all over, and with the largest: that one sets a scale which all tokens share."""
+        """Keep at most `count` tokens from all over the data, and always the largest, which sets any shared scale."""
         if len(self.values) <= count:
             return self
-        # An even stride could fall on the same place of every text.
-        places = np.arange(count - 1) * _GOLDEN % 1 + np.arange(count - 1)
+        # One token is taken from each of equal intervals. The offset varies, because an even stride could fall on
+        # the same position of every text.
+        intervals = np.arange(count - 1)
+        offsets = intervals * _GOLDEN % 1
+        indices = ((offsets + intervals) * len(self.values) / (count - 1)).astype(int)
         largest = np.einsum("tc,tc->t", self.values, self.values).argmax()
-        chosen = np.union1d((places * len(self.values) / (count - 1)).astype(int), [largest])
-        return Rows(self.values[chosen], self.extremes)
+        return Rows(self.values[np.union1d(indices, [largest])], self.extremes)
 
 
 # Rows stay on disk until they are needed.
@@ -89,49 +103,77 @@ RowSource = Callable[[], Rows]
 
 @dataclass(frozen=True)
 class Smoothing:
-    """The tensor is to become (x + shift) * gains. Noise is a share of the signal's power."""
+    """A candidate smoothing turns a tensor into (x + shift) * gains, and divides the weights by `gains`.
+
+    The gains are the reciprocals of the paper's smoothing scales. Noise is a share of the power of the layer's output.
+    """
 
     gains: Array
     shift: Array
-    noise: float
-    # For each source, the noise that a scale for each token removes. It is infinite where no fixed range is known.
+    noise: float  # For each source, this is how much less noise per-token scales give than one static scale does.
+    # It is infinite where no static range is known.
     saved_by_tokens: Sequence[float]
 
 
 def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: float) -> Iterator[Smoothing]:
-    """Gains of rising strength, first without and then with centring, for tensors that the same weights read.
+    """Yield a SmoothQuant candidate with its predicted noise for each alpha, first uncentred and then centred.
 
-    `block` is zero for a scale a row.
+    `sources` are the tensors that the same [outputs, channels] `weights` read. `block` weights of a row share a scale,
+    or the whole row if it is zero. `levels` is the largest magnitude of a quantized weight.
+    Rounding with a step of s is modelled as independent noise with a variance of s**2 / 12.
     """
     pooled = Rows.joined(sources)
-    worth = pooled.worth
-    mean = worth @ pooled.values
+    token_weights = pooled.worth
+    mean = token_weights @ pooled.values
     centred = pooled.values - mean
-    variance = worth @ np.square(centred)
-    energy, sizes = np.square(weights).sum(0), np.abs(weights)
-    signal = float(energy @ variance) + 1e-30
-    edges = np.arange(0, len(mean), block or len(mean))
-    ends = np.cumsum([len(each.values) for each in sources])[:-1]
-    for values, shift, power in ((pooled.values, np.zeros_like(mean), variance + mean**2), (centred, -mean, variance)):
-        # A channel that was quiet in the samples may not stay so. In a bag of words, most channels are silent.
-        usual = np.median(power[power > 0]) if power.any() else 0.0
-        expected = np.where(power > 0, power, usual) + 0.1 * usual
-        wish = np.log(energy + 0.01 * np.median(energy) + 1e-30) - np.log(expected + 1e-30)
-        for strength in _STRENGTHS:
-            gains = np.exp((wish - np.median(wish)) * strength / 2).clip(1 / _LARGEST_GAIN, _LARGEST_GAIN)
-            gains = gains.astype(np.float32)
-            steps = np.maximum.reduceat(sizes * (1 / gains), edges, axis=1) / levels
-            noise = _LEFT_BY_GPTQ * float(np.square(steps).sum(0) @ np.add.reduceat(power * gains**2, edges)) / 12
-            if block:  # the kernel scales each block of each token by itself
-                yield Smoothing(gains, shift, noise / signal, [0.0] * len(sources))
+    variance = token_weights @ np.square(centred)
+    weight_energy = np.square(weights).sum(0)
+    weight_magnitudes = np.abs(weights)
+    signal = float(weight_energy @ variance) + 1e-30
+    block_starts = np.arange(0, len(mean), block or len(mean))
+    source_ends = np.cumsum([len(source.values) for source in sources])[:-1]
+
+    for is_centred in (False, True):
+        if is_centred:
+            values = centred
+            shift = -mean
+            power = variance
+        else:
+            values = pooled.values
+            shift = np.zeros_like(mean)
+            power = variance + mean**2
+        for gains in _gains_for_each_alpha(weight_energy, power):
+            weight_steps = np.maximum.reduceat(weight_magnitudes * (1 / gains), block_starts, axis=1) / levels
+            block_power = np.add.reduceat(power * gains**2, block_starts)
+            weight_noise = _LEFT_BY_GPTQ * float(np.square(weight_steps).sum(0) @ block_power) / 12
+            if block:
+                # The kernel scales each block of each token by itself, so the activations' noise is left out.
+                yield Smoothing(gains, shift, weight_noise / signal, [0.0] * len(sources))
                 continue
-            passed_on = worth * float(energy @ gains**-2) / 12
-            by_token = passed_on * _squared_token_steps(values * gains)
-            saved = []
-            for source, part in zip(sources, np.split(np.arange(len(values)), ends), strict=True):
-                by_tensor = _fixed_step(source, shift, gains) ** 2 * float(passed_on[part].sum())
-                saved.append((by_tensor - float(by_token[part].sum())) / float(worth[part].sum()) / signal)
-            yield Smoothing(gains, shift, (noise + float(by_token.sum())) / signal, saved)
+            # A token's squared step, times this, is the noise that it adds to the output.
+            sensitivity = token_weights * float(weight_energy @ gains**-2) / 12
+            token_noise = sensitivity * _squared_token_steps(values * gains)
+            savings = []
+            for source, tokens in zip(sources, np.split(np.arange(len(values)), source_ends), strict=True):
+                static_noise = _fixed_step(source, shift, gains) ** 2 * float(sensitivity[tokens].sum())
+                saved_noise = static_noise - float(token_noise[tokens].sum())
+                savings.append(saved_noise / float(token_weights[tokens].sum()) / signal)
+            total_noise = weight_noise + float(token_noise.sum())
+            yield Smoothing(gains, shift, total_noise / signal, savings)
+
+
+def _gains_for_each_alpha(weight_energy: Array, activation_power: Array) -> Iterator[Array]:
+    """Yield each channel's (weight RMS / activation RMS) ** alpha, relative to the median channel's."""
+    # A channel that was quiet in the samples may not stay so. In a bag of words, most channels are silent.
+    is_active = activation_power > 0
+    typical_power = np.median(activation_power[is_active]) if activation_power.any() else 0.0
+    # Both sides get a floor, so that a channel near zero does not get an extreme ratio.
+    expected_power = np.where(is_active, activation_power, typical_power) + 0.1 * typical_power
+    floored_energy = weight_energy + 0.01 * np.median(weight_energy)
+    log_ratio = np.log(floored_energy + 1e-30) - np.log(expected_power + 1e-30)
+    for alpha in _ALPHAS:
+        gains = np.exp((log_ratio - np.median(log_ratio)) * alpha / 2)
+        yield gains.clip(1 / _LARGEST_SMOOTHING_SCALE, _LARGEST_SMOOTHING_SCALE).astype(np.float32)
 
 
 def _squared_token_steps(values: Array) -> Array:
@@ -142,12 +184,17 @@ def _squared_token_steps(values: Array) -> Array:
     lows = np.minimum(values.min(1), 0)
     highs = np.maximum(values.max(1), 0)
     peaks = np.maximum(np.maximum(highs, -lows), 1e-20)
+    # This is the width, in units of a token's own peak, of a range that holds every token. It is from 1 to 2.
     span = (highs / peaks).max() - (lows / peaks).min()
     squares: Array = np.square(peaks * span / 255)
     return squares
 
 
 def _fixed_step(source: Rows, shift: Array, gains: Array) -> float:
-    """Return the 8-bit step that all tokens share in a fixed range."""
-    bounds = replace(source, values=source.values[:0]).transformed(shift, gains).fixed_range()
-    return math.inf if bounds is None else (bounds[1] - bounds[0]) / 255
+    """Return the 8-bit step of the smoothed tensor's static range, or infinity if that range is unknown."""
+    extremes_only = replace(source, values=source.values[:0])
+    bounds = extremes_only.transformed(shift, gains).fixed_range()
+    if bounds is None:
+        return math.inf
+    low, high = bounds
+    return (high - low) / 255

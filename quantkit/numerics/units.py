@@ -1,7 +1,8 @@
-"""A shift and a gain for each feature, which bring features in different units to one size.
+"""This module chooses a shift and a gain for each feature, which bring features in different units to one size.
 
 A feature of large numbers has small weights. One scale for the tensor then rounds the small features to nothing,
 and one scale for a row of weights does the same to the weights of the large ones.
+Throughout, `weight_norms` holds the norm of the weights that read each feature.
 """
 
 from dataclasses import dataclass
@@ -13,9 +14,9 @@ from quantkit.numerics.rounding import PAIR_LIMITED_LEVELS
 
 # Features of one unit have an imbalance of 1 to 2. This one costs 12 dB of the 42 that 8 bits give.
 _TOLERATED_IMBALANCE = 4.0
-# Rounding noise as a share of the signal's power: 33 dB. Pixels and standardised features have far less.
+# This share of rounding noise is an SQNR of 33 dB. Pixels and standardised features have far less.
 _TOLERATED_NOISE = 5e-4
-# Two more nodes must divide the noise by this.
+# Standardising adds two nodes to the graph, which is worth it only if it divides the noise by this.
 _LEAST_IMPROVEMENT = 3.0
 # Few samples show less than a feature's range, so it reaches this many standard deviations, and this far past its ends.
 _DEVIATIONS = 4.0
@@ -45,6 +46,8 @@ class Standardisation:
 
 @dataclass(frozen=True)
 class FeatureStats:
+    """Each array holds one statistic for each feature, over the calibration samples."""
+
     low: Array
     high: Array
     mean: Array
@@ -55,18 +58,23 @@ class FeatureStats:
         reach = _DEVIATIONS * np.sqrt(self.variance)
         below = self.mean - self.low
         above = self.high - self.mean
+        # The longer tail gets the larger margin.
         skew = np.divide(above, below, out=np.ones_like(above), where=(above > 0) & (below > 0))
         low = self.mean - np.maximum(np.clip(1 / skew, _MARGIN, _TAIL_MARGIN) * below, reach)
         high = self.mean + np.maximum(np.clip(skew, _MARGIN, _TAIL_MARGIN) * above, reach)
-        return FeatureStats(np.where(self.low >= 0, np.maximum(low, 0), low), high, self.mean, self.variance)
+        low = np.where(self.low >= 0, np.maximum(low, 0), low)
+        return FeatureStats(low, high, self.mean, self.variance)
 
 
-def imbalance(sizes: Array) -> float:
-    """Return how many times the rounding error grows, if the features are as unlike as these sizes of their weights."""
-    alive = sizes[sizes > 0].astype(np.float64)
-    if not alive.size:
+def imbalance(weight_norms: Array) -> float:
+    """Return by what factor one shared scale raises the features' relative rounding error.
+
+    This is the root mean square of the largest norm over each norm, so it is 1 where all are equal.
+    """
+    norms = weight_norms[weight_norms > 0].astype(np.float64)
+    if not norms.size:
         return 1.0
-    return float(np.sqrt(np.mean(np.square(alive.max() / alive))))
+    return float(np.sqrt(np.mean(np.square(norms.max() / norms))))
 
 
 def are_alike_in_most_rows(weights: Array) -> bool:
@@ -80,16 +88,20 @@ def are_alike_in_most_rows(weights: Array) -> bool:
 
 
 def standardise_by_weights(
-    sizes: Array, means: Array | None, tolerated: float = _TOLERATED_IMBALANCE
+    weight_norms: Array, means: Array | None, tolerated: float = _TOLERATED_IMBALANCE
 ) -> Standardisation | None:
-    """Guess the units from the norm of each feature's weights, or return None if they look alike and are centred."""
-    alive = sizes > 0
-    if not alive.any() or (means is None and imbalance(sizes) <= tolerated):
+    """Choose gains without data, taking a feature with small weights to have large values.
+
+    The gains make all weight norms equal. Return None if the imbalance is tolerable and there are no means to remove.
+    """
+    is_read = weight_norms > 0
+    if not is_read.any() or (means is None and imbalance(weight_norms) <= tolerated):
         return None
-    relative = sizes / np.median(sizes[alive])
+    relative = weight_norms / np.median(weight_norms[is_read])
     # A feature that no weight reads may hold anything, so it is kept out of the tensor's range.
-    gains = np.where(alive, relative, relative[alive].min() * np.finfo(np.float32).eps)
-    return Standardisation(gains, np.zeros(len(sizes)) if means is None else -means)
+    gains = np.where(is_read, relative, relative[is_read].min() * np.finfo(np.float32).eps)
+    shift = np.zeros(len(weight_norms)) if means is None else -means
+    return Standardisation(gains, shift)
 
 
 def means_from_bias(matrix: Array, bias: Array) -> Array | None:
@@ -101,74 +113,89 @@ def means_from_bias(matrix: Array, bias: Array) -> Array | None:
     outputs, features = matrix.shape
     if features > _MOST_CENTRED_FEATURES or not bias.any():
         return None
-    sizes = np.linalg.norm(matrix.astype(np.float64), axis=0)
-    sizes[sizes == 0] = 1
-    even = matrix / sizes
+    weight_norms = np.linalg.norm(matrix.astype(np.float64), axis=0)
+    weight_norms[weight_norms == 0] = 1
+    unit_columns = matrix / weight_norms
+    # Any bias can be fitted with as many features as outputs, so a fit is evidence only with outputs to spare.
     if outputs >= 1.25 * features + 4:
-        shift: Array = np.linalg.lstsq(even, bias, rcond=_WEAKEST_DIRECTION)[0]
+        shift: Array = np.linalg.lstsq(unit_columns, bias, rcond=_WEAKEST_DIRECTION)[0]
+        # The root is the share of a random bias's norm that the fit would leave unexplained.
         tolerated = _UNEXPLAINED_BIAS * np.sqrt(1 - features / outputs)
     else:
-        shift = _matching_pursuit(even, bias, min(outputs // 4, _MOST_FAR_FEATURES))
+        shift = _matching_pursuit(unit_columns, bias, min(outputs // 4, _MOST_FAR_FEATURES))
         tolerated = _UNEXPLAINED_BY_FEW
-    means: Array = -shift / sizes
-    return means if np.linalg.norm(bias - even @ shift) < tolerated * np.linalg.norm(bias) else None
+    means: Array = -shift / weight_norms
+    unexplained = np.linalg.norm(bias - unit_columns @ shift)
+    return means if unexplained < tolerated * np.linalg.norm(bias) else None
 
 
 def _matching_pursuit(columns: Array, target: Array, count: int) -> Array:
-    """Fit the target with this many of the unit columns, each chosen for what the earlier ones leave unexplained."""
+    """Return coefficients that fit the target with at most `count` unit columns, by orthogonal matching pursuit."""
     coefficients = np.zeros(columns.shape[1])
     chosen: list[int] = []
     for _ in range(min(count, columns.shape[1])):
-        match = np.abs((target - columns @ coefficients) @ columns)
-        match[chosen] = -1
-        chosen.append(int(match.argmax()))
+        residual = target - columns @ coefficients
+        correlation = np.abs(residual @ columns)
+        correlation[chosen] = -1
+        chosen.append(int(correlation.argmax()))
         coefficients[chosen] = np.linalg.lstsq(columns[:, chosen], target, rcond=_WEAKEST_DIRECTION)[0]
     return coefficients
 
 
-def far_means(rows: Array, sizes: Array) -> Array | None:
-    """Return the means of the rows' features, or None if they would take up little of the tensor's range."""
+def far_means(rows: Array, weight_norms: Array) -> Array | None:
+    """Return the features' means if any lies so far from zero that it wastes the tensor's range, or else None.
+
+    Means and deviations are multiplied by the weight norms, so that features in different units can be compared.
+    """
     means: Array = rows.mean(0, dtype=np.float64)
-    spread = np.sqrt(np.mean(np.square(sizes) * rows.var(0, dtype=np.float64)))
-    return means if np.abs(means * sizes).max() > _DEVIATIONS * spread else None
+    typical_deviation = np.sqrt(np.mean(np.square(weight_norms) * rows.var(0, dtype=np.float64)))
+    largest_offset = np.abs(means * weight_norms).max()
+    return means if largest_offset > _DEVIATIONS * typical_deviation else None
 
 
-def standardise_by_statistics(seen: FeatureStats, sizes: Array, may_shift: bool, levels: int) -> Standardisation | None:
-    """Choose from measured features, or return None if they share a scale well enough as they are."""
-    unchanged = Standardisation(np.ones(len(sizes)), np.zeros(len(sizes)))
-    noise_before = _noise(seen, sizes, unchanged, levels)
+def standardise_by_statistics(
+    seen: FeatureStats, weight_norms: Array, may_shift: bool, levels: int
+) -> Standardisation | None:
+    """Choose the gains and shifts with the least predicted noise, from the features' measured statistics.
+
+    `levels` is the number of steps in the activation's type. Return None if the features share a scale well enough as
+    they are, or if the improvement is small.
+    """
+    unchanged = Standardisation(np.ones(len(weight_norms)), np.zeros(len(weight_norms)))
+    noise_before = _noise(seen, weight_norms, unchanged, levels)
     if noise_before <= _TOLERATED_NOISE:
         return None
     expected = seen.widened()
-    shift = -(expected.low + expected.high) / 2 if may_shift else np.zeros(len(sizes))
+    shift = -(expected.low + expected.high) / 2 if may_shift else np.zeros(len(weight_norms))
     reach = np.maximum(expected.high + shift, -(expected.low + shift))
     # A feature's reach times the size of its weights is what it can add to an output.
-    largest_effect = float((reach * sizes).max())
+    largest_effect = float((reach * weight_norms).max())
     if not largest_effect > 0:
         return None
     # A feature that never moved is expected to matter as much as any other, once it does.
-    reach = np.where(reach > 0, reach, largest_effect / np.where(sizes > 0, sizes, largest_effect))
+    reach = np.where(reach > 0, reach, largest_effect / np.where(weight_norms > 0, weight_norms, largest_effect))
     even_ranges = 1 / reach
-    even_weights = np.where(sizes > 0, sizes / largest_effect, even_ranges)
-    # SmoothQuant's migration strength, from even weights to even ranges.
+    even_weights = np.where(weight_norms > 0, weight_norms / largest_effect, even_ranges)
+    # The strength is SmoothQuant's alpha. At 0 the weights' norms become equal, and at 1 the features' ranges do.
     candidates = [
         Standardisation(even_ranges**strength * even_weights ** (1 - strength), shift) for strength in (0, 0.5, 1)
     ]
-    best = min(candidates, key=lambda each: _noise(expected, sizes, each, levels))
-    return best if _LEAST_IMPROVEMENT * _noise(expected, sizes, best, levels) < noise_before else None
+    best = min(candidates, key=lambda candidate: _noise(expected, weight_norms, candidate, levels))
+    noise_after = _noise(expected, weight_norms, best, levels)
+    return best if _LEAST_IMPROVEMENT * noise_after < noise_before else None
 
 
-def _noise(features: FeatureStats, sizes: Array, change: Standardisation, levels: int) -> float:
+def _noise(features: FeatureStats, weight_norms: Array, change: Standardisation, levels: int) -> float:
     """Estimate the noise of rounding the features and their weights, as a share of the outputs' variance."""
     low = (features.low + change.shift) * change.gains
     high = (features.high + change.shift) * change.gains
-    weight_sizes = sizes / change.gains
+    scaled_norms = weight_norms / change.gains
     activation_step = (max(high.max(), 0) - min(low.min(), 0)) / levels
-    activation_noise = activation_step**2 / 12 * np.square(weight_sizes).sum()
+    activation_noise = activation_step**2 / 12 * np.square(scaled_norms).sum()
     # A row's largest weight is about twice the root mean square of its largest feature's.
-    weight_step = 2 * weight_sizes.max() / PAIR_LIMITED_LEVELS
+    weight_step = 2 * scaled_norms.max() / PAIR_LIMITED_LEVELS
     weight_noise = weight_step**2 / 12 * (features.variance * change.gains**2).sum()
-    signal = np.square(sizes) @ features.variance
+    signal = np.square(weight_norms) @ features.variance
     return float((activation_noise + weight_noise) / signal) if signal > 0 else 0.0
 
 
@@ -182,7 +209,9 @@ def standardise_columns(table: Array) -> Standardisation | None:
         return None
     row_peaks = np.maximum(table.max(1), -table.min(1))
     peak_power = np.square(row_peaks, dtype=np.float64).mean()
-    if np.sqrt(np.mean(peak_power / np.square(signal[signal > 0]))) <= _TOLERATED_PEAK_RATIO:
+    # A row's peak sets its step, so this ratio says how coarse the steps are for what the columns hold.
+    peak_ratio = np.sqrt(np.mean(peak_power / np.square(signal[signal > 0])))
+    if peak_ratio <= _TOLERATED_PEAK_RATIO:
         return None
     centres = np.median(table, axis=0).astype(np.float64)
     reach = np.maximum(high - centres, centres - low)

@@ -108,7 +108,7 @@ def test_a_grid_holds_zero_and_covers_its_range(low, width, dtype, symmetric):
 def test_the_factors_multiply_back_to_the_covariance(size):
     data = normal(2, 700, size).cumsum(2) * np.exp(normal(2, 1, size, seed=1))
     covariance = data.swapaxes(1, 2) @ data / 700
-    feedback = factor(covariance, 700)  # adds its prior to the covariance in place
+    feedback = factor(covariance, 700)  # This damps the Hessian in place.
     lower, order = feedback.matrix.astype(np.float64), feedback.order
     assert (np.triu(lower) == np.eye(size)).all()
     product = lower.swapaxes(1, 2) @ (feedback.residual[:, :, None] * lower)
