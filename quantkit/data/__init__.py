@@ -1,1 +1,1 @@
-"""Images, arrays, text, readers and random inputs, turned into feeds."""
+"""This package turns images, audio, texts, arrays, readers and random inputs into feeds for a model."""

@@ -1,4 +1,4 @@
-"""Clips of audio, as a raw waveform or as Whisper's log-mel spectrogram."""
+"""This module prepares clips of audio, as a raw waveform or as Whisper's log-mel spectrogram."""
 
 import math
 from pathlib import Path
@@ -21,7 +21,7 @@ _LONGEST_SECONDS = 30
 
 
 class AudioReader:
-    """Prepares clips as the model's preprocessor_config.json says."""
+    """The reader prepares clips as the model's preprocessor_config.json says."""
 
     def __init__(self, model: ModelFacts) -> None:
         try:
@@ -29,19 +29,23 @@ class AudioReader:
             import soxr
         except ImportError as error:
             raise QuantkitError("Audio needs the `audio` extra. Run `pip install soundfile soxr`.") from error
-        self._open, self._resample, self._specs = soundfile.SoundFile, soxr.resample, model.specs
-        self._config = config = model.processor()[1]
+        self._open = soundfile.SoundFile
+        self._resample = soxr.resample
+        self._specs = model.specs
+        _, config = model.processor()
+        self._config = config
         kind = str(config.get("feature_extractor_type"))
         self._is_spectrogram = kind.startswith("Whisper")
         if not kind.startswith(("Whisper", "Wav2Vec2Feature")):
-            found = (
-                f"its feature extractor, {kind}, is not one that quantkit has"
-                if config
-                else "no preprocessor_config.json lies beside it"
-            )
-            raise QuantkitError(f"The model does not take audio as it is: {found}. Prepare the clips in a --reader.")
+            if config:
+                reason = f"its feature extractor, {kind}, is not one that quantkit has"
+            else:
+                reason = "no preprocessor_config.json lies beside it"
+            raise QuantkitError(f"The model does not take audio as it is: {reason}. Prepare the clips in a --reader.")
         self._rate = int(config.get("sampling_rate", 16000))
-        self._signal = signal = next((spec for spec in model.specs if spec.dtype.kind == "f"), model.specs[0])
+        signal = next((spec for spec in model.specs if spec.dtype.kind == "f"), model.specs[0])
+        self._signal = signal
+        # A second of silence shows whether the config fits the model, before any clip is read.
         shape = self.features(np.zeros(self._rate, np.float32))[None].shape
         if not signal.fits((signal.batch, *shape[1:])):
             raise QuantkitError(
@@ -51,6 +55,7 @@ class AudioReader:
         self.unreadable = Unreadable("clip")
 
     def read(self, path: Path) -> Feed | None:
+        """Return the feed for a clip, mixed to mono and resampled. If it is unreadable, warn and return None."""
         try:
             with self._open(path) as file:
                 # After each read soundfile seeks, which fails in a streamed FLAC that has no stored length.
@@ -62,22 +67,27 @@ class AudioReader:
         except (RuntimeError, OSError, ValueError) as error:
             self.unreadable.skip(path, one_line(Exception(getattr(error, "error_string", error)), 100))
             return None
+        # A clip of under 50 ms gives a model next to no frames.
         if len(sound) < rate // 20 or not np.isfinite(sound).all():
             self.unreadable.skip(path, "it holds next to no sound, or values that are not finite")
             return None
-        return self.feed(sound if rate == self._rate else self._resample(sound, rate, self._rate))
+        if rate != self._rate:
+            sound = self._resample(sound, rate, self._rate)
+        return self.feed(sound)
 
     def feed(self, sound: Array) -> Feed:
+        """Return the feed for a waveform. Every input but the signal is taken to be a mask, and gets ones."""
         features = self.features(sound)[None]
         mask = np.ones((1, features.shape[-1]), np.int64)
         return {spec.name: features if spec is self._signal else mask for spec in self._specs}
 
     def features(self, sound: Array) -> Array:
+        """Return Whisper's spectrogram or Wav2Vec2's normalised waveform. The defaults are those of transformers."""
         config = self._config
         if self._is_spectrogram:
             length = config.get("n_samples", config.get("chunk_length", 30) * self._rate)
             return log_mel(
-                _fitted(sound, length),
+                _pad_or_trim(sound, length),
                 self._rate,
                 config.get("feature_size", 80),
                 config.get("n_fft", 400),
@@ -85,30 +95,44 @@ class AudioReader:
             )
         if config.get("do_normalize", True):
             sound = (sound - sound.mean()) / np.sqrt(sound.var() + 1e-7)
-        return _fitted(sound, (self._signal.shape or (None,))[-1] or len(sound))
+        fixed_length = self._signal.shape[-1] if self._signal.shape else None
+        return _pad_or_trim(sound, fixed_length or len(sound))
 
 
-def _fitted(sound: Array, length: int) -> Array:
+def _pad_or_trim(sound: Array, length: int) -> Array:
     return np.pad(sound[:length], (0, max(length - len(sound), 0)))
 
 
 def log_mel(sound: Array, rate: int, bands: int, window: int, hop: int) -> Array:
-    """[bands, frames], limited to 80 dB below its peak and scaled to about -1..1."""
-    centred = np.pad(sound.astype(np.float64), window // 2, "reflect")
-    frames = centred[np.arange(len(sound) // hop)[:, None] * hop + np.arange(window)]
-    spectrum = np.fft.rfft(frames * np.sin(np.pi * np.arange(window) / window) ** 2)
-    bels = np.log10(np.maximum(_mel_filters(rate, bands, window) @ (spectrum.real**2 + spectrum.imag**2).T, 1e-10))
-    scaled: Array = (np.maximum(bels, bels.max() - 8) / 4 + 1).astype(np.float32)
+    """Return Whisper's log-mel spectrogram, [bands, frames], floored 80 dB below its peak and scaled to about -1..1."""
+    padded = np.pad(sound.astype(np.float64), window // 2, "reflect")
+    frame_starts = np.arange(len(sound) // hop) * hop
+    frames = padded[frame_starts[:, None] + np.arange(window)]
+    hann_window = np.sin(np.pi * np.arange(window) / window) ** 2
+    spectrum = np.fft.rfft(frames * hann_window)
+    power = spectrum.real**2 + spectrum.imag**2
+    mel_power = _mel_filters(rate, bands, window) @ power.T
+    log_power = np.log10(np.maximum(mel_power, 1e-10))
+    floored = np.maximum(log_power, log_power.max() - 8)
+    scaled: Array = (floored / 4 + 1).astype(np.float32)
     return scaled
 
 
 def _mel_filters(rate: int, bands: int, window: int) -> Array:
-    """Triangles of equal area up to 8 kHz, on Slaney's scale: linear to 1 kHz, then 27 steps for each factor of 6.4."""
-    step = math.log(6.4) / 27
-    mels = np.linspace(0, 15 + math.log(8) / step, bands + 2)
-    corners = np.where(mels > 15, 1000 * np.exp((mels - 15) * step), mels * 1000 / 15)[:, None]
-    left, peak, right, hertz = corners[:-2], corners[1:-1], corners[2:], np.fft.rfftfreq(window, 1 / rate)
-    filters: Array = (
-        np.maximum(np.minimum((hertz - left) / (peak - left), (right - hertz) / (right - peak)), 0) * 2 / (right - left)
-    )
+    """Return [bands, frequencies] of triangular filters with equal areas, from 0 to 8 kHz.
+
+    They are evenly spaced on Slaney's mel scale, which is linear up to 15 mels at 1 kHz, and then has 27 mels for
+    each factor of 6.4.
+    """
+    log_step = math.log(6.4) / 27
+    highest_mel = 15 + math.log(8) / log_step
+    mels = np.linspace(0, highest_mel, bands + 2)
+    corners = np.where(mels > 15, 1000 * np.exp((mels - 15) * log_step), mels * 1000 / 15)[:, None]
+    left = corners[:-2]
+    peak = corners[1:-1]
+    right = corners[2:]
+    frequencies = np.fft.rfftfreq(window, 1 / rate)
+    rising = (frequencies - left) / (peak - left)
+    falling = (right - frequencies) / (right - peak)
+    filters: Array = np.maximum(np.minimum(rising, falling), 0) * 2 / (right - left)
     return filters

@@ -1,4 +1,4 @@
-"""Where the samples come from and how they are prepared, as the options say it."""
+"""These options say where the samples come from, and how they are prepared."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -30,13 +30,13 @@ class SampleKind(Enum):
     TEXTS = auto()
     ARRAYS = auto()
     RECORDED = auto()
-    # Texts that the float model wrote itself.
+    # The float model wrote these texts itself.
     SAMPLED = auto()
 
 
 @dataclass(frozen=True)
 class ImageConfig:
-    """What is None is left to the preset, or to what came with the model."""
+    """These are the flags for image preprocessing. What is None is left to the preset, or to the model's files."""
 
     preset: Preset | None = None
     size: tuple[int, ...] | None = None
@@ -51,11 +51,14 @@ class ImageConfig:
     color: Color | None = None
 
     def given(self) -> dict[str, Any]:
+        """Return the flags that were set, by name."""
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
 class DataConfig:
+    """These are the options that choose the samples and say how to read them."""
+
     # At most one of these three gives the samples.
     data: DataSource | None = None
     random: int | None = None
@@ -72,6 +75,7 @@ class DataConfig:
 
     @classmethod
     def of(cls, options: DataOptions) -> "DataConfig":
+        """Build the config from a command's options, which may name at most one source of samples."""
         sources = [key for key in ("data", "random", "reader") if key in options]
         if len(sources) > 1:
             raise UsageError(f"--{sources[0]} and --{sources[1]} both give the samples. Pass one of them.")
@@ -79,6 +83,7 @@ class DataConfig:
 
     @property
     def is_real(self) -> bool:
+        """Return whether the samples come from the user, and are not random."""
         return self.data is not None or self.reader is not None
 
     @property
@@ -87,8 +92,10 @@ class DataConfig:
 
     @property
     def path(self) -> Path | None:
+        """Return the data's path, or None if the data is a Python iterable or is not given."""
         return Path(self.data) if isinstance(self.data, str | PathLike) else None
 
     def require_samples(self, also: str = "") -> None:
+        """Raise a usage error if no samples are given. `also` adds a command's own source to the message."""
         if not self.is_given:
             raise UsageError(f"No samples were given. Pass --data PATH{also}, --reader FILE.py:FUNCTION or --random N.")

@@ -1,4 +1,4 @@
-"""From the data options to a model's samples."""
+"""This module opens the data that the options name, as a sequence of samples for a model."""
 
 import hashlib
 import random
@@ -20,8 +20,8 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
 from quantkit.data.iterables import given_feeds, iterable_items
+from quantkit.data.preprocessing_choice import choose_preprocessing
 from quantkit.data.recipe import Preprocessing
-from quantkit.data.recipe_choice import choose_recipe
 from quantkit.data.samples import Item, batched, limited
 from quantkit.data.text import Texts, open_tokenizer, read_texts, text_items
 from quantkit.data.tokenizer import Tokenizer
@@ -31,79 +31,95 @@ from quantkit.numerics.subsampling import evenly
 
 @dataclass(frozen=True)
 class Dataset:
+    """A dataset holds batches that are loaded on demand, and says where they came from."""
+
     samples: Sequence[Sample]
+    # This is False for random inputs.
     real: bool = True
     kind: SampleKind = SampleKind.ARRAYS
+    # Only images have preprocessing.
     recipe: Preprocessing | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     texts: Texts | None = None
     tokenizer: Tokenizer | None = None
-    # Grows as unreadable images are met.
+    # This set grows as unreadable files are met.
     skipped: set[Path] = field(default_factory=set)
-    # The texts that are cut short, each with the tokens that are left of it. It grows as texts are read.
+    # This maps the name of each truncated text to the number of tokens that are left. It grows as texts are read.
     cut_texts: dict[str, int] = field(default_factory=dict)
-    # How many of the given samples were passed over to save time, and the word for one.
+    # This many of the given samples were passed over to save time. Messages call one sample a `unit`.
     left_out: int = 0
     unit: str = "sample"
 
     @property
     def count(self) -> int:
-        """How many samples there are, less the images that turned out to be unreadable."""
-        return sum(self.files.get(name) not in self.skipped for sample in self.samples for name in sample.names)
+        """Return how many single samples the batches hold, less the files that turned out to be unreadable."""
+        return sum(1 for name in self.names if self.files.get(name) not in self.skipped)
 
     @property
     def names(self) -> list[str]:
         return [name for sample in self.samples for name in sample.names]
 
     def digest(self) -> str:
-        """A hash of what the samples hold."""
+        """Return a hash of the samples' contents."""
         digest = hashlib.sha256()
-        if self.recipe:  # hashing an image is far quicker than decoding it
+        if self.recipe:
+            # Hashing an image's file is far quicker than decoding it.
             for name in self.names:
                 digest.update(read_bytes(self.files[name]))
-        else:
-            for array in (array for _, feed in feeds(self.samples) for array in feed.values()):
+            return digest.hexdigest()
+        for _, feed in feeds(self.samples):
+            for array in feed.values():
+                # The bytes of an array of objects are addresses, which differ from run to run.
                 digest.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
         return digest.hexdigest()
 
     def subsample(self, count: int) -> "Dataset":
-        """At most this many samples, evenly spaced."""
+        """Keep at most `count` batches, evenly spaced, and count the samples that are left out."""
         kept = evenly(self.samples, count)
         dropped = len(self.names) - sum(len(sample.names) for sample in kept)
         return replace(self, samples=kept, left_out=self.left_out + dropped)
 
     def split(self, held_out: int, seed: int) -> tuple["Dataset", "Dataset"]:
-        """The samples to fit on, and a seeded choice that is kept from them."""
-        chosen = set(random.Random(seed).sample(range(len(self.samples)), held_out))
+        """Hold out a seeded choice of `held_out` batches. Return the batches to calibrate on, and then those."""
+        indices = range(len(self.samples))
+        chosen = set(random.Random(seed).sample(indices, held_out))
         if self.texts and self.texts.annotation_kind is Relevance:
-            # A query's passages stay together, or there would be nothing to rank.
+            # A query's passages stay together, or there would be nothing to rank. So the query seeds the sort key.
             queries = [self.texts.texts[sample.names[0]][0] for sample in self.samples]
-            order = sorted(range(len(queries)), key=lambda index: random.Random(f"{seed} {queries[index]}").random())
+            order = sorted(indices, key=lambda index: random.Random(f"{seed} {queries[index]}").random())
             chosen = set(order[:held_out])
-        kept, apart = (
-            [sample for index, sample in enumerate(self.samples) if (index in chosen) == side] for side in (False, True)
-        )
-        return replace(self, samples=kept), replace(self, samples=apart)
+        calibration = [sample for index, sample in enumerate(self.samples) if index not in chosen]
+        validation = [sample for index, sample in enumerate(self.samples) if index in chosen]
+        return replace(self, samples=calibration), replace(self, samples=validation)
 
 
 def feeds(samples: Iterable[Sample]) -> Iterator[tuple[Sample, Feed]]:
-    return ((sample, feed) for sample in samples if (feed := sample.load()) is not None)
+    """Load the samples one at a time, and yield each readable one with its feed."""
+    for sample in samples:
+        feed = sample.load()
+        if feed is not None:
+            yield sample, feed
 
 
 def open_dataset(config: DataConfig, model: ModelFacts, recorded: Preprocessing | None = None) -> Dataset | None:
-    """The samples that the config names, or None if it names none."""
+    """Return the samples that the config names, or None if it names none.
+
+    `recorded` is the image preprocessing that a calibration file stores, if one is in use.
+    """
     specs = model.specs
     if config.random is not None:
         count = min(config.random, config.limit or config.random)
         return Dataset(generated_samples(specs, count, config.seed), real=False)
     if not config.is_real:
         return None
-    texts, tokenizer = None, None
+    texts = None
+    tokenizer = None
     cut_texts: dict[str, int] = {}
     if config.path is None:
         items = iterable_items(given_feeds(config), specs, config.limit)
-    elif file := _tokenizer_for(config.path, config, model):
-        tokenizer, texts = open_tokenizer(file, specs), read_texts(config.path, config)
+    elif tokenizer_file := _tokenizer_for(config.path, config, model):
+        tokenizer = open_tokenizer(tokenizer_file, specs)
+        texts = read_texts(config.path, config)
         items = text_items(texts, tokenizer, model, cut_texts)
     else:
         return _from_files(config.path, config, model, recorded)
@@ -115,27 +131,31 @@ def open_dataset(config: DataConfig, model: ModelFacts, recorded: Preprocessing 
 
 
 def first_input_names(config: DataConfig) -> tuple[DataConfig, set[str]]:
-    """The names of the arrays in the first sample, and a config that still yields that sample."""
+    """Peek at the first sample. Return a config that still yields it, and the names of its arrays."""
     if not config.is_real:
         return config, set()
     if config.path is None:
         given = given_feeds(config)
         first = list(islice(given, 1))
         names = set(first[0]) if first and isinstance(first[0], Mapping) else set()
+        # An iterable can be read only once, so the sample that was taken is put back in front.
         return replace(config, data=chain(first, given), reader=None), names
     if config.tokenizer or not config.path.exists() or holds_text(config.path):
         return config, set()
     file = next(iter(find_files(config.path).values()), None)
-    return config, array_names(file) if file else set()
+    names = array_names(file) if file else set()
+    return config, names
 
 
 def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | None:
-    """None where the data is not text."""
+    """Return the tokenizer's file, or None if the data is not text."""
     if config.tokenizer:
         return Path(config.tokenizer)
-    if any(spec.dtype.kind == "f" or len(spec.shape or ()) > 2 for spec in model.specs) or not holds_text(path):
+    takes_only_tokens = all(spec.dtype.kind != "f" and len(spec.shape or ()) <= 2 for spec in model.specs)
+    if not takes_only_tokens or not holds_text(path):
         return None
-    if (found := model.beside("tokenizer.json")) is None:
+    found = model.beside("tokenizer.json")
+    if found is None:
         raise UsageError(
             f"{path}: holds texts, and no tokenizer.json lies beside the model. Pass it with --tokenizer. For a model "
             "that has none, such as Marian, record your program with `quantkit record`, and pass that as --data."
@@ -144,28 +164,31 @@ def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | 
 
 
 def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Preprocessing | None) -> Dataset:
-    files, specs = find_files(path), model.specs
-    images = {name: file for name, file in files.items() if file.suffix.lower() in IMAGE_SUFFIXES and not file.is_dir()}
-    clips = {name: file for name, file in files.items() if file.suffix.lower() in AUDIO_SUFFIXES and not file.is_dir()}
+    """Open a file, a folder or a list of files. Where it mixes audio, images and arrays, one kind is chosen."""
+    files = find_files(path)
+    specs = model.specs
+    images = _with_suffix(files, IMAGE_SUFFIXES)
+    clips = _with_suffix(files, AUDIO_SUFFIXES)
 
-    def decoded(
-        own: dict[str, Path], kind: SampleKind, reader: ImageReader | AudioReader, recipe: Preprocessing | None
+    def decoded_dataset(
+        used: dict[str, Path], kind: SampleKind, reader: ImageReader | AudioReader, preprocessing: Preprocessing | None
     ) -> Dataset:
-        if len(own) < len(files):
-            warn(f"{path}: holds samples of several kinds; only its {len(own)} {kind.name.lower()} are used.")
-        chosen = limited(
-            [Item(name, partial(reader.read, file)) for name, file in own.items()], config.limit, config.seed
-        )
+        if len(used) < len(files):
+            warn(f"{path}: holds samples of several kinds; only its {len(used)} {kind.name.lower()} are used.")
+        items = [Item(name, partial(reader.read, file)) for name, file in used.items()]
+        chosen = limited(items, config.limit, config.seed)
         reader.unreadable.total = len(chosen)
-        return Dataset(batched(chosen, specs), kind=kind, recipe=recipe, files=own, skipped=reader.unreadable.files)
+        samples = batched(chosen, specs)
+        return Dataset(samples, kind=kind, recipe=preprocessing, files=used, skipped=reader.unreadable.files)
 
     # Clips often lie beside the arrays that were made from them, for a model whose features quantkit does not have.
     if clips and (len(clips) == len(files) or "sampling_rate" in model.processor()[1]):
-        return decoded(clips, SampleKind.CLIPS, AudioReader(model), None)
+        return decoded_dataset(clips, SampleKind.CLIPS, AudioReader(model), None)
     files = {name: file for name, file in files.items() if name not in clips}
     if images and len(images) * 2 >= len(files):
-        recipe = choose_recipe(config.images, model, recorded)
-        return decoded(images, SampleKind.IMAGES, ImageReader(recipe, specs, model.lists_boxes), recipe)
+        preprocessing = choose_preprocessing(config.images, model, recorded)
+        reader = ImageReader(preprocessing, specs, model.lists_boxes)
+        return decoded_dataset(images, SampleKind.IMAGES, reader, preprocessing)
     if images:
         warn(f"{path}: holds both images and arrays; only its arrays are used.")
     items: list[Item] = []
@@ -179,3 +202,7 @@ def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Pre
             f"{path}: holds no images, audio, .npy or .npz samples, or test_data_set folders. Check the path."
         )
     return Dataset(batched(limited(items, config.limit, config.seed), specs), files=files)
+
+
+def _with_suffix(files: Mapping[str, Path], suffixes: Sequence[str]) -> dict[str, Path]:
+    return {name: file for name, file in files.items() if file.suffix.lower() in suffixes and not file.is_dir()}

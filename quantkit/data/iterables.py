@@ -1,4 +1,4 @@
-"""Samples from Python: an iterable of feeds, or one of ONNX Runtime's data readers."""
+"""This module takes samples from Python: from an iterable of feeds, or one of ONNX Runtime's data readers."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,19 +18,23 @@ from quantkit.files.spool import Spool
 
 
 def given_feeds(config: DataConfig) -> Iterator[Any]:
-    """What a reader or an iterable yields. Only the user's own code runs under their name."""
-    running = partial(user_code, config.reader) if config.reader else watching_user_code
+    """Yield the samples of the user's reader or iterable.
+
+    Only the steps that run the user's code are wrapped, so that an error of the consumer is not blamed on the user.
+    """
+    running_user_code = partial(user_code, config.reader) if config.reader else watching_user_code
     source: Any = user_callable(config.reader)() if config.reader else config.data
     if hasattr(source, "get_next"):
+        # ONNX Runtime's CalibrationDataReader returns None at its end.
         source = iter(source.get_next, None)
     if isinstance(source, Mapping | str | np.ndarray) or not isinstance(source, Iterable):
         raise QuantkitError(
             f"The data is a {type(source).__name__}. Pass a list or other iterable of dicts of input name to array."
         )
-    with running():
+    with running_user_code():
         feeds = iter(source)
     while True:
-        with running():
+        with running_user_code():
             given = list(islice(feeds, 1))
         if not given:
             return
@@ -38,12 +42,12 @@ def given_feeds(config: DataConfig) -> Iterator[Any]:
 
 
 def iterable_items(feeds: Iterable[Any], specs: Sequence[InputSpec], limit: int | None) -> list[Item]:
-    """An iterable can be read only once, so its feeds are spooled."""
+    """Return an item for each of the first `limit` feeds. An iterable can be read only once, so they are spooled."""
     spool = Spool()
     items = []
     for index, given in enumerate(islice(feeds, limit)):
         name = f"sample {index}"
         feed = with_batch_axes(as_feed(name, given, specs), specs)
-        whole = all(spec.fits(feed[spec.name].shape) for spec in specs)
-        items.append(Item(name, spool.put(feed), is_row=not whole))
+        is_whole_batch = all(spec.fits(feed[spec.name].shape) for spec in specs)
+        items.append(Item(name, spool.put(feed), is_row=not is_whole_batch))
     return items

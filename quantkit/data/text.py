@@ -1,4 +1,4 @@
-"""Samples from lines or a table of texts."""
+"""This module reads texts from lines or from a table, and tokenizes them into samples."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,18 +28,19 @@ from quantkit.data.annotated import (
 from quantkit.data.config import DataConfig
 from quantkit.data.facts import ModelFacts
 from quantkit.data.samples import Item
-from quantkit.data.table import TABLE_SUFFIXES, Lines, cell, column_among, column_named, headed, read_rows
+from quantkit.data.table import TABLE_SUFFIXES, Lines, cell, column_among, column_named, read_rows, split_header
 from quantkit.data.tokenizer import Tokenizer
 from quantkit.files.text import read_lines
 from quantkit.report.figures import counted
 
 # Exports name their inputs after the tokenizer's fields; nothing else tells them apart.
+# Each pair is a word in an input's name and the field that it gets. "ids" is last, since "position_ids" holds it too.
 _FIELDS = (("mask", "mask"), ("type", "types"), ("segment", "types"), ("position", "positions"), ("ids", "ids"))
 
 
 @dataclass(frozen=True)
 class Texts:
-    """By the sample's name: one text or a pair, and the label that the table has for it."""
+    """Each sample's name maps to its one text or pair of texts, and to any label or annotation that the file has."""
 
     path: Path
     texts: dict[str, tuple[str, ...]]
@@ -48,96 +49,144 @@ class Texts:
 
     @classmethod
     def annotated(cls, path: Path, annotations: Mapping[str, Annotation]) -> "Texts":
-        return cls(path, {name: each.texts for name, each in annotations.items()}, annotations=annotations)
+        texts = {name: annotation.texts for name, annotation in annotations.items()}
+        return cls(path, texts, annotations=annotations)
 
     @property
     def annotation_kind(self) -> type[Annotation] | None:
+        """Return the class that all the annotations share, or None if there are none."""
         return next(map(type, self.annotations.values()), None)
 
 
 def read_texts(path: Path, config: DataConfig) -> Texts:
+    """Read a file of texts: plain lines, CoNLL, SQuAD's JSON, or a table."""
     if not path.is_file():
         raise QuantkitError(f"{path}: is no file. Texts come as one file with a sample a line, or as a table.")
-    if path.suffix.lower() not in TABLE_SUFFIXES and not (config.text_column or config.label_column):
-        if sentences := read_conll(path):
+    is_table = path.suffix.lower() in TABLE_SUFFIXES or config.text_column or config.label_column
+    if not is_table:
+        sentences = read_conll(path)
+        if sentences:
             return Texts.annotated(path, sentences)
         return Texts(path, {f"line {number}": (line,) for number, line in read_lines(path)})
-    if path.suffix.lower() == ".json" and (questions := read_squad(path)):
-        return Texts.annotated(path, questions)
-    named = [name.casefold() for name in (*config.text_column, config.label_column or "label")]
-    header, rows = headed(read_rows(path), {"text", *named, *WORD_HEADINGS, *QUERY_HEADINGS})
+    if path.suffix.lower() == ".json":
+        questions = read_squad(path)
+        if questions:
+            return Texts.annotated(path, questions)
+
+    named_columns = [name.casefold() for name in (*config.text_column, config.label_column or "label")]
+    header, rows = split_header(read_rows(path), {"text", *named_columns, *WORD_HEADINGS, *QUERY_HEADINGS})
     if not rows:
         raise QuantkitError(f"{path}: holds no rows of text. A table needs a header, and a row for each sample.")
-    if long := next((line for line, row in rows if any(row[len(header) :])), None):
-        raise QuantkitError(f"{path}, line {long}: has more cells than the header. Put its text in quotation marks.")
-    if annotations := _annotations(path, header, rows, config):
+    for line, row in rows:
+        if any(row[len(header) :]):
+            raise QuantkitError(
+                f"{path}, line {line}: has more cells than the header. Put its text in quotation marks."
+            )
+    annotations = _annotations(path, header, rows, config)
+    if annotations:
         return Texts.annotated(path, annotations)
     return _plain_table(path, header, rows, config)
 
 
 def _annotations(path: Path, header: Sequence[str], rows: Lines, config: DataConfig) -> dict[str, Annotation] | None:
-    """Columns are known by their headings, unless --text-column names them for another use."""
-    given = [column_named(path, header, name, "--text-column") for name in config.text_column]
-    label = column_named(path, header, config.label_column, "--label-column") if config.label_column else None
+    """Read a table as tagged words, questions, or queries with passages. Return None if it holds none of these.
 
-    def columns(*headings: Sequence[str]) -> list[int]:
-        return given or [each for names in headings if (each := column_among(header, names)) is not None]
+    The headings say which it is. Once --text-column names the columns, only an explicit task does.
+    """
+    given_columns = [column_named(path, header, name, "--text-column") for name in config.text_column]
+    given_label = column_named(path, header, config.label_column, "--label-column") if config.label_column else None
 
-    def labels(headings: Sequence[str]) -> int | None:
-        return column_among(header, headings) if label is None else label
+    def text_columns(*heading_choices: Sequence[str]) -> list[int]:
+        columns = [column_among(header, headings) for headings in heading_choices]
+        return given_columns or [column for column in columns if column is not None]
 
-    is_open = config.task == "auto" and not given
-    words, tags, pair = columns(WORD_HEADINGS), labels(TAG_HEADINGS), columns(QUERY_HEADINGS, PASSAGE_HEADINGS)
-    if (is_open or config.task == "tag") and len(words) == 1 and tags is not None:
-        has_many = any(re.search(r"[\s\[]", cell(row, tags)) for _, row in rows)
-        return tagged_rows(path, rows, words[0], tags) if has_many else None
-    if (is_open or config.task == "answer") and (questions := question_rows(path, header, rows)):
-        return questions
-    if (is_open or config.task == "retrieve") and len(pair) == 2:
-        return relevance_rows(path, rows, pair[0], pair[1], labels(GRADE_HEADINGS))
+    def label_column(headings: Sequence[str]) -> int | None:
+        return column_among(header, headings) if given_label is None else given_label
+
+    may_detect_task = config.task == "auto" and not given_columns
+    if may_detect_task or config.task == "tag":
+        word_columns = text_columns(WORD_HEADINGS)
+        tag_column = label_column(TAG_HEADINGS)
+        if len(word_columns) == 1 and tag_column is not None:
+            # A table with a single label in each row is for classification.
+            has_tag_lists = any(re.search(r"[\s\[]", cell(row, tag_column)) for _, row in rows)
+            return tagged_rows(path, rows, word_columns[0], tag_column) if has_tag_lists else None
+    if may_detect_task or config.task == "answer":
+        questions = question_rows(path, header, rows)
+        if questions:
+            return questions
+    if may_detect_task or config.task == "retrieve":
+        pair = text_columns(QUERY_HEADINGS, PASSAGE_HEADINGS)
+        if len(pair) == 2:
+            return relevance_rows(path, rows, pair[0], pair[1], label_column(GRADE_HEADINGS))
     return None
 
 
 def _plain_table(path: Path, header: Sequence[str], rows: Lines, config: DataConfig) -> Texts:
-    label = None
+    """Read a table that has one text or a pair in each row, and perhaps a label."""
+    label_column = None
     if config.label_column or "label" in map(str.casefold, header):
-        label = column_named(path, header, config.label_column or "label", "--label-column")
+        label_column = column_named(path, header, config.label_column or "label", "--label-column")
     columns = [column_named(path, header, name, "--text-column") for name in config.text_column]
     if len(columns) > 2:
         raise UsageError("--text-column names one text, or the two of a pair. Pass it at most twice.")
     if not columns:
-        others = (column for column in range(len(header)) if column != label)
-        columns = [column for column in others if any(re.search(r"[^\W\d]", cell(row, column)) for _, row in rows)]
-        columns = [column for column in columns if header[column].casefold() == "text"] or columns
-        if len(columns) != 1 or (label is None and len(header) > 1 and re.fullmatch(r"[\d.]+", header[-1])):
-            raise QuantkitError(
-                f"{path}: it is not clear which of the columns {', '.join(map(repr, header))[:200]} holds the texts. "
-                "Name it with --text-column, twice for pairs. The first row must be a header."
-            )
-    named = {f"line {line}": row for line, row in rows if any(cell(row, column) for column in columns)}
-    if len(named) < len(rows):
-        warn(f"{path}: passed over {counted(len(rows) - len(named), 'row')} with no text.")
-    return Texts(
-        path,
-        {name: tuple(cell(row, column) for column in columns) for name, row in named.items()},
-        {} if label is None else {name: cell(row, label) for name, row in named.items()},
-    )
+        columns = [_find_text_column(path, header, rows, label_column)]
+    texts = {}
+    labels = {}
+    rows_without_text = 0
+    for line, row in rows:
+        row_texts = tuple(cell(row, column) for column in columns)
+        if not any(row_texts):
+            rows_without_text += 1
+            continue
+        texts[f"line {line}"] = row_texts
+        if label_column is not None:
+            labels[f"line {line}"] = cell(row, label_column)
+    if rows_without_text:
+        warn(f"{path}: passed over {counted(rows_without_text, 'row')} with no text.")
+    return Texts(path, texts, labels)
+
+
+def _find_text_column(path: Path, header: Sequence[str], rows: Lines, label_column: int | None) -> int:
+    """Return the only column that holds letters, or the one among those that is called "text"."""
+    with_letters = []
+    for column in range(len(header)):
+        if column != label_column and any(re.search(r"[^\W\d]", cell(row, column)) for _, row in rows):
+            with_letters.append(column)
+    called_text = [column for column in with_letters if header[column].casefold() == "text"]
+    candidates = called_text or with_letters
+    # A number as the last heading is probably the first sample's label, in a table that has no header.
+    lacks_header = label_column is None and len(header) > 1 and re.fullmatch(r"[\d.]+", header[-1])
+    if len(candidates) != 1 or lacks_header:
+        raise QuantkitError(
+            f"{path}: it is not clear which of the columns {', '.join(map(repr, header))[:200]} holds the texts. "
+            "Name it with --text-column, twice for pairs. The first row must be a header."
+        )
+    return candidates[0]
 
 
 def open_tokenizer(path: Path, specs: Sequence[InputSpec]) -> Tokenizer:
+    """Open a tokenizer that truncates to the inputs' sequence length, if that is fixed."""
     return Tokenizer(path, _fixed_length(specs))
 
 
 def _fixed_length(specs: Sequence[InputSpec]) -> int | None:
+    """Return the sequence length that the inputs declare, or None if it is dynamic."""
     return next((spec.shape[-1] for spec in specs if spec.shape and spec.shape[-1]), None)
 
 
 def text_items(texts: Texts, tokenizer: Tokenizer, model: ModelFacts, cut_texts: dict[str, int]) -> list[Item]:
-    """A text that fills the tokenizer's limit is entered in `cut_texts` when it is read."""
-    specs, length = model.specs, _fixed_length(model.specs)
-    fields = {spec: _field(spec, len(specs)) for spec in specs}
+    """Return an item for each text, which is tokenized when it is loaded.
+
+    A text that fills the tokenizer's limit is then entered in `cut_texts`, so that the user can be told of it.
+    """
+    specs = model.specs
+    length = _fixed_length(specs)
+    fields = {spec: _tokenizer_field(spec, len(specs)) for spec in specs}
     if length is None and any(spec.batch > 1 for spec in specs):
-        length = max((len(tokenizer.encode(each)["ids"]) for each in texts.texts.values()), default=None)
+        # The rows of a batch need one length, so all texts are padded to the longest.
+        length = max((len(tokenizer.encode(text)["ids"]) for text in texts.texts.values()), default=None)
 
     def tokenize(name: str, text: tuple[str, ...], padded_to: int | None) -> dict[str, Array]:
         parts = tokenizer.encode(text, padded_to)
@@ -147,16 +196,17 @@ def text_items(texts: Texts, tokenizer: Tokenizer, model: ModelFacts, cut_texts:
 
     def encode(name: str, text: tuple[str, ...]) -> Feed:
         parts = tokenize(name, text, length)
-        return {
-            spec.name: parts[key] if spec.shape and len(spec.shape) == 1 else parts[key][None]
-            for spec, key in fields.items()
-        }
+        feed = {}
+        for spec, key in fields.items():
+            takes_no_batch = spec.shape and len(spec.shape) == 1
+            feed[spec.name] = parts[key] if takes_no_batch else parts[key][None]
+        return feed
 
     def encode_apart(name: str, pair: tuple[str, ...]) -> Feed:
-        """A query and its passage, as a batch of two."""
+        """Encode a query and its passage as a batch of two, for a model that embeds each by itself."""
         prompted = [(prompt + text,) for prompt, text in zip(prompts, pair, strict=True)]
-        longest = length or max(len(tokenizer.encode(each)["ids"]) for each in prompted)
-        rows = [tokenize(name, each, longest) for each in prompted]
+        longest = length or max(len(tokenizer.encode(text)["ids"]) for text in prompted)
+        rows = [tokenize(name, text, longest) for text in prompted]
         return {spec.name: np.stack([row[key] for row in rows]) for spec, key in fields.items()}
 
     if texts.annotation_kind is Relevance and not model.scores_pairs:
@@ -165,10 +215,11 @@ def text_items(texts: Texts, tokenizer: Tokenizer, model: ModelFacts, cut_texts:
     return [Item(name, partial(encode, name, text)) for name, text in texts.texts.items()]
 
 
-def _field(spec: InputSpec, inputs: int) -> str:
-    found = next((key for word, key in _FIELDS if word in spec.name.lower()), "ids" if inputs == 1 else None)
-    if found is None:
-        raise QuantkitError(
-            f"A tokenizer gives ids, masks and token types, but not the input {spec.name!r}. Use --reader."
-        )
-    return found
+def _tokenizer_field(spec: InputSpec, input_count: int) -> str:
+    """Return which of the tokenizer's fields an input takes, by its name. A model's only input takes the ids."""
+    for word, key in _FIELDS:
+        if word in spec.name.lower():
+            return key
+    if input_count == 1:
+        return "ids"
+    raise QuantkitError(f"A tokenizer gives ids, masks and token types, but not the input {spec.name!r}. Use --reader.")

@@ -15,7 +15,7 @@ from PIL import Image
 import quantkit
 from quantkit.data.config import DataConfig
 from quantkit.data.images import to_array
-from quantkit.data.processor_config import hugging_face_recipe
+from quantkit.data.processor_config import hugging_face_preprocessing
 from quantkit.data.text import read_texts
 from quantkit.data.tokenizer import Tokenizer
 
@@ -100,7 +100,7 @@ PIXEL = np.array([255, 102, 0])
     ],
 )
 def test_image_processors(config, shape, first, last):
-    pixels = to_array(Image.new("RGB", (40, 20), tuple(PIXEL)), hugging_face_recipe(config))
+    pixels = to_array(Image.new("RGB", (40, 20), tuple(PIXEL)), hugging_face_preprocessing(config))
     assert pixels.shape[1:] == shape
     np.testing.assert_allclose([pixels[:, 0, 0], pixels[:, -1, -1]], [first, last], atol=1e-5)
 

@@ -13,7 +13,7 @@ from quantkit.data.config import DataConfig, ImageConfig
 from quantkit.data.facts import ModelFacts
 from quantkit.data.images import canvas_of
 from quantkit.data.labels import class_labels, text_labels
-from quantkit.data.recipe_choice import choose_recipe
+from quantkit.data.preprocessing_choice import choose_preprocessing
 from quantkit.data.text import read_texts
 from quantkit.evaluate.labels import read_vocabulary
 from quantkit.evaluate.tasks import ctc
@@ -102,7 +102,7 @@ def test_detr_stretches_to_a_size_and_yolos_rounds_its_sides(tmp_path):
         settings = {"image_processor_type": kind, "size": {"shortest_edge": 100, "longest_edge": 300}}
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
         facts = ModelFacts([InputSpec("x", np.dtype("f"), (1, 3, None, None))], {}, tmp_path)
-        return choose_recipe(ImageConfig(**flags), facts, None)
+        return choose_preprocessing(ImageConfig(**flags), facts, None)
 
     assert recipe("DetrImageProcessor", size=(64,)).resize == "stretch"
     assert canvas_of(recipe("YolosImageProcessor"), 30, 20) == (96, 144)
