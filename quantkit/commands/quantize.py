@@ -20,10 +20,11 @@ from quantkit.graph.oldest_runtime import oldest_runtime
 from quantkit.graph.save import saved_size
 from quantkit.pipeline.build import Built
 from quantkit.pipeline.calibration import plan_after_calibration
+from quantkit.pipeline.coverage import check_against_target, count_weight_bytes
 from quantkit.pipeline.plan_file import FollowPlan, plan_bytes
 from quantkit.pipeline.run import run_pipeline
 from quantkit.pipeline.state import State
-from quantkit.pipeline.verification import check_against_target, count_weight_bytes, examine
+from quantkit.pipeline.verification import examine
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Sides, Verdict
 

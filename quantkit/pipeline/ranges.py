@@ -1,4 +1,4 @@
-"""Where the ranges come from: a method on new statistics, a calibration file, or a table."""
+"""The activations' ranges come from a method on new statistics, from a calibration file, or from a table."""
 
 from dataclasses import dataclass
 
@@ -22,15 +22,17 @@ from quantkit.workloads.bundle import Bundle
 
 @dataclass(frozen=True)
 class Ranges:
+    """This says where a run gets its ranges from."""
+
     method: RangeMethod
-    # None where they are to come from the data.
+    # This is None where they are to come from the data.
     stored: Calibration | Table | None = None
-    # Whether there is no data either, so that only the scales from training are known.
+    # This says whether there is no data either, so that only the scales from training are known.
     only_trained: bool = False
 
     @property
     def method_name(self) -> str | None:
-        """A table's ranges are finished, by a method that is not known."""
+        """Return the method's name, or None where a table or training chose the ranges by an unknown one."""
         return None if isinstance(self.stored, Table) or self.only_trained else self.method.name
 
     @property
@@ -39,7 +41,7 @@ class Ranges:
 
     @property
     def are_from_real_data(self) -> bool:
-        """Whether they were stored from real samples, so that generated inputs may well lie outside them."""
+        """Return whether they were stored from real samples, so that synthetic inputs may well lie outside them."""
         return self.stored is not None and (self.calibration is None or self.calibration.real_data)
 
     @property
@@ -47,21 +49,25 @@ class Ranges:
         return recipe_of(self.calibration)
 
     def statistics_for(self, part: str, context: ModelContext, plan: Plan) -> Statistics | None:
-        """None where the data has to be run."""
+        """Return the part's stored statistics, or None where the data has to be run to get them."""
         if isinstance(self.stored, Calibration):
             return with_responses(self.stored.statistics_of(part), context.base)
         if self.stored:
             return _from_table(self.stored, plan, context.source.label)
-        if self.only_trained and not all(map(trained_qparams, plan.measured())):
+        if not self.only_trained:
+            return None
+        if not all(map(trained_qparams, plan.measured())):
             warn("Some layers need a range that training did not record, and so compute in float. Pass --data.")
-        return {} if self.only_trained else None
+        return {}
 
 
 def recipe_of(recorded: Calibration | None) -> Preprocessing | None:
+    """Return the preprocessing that a calibration file records, if it records any."""
     return Preprocessing.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
 
 
 def require_same_model(stored: Calibration, bundle: Bundle) -> None:
+    """Refuse a calibration file that was made for another model."""
     models = [part.model for part in bundle.parts.values()]
     same_meaning = stored.semantics in (None, joined_hash(map(semantics, models)))
     if stored.fingerprint != joined_hash(map(fingerprint, models)) or not same_meaning:
@@ -77,12 +83,15 @@ def require_same_model(stored: Calibration, bundle: Bundle) -> None:
 
 
 def _changed_in_opset_13(node: ir.Node) -> bool:
+    """Return whether this is a softmax over another axis than the last, which opset 13 gave a new meaning."""
     if op(node) not in ("Softmax", "LogSoftmax", "Hardmax"):
         return False
-    return attribute(node, "axis", 1) not in (-1, (rank_of(input_of(node)) or 0) - 1)
+    last_axis = (rank_of(input_of(node)) or 0) - 1
+    return attribute(node, "axis", 1) not in (-1, last_axis)
 
 
 def _from_table(table: Table, plan: Plan, label: str) -> Statistics:
+    """Return statistics that hold only the table's ranges, and say how well its names match the model."""
     needed = [name_of(value) for value in plan.measured()]
     missing = [name for name in needed if name not in table.ranges]
     if needed and missing == needed:

@@ -1,4 +1,4 @@
-"""Pair limits lean on how the runtime packs weights, so a model is held to kernels that cannot saturate."""
+"""The pair limit relies on how the runtime packs weights, so the result is checked against exact kernels."""
 
 from dataclasses import replace
 
@@ -19,19 +19,20 @@ def shows_saturation(state: State) -> bool:
     """Run the first sample on the usual kernels and on exact ones, and return whether the outputs differ."""
     models = {name: part.built.model for name, part in state.parts.items() if part.built}
     reference = state.samples.evaluator.reference
-    # The exact kernels need a copy of the weights of their own, so float makes room.
+    # The exact kernels need a copy of the weights of their own, so the float model is unloaded to make room.
     if state.samples.evaluator.dataset.real:
         reference.release()
     try:
         _, feed = reference.first()
         outputs = state.runner().run(feed)
     except QuantkitError:
-        return False  # the final check says whether that is the fault of the model or of its inputs
+        # The final check says whether that is the fault of the model or of its inputs.
+        return False
     return saturates(models, state.workload.runner, outputs, feed, state.workload.runtime)
 
 
 def with_seven_bits(state: State) -> State:
-    """Return the untuned state with weights whose sums fit in any order."""
+    """Return the initial state with a scheme of 7-bit weights, whose sums fit in 16 bits in any order."""
     parts = {
         name: Part(replace(part.context, scheme=replace(part.context.scheme, reduce_range=True)))
         for name, part in state.parts.items()
