@@ -129,6 +129,8 @@ def _refuse_conflicts(options: StaticOptions, evaluation: EvaluationConfig) -> N
         )
     if "eval_data" in options and "eval_reader" in options:
         raise UsageError("--eval-data and --eval-reader both give the samples to check on. Pass one of them.")
+    if options.get("loader") == "genai" and "fuse" in options.get("skip", ()):
+        raise UsageError("--loader genai needs fused attention. Leave --skip fuse out.")
     if "plan" in options and (options.get("search") or "max_float" in options):
         raise UsageError(
             f"{'--search' if options.get('search') else '--max-float'} and --plan cannot be combined. "

@@ -122,4 +122,4 @@ def _record_provenance(state: State, built: Mapping[str, Built], selection: Sele
     for name, part in built.items():
         context = state.parts[name].context
         form = written_form(context.scheme, part.placements.values())
-        stamp(part.model, context, form, selection, preprocessing, fitting, ranges.method)
+        stamp(part.model, context, form, selection, preprocessing, fitting, ranges.method, state.config.skip)

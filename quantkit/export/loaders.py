@@ -42,7 +42,7 @@ def for_loader(bundle: Bundle, loader: Loader, scheme: Scheme) -> Bundle:
     if not scheme.target.has_fused_operators:
         raise UsageError(f"--loader {loader} writes for ONNX Runtime's CPU kernels. Use --target cpu, vnni or arm.")
     if loader == "genai":
-        _require_genai_decoder(bundle, scheme)
+        _require_genai_decoder(bundle)
         return bundle
     if not _settings(bundle, "config.json").get("model_type"):
         raise UsageError(f"{bundle.label}: Transformers.js needs a config.json that names the model_type. Add it.")
@@ -57,10 +57,8 @@ def genai_refusal(bundle: Bundle, cause: str) -> UsageError:
     return UsageError(f"{bundle.label}: ONNX Runtime GenAI cannot run it, because {cause}. Leave --loader genai out.")
 
 
-def _require_genai_decoder(bundle: Bundle, scheme: Scheme) -> None:
+def _require_genai_decoder(bundle: Bundle) -> None:
     """Refuse anything but a single decoder for which a genai_config.json exists or can be written."""
-    if "fuse" in scheme.skip:
-        raise UsageError("--loader genai needs fused attention. Leave --skip fuse out.")
     source = next(iter(bundle.parts.values()))
     if len(bundle.parts) > 1 or not is_decoder(source):
         raise genai_refusal(bundle, "it is not one decoder of tokens")

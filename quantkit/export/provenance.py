@@ -39,6 +39,7 @@ def stamp(
     preprocessing: Preprocessing | None,
     fitting: Fitting,
     method: RangeMethod,
+    skipped: Iterable[str],
 ) -> None:
     """Store quantkit's version and the run's options in the model's metadata."""
     scheme = context.scheme
@@ -53,7 +54,7 @@ def stamp(
         "weight_type": scheme.weight_type,
         "per_channel": scheme.per_channel,
         "reduce_range": scheme.reduce_range,
-        "skip": sorted(scheme.skip),
+        "skip": sorted(skipped),
         "preprocessing": asdict(preprocessing) if preprocessing else None,
         "exclude": sorted(excluded),
         "samples": fitting.samples,

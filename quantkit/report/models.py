@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from quantkit.core.modes import Mode
 from quantkit.options.catalog import Effort
-from quantkit.report.serialise import INLINE, UNLISTED
+from quantkit.report.serialise import INLINE
 from quantkit.report.verdict import Sides, Verdict
 
 # How weights were rounded: in one pass, fitted on a search's samples, fitted on all samples, or by --effort high.
@@ -106,7 +106,6 @@ class Fitting:
     budget: Budget | None = None
     repair: Repair | None = None
     search: Sequence[TradeOff] | None = None
-    rounding: Rounding = field(default="default", metadata=UNLISTED)
 
 
 @dataclass(frozen=True)

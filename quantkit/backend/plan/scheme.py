@@ -8,7 +8,7 @@ from quantkit.backend.plan.targets import TARGETS, Target
 from quantkit.core.errors import UsageError
 from quantkit.core.modes import Mode
 from quantkit.numerics.formats import NUMBER_TYPES, Granularity, TensorFormat
-from quantkit.options.catalog import ActivationType, QuantOptions, Step, WeightType
+from quantkit.options.catalog import ActivationType, QuantOptions, WeightType
 
 Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
@@ -26,7 +26,6 @@ class Scheme:
     weight_type: WeightType
     per_channel: bool
     reduce_range: bool
-    skip: frozenset[Step]
     block_size: int
     # Whether the model is of float16, and stays so.
     in_float16: bool = False
@@ -76,7 +75,6 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
         options.get("weight_type", "fp8" if fp8 else weight_types[0]),
         options.get("per_channel", not signed_only),
         options.get("reduce_range", False),
-        frozenset(options.get("skip", ())),
         block_size or 32,
     )
     if kind == "qoperator" and not target.qoperator:
