@@ -1,1 +1,1 @@
-"""Errors, the few types that cross stages, and safe file handling."""
+"""This package holds the errors, the events and the few types that every stage shares."""

@@ -1,4 +1,4 @@
-"""The three ways in which a command fails, and their exit codes."""
+"""A command fails in one of three ways, each with its own exit code."""
 
 import difflib
 import tempfile
@@ -7,19 +7,19 @@ from typing import Any
 
 
 class QuantkitError(Exception):
-    """Bad input or a failed step. The message names the cause and the fix."""
+    """The input was bad, or a step failed. The message names the cause and the fix."""
 
     exit_code = 1
 
 
 class UsageError(QuantkitError):
-    """Options that are wrong in themselves, or together."""
+    """The options are wrong, in themselves or together."""
 
     exit_code = 2
 
 
 class GateError(QuantkitError):
-    """A result that missed a gate. `report` holds everything that was measured."""
+    """The result missed a gate. `report` holds everything that was measured."""
 
     exit_code = 3
 
@@ -30,18 +30,19 @@ class GateError(QuantkitError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known words."""
+    """Return a sentence that offers the known words nearest to a mistyped one."""
     near = difflib.get_close_matches(word, sorted(set(known)), n=3, cutoff=0)
     return f"Nearest: {', '.join(map(repr, near))}." if near else ""
 
 
 def one_line(error: BaseException, most: int = 300) -> str:
-    """A library's error text, made fit for a one-line message."""
+    """Flatten a library's error text to one line of at most `most` characters."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
 def full_temporary_folder(error: OSError) -> QuantkitError:
+    """Return the error that tells the user that the temporary folder is full."""
     return QuantkitError(
         f"The temporary folder {tempfile.gettempdir()} cannot take more: {error.strerror or error}. "
         "Point TMPDIR at a disk with room."

@@ -1,4 +1,4 @@
-"""Warnings, notes and progress. Stages announce them; whoever listens decides what to show."""
+"""Stages announce warnings, notes and progress here, and whoever listens decides what to show."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ Level = Literal["warning", "note", "detail"]
 
 
 class Listener:
-    """Hears everything and does nothing."""
+    """A listener receives messages and progress. This base class ignores them."""
 
     def message(self, level: Level, text: str) -> None:
         pass
@@ -20,7 +20,7 @@ class Listener:
 
 
 class Journal(Listener):
-    """Keeps each distinct message for the report, and passes it on once."""
+    """A journal keeps each distinct message for the report, and passes it on once to the listener before it."""
 
     def __init__(self) -> None:
         self._outer = _listener.get()
@@ -41,6 +41,7 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=_SILENCE)
 
 @contextmanager
 def listening(listener: Listener = _SILENCE) -> Iterator[None]:
+    """Send the block's events to this listener. With no listener, silence them."""
     token = _listener.set(listener)
     try:
         yield
@@ -49,6 +50,7 @@ def listening(listener: Listener = _SILENCE) -> Iterator[None]:
 
 
 def messages_so_far(level: Level) -> list[str]:
+    """Return the messages of one level that the current journal has kept."""
     listener = _listener.get()
     return list(listener.messages[level]) if isinstance(listener, Journal) else []
 
@@ -62,10 +64,12 @@ def note(text: str) -> None:
 
 
 def detail(text: str) -> None:
+    """Announce something that only --verbose shows."""
     _listener.get().message("detail", text)
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """Yield the items, and report progress after each. The task is marked as done even if the loop ends early."""
     listener = _listener.get()
     listener.progress(label, 0, total)
     done = 0

@@ -1,17 +1,17 @@
-"""The ways in which a node can compute."""
+"""A node of a quantized model computes in one of these modes."""
 
 from enum import StrEnum
 
 
 class Mode(StrEnum):
-    # On calibrated grids.
+    # It runs on integers, with calibrated quantization parameters.
     INTEGER = "integer"
-    # On a grid that is found at run time.
+    # It runs on integers, with its input's quantization parameters found at run time.
     DYNAMIC = "dynamic"
-    # Block-wise weights between float activations.
+    # It has block-wise quantized weights between float activations.
     BLOCKS = "blocks"
-    # A float kernel whose weights are stored in 8 bits.
+    # It is a float kernel whose weights are stored in 8 bits.
     STORED = "stored"
     FLOAT = "float"
-    # It came that way.
+    # It was already quantized in the model that was given.
     QUANTIZED = "quantized"

@@ -1,4 +1,4 @@
-"""Plain values that cross stages."""
+"""These plain values pass between the stages."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a model's input takes. A dynamic dimension is None, and so is a shape of unknown rank."""
+    """A spec says what a model's input takes. A dynamic dimension is None, and so is a shape of unknown rank."""
 
     name: str
     dtype: np.dtype[Any]
@@ -30,27 +30,33 @@ class InputSpec:
     optional: tuple["InputSpec", ...] = ()
 
     def fits(self, shape: Sequence[int]) -> bool:
+        """Tell whether the input accepts an array of this shape."""
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(a in (None, b) for a, b in zip(self.shape, shape, strict=True))
+        if len(shape) != len(self.shape):
+            return False
+        return all(wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True))
 
     @property
     def batch(self) -> int:
+        """Return the fixed batch size, or 1 where there is none."""
         return (self.shape[0] or 1) if self.shape else 1
 
 
 def optional_specs(specs: Sequence[InputSpec], names: Container[str]) -> list[InputSpec]:
     """Return the inputs with a default value that are among these names."""
-    return [optional for spec in specs[:1] for optional in spec.optional if optional.name in names]
+    if not specs:
+        return []
+    return [optional for optional in specs[0].optional if optional.name in names]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One run's inputs, read on demand. `names` has an entry for each row of the batch that is not padding."""
+    """A sample holds one run's inputs, read on demand. `names` has an entry for each row that is not padding."""
 
     index: int
     names: tuple[str, ...]
-    # None where the sample is unreadable and was skipped with a warning.
+    # This returns None where the sample is unreadable and was skipped with a warning.
     load: Callable[[], Feed | None]
     padded: bool = False
     # Whether it is a later piece of a text that is too long for one run.
@@ -58,18 +64,21 @@ class Sample:
 
 
 class Runner(Protocol):
-    """A model that is ready to run."""
+    """A runner is a model that is ready to run."""
 
     def run(self, feed: Feed) -> dict[str, Any]: ...
 
 
 def as_record(entries: Mapping[Any, Any] | Sequence[Any]) -> Array:
-    """A map or a sequence as one array, which can be stored with no pickling, whatever its entries' shapes."""
+    """Pack a map or a sequence into one structured array, which needs no pickling whatever its entries' shapes."""
     items = entries.items() if isinstance(entries, Mapping) else enumerate(entries)
-    arrays = {str(key): np.asarray(each) for key, each in items}
-    return np.array(tuple(arrays.values()), [(key, each.dtype, each.shape) for key, each in arrays.items()])
+    arrays = {str(key): np.asarray(value) for key, value in items}
+    return np.array(tuple(arrays.values()), [(key, value.dtype, value.shape) for key, value in arrays.items()])
 
 
 def rows_of(outputs: Outputs, count: int) -> list[Outputs]:
-    """A batch's outputs, as those of each of its first rows."""
-    return [{name: each[row : row + 1] for name, each in outputs.items()} for row in range(count)]
+    """Split a batch's outputs into those of each of its first `count` rows."""
+    rows: list[Outputs] = []
+    for row in range(count):
+        rows.append({name: value[row : row + 1] for name, value in outputs.items()})
+    return rows

@@ -1,5 +1,5 @@
-"""The version numbers."""
+"""These are the versions of quantkit and of its JSON."""
 
 VERSION = "0.2.0"
-# Of the JSON that commands print. Fields may be added under the same number, and none is ever taken away.
+# This numbers the JSON that commands print. Fields may be added under the same number, and none is ever taken away.
 SCHEMA = 1
