@@ -1,1 +1,1 @@
-"""Reading and writing files safely."""
+"""This package reads and writes files safely."""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and scratch space that a killed run cannot leak for long.
+"""Files written here appear whole or not at all, and a killed run cannot leak scratch space for long.
 
 A run holds a lock on each of its temporary files. One that can be locked belongs to a dead run, and is swept.
 """
@@ -19,7 +19,7 @@ from quantkit.core.errors import QuantkitError
 from quantkit.files.journal import NEW, publish, restore
 
 _MARK = ".quantkit-tmp-"
-_DAY = 86400
+_DAY = 86400  # Where folders cannot be locked, one that is older than this is taken to be a dead run's.
 
 if sys.platform == "win32":
 
@@ -61,6 +61,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
+    """Remove the temporary files that dead runs left in a folder, except those younger than so many seconds."""
     for path in folder.glob(f"{_MARK}*"):
         with suppress(OSError):
             if path.is_symlink() or time.time() - path.stat().st_mtime < younger_than:
@@ -74,11 +75,11 @@ def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
 
 
 def _remove_stage(stage: Path) -> None:
-    """A stage goes only once all that an unfinished move had put in it is back in its place."""
+    """Remove a staging folder, after putting back whatever an unfinished move had replaced."""
     restore(stage)
     try:
         shutil.rmtree(stage)
-    except PermissionError:  # what was replaced may have been read-only
+    except PermissionError:  # What was replaced may have been read-only.
         for folder, folders, files in os.walk(stage):
             for path in (Path(folder, name) for name in (*folders, *files)):
                 # Elsewhere a file's mode does not matter, and it may be shared with a hard link of the user's.
@@ -88,6 +89,7 @@ def _remove_stage(stage: Path) -> None:
 
 
 def _is_abandoned(path: Path) -> bool:
+    """Tell whether no live run holds the lock on this path."""
     if sys.platform == "win32" and path.is_dir():
         # Windows cannot open a folder to lock it.
         return time.time() - path.stat().st_mtime > _DAY
@@ -99,7 +101,7 @@ def _is_abandoned(path: Path) -> bool:
 
 
 class Pending:
-    """A temporary file beside its destination."""
+    """This temporary file lies beside its destination, so that one rename can put it in place."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / f"{_MARK}{secrets.token_hex(8)}"
@@ -113,8 +115,9 @@ class Pending:
         os.fsync(self.file.fileno())
 
     def publish(self, destination: Path) -> None:
+        """Put the file in the destination's place, with the permissions of any file that it replaces."""
         self.flush()
-        with suppress(OSError):  # there may be nothing to replace, and some file systems have no modes
+        with suppress(OSError):  # There may be nothing to replace, and some file systems have no modes.
             shutil.copymode(destination, self._path)
         if sys.platform == "win32":
             self.file.close()
@@ -128,7 +131,7 @@ class Pending:
 
 @contextmanager
 def drafting(destination: Path) -> Iterator[Pending]:
-    """A draft that is removed unless it was published."""
+    """Yield a temporary file, which is removed afterwards unless it was published."""
     with _writing(destination):
         draft = Pending(destination.parent)
         try:
@@ -139,6 +142,7 @@ def drafting(destination: Path) -> Iterator[Pending]:
 
 @contextmanager
 def _writing(destination: Path) -> Iterator[None]:
+    """Turn an OSError in the block into an error that names the destination."""
     try:
         yield
     except OSError as error:
@@ -148,7 +152,7 @@ def _writing(destination: Path) -> Iterator[None]:
 
 
 class Staging:
-    """Files and folders that take their places together."""
+    """A staging collects drafts of files and folders, which then take their places together."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
@@ -158,7 +162,7 @@ class Staging:
 
     @contextmanager
     def draft_of(self, destination: Path) -> Iterator[Path]:
-        """Where to write it. Files that are written beside the draft appear beside the destination."""
+        """Yield the path at which to write a draft. Files written beside it will appear beside the destination."""
         folder = destination.parent.resolve()
         with _writing(destination):
             if folder not in self._stages:
@@ -173,6 +177,7 @@ class Staging:
             yield self._stages[folder] / NEW / destination.name
 
     def publish(self) -> None:
+        """Move every draft into place. The folders are locked in sorted order, so that two runs cannot deadlock."""
         with ExitStack() as turns:
             for folder in sorted(self._stages):
                 turns.enter_context(locked(folder))
@@ -183,7 +188,7 @@ class Staging:
 
 @contextmanager
 def staging(main: Path) -> Iterator[Staging]:
-    """What is drafted appears when the block ends well. Errors in moving it name `main`."""
+    """Publish what the block drafts, if it ends well. Errors in moving the drafts name `main`."""
     with _writing(main), ExitStack() as cleanup:
         staged = Staging(cleanup)
         yield staged
@@ -191,6 +196,7 @@ def staging(main: Path) -> Iterator[Staging]:
 
 
 def write_bytes(destination: Path, content: bytes) -> None:
+    """Write a file so that it appears whole or not at all."""
     with drafting(destination) as draft:
         draft.file.write(content)
         draft.publish(destination)
@@ -198,11 +204,13 @@ def write_bytes(destination: Path, content: bytes) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder. If this run is killed, a later one removes it."""
     parent = Path(tempfile.gettempdir())
     # The age covers the moment between a folder's creation and its lock.
     _sweep(parent, younger_than=5)
     # Windows cannot delete a file that a session still maps. A later sweep takes it.
     with tempfile.TemporaryDirectory(prefix=_MARK, dir=parent, ignore_cleanup_errors=True) as name, locked(Path(name)):
-        # One level down, so that a draft in it does not wait for the lock that this run holds.
-        (inner := Path(name, "work")).mkdir()
+        # The folder is one level down, so that a draft in it does not wait for the lock that this run holds.
+        inner = Path(name, "work")
+        inner.mkdir()
         yield inner

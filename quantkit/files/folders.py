@@ -1,4 +1,4 @@
-"""Listing a folder's files, where some of its entries may be links."""
+"""These functions list a folder's files, where some of its entries may be links."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import warn
 
-# What file managers leave, which is nobody's work.
+# File managers leave these behind, so they do not count as the user's files.
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
@@ -26,7 +26,7 @@ def _entries(folder: Path) -> Iterator[Path]:
 
 
 def _is_link(folder: Path) -> bool:
-    """Unlike `is_symlink`, this also knows the junctions of Windows."""
+    """Tell whether a folder is a link. Unlike `is_symlink`, this also knows the junctions of Windows."""
     return folder.resolve() != folder.parent.resolve() / folder.name
 
 
@@ -35,25 +35,28 @@ def contents_of(folder: Path, without: Collection[Path] = ()) -> list[str]:
 
     The folders in `without` are passed over, and so is a link that leads back up the tree.
     """
-    found = _contents(folder, [folder.resolve()], {each.resolve() for each in without})
+    found = _contents(folder, [folder.resolve()], {path.resolve() for path in without})
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
-def _contents(folder: Path, above: list[Path], without: set[Path]) -> Iterator[Path]:
+def _contents(folder: Path, ancestors: list[Path], without: set[Path]) -> Iterator[Path]:
+    """Yield the files under a folder. `ancestors` holds the real paths of the folders that led here."""
     for path in _children(folder):
         if not path.is_dir():
             yield path
             continue
         real = path.resolve()
-        if path.name.startswith(".") or real in without or any(each.is_relative_to(real) for each in above):
+        leads_back_up = any(ancestor.is_relative_to(real) for ancestor in ancestors)
+        if path.name.startswith(".") or real in without or leads_back_up:
             continue
         if os.access(path, os.R_OK | os.X_OK):
-            yield from _contents(path, [*above, real], without)
+            yield from _contents(path, [*ancestors, real], without)
         else:
             warn(f"{path}: cannot be listed, and is left out. Check its permissions.")
 
 
 def _children(folder: Path) -> list[Path]:
+    """List a folder's own entries, without what file managers leave behind."""
     try:
         return [path for path in folder.iterdir() if not (_LITTER.fullmatch(path.name) and path.is_file())]
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The user's own code, named as FILE.py:FUNCTION."""
+"""This module loads and runs the user's own code, which is named as FILE.py:FUNCTION."""
 
 import runpy
 import sys
@@ -12,6 +12,7 @@ from quantkit.files.ledger import note_input, watching_user_code
 
 
 def user_callable(spec: str) -> Callable[..., Any]:
+    """Load the function that FILE.py:FUNCTION names, wrapped so that its errors are reported as the user's."""
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
         raise UsageError(f"{spec!r} is not of the form FILE.py:FUNCTION.")
@@ -28,9 +29,9 @@ def user_callable(spec: str) -> Callable[..., Any]:
 
 @contextmanager
 def user_code(spec: str) -> Iterator[None]:
-    """What is raised inside is reported as the user's error, not as our bug."""
+    """Report what the block raises as an error in the user's code, and not as a bug in quantkit."""
     folder = str(Path(spec.rpartition(":")[0]).resolve().parent)
-    sys.path.insert(0, folder)  # as when the file is run, it can import its neighbours
+    sys.path.insert(0, folder)  # The file can then import its neighbours, as it can when it is run.
     try:
         with watching_user_code():
             yield

@@ -1,4 +1,4 @@
-"""Moving staged files and folders into their places, so that a killed run can be undone by the next.
+"""This module moves staged files and folders into their places, so that a killed run can be undone by the next.
 
 A stage is a temporary folder beside its destinations. `new` holds what is to appear there, and `earlier` takes what
 that replaces. Every stage has the journal of all. The move counts as done once the first stage's journal is gone.
@@ -12,15 +12,21 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-NEW, _EARLIER, _JOURNAL = "new", "earlier", "journal.json"
+NEW = "new"
+_EARLIER = "earlier"
+_JOURNAL = "journal.json"
 
 
 def publish(stages: Sequence[Path]) -> None:
-    # The longer name first: a side file is in place before the model that names it.
-    names = {stage: sorted((path.name for path in (stage / NEW).iterdir()), key=len, reverse=True) for stage in stages}
+    """Move the contents of every stage into place. If any move fails, undo them all."""
+    names = {}
+    for stage in stages:
+        # The longer name goes first, so that a side file is in place before the model that names it.
+        names[stage] = sorted((path.name for path in (stage / NEW).iterdir()), key=len, reverse=True)
+    journal = json.dumps({str(stage): staged for stage, staged in names.items()})
     for stage in stages:
         (stage / _EARLIER).mkdir()
-        (stage / _JOURNAL).write_text(json.dumps({str(each): found for each, found in names.items()}), "utf-8")
+        (stage / _JOURNAL).write_text(journal, "utf-8")
         for file in (path for path in stage.rglob("*") if path.is_file()):
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
@@ -37,9 +43,13 @@ def publish(stages: Sequence[Path]) -> None:
 
 
 def _move_in(stage: Path, name: str) -> None:
-    new, earlier, destination = stage / NEW / name, stage / _EARLIER / name, stage.parent / name
+    """Put one staged entry in its place, and keep what it replaces in `earlier`."""
+    new = stage / NEW / name
+    earlier = stage / _EARLIER / name
+    destination = stage.parent / name
     if destination.is_file():
-        with suppress(OSError):  # some file systems have no modes, or no hard links
+        # A hard link keeps the old file without a moment in which the destination is missing.
+        with suppress(OSError):  # Some file systems have no modes, or no hard links.
             shutil.copymode(destination, new)
             os.link(destination, earlier, follow_symlinks=False)
     if os.path.lexists(destination) and not os.path.lexists(earlier):
@@ -48,9 +58,14 @@ def _move_in(stage: Path, name: str) -> None:
 
 
 def _move_out(names: Mapping[Path, Sequence[str]]) -> None:
-    for stage, found in reversed(list(names.items())):
-        for name in reversed(found) if stage.is_dir() else ():
-            new, earlier, destination = stage / NEW / name, stage / _EARLIER / name, stage.parent / name
+    """Undo the moves that were made, the last one first."""
+    for stage, staged in reversed(list(names.items())):
+        if not stage.is_dir():
+            continue
+        for name in reversed(staged):
+            new = stage / NEW / name
+            earlier = stage / _EARLIER / name
+            destination = stage.parent / name
             if not new.exists() and destination.exists():
                 destination.rename(new)
             if os.path.lexists(earlier) and not os.path.lexists(destination):
@@ -63,9 +78,10 @@ def restore(stage: Path) -> None:
     if sys.platform != "win32" and stage.stat().st_uid != os.getuid():
         return
     try:
-        names = {Path(each): found for each, found in json.loads((stage / _JOURNAL).read_text("utf-8")).items()}
+        journal = json.loads((stage / _JOURNAL).read_text("utf-8"))
+        names = {Path(folder): staged for folder, staged in journal.items()}
     except (FileNotFoundError, ValueError):
-        return  # nothing is moved until every journal is whole
+        return  # Nothing is moved until every journal is whole.
     first = next(iter(names)) / _JOURNAL
     if first.exists():
         _move_out(names)

@@ -1,4 +1,4 @@
-"""The files that a command reads and those that it will write, so that none is ever both.
+"""The ledger lists the files that a command reads and those that it will write, so that none is ever both.
 
 A file goes by its device and inode, which sees through links and other spellings of its path.
 """
@@ -22,8 +22,9 @@ _Identity = tuple[int, int]
 @dataclass
 class _Ledger:
     read: set[_Identity] = field(default_factory=set)
-    # The outputs that exist already, and the places of all.
+    # These outputs exist already, and will be overwritten.
     replaced: dict[_Identity, Path] = field(default_factory=dict)
+    # These are the resolved paths of all outputs.
     places: set[Path] = field(default_factory=set)
 
 
@@ -33,7 +34,7 @@ _watching: ContextVar[bool] = ContextVar("watching", default=False)
 
 @contextmanager
 def keeping_ledger() -> Iterator[None]:
-    """Inside another, this goes on with that one's ledger."""
+    """Track the block's inputs and outputs. A block inside another shares that one's ledger."""
     token = _ledger.set(_ledger.get() or _Ledger())
     try:
         yield
@@ -42,6 +43,7 @@ def keeping_ledger() -> Iterator[None]:
 
 
 def _identity(path: Path) -> _Identity | None:
+    """Return a file's device and inode, or None if it cannot be found."""
     try:
         facts = path.stat()
     except (OSError, ValueError):
@@ -54,18 +56,27 @@ def _refusal(output: Path) -> UsageError:
 
 
 def note_input(path: Path) -> None:
-    if (ledger := _ledger.get()) and (identity := _identity(path)):
-        if identity in ledger.replaced:
-            raise _refusal(ledger.replaced[identity])
-        ledger.read.add(identity)
+    """Record that the command reads this file, and refuse it if it is also an output."""
+    ledger = _ledger.get()
+    if ledger is None:
+        return
+    identity = _identity(path)
+    if identity is None:
+        return
+    if identity in ledger.replaced:
+        raise _refusal(ledger.replaced[identity])
+    ledger.read.add(identity)
 
 
 def is_input(path: Path) -> bool:
-    return (ledger := _ledger.get()) is not None and _identity(path) in ledger.read
+    ledger = _ledger.get()
+    return ledger is not None and _identity(path) in ledger.read
 
 
 def note_output(path: Path) -> None:
-    if not (ledger := _ledger.get()):
+    """Record that the command will write this file, and refuse it if it is an input or another output."""
+    ledger = _ledger.get()
+    if ledger is None:
         return
     if is_input(path):
         raise _refusal(path)
@@ -78,7 +89,7 @@ def note_output(path: Path) -> None:
 
 @contextmanager
 def watching_user_code() -> Iterator[None]:
-    """What the user's own code opens from Python is an input too."""
+    """Count as an input every file that the user's own code opens from Python inside the block."""
     _install_hook()
     token = _watching.set(True)
     try:
@@ -89,6 +100,8 @@ def watching_user_code() -> Iterator[None]:
 
 @cache
 def _install_hook() -> None:
+    """Add the audit hook that notes opened files. Python cannot remove such a hook, so it is added only once."""
+
     def hear(event: str, details: tuple[Any, ...]) -> None:
         if event == "open" and _watching.get() and isinstance(details[0], str | PathLike):
             note_input(Path(os.fsdecode(details[0])))

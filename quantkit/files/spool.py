@@ -1,4 +1,4 @@
-"""Arrays kept in an unnamed file, so that memory does not grow with them."""
+"""This module keeps arrays in an unnamed file, so that memory does not grow with them."""
 
 import os
 import tempfile
@@ -18,12 +18,16 @@ from quantkit.core.types import Array, Feed
 
 @dataclass(frozen=True)
 class _Place:
+    """A place says where an array's bytes start in the file, and how to read them."""
+
     start: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 class Spool:
+    """A spool appends arrays to a temporary file, and reads them back on demand from any thread."""
+
     def __init__(self) -> None:
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -34,13 +38,17 @@ class Spool:
         weakref.finalize(self, _close, self._file)
 
     def put(self, arrays: Feed, unchanging: bool = False) -> Callable[[], Feed]:
-        """Returns what reads them back. An `unchanging` array that the last call also had is stored once."""
+        """Store the arrays, and return a function that reads them back.
+
+        With `unchanging`, the caller promises not to modify them, so one that the next call repeats is stored once.
+        """
         with self._lock:
             places = {name: self._write(name, array) for name, array in arrays.items()}
             self._last = {name: (array, places[name]) for name, array in arrays.items()} if unchanging else {}
         return partial(self._read, places)
 
     def _write(self, name: str, array: Array) -> _Place:
+        """Append an array to the file, unless the last call stored this very object."""
         if name in self._last and self._last[name][0] is array:
             return self._last[name][1]
         plain = array.astype(str) if array.dtype.hasobject else array
@@ -62,5 +70,5 @@ class Spool:
 
 
 def _close(file: IO[bytes]) -> None:
-    with suppress(OSError):  # on a full disk, closing tries the failed write again
+    with suppress(OSError):  # On a full disk, closing tries the failed write again.
         file.close()

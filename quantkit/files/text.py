@@ -1,4 +1,4 @@
-"""Text files as editors, shells and spreadsheets save them."""
+"""These functions read text files in the encodings that editors, shells and spreadsheets save."""
 
 import codecs
 import json
@@ -9,17 +9,18 @@ from typing import Any
 from quantkit.core.errors import QuantkitError
 from quantkit.files.ledger import note_input
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-# Of any text file. It is read whole, and its rows take about ten times as much memory.
+# A text file is limited to this many bytes. It is read whole, and its rows take about ten times as much memory.
 LARGEST_TEXT = 1 << 29
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
+    """Read a file, or its first `most` bytes, and note it as an input."""
     note_input(path)
     try:
         with path.open("rb") as file:
@@ -29,11 +30,14 @@ def read_bytes(path: Path, most: int = -1) -> bytes:
 
 
 def decode(content: bytes) -> str:
-    """UTF-8, -16 or -32, with any line ends turned into newlines."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
+    """Decode UTF-8, UTF-16 or UTF-32, and turn any line ends into newlines."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in content[:2]:
+        # UTF-16 without a mark shows itself by the zero byte of its first character.
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    return re.sub(r"\r+\n|\r", "\n", content.decode(encoding)).lstrip("\ufeff").rstrip("\x1a")
+    text = re.sub(r"\r+\n|\r", "\n", content.decode(encoding))
+    # Some tools write a second byte order mark, or the end-of-file character of DOS.
+    return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def read_text(path: Path, most: int = LARGEST_TEXT) -> str:
@@ -46,7 +50,7 @@ def read_text(path: Path, most: int = LARGEST_TEXT) -> str:
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
+    """Return the lines that are not blank, stripped, each with its number."""
     return [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
