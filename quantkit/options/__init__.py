@@ -1,1 +1,1 @@
-"""The options, each declared once for the command line, config files and Python."""
+"""Each option is declared here once, for the command line, config files and Python."""

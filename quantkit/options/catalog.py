@@ -1,4 +1,4 @@
-"""Every option, declared once. Each key is a flag, a config key and a keyword of the Python API.
+"""Every option is declared here once. Each key is a flag, a config key and a keyword of the Python API.
 
 An option that is not given is absent, so its default lives where it is used. This module imports nothing heavy,
 so that `--help` stays quick.
@@ -52,26 +52,32 @@ DEFAULT_PERCENTILE = 99.999
 
 
 class DataReader(Protocol):
-    """ONNX Runtime's `CalibrationDataReader`."""
+    """A reader yields samples as ONNX Runtime's `CalibrationDataReader` does."""
 
     def get_next(self) -> Mapping[str, Any] | None: ...
 
 
 DataSource = StrPath | Iterable[Mapping[str, Any]] | DataReader
-# A file or a folder of shards, or the content that `calibrate` returned.
+# A calibration is given as a file, a folder of shards, or the content that `calibrate` returned.
 CalibrationSource = StrPath | bytes
 
 
-_data, _images, _ranges, _own = (partial(Option, heading) for heading in ("Data", "Images", "Ranges", "Options"))
-_quantization, _runtime = partial(Option, "Quantization"), partial(Option, "Runtime")
-_task, _search = partial(Option, "Task"), partial(Option, "Search")
+# Each of these declares an option under one heading of --help.
+_data = partial(Option, "Data")
+_images = partial(Option, "Images")
+_ranges = partial(Option, "Ranges")
+_own = partial(Option, "Options")
+_quantization = partial(Option, "Quantization")
+_runtime = partial(Option, "Runtime")
+_task = partial(Option, "Task")
+_search = partial(Option, "Search")
 _gates = partial(Option, "Gates (exit 3 if missed)")
 
 Shapes = Mapping[str, Sequence[int]]
 Numbers = float | Sequence[float]
 _SHAPE_EXAMPLE = "as in images=1x3x640x640. Repeatable."
 _THREADS = "The runtime's threads. Default: a core each."
-# Far more than any range needs to settle.
+# This is far more than any range needs to settle.
 _MOST_RANDOM = 100_000
 _THREAD_COUNT = number("N", 1, 1024, whole=True)
 _BY_CHANNEL = _images(NUMBERS, "One number, or one for each channel in the model's order.")

@@ -1,4 +1,4 @@
-"""An option as it is declared once, for the command line, config files and Python alike."""
+"""An option is declared once, for the command line, config files and Python alike."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -22,6 +22,7 @@ class Option:
     opposite: str | None = None
 
     def checked(self, key: str, value: Any) -> Any:
+        """Return the value in its normal form, or raise a UsageError that says what the option takes."""
         try:
             return self.kind.check(value)
         except (ValueError, TypeError, OverflowError):
@@ -34,18 +35,18 @@ def flag_of(key: str) -> str:
 
 @cache
 def declared(group: type) -> Mapping[str, Option]:
-    """The options of a TypedDict whose fields are annotated with them."""
+    """Return the options of a TypedDict whose fields are annotated with them."""
     return {key: hint.__metadata__[0] for key, hint in get_type_hints(group, include_extras=True).items()}
 
 
 def picked(config: type[T], options: Mapping[str, Any], **more: Any) -> T:
-    """A frozen config, from the options that have the names of its fields."""
-    names = {each.name for each in fields(cast(Any, config))}
+    """Build a config dataclass from `more`, and from the options that have the names of its fields."""
+    names = {field.name for field in fields(cast(Any, config))}
     return config(**{key: value for key, value in options.items() if key in names} | more)
 
 
 def warn_of_no_effect(keys: Iterable[str], why: str) -> None:
-    """Options that cannot act on this run are named. A key may carry its value, as `skip smooth` does."""
+    """Warn that these options cannot act on this run. A key may carry its value, as `skip smooth` does."""
     flags = list(map(flag_of, keys))
     if flags:
         warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect: {why}.")

@@ -1,4 +1,4 @@
-"""The kinds of value that an option takes: how each is read from text, and checked however it was given.
+"""Each option takes a kind of value, which says how it is parsed from text, and checked however it was given.
 
 `parse` and `check` raise ValueError or TypeError for a value that is not of the kind.
 """
@@ -13,73 +13,102 @@ from typing import Any, get_args
 
 @dataclass(frozen=True)
 class Kind:
-    # Its form in --help, and in words that end "must be ...".
+    # `form` is shown in --help, and `wanted` completes the sentence "It must be ...".
     form: str
     wanted: str
     check: Callable[[Any], Any]
     parse: Callable[[str], Any] = str
     choices: tuple[str, ...] = ()
-    # What joins a config file's list into the flag's text.
+    # This joins a config file's list into the flag's text.
     joiner: str | None = None
     is_repeatable: bool = False
     # Whether it starts with a path, which in a config file is relative to that file.
     is_path: bool = False
 
 
-def _require(condition: object, value: Any) -> Any:
+def _require(condition: object) -> None:
     if not condition:
         raise ValueError
-    return value
+
+
+def _accepting(is_valid: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """Make a check that returns a valid value unchanged."""
+
+    def check(value: Any) -> Any:
+        _require(is_valid(value))
+        return value
+
+    return check
 
 
 def _items(value: Any) -> list[Any]:
+    """Return the items of a collection, or a list of the one value that is not a collection."""
     single = isinstance(value, str | bytes | PathLike) or not isinstance(value, Iterable)
     return [value] if single else list(value)
 
 
 def _flag(value: Any) -> bool:
-    return bool(_require(not isinstance(value, str) and value in (0, 1), value))
+    _require(not isinstance(value, str) and value in (0, 1))
+    return bool(value)
 
 
 def _fraction(text: str) -> float:
+    """Parse a number, or a fraction such as 1/255."""
     numerator, _, denominator = text.partition("/")
-    return float(numerator) / float(_require(float(denominator or 1), denominator or 1))
+    divisor = float(denominator or 1)
+    _require(divisor != 0)
+    return float(numerator) / divisor
 
 
 def number(form: str, low: float = -math.inf, high: float = math.inf, whole: bool = False) -> Kind:
-    def check(value: Any) -> float:
-        figure = float(_require(not isinstance(value, str | bytes | bool) and abs(value) < 1e300, value))
-        _require(math.isfinite(figure) and low <= figure <= high and (figure.is_integer() or not whole), value)
-        return int(value) if whole else figure
+    """Make the kind of a finite number between two bounds, both included."""
 
-    bounds = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
-    return Kind(form, f"a number{bounds}{', with no fraction' * whole}", check, int if whole else float)
+    def check(value: Any) -> float:
+        # The bound keeps a huge integer from overflowing a float.
+        _require(not isinstance(value, str | bytes | bool) and abs(value) < 1e300)
+        figure = float(value)
+        _require(math.isfinite(figure) and low <= figure <= high)
+        if not whole:
+            return figure
+        _require(figure.is_integer())
+        return int(value)
+
+    wanted = "a number"
+    if high < math.inf:
+        wanted += f" from {low:g} to {high:g}"
+    elif low > -math.inf:
+        wanted += f" of at least {low:g}"
+    if whole:
+        wanted += ", with no fraction"
+    return Kind(form, wanted, check, int if whole else float)
 
 
 def choice(names: Any, form: str = "NAME") -> Kind:
+    """Make the kind that takes one of the strings of a Literal type."""
     choices = get_args(names)
-    return Kind(form, f"one of {', '.join(choices)}", lambda value: _require(value in choices, value), choices=choices)
+    return Kind(form, f"one of {', '.join(choices)}", _accepting(lambda value: value in choices), choices=choices)
 
 
 def text(form: str) -> Kind:
-    return Kind(form, "text that is not empty", lambda value: _require(isinstance(value, str) and value, value))
+    return Kind(form, "text that is not empty", _accepting(lambda value: isinstance(value, str) and value))
 
 
 def path(form: str = "PATH") -> Kind:
-    """Files are checked where they are read, so that a missing one is bad input (exit 1), not wrong usage."""
-    return Kind(
-        form, "a path", lambda value: _require(isinstance(value, str | PathLike) and value, value), is_path=True
-    )
+    """Make the kind of a path. A file is checked where it is read, so that a missing one exits with 1 and not 2."""
+    return Kind(form, "a path", _accepting(lambda value: isinstance(value, str | PathLike) and value), is_path=True)
 
 
 def repeated(kind: Kind) -> Kind:
+    """Make a kind whose flag may be given several times. Its value is a tuple."""
     return replace(kind, check=lambda value: tuple(map(kind.check, _items(value))), is_repeatable=True)
 
 
 def _listed(item: Kind, form: str, example: str, lengths: range, joiner: str = ",") -> Kind:
+    """Make the kind of a list that is written as one word, such as 1x3x224x224 or Conv,MatMul."""
+
     def check(value: Any) -> tuple[Any, ...]:
         items = tuple(map(item.check, _items(value)))
-        _require(len(items) in lengths, items)
+        _require(len(items) in lengths)
         return items
 
     def parse(given: str) -> tuple[Any, ...]:
@@ -90,30 +119,38 @@ def _listed(item: Kind, form: str, example: str, lengths: range, joiner: str = "
 
 
 def _named(item: Kind, form: str, example: str, split: Callable[[str, str], tuple[str, str, str]]) -> Kind:
+    """Make the kind of a mapping that is written as repeated NAME=VALUE flags. `split` chooses which = divides."""
+
     def parse(given: str) -> tuple[str, Any]:
         name, _, value = split(given, "=")
-        return _require(name and value, name), item.parse(value)
+        _require(name and value)
+        return name, item.parse(value)
 
     def check(value: Any) -> dict[str, Any]:
-        return {name: item.check(each) for name, each in dict(_require(not isinstance(value, str), value)).items()}
+        _require(not isinstance(value, str))
+        return {name: item.check(entry) for name, entry in dict(value).items()}
 
     wanted = f"of the form {form}, such as {example}"
     return Kind(form, wanted, check, parse, joiner=item.joiner, is_repeatable=True)
 
 
 def _samples(value: Any) -> Any:
-    # What else it holds is found out as it is read.
-    return _require(not isinstance(value, str) or value, value)
+    """Refuse only an empty path. Whatever else is given as samples is checked as it is read."""
+    _require(not isinstance(value, str) or value)
+    return value
 
 
 def _stored(value: Any) -> Any:
+    """Accept a calibration as its bytes or as a path."""
     return value if isinstance(value, bytes) else PATH.check(value)
 
 
 _ANY_LENGTH = range(1 << 16)
 FLAG = Kind("", "true or false", _flag)
-COUNT, NATURAL = number("N", 1, whole=True), number("N", 0, whole=True)
-PATH, FILE = path(), path("FILE")
+COUNT = number("N", 1, whole=True)
+NATURAL = number("N", 0, whole=True)
+PATH = path()
+FILE = path("FILE")
 HOOK = replace(text("FILE.py:FUNCTION"), is_path=True)
 SAMPLES = replace(PATH, check=_samples)
 CALIBRATION = replace(PATH, check=_stored)
