@@ -1,4 +1,4 @@
-"""What the commands on calibration files and tables found."""
+"""These types hold what the commands on calibration files and tables found."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,18 +1,26 @@
-"""Figures as words, the same in the terminal and on the report page."""
+"""These functions format figures, in the same way for the terminal and the report page."""
 
 from collections.abc import Sequence
 
+# An SQNR this high is beyond the precision of float32, so the two outputs are the same.
+_EXACT_DB = 200
+
 
 def counted(number: int, noun: str) -> str:
+    """Write a number with its noun, as in "1 node" or "1,200 nodes"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _scaled(number: float) -> tuple[float, str]:
-    steps = (("G", 1e9), ("M", 1e6), ("k", 1e3))
-    return next(((number / factor, prefix) for prefix, factor in steps if number >= factor), (number, ""))
+    """Divide a number by the largest metric prefix that fits, and return both."""
+    for prefix, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= factor:
+            return number / factor, prefix
+    return number, ""
 
 
 def size_text(size: float | None) -> str:
+    """Format a number of bytes, as in "11.7 MB"."""
     if size is None:
         return "-"
     figure, prefix = _scaled(size)
@@ -20,6 +28,7 @@ def size_text(size: float | None) -> str:
 
 
 def amount_text(number: int | None) -> str:
+    """Format a large count, as in "1.81 G"."""
     if number is None:
         return "-"
     figure, prefix = _scaled(number)
@@ -27,11 +36,18 @@ def amount_text(number: int | None) -> str:
 
 
 def decibel_text(figure: float | None) -> str:
-    return "-" if figure is None else "exact" if figure >= 200 else f"{figure:.1f} dB"
+    if figure is None:
+        return "-"
+    return "exact" if figure >= _EXACT_DB else f"{figure:.1f} dB"
 
 
 def milliseconds_text(figure: float) -> str:
-    return f"{figure:.0f}" if figure >= 100 else f"{figure:#.3g}" if figure >= 0.1 else f"{figure:.3f}"
+    """Format a time to three significant digits, but never finer than a microsecond."""
+    if figure >= 100:
+        return f"{figure:.0f}"
+    if figure >= 0.1:
+        return f"{figure:#.3g}"
+    return f"{figure:.3f}"
 
 
 def shape_text(shape: Sequence[int | str | None] | None) -> str:

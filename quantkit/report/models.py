@@ -1,4 +1,4 @@
-"""What the commands that make, describe or compare models found."""
+"""These types hold what the commands that make, describe or compare models found."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +15,15 @@ Rounding = Literal["default", "fitted", "all", "high"]
 
 @dataclass(frozen=True)
 class IntegerShare:
+    """This counts a model's weighted nodes, and those of them that run on integers."""
+
     integer: int
     weighted: int
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """How the CPU provider runs a weighted node."""
+    """This says how the CPU provider runs a weighted node."""
 
     name: str
     op: str
@@ -41,6 +43,8 @@ class PlannedNode:
 
 @dataclass(frozen=True)
 class Planned:
+    """This describes a model's scheme, and how each of its nodes runs."""
+
     model: str
     output: str | None
     target: str
@@ -55,7 +59,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class Contest:
-    """What both efforts reached on the samples held out from fitting."""
+    """This holds the SQNR that each --effort reached on the samples held out from fitting."""
 
     held_out_samples: int
     default_db: float | None
@@ -65,6 +69,8 @@ class Contest:
 
 @dataclass(frozen=True)
 class Budget:
+    """This says how much of the MACs --max-float allowed in float, and which nodes that was spent on."""
+
     allowed_percent: float
     float_percent: float
     exclude: Sequence[str]
@@ -72,8 +78,10 @@ class Budget:
 
 @dataclass(frozen=True)
 class Repair:
+    """This names the nodes that mixed precision gave more bits, and says what that gained and cost."""
+
     nodes: Sequence[str]
-    # On samples that did not choose those nodes.
+    # Both figures are measured on samples that had no part in choosing those nodes.
     before_db: float
     after_db: float
     estimated_slowdown_percent: float
@@ -81,7 +89,7 @@ class Repair:
 
 @dataclass(frozen=True)
 class TradeOff:
-    """A model that a search tried."""
+    """This holds the speed and accuracy of one model that a search tried."""
 
     changed_nodes: int
     fitted: bool
@@ -94,6 +102,8 @@ class TradeOff:
 
 @dataclass(frozen=True)
 class Fitting:
+    """This says what data a model was fitted on, and what each accuracy step did."""
+
     samples: int | None
     skipped_images: int = 0
     method: str | None = None
@@ -110,7 +120,7 @@ class Fitting:
 
 @dataclass(frozen=True)
 class WeightBytes:
-    """Of the matrices and filters that were float, counted as float32."""
+    """This counts the bytes, as float32, of the matrices and filters that were float in the original."""
 
     total: int
     still_float: int
@@ -123,7 +133,7 @@ class Quantized:
     bytes: Sides[int]
     integer_kernels: IntegerShare | None
     verdict: Verdict = field(metadata=INLINE)
-    # For the targets that are ONNX Runtime's own CPU kernels.
+    # This is set for the targets that are ONNX Runtime's own CPU kernels.
     oldest_onnxruntime: str | None = None
     weight_bytes: WeightBytes | None = None
     # The layers that find one scale for a whole batch at run time.
@@ -134,13 +144,15 @@ class Quantized:
 class TensorHistogram:
     tensor: str
     span: tuple[float, float]
-    # What the tensor's grid covers.
+    # The histogram covers `span`, and the tensor's quantization parameters cover `range`.
     range: tuple[float, float]
     counts: Sequence[int]
 
 
 @dataclass(frozen=True)
 class LayerError:
+    """This holds a layer's SQNR with the error of all earlier layers, and with its own error alone."""
+
     name: str
     op: str
     accumulated_db: float
@@ -169,6 +181,8 @@ class Compared:
 
 @dataclass(frozen=True)
 class Port:
+    """A port is an input or an output of a model."""
+
     name: str
     type: str
     shape: Sequence[int | str | None] | None
@@ -184,11 +198,13 @@ class NodeCost:
 
 @dataclass(frozen=True)
 class Costs:
+    """This holds a model's multiply-accumulates at the input shapes `macs_at`, and each product's kernel."""
+
     macs: int | None
     macs_at: Mapping[str, Sequence[int]] | None
     integer_kernels: IntegerShare | None
     nodes: Sequence[NodeCost]
-    # The target whose kernels are meant.
+    # This names the target whose kernels are meant.
     kernels_of: str
 
 
@@ -200,6 +216,8 @@ class BrokenRule:
 
 @dataclass(frozen=True)
 class Fallback:
+    """A fallback is a node that a device would leave to the CPU."""
+
     name: str
     op: str
     reason: str
@@ -207,13 +225,13 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Offload:
-    """What a device would take of a model, by its rules. The shares are of the multiply-accumulates."""
+    """This says what a device would take of a model, by its rules. The shares are of the multiply-accumulates."""
 
     percent: float | None
     quantized_percent: float | None
     pieces: int
     fallbacks: Sequence[Fallback]
-    # On an NPU, the nodes that were left outside Q/DQ on purpose. It runs them in float16, if it can.
+    # These nodes were left outside Q/DQ on purpose. An NPU runs them in float16, if it can.
     kept_in_float: Sequence[str]
 
 

@@ -1,4 +1,4 @@
-"""What a recording holds."""
+"""These types describe what a recording holds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ class RecordedModel:
     name: str
     digest: str
     calls: int
-    # The stretches that hold those calls.
+    # This counts the call sequences that hold those calls.
     samples: int
-    # Each input's type and shape. A size that varied is None.
+    # A size that varied between the calls is None.
     inputs: Sequence[Port]
-    # The inputs that were an earlier output of its own, and of another model, each with that output.
+    # These map an input to the earlier output that fed it: the model's own in `state`, another's in `fed_by`.
     state: Mapping[str, str]
     fed_by: Mapping[str, str]
 

@@ -1,4 +1,4 @@
-"""What `bench` found."""
+"""These types hold what `bench` found."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from quantkit.report.verdict import Clock, Gate
 class Machine:
     cpu: str
     cores: int
-    # None where the system does not list them.
+    # This is None where the system does not list the CPU's features.
     int8_features: Sequence[str] | None
     onnxruntime: str
 
@@ -30,6 +30,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Footprint:
+    """A footprint holds all that is measured of a model at one setting, apart from its latency."""
+
     model: str
     threads: int | None
     batch_size: int
@@ -39,7 +41,7 @@ class Footprint:
     integer_kernels: IntegerShare | None
     fallback_nodes: int | None
     profile_ms: Mapping[str, float] | None
-    # For a model that generates text: "prompt" or "decoding". Its samples are then tokens.
+    # For a model that generates text, this is "prompt" or "decoding". Its samples are then tokens.
     phase: str | None = None
 
 

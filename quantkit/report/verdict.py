@@ -1,4 +1,4 @@
-"""How a quantized model compares with its float original, and whether that is good enough."""
+"""These types say how a quantized model compares with its float original, and whether that is good enough."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,12 +15,16 @@ ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Sides(Generic[T]):
+    """This pairs the float model's value with the quantized model's."""
+
     float: T
     quantized: T
 
 
 @dataclass(frozen=True)
 class WorstSlice:
+    """This is the index along one axis at which an output has its lowest SQNR."""
+
     axis: int
     index: int
     sqnr_db: float
@@ -32,7 +36,7 @@ class WorstSlice:
 
 @dataclass(frozen=True)
 class Answers:
-    """An output's values that are right or wrong, such as labels, or the rows that it ranks."""
+    """This counts an output's values that are right or wrong, such as labels, or the rows that it ranks."""
 
     count: int
     same: int
@@ -55,12 +59,14 @@ class OutputFigures:
     float_non_finite: int = 0
     # The samples on which the two models put out other shapes, and so could not be compared.
     length_changes: int = 0
-    # Of the rows that float ranks, those that the quantized model ranks too. The other figures are of these rows.
+    # This is the share of float's ranked rows that the quantized model ranks too. The other figures are of those.
     kept_rows_percent: float | None = None
     answers: Answers | None = field(default=None, metadata=UNLISTED)
 
 
 class Measure(StrEnum):
+    """A measure is the way in which a task's answers are compared with float's."""
+
     TOP_1 = "top-1"
     TOKENS = "tokens"
     DETECTION = "detection"
@@ -74,8 +80,10 @@ class Measure(StrEnum):
 
 @dataclass(frozen=True)
 class Agreement:
+    """An agreement says how often the quantized model answers as float does. Its kind decides which fields are set."""
+
     kind: Measure
-    # None where float found nothing to agree on.
+    # This is None where float found nothing to agree on.
     percent: float | None
     kl: float | None = None
     # How many tokens or characters the figure rests on.
@@ -88,30 +96,30 @@ class Agreement:
     word_error_percent: float | None = None
     mel_distance_db: float | None = None
     length_change_percent: float | None = None
-    # The output that it is of, where the model has several heads.
+    # This names the output that was compared, where the model has several heads.
     output: str | None = None
     # Whether float gave every sample the same class.
     is_constant: bool = field(default=False, metadata=UNLISTED)
 
 
 class Basis(StrEnum):
-    """What a check ran on."""
+    """The basis says what a check ran on."""
 
     REAL = "real"
     RANDOM = "random"
     SMOKE = "smoke"
     LOAD = "load"
-    # Text that the float model wrote itself.
+    # The check ran on text that the float model wrote itself.
     SAMPLED = "sampled"
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """How much of the data a check read, where that is not all of it."""
+    """The coverage says how much of the data a check read, where that is not all of it."""
 
     read: int
     given: int
-    # What those two count: "sample", or of a recording "call" or "call sequence".
+    # Those two count in this unit: "sample", or for a recording "call" or "call sequence".
     unit: str
     # The texts that were read only as far as `longest_text` tokens.
     cut_texts: int = 0
@@ -120,6 +128,8 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Check:
+    """A check holds what was measured by running both models on the same samples."""
+
     kind: Basis
     simulated: bool = False
     samples: int = 0
@@ -127,7 +137,7 @@ class Check:
     task: str = "none"
     task_evidence: str | None = None
     sqnr_db: float | None = None
-    # Of several heads, that of the worst.
+    # Where the model has several heads, this is the worst one's.
     agreement: Agreement | None = None
     outputs: Sequence[OutputFigures] = ()
     # The agreement of each head, where there are several.
@@ -143,9 +153,11 @@ class Check:
 
 @dataclass(frozen=True)
 class Score:
+    """A score is one model's accuracy against labels, with its 95% interval."""
+
     percent: float
     interval: tuple[float, float]
-    # As top-5 is among five classes.
+    # A score is trivial if it cannot be missed, as top-5 cannot among five classes.
     is_trivial: bool = field(default=False, metadata=UNLISTED)
 
 
@@ -159,6 +171,8 @@ class GateName(StrEnum):
 
 @dataclass(frozen=True)
 class Gate:
+    """A gate is a limit that the user set on accuracy or speed, with the value that was measured for it."""
+
     gate: GateName
     least: float | None
     most: float | None
@@ -166,17 +180,21 @@ class Gate:
     passed: bool
     # The output or the score that set the value, where there are several.
     subject: str | None = None
-    # Why there is no value.
+    # This says why there is no value.
     cause: str | None = None
     # The standard error of the value, from how it varies between the samples.
     spread: float | None = None
 
     @classmethod
     def held(cls, name: GateName, limit: float, value: float | None, subject: str | None = None) -> "Gate":
-        value = value if value is not None and math.isfinite(value) else None
+        """Hold a value against a limit. A value that is missing or not finite misses the gate."""
+        if value is not None and not math.isfinite(value):
+            value = None
         if name in (GateName.MAX_DROP, GateName.MAX_KL):
-            return cls(name, None, limit, value, value is not None and value <= limit + ROUNDING, subject)
-        return cls(name, limit, None, value, value is not None and value >= limit - ROUNDING, subject)
+            passed = value is not None and value <= limit + ROUNDING
+            return cls(name, least=None, most=limit, value=value, passed=passed, subject=subject)
+        passed = value is not None and value >= limit - ROUNDING
+        return cls(name, least=limit, most=None, value=value, passed=passed, subject=subject)
 
     @property
     def limit(self) -> float:
@@ -184,7 +202,7 @@ class Gate:
 
 
 class Clock(StrEnum):
-    """How a time was measured."""
+    """The clock says how a time was measured."""
 
     # The CPU time of the thread that calls the model.
     CPU = "cpu"
@@ -197,20 +215,22 @@ class Speed:
     interval: tuple[float, float]
     median_ms: Sides[float]
     clock: Clock
-    # What one timed call did, in words.
+    # This says in words what one timed call did.
     timed: str
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A verdict gathers every measurement of a model, and the reasons for which it fails, if it does."""
+
     check: Check
-    # By metric; the first is the task's own score.
+    # The scores are keyed by metric, and the first is the task's own.
     accuracy: Sides[Mapping[str, Score]] | None = None
     metrics: Sides[Mapping[str, float]] | None = None
     gates: Sequence[Gate] = ()
     ruined: Sequence[str] = ()
-    # Why the command exits 3, and what to do about that.
+    # These say why the command exits with 3, and what to do about that.
     failures: Sequence[str] = ()
     remedy: str | None = None
-    # Over float, where the target runs here.
+    # The speed is measured against float, where the target can run on this machine.
     speed: Speed | None = None

@@ -1,7 +1,8 @@
-"""Results as words, the same in the terminal and on the report page."""
+"""These functions put results into words, which are the same in the terminal and on the report page."""
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from quantkit.core.modes import Mode
 from quantkit.report.figures import counted, decibel_text, milliseconds_text
@@ -44,7 +45,7 @@ _GATE_WORDS = {
 
 
 def agreement_text(found: Agreement) -> str:
-    """It starts with the figure, where there is one."""
+    """Describe how well the model agrees with float. The text starts with the figure, where there is one."""
     text = _measure_text(found)
     if found.is_constant:
         text += "; float gives every sample the same class"
@@ -52,7 +53,7 @@ def agreement_text(found: Agreement) -> str:
 
 
 def answers_text(output: OutputFigures) -> str:
-    """Say how much of an output of labels or of ranked rows is as float's."""
+    """Say how much of an output of labels, or of ranked rows, is the same as float's."""
     if output.kept_rows_percent is None:
         percent = output.answers.percent if output.answers else output.match_percent
         return f"{percent:.1f}% of {output.name}"
@@ -61,6 +62,7 @@ def answers_text(output: OutputFigures) -> str:
 
 
 def _measure_text(found: Agreement) -> str:
+    """Word an agreement in the terms of its task."""
     if found.percent is None:
         return "unknown: the float model finds nothing in these samples"
     kl = "" if found.kl is None else f", KL {found.kl:.4f}"
@@ -71,11 +73,9 @@ def _measure_text(found: Agreement) -> str:
             text = f"{found.percent:.1f}% of {counted(found.count or 0, 'token')}{kl}"
             if found.perplexity:
                 text += f", perplexity {found.perplexity.float:.2f} to {found.perplexity.quantized:.2f}"
-            return (
-                text
-                if found.word_error_percent is None
-                else f"{text}; {found.word_error_percent:.1f}% of words changed"
-            )
+            if found.word_error_percent is not None:
+                text += f"; {found.word_error_percent:.1f}% of words changed"
+            return text
         case Measure.DETECTION:
             return (
                 f"{found.percent:.1f} mAP against float's {found.float_detections} detections "
@@ -101,9 +101,12 @@ def _measure_text(found: Agreement) -> str:
 
 
 def basis_text(check: Check) -> str:
+    """Say which samples a check ran on, and how much of the given data they cover."""
     if check.kind is Basis.SAMPLED:
         return f"{counted(check.samples, 'text')} that the float model sampled itself"
-    text = counted(check.samples, "sample") + " that it was fitted on" * check.fitted_on
+    text = counted(check.samples, "sample")
+    if check.fitted_on:
+        text += " that it was fitted on"
     coverage = check.coverage
     if coverage and coverage.read < coverage.given:
         if coverage.unit == "sample" and coverage.read == check.samples:
@@ -122,6 +125,7 @@ def timing_text(speed: Speed) -> str:
 
 
 def task_text(check: Check) -> str:
+    """Name the task that was recognised, with the evidence for it."""
     if check.task_evidence:
         return f"{check.task}, because {check.task_evidence}"
     if any(output.answers for output in check.outputs):
@@ -129,17 +133,23 @@ def task_text(check: Check) -> str:
     return "none, so there is no agreement figure; --task names one"
 
 
-def gate_figure(gate: Gate, with_spread: bool = False) -> str:
+def gate_figure(gate: Gate, with_standard_error: bool = False) -> str:
+    """Format the value that was measured for a gate."""
     if gate.value is None:
         return "not measurable"
     form = ".3g" if gate.gate is GateName.MAX_KL else ".2f"
-    spread = f", with a standard error of {gate.spread:{form}}" if with_spread and gate.spread else ""
-    return f"{gate.value:{form}}{spread}"
+    text = f"{gate.value:{form}}"
+    if with_standard_error and gate.spread:
+        text += f", with a standard error of {gate.spread:{form}}"
+    return text
 
 
 def gate_failures(gates: Iterable[Gate]) -> list[str]:
+    """Say of each missed gate what was measured, and which limit that misses."""
     failures = []
-    for gate in (gate for gate in gates if not gate.passed):
+    for gate in gates:
+        if gate.passed:
+            continue
         name, unit = _GATE_WORDS[gate.gate]
         subject = f" of {gate.subject!r}" if gate.subject else ""
         flag = f"--{gate.gate} {gate.limit:g}"
@@ -153,7 +163,7 @@ def gate_failures(gates: Iterable[Gate]) -> list[str]:
 
 
 def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
-    """The names of the weighted nodes that have a reason not to run on calibrated integers, under that reason."""
+    """Group the names of the nodes that do not run on calibrated integers under the reason for that."""
     remarks = {Mode.STORED: " (its weights are stored in 8 bits)"}
     groups: dict[str, list[str]] = {}
     for node in nodes:
@@ -164,68 +174,64 @@ def by_reason(nodes: Iterable[PlannedNode | Kernel]) -> dict[str, list[str]]:
 
 
 def output_cells(output: OutputFigures) -> tuple[str, str, str, str]:
-    """An output's name, SQNR, cosine and worst slice."""
+    """Return an output's name, SQNR, cosine and worst slice, as the cells of a table."""
     if output.length_changes:
         return output.name, f"lengths differ on {counted(output.length_changes, 'sample')}", "-", "-"
     if output.cosine is None:
-        return (
-            output.name,
-            "no evidence" if output.match_percent is None else f"{output.match_percent:.1f}% match",
-            "-",
-            "-",
-        )
+        matches = "no evidence" if output.match_percent is None else f"{output.match_percent:.1f}% match"
+        return output.name, matches, "-", "-"
     part = output.worst_slice
     worst = f"{decibel_text(part.sqnr_db)} (axis {part.axis}, index {part.index})" if part else "-"
     return output.name, decibel_text(output.sqnr_db), f"{output.cosine:.5f}", worst
 
 
-def score_tables(verdict: Verdict) -> list[tuple[tuple[str, ...], list[tuple[str, ...]]]]:
-    """The header and the rows of the scores against labels, and of the user's metrics."""
+class ScoreTable(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
 
-    def interval(score: Score) -> str:
-        return "{:.1f} ({:.1f} to {:.1f})".format(score.percent, *score.interval)
 
-    tables: list[tuple[tuple[str, ...], list[tuple[str, ...]]]] = []
-    if (scores := verdict.accuracy) and scores.float:
-        header = ("Accuracy", "Float (95% interval)", "Quantized")
-        tables.append(
-            (
-                header,
-                [
-                    (SCORE_NAMES[key], interval(each), interval(scores.quantized[key]))
-                    for key, each in scores.float.items()
-                    if not each.is_trivial
-                ],
-            )
-        )
-    if metrics := verdict.metrics:
-        header = ("Metric", "Float", "Quantized")
-        tables.append(
-            (
-                header,
-                [
-                    (key, f"{each:.6g}", f"{metrics.quantized.get(key, math.nan):.6g}")
-                    for key, each in metrics.float.items()
-                ],
-            )
-        )
+def score_tables(verdict: Verdict) -> list[ScoreTable]:
+    """Tabulate both models' scores against labels, and the user's metrics, where there are any."""
+    tables = []
+    scores = verdict.accuracy
+    if scores and scores.float:
+        table = ScoreTable(("Accuracy", "Float (95% interval)", "Quantized"), [])
+        for key, score in scores.float.items():
+            if not score.is_trivial:
+                table.rows.append((SCORE_NAMES[key], _score_text(score), _score_text(scores.quantized[key])))
+        tables.append(table)
+    metrics = verdict.metrics
+    if metrics:
+        table = ScoreTable(("Metric", "Float", "Quantized"), [])
+        for key, value in metrics.float.items():
+            table.rows.append((key, f"{value:.6g}", f"{metrics.quantized.get(key, math.nan):.6g}"))
+        tables.append(table)
     return tables
+
+
+def _score_text(score: Score) -> str:
+    low, high = score.interval
+    return f"{score.percent:.1f} ({low:.1f} to {high:.1f})"
 
 
 TRADE_OFF_HEADER = ("Nodes changed", "Speed-up", "SQNR", "Agreement", "Gates")
 
 
-def trade_off_cells(each: TradeOff) -> tuple[str, ...]:
-    return (
-        f"{each.changed_nodes}{', fitted' * each.fitted}",
-        "-" if each.speedup is None else f"{each.speedup:.2f}x",
-        decibel_text(each.sqnr_db),
-        "-" if each.agreement_percent is None else f"{each.agreement_percent:.1f}",
-        ("met" if each.meets_gates else "missed") + ", chosen" * each.chosen,
-    )
+def trade_off_cells(model: TradeOff) -> tuple[str, ...]:
+    """Return the row under TRADE_OFF_HEADER for one model that a search tried."""
+    changes = str(model.changed_nodes)
+    if model.fitted:
+        changes += ", fitted"
+    speedup = "-" if model.speedup is None else f"{model.speedup:.2f}x"
+    agreement = "-" if model.agreement_percent is None else f"{model.agreement_percent:.1f}"
+    gates = "met" if model.meets_gates else "missed"
+    if model.chosen:
+        gates += ", chosen"
+    return changes, speedup, decibel_text(model.sqnr_db), agreement, gates
 
 
 def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> str:
+    """Warn that dynamic quantization in these layers lets the rows of a batch affect each other."""
     names = f" ({', '.join(layers)})" if with_names else ""
     verb = "shares" if len(layers) == 1 else "share"
     return (
@@ -235,7 +241,9 @@ def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> st
 
 
 def scheme_text(plan: Planned) -> str:
-    form, activations = _FORMATS.get(plan.format, plan.format), plan.activation_type or "float"
+    """Describe a model's format, its target, and the types of its weights and activations."""
+    form = _FORMATS.get(plan.format, plan.format)
+    activations = plan.activation_type or "float"
     if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
         form = f"{form} and dynamic"
     text = f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"

@@ -1,26 +1,38 @@
-"""The page's charts, as inline SVG."""
+"""These functions draw the page's charts as inline SVG."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 
 from quantkit.report.figures import decibel_text
 from quantkit.report.models import LayerError, TensorHistogram, TradeOff
 
+# A higher SQNR is drawn at this level, so that nearly exact layers do not squeeze the others.
 _TOP_DB = 60
+_BOTTOM_DB = -20
+_WIDE = 880
 
 
 def depth_chart(layers: Sequence[LayerError]) -> str:
-    """Each layer's own SQNR as a dot, and the accumulated SQNR as a line."""
-    width, height, left, top, bottom = 880, 260, 48, 10, 28
-    figures = [each for layer in layers for each in (layer.own_db, layer.accumulated_db) if each is not None]
-    floor = max(min(10 * math.floor(min(figures) / 10), _TOP_DB - 20), -20)
+    """Draw each layer's own SQNR as a dot, and the accumulated SQNR as a line."""
+    width = _WIDE
+    height = 260
+    left = 48
+    top = 10
+    bottom = 28
+    figures = [layer.accumulated_db for layer in layers]
+    figures += [layer.own_db for layer in layers if layer.own_db is not None]
+    # The axis starts at a multiple of 10 dB, and spans at least 20 dB.
+    lowest = 10 * math.floor(min(figures) / 10)
+    floor = max(min(lowest, _TOP_DB - 20), _BOTTOM_DB)
 
     def x(index: int) -> float:
         return left + (width - left - 8) * (index + 0.5) / len(layers)
 
     def y(figure: float) -> float:
-        return top + (height - top - bottom) * (_TOP_DB - min(max(figure, floor), _TOP_DB)) / (_TOP_DB - floor)
+        clamped = min(max(figure, floor), _TOP_DB)
+        return top + (height - top - bottom) * (_TOP_DB - clamped) / (_TOP_DB - floor)
 
     parts = [
         f'<line class="grid" x1="{left}" x2="{width}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
@@ -42,19 +54,29 @@ def depth_chart(layers: Sequence[LayerError]) -> str:
     return _svg(width, height, "SQNR of each layer along the network", parts)
 
 
+@dataclass(frozen=True)
+class _Point:
+    percent_of_float_time: float
+    sqnr_db: float
+    model: TradeOff
+
+
 def trade_off_chart(seen: Sequence[TradeOff]) -> str:
-    """SQNR against time as a share of float's. Empty where the models were not timed."""
-    width, height, margin = 880, 240, 56
-    points = [
-        (100 / each.speedup, min(each.sqnr_db, _TOP_DB), each)
-        for each in seen
-        if each.speedup and each.sqnr_db is not None
-    ]
+    """Plot each model's SQNR against its time as a share of float's. Return nothing if none was timed."""
+    width = _WIDE
+    height = 240
+    margin = 56
+    points = []
+    for model in seen:
+        if model.speedup and model.sqnr_db is not None:
+            points.append(_Point(100 / model.speedup, min(model.sqnr_db, _TOP_DB), model))
     if not points:
         return ""
-    (left, right), (low, high) = (
-        (min(side) - 1, max(side) + 1) for side in ([p[0] for p in points], [p[1] for p in points])
-    )
+    # The padding keeps an axis from having no length where all the points coincide.
+    left = min(point.percent_of_float_time for point in points) - 1
+    right = max(point.percent_of_float_time for point in points) + 1
+    low = min(point.sqnr_db for point in points) - 1
+    high = max(point.sqnr_db for point in points) + 1
 
     def x(share: float) -> float:
         return margin + (width - 2 * margin) * (share - left) / (right - left)
@@ -63,8 +85,9 @@ def trade_off_chart(seen: Sequence[TradeOff]) -> str:
         return 10 + (height - 40) * (high - figure) / (high - low)
 
     parts = []
-    for part, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
-        share, level = left + part * (right - left), low + part * (high - low)
+    for fraction, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
+        share = left + fraction * (right - left)
+        level = low + fraction * (high - low)
         parts.append(
             f'<line class="grid" x1="{margin}" x2="{width - margin}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
         )
@@ -72,19 +95,26 @@ def trade_off_chart(seen: Sequence[TradeOff]) -> str:
         parts.append(
             f'<text x="{x(share):.1f}" y="{height - 6}" text-anchor="{anchor}">{share:.0f}% of float\'s time</text>'
         )
-    for share, level, each in points:
-        place = f'cx="{x(share):.1f}" cy="{y(level):.1f}"'
-        parts.append(f'<circle class="{"step" if each.meets_gates else "own"}" {place} r="5"/>')
-        parts += [f'<circle class="accumulated" {place} r="10"/>'] * each.chosen
+    for point in points:
+        place = f'cx="{x(point.percent_of_float_time):.1f}" cy="{y(point.sqnr_db):.1f}"'
+        kind = "step" if point.model.meets_gates else "own"
+        parts.append(f'<circle class="{kind}" {place} r="5"/>')
+        if point.model.chosen:
+            parts.append(f'<circle class="accumulated" {place} r="10"/>')
     return _svg(width, height, "SQNR against time for each model tried", parts)
 
 
 def histogram_chart(histogram: TensorHistogram) -> str:
-    """Counts on a log scale, over a band that is the grid's range."""
-    width, height, base = 280, 120, 100
-    (start, stop), counts = histogram.span, histogram.counts
+    """Draw a tensor's counts on a log scale, over a band that marks its quantization range."""
+    width = 280
+    height = 120
+    base = 100
+    start, stop = histogram.span
+    counts = histogram.counts
+    # These are the range's ends and a bar's width, in pixels.
     low, high = (width * (bound - start) / (stop - start) for bound in histogram.range)
-    step, tallest = width / len(counts), math.log1p(max(max(counts), 1))
+    step = width / len(counts)
+    tallest = math.log1p(max(max(counts), 1))
     parts = [f'<rect class="range" x="{low:.1f}" width="{high - low:.1f}" height="{base}"/>']
     for index, count in enumerate(counts):
         bar = (base - 4) * math.log1p(count) / tallest

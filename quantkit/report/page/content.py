@@ -1,4 +1,4 @@
-"""What a page shows."""
+"""These types hold what the HTML page shows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from quantkit.report.verdict import Sides, Speed
 @dataclass(frozen=True)
 class Sound:
     wav: bytes
-    # A JPEG.
+    # This is a JPEG.
     spectrogram: bytes
 
 
 @dataclass(frozen=True)
 class SideBySide:
-    """A sample, and each model's answer as words, as a JPEG or as sound."""
+    """This holds a sample, and each model's answer to it as words, as a JPEG or as sound."""
 
     name: str
     text: str
@@ -33,7 +33,7 @@ class Page:
     speed: Speed | None = None
     layers: Sequence[LayerError] = ()
     changes: Sequence[SideBySide] = ()
-    # Some inputs by name, and the steps that made them.
+    # These are some input images with their names, and the preprocessing that made them.
     pictures: Sequence[tuple[str, bytes]] = ()
     preprocessing: str | None = None
 

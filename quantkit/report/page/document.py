@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch. Every text from a report is escaped."""
+"""This module writes the report as one HTML page, with no script and nothing to fetch. Users' text is escaped."""
 
 import difflib
 import re
@@ -30,11 +30,15 @@ from quantkit.report.wording import (
 )
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
-_HISTOGRAMS, _NAMES_SHOWN = 6, 12
+_HISTOGRAMS = 6
+_NAMES_SHOWN = 12
+_WORD_OR_CHARACTER = re.compile(r"\w+|.", re.ASCII | re.DOTALL)
 
 
 def render_page(page: Page) -> str:
-    style, machine = files(__package__).joinpath("style.css").read_text(), page.machine
+    """Return the whole page. A section that has nothing to show is empty."""
+    style = files(__package__).joinpath("style.css").read_text()
+    machine = page.machine
     footer = f"quantkit {VERSION}, onnxruntime {machine.onnxruntime}, {machine.cpu}, {counted(machine.cores, 'core')}"
     sections = (_verdict, _cards, _accuracy, _advice, _trade_offs, _changes, _depth, _histograms, _floats, _pictures)
     return (
@@ -48,11 +52,14 @@ def render_page(page: Page) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [
-        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-        for tag, row in (("th", header), *(("td", row) for row in rows))
-    ]
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+    lines = [_row("th", map(escape, header))]
+    lines += [_row("td", map(escape, row)) for row in rows]
+    return f"<table>{''.join(lines)}</table>"
+
+
+def _row(tag: str, cells: Iterable[str]) -> str:
+    """Make a table's row from cells that are HTML already."""
+    return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
 
 
 def _section(title: str, lead: str, body: str) -> str:
@@ -64,21 +71,26 @@ def _image(content: bytes) -> str:
 
 
 def _verdict(page: Page) -> str:
+    """Write the header, which says whether the model passed and lists its failures, gates and warnings."""
     verdict = page.result.verdict
-    check, problems = verdict.check, list(dict.fromkeys([*verdict.failures, *verdict.ruined]))
+    check = verdict.check
+    problems = list(dict.fromkeys([*verdict.failures, *verdict.ruined]))
     is_measured = check.kind in (Basis.REAL, Basis.SAMPLED)
     if problems:
-        mood, title = "bad", "Ruined" if verdict.ruined else "Gate missed"
+        mood = "bad"
+        title = "Ruined" if verdict.ruined else "Gate missed"
     elif not is_measured or (check.sqnr_db is None and check.agreement is None):
-        mood, title = "", "Accuracy not measured"
+        mood = ""
+        title = "Accuracy not measured"
     else:
-        mood, title = "good", "Gates met" if verdict.gates else "Checked against float"
+        mood = "good"
+        title = "Gates met" if verdict.gates else "Checked against float"
     names = PurePath(page.model).name
     if isinstance(page.result, Compared):
         names = f"{PurePath(page.result.quantized_model).name} against {names}"
-    basis = (
-        f"compared on {basis_text(check)}. Task: {task_text(check)}" if is_measured else "no real samples were given"
-    )
+    basis = "no real samples were given"
+    if is_measured:
+        basis = f"compared on {basis_text(check)}. Task: {task_text(check)}"
     met = [f"--{gate.gate} {gate.limit:g} is met, with {gate_figure(gate)}" for gate in verdict.gates if gate.passed]
     items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *page.warnings))
     listing = f"<ul>{items}</ul>" if items else ""
@@ -86,14 +98,18 @@ def _verdict(page: Page) -> str:
 
 
 def _cards(page: Page) -> str:
-    sizes, check = page.result.bytes, page.result.verdict.check
+    """Write the headline figures as cards, each with a name, a figure and a note."""
+    sizes = page.result.bytes
+    check = page.result.verdict.check
     cards = [("Size", size_text(sizes.quantized), f"{sizes.quantized / sizes.float:.0%} of {size_text(sizes.float)}")]
     if speed := page.speed:
-        timing = escape(timing_text(speed)) + ", not on the target" * check.simulated
+        timing = escape(timing_text(speed))
+        if check.simulated:
+            timing += ", not on the target"
         cards.append(("Speed", f"{speed.speedup:.2f}x", timing))
     if check.sqnr_db is not None:
         cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
-    agreements = [agreement_text(each) for each in check.agreements if each.percent is not None]
+    agreements = [agreement_text(found) for found in check.agreements if found.percent is not None]
     agreements += [answers_text(output) for output in check.outputs if output.answers]
     for text in agreements:
         figure, _, meaning = text.partition(" ")
@@ -105,17 +121,19 @@ def _cards(page: Page) -> str:
 
 
 def _accuracy(page: Page) -> str:
+    """Tabulate each output's figures, and any scores against labels or the user's metrics."""
     verdict = page.result.verdict
     outputs = verdict.check.outputs
     tables = [_table(("Output", "SQNR", "Cosine", "Worst slice"), map(output_cells, outputs))] if outputs else []
-    return "".join([*tables, *(_table(*each) for each in score_tables(verdict))])
+    tables += [_table(table.header, table.rows) for table in score_tables(verdict)]
+    return "".join(tables)
 
 
 def _advice(page: Page) -> str:
+    """Say what to try next, if there is a remedy or any advice."""
     result = page.result
-    steps = [
-        (shlex.join(each.flags), each.why) for each in (result.advice if isinstance(result, Compared) else None) or ()
-    ]
+    advice = result.advice if isinstance(result, Compared) else None
+    steps = [(shlex.join(step.flags), step.why) for step in advice or ()]
     if not steps and not result.verdict.remedy:
         return ""
     lead = f"{result.verdict.remedy or 'These are flags of quantize-static, most promising first'}."
@@ -123,6 +141,7 @@ def _advice(page: Page) -> str:
 
 
 def _trade_offs(page: Page) -> str:
+    """Chart and tabulate the models that --search tried."""
     seen = page.result.fitting.search if isinstance(page.result, Quantized) else None
     if not seen:
         return ""
@@ -133,23 +152,26 @@ def _trade_offs(page: Page) -> str:
 
 
 def _changes(page: Page) -> str:
-    rows = []
-    for each in page.changes:
-        before, after = each.answers.float, each.answers.quantized
-        answers = (
-            _marked(before, after)
-            if isinstance(before, str) and isinstance(after, str)
-            else (_shown(before), _shown(after))
-        )
-        shown = _image(each.picture) if each.picture else escape(each.text)
-        sample = f'<span class="soft">{escape(each.name)}</span><br>{shown}'
-        rows.append("".join(f"<td>{cell}</td>" for cell in (sample, *answers)))
-    body = "".join(f"<tr>{row}</tr>" for row in ("<th>Sample</th><th>Float</th><th>Quantized</th>", *rows))
+    """Show both models' answers to the samples on which they differ most."""
+    if not page.changes:
+        return ""
+    rows = [_row("th", ("Sample", "Float", "Quantized"))]
+    for change in page.changes:
+        before = change.answers.float
+        after = change.answers.quantized
+        if isinstance(before, str) and isinstance(after, str):
+            answers = _marked(before, after)
+        else:
+            answers = (_shown(before), _shown(after))
+        shown = _image(change.picture) if change.picture else escape(change.text)
+        sample = f'<span class="soft">{escape(change.name)}</span><br>{shown}'
+        rows.append(_row("td", (sample, *answers)))
     lead = "The samples whose answers moved furthest from float's, worst first."
-    return _section("What changed most", lead, f'<table class="changes">{body}</table>') if rows else ""
+    return _section("What changed most", lead, f'<table class="changes">{"".join(rows)}</table>')
 
 
 def _shown(answer: str | bytes | Sound) -> str:
+    """Write an answer as HTML: a spectrogram with a player, an image, or text."""
     if isinstance(answer, Sound):
         player = f'<audio controls src="data:audio/wav;base64,{b64encode(answer.wav).decode()}"></audio>'
         return f"{_image(answer.spectrogram)}<br>{player}"
@@ -157,16 +179,26 @@ def _shown(answer: str | bytes | Sound) -> str:
 
 
 def _marked(before: str, after: str) -> tuple[str, str]:
-    """Both texts as HTML, with what differs marked: whole words and numbers, and other characters one by one."""
-    sides = ["", ""]
-    old, new = (re.findall(r"\w+|.", text, re.ASCII | re.DOTALL) for text in (before, after))
-    for change, *spans in difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
-        for side, part in enumerate(map("".join, (old[spans[0] : spans[1]], new[spans[2] : spans[3]]))):
-            sides[side] += escape(part) if change == "equal" or not part else f"<mark>{escape(part)}</mark>"
-    return sides[0], sides[1]
+    """Return both texts as HTML with their differences marked. Words and numbers are compared whole."""
+    old = _WORD_OR_CHARACTER.findall(before)
+    new = _WORD_OR_CHARACTER.findall(after)
+    old_html = ""
+    new_html = ""
+    matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+    for change, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+        differs = change != "equal"
+        old_html += _piece(old[old_start:old_stop], differs)
+        new_html += _piece(new[new_start:new_stop], differs)
+    return old_html, new_html
+
+
+def _piece(tokens: Sequence[str], is_marked: bool) -> str:
+    html = escape("".join(tokens))
+    return f"<mark>{html}</mark>" if is_marked and html else html
 
 
 def _depth(page: Page) -> str:
+    """Chart the SQNR of each layer, from the first to the last."""
     lead = (
         "Higher is better. "
         "The blue line is the accumulated SQNR against the float model; orange dots are each layer's own."
@@ -175,6 +207,7 @@ def _depth(page: Page) -> str:
 
 
 def _histograms(page: Page) -> str:
+    """Show the histograms and ranges of the layers that have the most error of their own."""
     worst = sorted(page.layers, key=lambda layer: layer.accumulated_db if layer.own_db is None else layer.own_db)
     figures = [
         f"<figure>{histogram_chart(layer.histogram)}<figcaption><b>{decibel_text(layer.own_db)}</b> "
@@ -186,30 +219,32 @@ def _histograms(page: Page) -> str:
         "The layers with the most error of their own. Counts are on a log scale; the dashed lines are the chosen "
         "range. Orange values are clipped, which is harmless where an activation is flat."
     )
-    return (
-        _section("The worst tensors", lead, f'<div class="figures">{"".join(figures[:_HISTOGRAMS])}</div>')
-        if figures
-        else ""
-    )
+    if not figures:
+        return ""
+    return _section("The worst tensors", lead, f'<div class="figures">{"".join(figures[:_HISTOGRAMS])}</div>')
 
 
 def _floats(page: Page) -> str:
+    """List the nodes that stayed float, under their reasons."""
     result = page.result
     groups = by_reason(result.float_kernels if isinstance(result, Compared) else result.plan.nodes)
-    rows = [
-        (reason, ", ".join(names[:_NAMES_SHOWN]) + (f" and {len(more)} more" if (more := names[_NAMES_SHOWN:]) else ""))
-        for reason, names in groups.items()
-    ]
+    rows = []
+    for reason, names in groups.items():
+        shown = ", ".join(names[:_NAMES_SHOWN])
+        if len(names) > _NAMES_SHOWN:
+            shown += f" and {len(names) - _NAMES_SHOWN} more"
+        rows.append((reason, shown))
     if isinstance(result, Quantized):
-        rows += [
-            (reason, f"{counted(count, 'node')} without weights")
-            for reason, count in result.plan.other_float_nodes.items()
-        ]
+        for reason, count in result.plan.other_float_nodes.items():
+            rows.append((reason, f"{counted(count, 'node')} without weights"))
     lead = "These weighted nodes do not run on integers." if groups else "No weighted node stayed float."
     return _section("What stayed float", lead, _table(("Why", "Nodes"), rows) if rows else "")
 
 
 def _pictures(page: Page) -> str:
+    """Show some input images after preprocessing, so that the user can spot a mistake in it."""
+    if not page.pictures:
+        return ""
     figures = "".join(
         f"<figure>{_image(content)}<figcaption>{escape(name)}</figcaption></figure>" for name, content in page.pictures
     )
@@ -217,6 +252,4 @@ def _pictures(page: Page) -> str:
         f"Prepared by {page.preprocessing}. Shown with the normalisation undone: "
         "check the crop and the padding, and the numbers against your training code."
     )
-    return (
-        _section("Images as the model saw them", lead, f'<div class="figures small">{figures}</div>') if figures else ""
-    )
+    return _section("Images as the model saw them", lead, f'<div class="figures small">{figures}</div>')
