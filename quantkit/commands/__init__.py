@@ -1,1 +1,1 @@
-"""A file for each command, and the config that the options are resolved into."""
+"""This package has a module for each command, and the config that the options are resolved into."""

@@ -1,4 +1,4 @@
-"""quantkit bench"""
+"""`quantkit bench` times models against each other."""
 
 import time
 from collections.abc import Collection, Sequence
@@ -39,6 +39,7 @@ from quantkit.workloads.workload import Phase, Workload
 
 
 def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
+    """Time the models in turns, at each thread count and batch size. Speed-ups are over the first model."""
     if not given:
         raise UsageError("Pass a model.")
     if "min_speedup" in options and len(given) < 2:
@@ -51,42 +52,49 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     # Shapes for a decoder's other inputs ask for that one step.
     whole_feeds = whole_feeds or bool(data.input_shape.keys() - {"input_ids"})
     if data.path is None and data.data is not None:
-        data = replace(data, data=list(islice(given_feeds(data), data.limit)))  # every model reads it
+        data = replace(data, data=list(islice(given_feeds(data), data.limit)))  # Every model reads it.
     if is_recording(data.path):
-        bundles = [_standing_for(bundle, bundles[0]) for bundle in bundles]
+        bundles = [_with_recorded_digests(bundle, bundles[0]) for bundle in bundles]
     workloads = [choose_workload(bundle, runtime, data, whole_feeds=whole_feeds) for bundle in bundles]
-    runs = options.get("runs", workloads[0].bench_runs[0])
-    warmup = options.get("warmup", workloads[0].bench_runs[1])
+    default_runs, default_warmup = workloads[0].bench_runs
+    runs = options.get("runs", default_runs)
+    warmup = options.get("warmup", default_warmup)
     rows: list[Timed] = []
     with scratch_folder() as folder:
         if "calibration" in options:
             runtime = with_tensorrt_table(runtime, options["calibration"], folder)
-        entries = [_Entry(workload, folder / f"{index}.onnx") for index, workload in enumerate(workloads)]
+        models = [_TimedModel(workload, folder / f"{index}.onnx") for index, workload in enumerate(workloads)]
         for threads in _sweep(options.get("threads")):
             for batch in _sweep(options.get("batch_size")):
                 threaded = replace(runtime, threads=threads)
-                rows += _measure(entries, threaded, batch, runs, warmup, options.get("profile", False))
-    later = [row.timing.speedup for index, row in enumerate(rows) if index % len(given)]
-    gates = [Gate.held(GateName.MIN_SPEEDUP, options["min_speedup"], min(later))] if "min_speedup" in options else []
+                rows += _measure(models, threaded, batch, runs, warmup, options.get("profile", False))
+    gates = []
+    if "min_speedup" in options:
+        # Each setting has a row for each model, and the first of those is the baseline.
+        speedups = [row.timing.speedup for index, row in enumerate(rows) if index % len(given) != 0]
+        gates.append(Gate.held(GateName.MIN_SPEEDUP, options["min_speedup"], min(speedups)))
     failures = gate_failures(gates)
     inputs: Literal["real", "generated"] = "real" if data.is_real else "generated"
     result = Benchmarked(runtime.name, machine(), inputs, runs, warmup, rows, gates, failures, clock_for(runtime))
     return CommandResult(result, missed=f"{failures[0]}. --profile shows where the time goes." if failures else None)
 
 
-def _standing_for(bundle: Bundle, recorded: Bundle) -> Bundle:
-    """A recording knows only the first model, so the others are fed what that was."""
-    twins = recorded.parts if len(bundle.parts) > 1 else dict(zip(bundle.parts, recorded.parts.values(), strict=False))
-    parts = {name: replace(part, digest=twins.get(name, part).digest) for name, part in bundle.parts.items()}
+def _with_recorded_digests(bundle: Bundle, recorded: Bundle) -> Bundle:
+    """Give a model the digests of the recorded one, so that it is fed the calls that were recorded for that."""
+    counterparts = (
+        recorded.parts if len(bundle.parts) > 1 else dict(zip(bundle.parts, recorded.parts.values(), strict=False))
+    )
+    parts = {name: replace(part, digest=counterparts.get(name, part).digest) for name, part in bundle.parts.items()}
     return replace(bundle, parts=parts)
 
 
 def _sweep(given: int | Sequence[int] | None) -> list[int | None]:
-    return [None] if given is None else [int(each) for each in np.atleast_1d(given)]
+    """List the values to try for an option. None stands for its default."""
+    return [None] if given is None else [int(value) for value in np.atleast_1d(given)]
 
 
 def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) -> Runtime:
-    """Always as flatbuffers, whose reader takes any tensor name."""
+    """Hand TensorRT the calibration as a table. It is written as flatbuffers, whose reader takes any tensor name."""
     found = open_calibration(calibration)
     table = table_of(found, found.method, symmetric=True) if isinstance(found, Calibration) else found
     path = folder / "calibration.flatbuffers"
@@ -100,8 +108,8 @@ def with_tensorrt_table(runtime: Runtime, calibration: StrPath, folder: Path) ->
     return replace(runtime, options={**settings, **runtime.options})
 
 
-class _Entry:
-    """A model that is timed from its files, as a program would load it."""
+class _TimedModel:
+    """This model is timed from its files, as a program would load it. One that has no file is saved to `spare`."""
 
     def __init__(self, workload: Workload, spare: Path) -> None:
         self.workload = workload
@@ -113,6 +121,7 @@ class _Entry:
         self._census: dict[str, list[Kernel]] = {}
 
     def prepare(self, runtime: Runtime, batch: int | None, profile: bool) -> list[tuple[Footprint, Phase]]:
+        """Load the model, and return each phase to be timed with its footprint: size, load time, memory and kernels."""
         parts = self.workload.bundle.parts
         sessions: dict[str, Session] = {}
         load_ms = 0.0
@@ -127,47 +136,55 @@ class _Entry:
 
         phases = self.workload.phases(open_part, self.samples, batch)
         for phase in phases:
-            phase.calls[0]()  # a part is opened when it first runs
-        fallen = [session.nodes_on_cpu() for session in sessions.values()]
+            phase.calls[0]()  # A part is opened when it first runs.
+        counts_on_cpu = [session.nodes_on_cpu() for session in sessions.values()]
+        fallback_nodes = None if None in counts_on_cpu else sum(filter(None, counts_on_cpu))
         rows = []
         for index, phase in enumerate(phases):
+            memory = peak_memory(self.paths[next(iter(sessions))], runtime, phase.feed) if phase.feed else None
             footprint = Footprint(
-                self.workload.bundle.label,
-                runtime.threads,
-                phase.batch,
-                sum(parts[name].size for name in sessions),
-                load_ms,
-                peak_memory(self.paths[next(iter(sessions))], runtime, phase.feed) if phase.feed else None,
-                self._kernels(sessions) if runtime.provider == CPU else None,
-                None if None in fallen else sum(filter(None, fallen)),
-                self._profile(runtime, batch, index) if profile else None,
-                phase.name,
+                model=self.workload.bundle.label,
+                threads=runtime.threads,
+                batch_size=phase.batch,
+                bytes=sum(parts[name].size for name in sessions),
+                load_ms=load_ms,
+                peak_memory_bytes=memory,
+                integer_kernels=self._kernels(sessions) if runtime.provider == CPU else None,
+                fallback_nodes=fallback_nodes,
+                profile_ms=self._profile(runtime, batch, index) if profile else None,
+                phase=phase.name,
             )
             rows.append((footprint, phase))
         return rows
 
     def _kernels(self, names: Collection[str]) -> IntegerShare:
-        for name in set(names) - self._census.keys():
-            part = self.workload.bundle.parts[name]
-            self._census[name] = kernel_census(part.model, part.label)
-        return integer_share([entry for name in names for entry in self._census[name]])
+        """Count the integer kernels of the named parts. Each part is examined only once."""
+        kernels = []
+        for name in names:
+            if name not in self._census:
+                part = self.workload.bundle.parts[name]
+                self._census[name] = kernel_census(part.model, part.label)
+            kernels += self._census[name]
+        return integer_share(kernels)
 
     def _profile(self, runtime: Runtime, batch: int | None, phase: int) -> dict[str, float]:
+        """Run one phase under the runtime's profiler, and return the milliseconds of each operator."""
         with profiling(runtime) as profiler:
             open_part = cache(lambda name: profiler.open(self.paths[name], self.workload.bundle.parts[name].label))
-            return by_operator(profiler.time(self.workload.phases(open_part, self.samples, batch)[phase].calls[0]))
+            phases = self.workload.phases(open_part, self.samples, batch)
+            return by_operator(profiler.time(phases[phase].calls[0]))
 
 
 def _measure(
-    entries: list[_Entry], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
+    models: list[_TimedModel], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
 ) -> list[Timed]:
-    """The rows of every model's first phase, and then those of the next."""
-    prepared = [entry.prepare(runtime, batch, profile) for entry in entries]
-    if len({len(each) for each in prepared}) > 1:
+    """Time the models at one setting. Return every model's row for the first phase, then those for the next."""
+    prepared = [model.prepare(runtime, batch, profile) for model in models]
+    if len({len(phases) for phases in prepared}) > 1:
         raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
     rows: list[Timed] = []
-    for sides in zip(*prepared, strict=True):
-        times = time_in_turns([Contender(phase.calls, clock_for(runtime)) for _, phase in sides], runs, warmup)
-        timings = summarise(times, [phase.count for _, phase in sides])
-        rows += map(Timed, (footprint for footprint, _ in sides), timings)
+    for same_phase in zip(*prepared, strict=True):
+        times = time_in_turns([Contender(phase.calls, clock_for(runtime)) for _, phase in same_phase], runs, warmup)
+        timings = summarise(times, [phase.count for _, phase in same_phase])
+        rows += map(Timed, (footprint for footprint, _ in same_phase), timings)
     return rows

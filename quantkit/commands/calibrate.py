@@ -1,4 +1,4 @@
-"""quantkit calibrate"""
+"""`quantkit calibrate` stores the statistics of a model's activations in a file."""
 
 import hashlib
 import json
@@ -29,6 +29,7 @@ from quantkit.workloads.workload import Workload
 
 
 def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOptions) -> CommandResult:
+    """Run the float model on this shard of the samples, and write the statistics of every float activation."""
     DataConfig.of(options).require_samples()
     method = method_of(options)
     index, shards = options.get("shard", (1, 1))
@@ -38,26 +39,29 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
     workload = open_workload(model, options, runtime_of(options))
     open_float = cache(workload.open_float)
     given = given_samples(workload)
-    dataset = workload.affordable(given) if given else workload.synthetic_samples(open_float, {}, to_fit=False)[1]
+    if given:
+        dataset = workload.affordable(given)
+    else:
+        _, dataset = workload.synthetic_samples(open_float, {}, to_fit=False)
     if not dataset.real:
         warn(RANDOM_DATA_WARNING)
-    share = replace(dataset, samples=dataset.samples[index - 1 :: shards])
-    fed = workload.part_feeds(workload.completed(share, open_float) if given else share, open_float)
+    shard = replace(dataset, samples=dataset.samples[index - 1 :: shards])
+    part_datasets = workload.part_feeds(workload.completed(shard, open_float) if given else shard, open_float)
     open_float.cache_clear()
-    statistics, internal = _statistics(workload, fed)
-    # Shards merge only if this is the same in all, so it covers what the samples hold and not only their names.
-    identity = [dataset.names, workload.data.seed, *([dataset.digest()] if shards > 1 else [])]
+    statistics, internal = _statistics(workload, part_datasets)
+    data_hash = _data_hash(dataset, workload.data.seed, is_sharded=shards > 1)
     parts = workload.bundle.parts
-    _, first = next(feeds(next(iter(fed.values())).samples), (None, {}))
+    first_dataset = next(iter(part_datasets.values()))
+    _, first_feed = next(feeds(first_dataset.samples), (None, {}))
     calibration = Calibration(
         statistics,
         joined_hash(fingerprint(part.model) for part in parts.values()),
         method,
-        share.count,
-        hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16],
+        shard.count,
+        data_hash,
         dataset.real,
         asdict(dataset.recipe) if dataset.recipe else None,
-        {name: list(array.shape) for name, array in first.items()},
+        {name: list(array.shape) for name, array in first_feed.items()},
         internal,
         (index, shards),
         joined_hash(semantics(part.model) for part in parts.values()),
@@ -72,37 +76,48 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
     return CommandResult(outcome, content=content)
 
 
-def _statistics(workload: Workload, fed: Mapping[str, Dataset]) -> tuple[Statistics, frozenset[str]]:
-    """With the names of the tensors that only the normalised model has."""
-    statistics, internal = {}, set()
+def _data_hash(dataset: Dataset, seed: int | None, is_sharded: bool) -> str:
+    """Identify the samples. Shards merge only if this is the same in all, so for them it covers the contents too."""
+    identity: list[object] = [dataset.names, seed]
+    if is_sharded:
+        identity.append(dataset.digest())
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+
+
+def _statistics(workload: Workload, part_datasets: Mapping[str, Dataset]) -> tuple[Statistics, frozenset[str]]:
+    """Collect every part's statistics. Also return the names of the tensors that only the prepared model has."""
+    statistics = {}
+    internal = set()
     parts = workload.bundle.parts
-    for part, data in fed.items():
+    for part, dataset in part_datasets.items():
         source = parts[part]
-        ready = prepared(source.model)
-        own = {name_of(value) for value in all_values(source.model)}
-        for name, stats in collect(
-            ready, float_activations(ready), data.samples, workload.runtime, source.label
-        ).items():
+        model = prepared(source.model)
+        original_names = {name_of(value) for value in all_values(source.model)}
+        collected = collect(model, float_activations(model), dataset.samples, workload.runtime, source.label)
+        for name, stats in collected.items():
             key = tensor_name(part, name) if len(parts) > 1 else name
             statistics[key] = stats
-            internal |= set() if name in own else {key}
-    if unbounded := [name for name, stats in statistics.items() if not stats.finite]:
-        warn(
-            f"{counted(len(unbounded), 'tensor')} held non-finite values and will stay float, such as {unbounded[0]!r}."
-        )
+            if name not in original_names:
+                internal.add(key)
+    non_finite = [name for name, stats in statistics.items() if not stats.finite]
+    if non_finite:
+        tensors = counted(len(non_finite), "tensor")
+        warn(f"{tensors} held non-finite values and will stay float, such as {non_finite[0]!r}.")
     return statistics, frozenset(internal)
 
 
 def describe(calibration: Calibration) -> CalibrationFacts:
+    """Summarise a calibration for the reports of `calibrate` and `inspect`."""
+    preprocessing = recipe_of(calibration)
     return CalibrationFacts(
-        calibration.version,
-        calibration.fingerprint,
-        calibration.method.name,
-        calibration.method.percentile,
-        calibration.samples,
-        calibration.real_data,
-        calibration.shard,
-        asdict(recipe) if (recipe := recipe_of(calibration)) else None,
-        len(calibration.statistics),
-        [name for name, stats in calibration.statistics.items() if not stats.finite],
+        format_version=calibration.version,
+        fingerprint=calibration.fingerprint,
+        method=calibration.method.name,
+        percentile=calibration.method.percentile,
+        samples=calibration.samples,
+        real_data=calibration.real_data,
+        shard=calibration.shard,
+        preprocessing=asdict(preprocessing) if preprocessing else None,
+        tensors=len(calibration.statistics),
+        non_finite_tensors=[name for name, stats in calibration.statistics.items() if not stats.finite],
     )

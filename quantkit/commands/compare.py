@@ -1,4 +1,4 @@
-"""quantkit compare"""
+"""`quantkit compare` measures a quantized model, from any tool, against its float original."""
 
 from dataclasses import replace
 from functools import cache
@@ -36,81 +36,90 @@ from quantkit.workloads.workload import Workload
 
 
 def compare(float_model: ModelSource, quantized_model: ModelSource, options: CompareOptions) -> CommandResult:
+    """Run both models on the same samples, apply the gates, and count the quantized model's integer kernels."""
     runtime = runtime_of(options)
     page = writable(options.get("html"))
     config = EvaluationConfig.of(options)
     nested = is_recording(DataConfig.of(options).path)
-    original, quantized = open_bundle(float_model, nested), open_bundle(quantized_model, nested)
-    twins = _twins(original, quantized)
-    shared = replace(original, parts={name: original.parts[name] for name in twins})
+    original = open_bundle(float_model, nested)
+    quantized = open_bundle(quantized_model, nested)
+    counterparts = _counterparts(original, quantized)
+    shared = replace(original, parts={name: original.parts[name] for name in counterparts})
     data, whole_feeds = brings_whole_feeds(shared, DataConfig.of(options))
     workload = choose_workload(shared, runtime, data, config.task, whole_feeds)
     evaluator = _evaluator(workload, config)
-    first = next(iter(twins.values()))
+    first = next(iter(counterparts.values()))
     target = recorded_target(first.model)
     simulated = is_simulated(target, runtime)
     if simulated:
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
-    open_part = cache(lambda name: open_quantized(twins[name].model, target, runtime, twins[name].label))
-    for name in twins:
-        open_part(name)  # even a part that no sample runs must load
+    open_part = cache(lambda name: open_quantized(counterparts[name].model, target, runtime, counterparts[name].label))
+    for name in counterparts:
+        open_part(name)  # Even a part that no sample runs must load.
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
     verdict = _with_ruin(verdict)
+    # The sessions are freed before the steps below open their own.
     del runners, open_part
     evaluator.reference.release()
-    models = {name: each.model for name, each in twins.items()}
+    models = {name: part.model for name, part in counterparts.items()}
     census = None
     if target.runs_on_cpu_provider:
-        census = [entry for each in twins.values() for entry in kernel_census(each.model, each.label)]
+        census = []
+        for part in counterparts.values():
+            census += kernel_census(part.model, part.label)
     layers = errors_by_layer(workload, models, evaluator.dataset) if options.get("layers") else None
     if layers == []:
         warn("No layer could be matched: the two models share no tensor names, or the samples are too few.")
+    advice = None
+    if layers is not None:
+        # No flag helps where the data is at fault.
+        advice = [] if fault_of_the_data(verdict) else _advice(first, target)
     result = Compared(
-        original.label,
-        quantized.label,
-        Sides(original.size, quantized.size),
-        None if census is None else integer_share(census),
-        [entry for entry in census or () if not entry.integer],
-        len(evaluator.dataset.skipped),
-        verdict,
-        layers,
-        None if layers is None else [] if fault_of_the_data(verdict) else _advice(first, target),
+        model=original.label,
+        quantized_model=quantized.label,
+        bytes=Sides(original.size, quantized.size),
+        integer_kernels=None if census is None else integer_share(census),
+        float_kernels=[kernel for kernel in census or () if not kernel.integer],
+        skipped_images=len(evaluator.dataset.skipped),
+        verdict=verdict,
+        layers=layers,
+        advice=advice,
     )
     if page:
         write_bytes(page, page_bytes(result, workload, models, evaluator, comparison))
-    return CommandResult(
-        result, missed=f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None
-    )
+    missed = f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None
+    return CommandResult(result, missed=missed)
 
 
-def _twins(original: Bundle, quantized: Bundle) -> dict[str, Source]:
-    """The quantized counterpart of each float part."""
+def _counterparts(original: Bundle, quantized: Bundle) -> dict[str, Source]:
+    """Return the quantized counterpart of each float part, having checked that their interfaces match."""
     if len(original.parts) == len(quantized.parts) == 1:
-        twins = dict(zip(original.parts, quantized.parts.values(), strict=True))
+        counterparts = dict(zip(original.parts, quantized.parts.values(), strict=True))
     else:
         by_name = {_role(name): part for name, part in quantized.parts.items()}
-        twins = {name: by_name[_role(name)] for name in original.parts if _role(name) in by_name}
-        missing = [name for name in original.parts if name not in twins]
+        counterparts = {name: by_name[_role(name)] for name in original.parts if _role(name) in by_name}
+        missing = [name for name in original.parts if name not in counterparts]
         # Transformers.js loads only the merged decoder, so a folder that is written for it has no other.
-        if missing and (not twins or missing != repeated_by_merged_decoder(original)):
+        if missing and (not counterparts or missing != repeated_by_merged_decoder(original)):
             raise QuantkitError(
                 f"{quantized.label} lacks {', '.join(missing)}, which {original.label} has. "
                 "Compare a folder with its whole quantized form, or name one file of each."
             )
         if missing:
             note(f"{quantized.label} has only the merged decoder, so {' and '.join(missing)} are not compared.")
-    for name, twin in twins.items():
-        _require_same_interface(original.parts[name], twin)
-    return twins
+    for name, counterpart in counterparts.items():
+        _require_same_interface(original.parts[name], counterpart)
+    return counterparts
 
 
 def _role(name: str) -> tuple[PurePosixPath, str]:
-    """A loader may have moved a part into onnx/, and named it for its precision."""
+    """Identify a part by its folder and stem, ignoring the onnx/ folder and precision suffix that loaders add."""
     return PurePosixPath(name.removeprefix("onnx/")).parent, plain_stem(name)
 
 
 def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
+    """Build an evaluator on the user's samples, or on synthetic ones where none were given."""
     open_float = cache(workload.open_float)
     if not workload.samples_itself:
         workload.data.require_samples()
@@ -129,20 +138,27 @@ def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
 
 
 def _with_ruin(verdict: Verdict) -> Verdict:
-    """Ruin fails a comparison only where a gate makes it a test."""
+    """Warn of each sign that the model is ruined. These fail the comparison only where a gate makes it a test."""
     for sign in verdict.ruined:
         warn(f"The quantized model is ruined: {sign}.")
-    failures = [*verdict.failures, *(verdict.ruined if verdict.gates else ())]
-    refit = "Quantize it again with --data of text like this, or with more bits"
-    remedy = verdict.remedy or (
-        refit if verdict.check.task == "generate" else "--layers shows where the error arises, and what to try"
-    )
-    return replace(verdict, failures=failures, remedy=remedy if failures else None)
+    failures = list(verdict.failures)
+    if verdict.gates:
+        failures += verdict.ruined
+    if not failures:
+        remedy = None
+    elif verdict.remedy:
+        remedy = verdict.remedy
+    elif verdict.check.task == "generate":
+        remedy = "Quantize it again with --data of text like this, or with more bits"
+    else:
+        remedy = "--layers shows where the error arises, and what to try"
+    return replace(verdict, failures=failures, remedy=remedy)
 
 
 def _require_same_interface(original: Source, quantized: Source) -> None:
     for side in ("inputs", "outputs"):
-        expected, actual = (sorted(map(name_of, getattr(each.model.graph, side))) for each in (original, quantized))
+        expected = sorted(map(name_of, getattr(original.model.graph, side)))
+        actual = sorted(map(name_of, getattr(quantized.model.graph, side)))
         if expected != actual:
             raise QuantkitError(
                 f"{quantized.label} has the {side} {actual}, but {original.label} has {expected}. "
@@ -151,9 +167,9 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
 
 
 def _advice(quantized: Source, target: Target) -> list[Advice]:
-    """Flags for `quantize-static`, most promising first."""
+    """Suggest flags for `quantize-static` that may give a better model, the most promising first."""
     advice = []
-    if any(each.rule in (Rule.PAIRS, Rule.SEVEN_BITS) for each in check_target(quantized.model, target)):
+    if any(violation.rule in (Rule.PAIRS, Rule.SEVEN_BITS) for violation in check_target(quantized.model, target)):
         advice.append(Advice([], "these weights saturate on x86 without VNNI, and quantize-static's own do not"))
     if recorded_options(quantized.model).get("effort") != "high":
         advice.append(Advice(["--effort", "high"], "fits each layer to the data, at no cost in speed"))

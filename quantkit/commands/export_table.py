@@ -1,4 +1,4 @@
-"""quantkit export-table"""
+"""`quantkit export-table` writes activation ranges as a table for TensorRT or ONNX Runtime."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,11 +27,14 @@ def export_table(
     format: TableFormat,
     options: TableOptions,
 ) -> CommandResult:
+    """Write a calibration's ranges in the given format, or convert an existing table to it."""
     if "trt_version" in options and format != "trt":
         raise UsageError("--trt-version sets the header of a TensorRT cache. Use it with --format trt.")
     found = open_calibration(calibration)
     destination = writable(output)
-    method, symmetric = method_of(options, found), format not in ("json", "ort-json")
+    method = method_of(options, found)
+    # Only the JSON formats store both ends of a range. The others store its largest magnitude.
+    symmetric = format not in ("json", "ort-json")
     table = table_of(found, method, symmetric) if isinstance(found, Calibration) else found
     content = write_table(replace(table, trt_version=options.get("trt_version", table.trt_version)), format)
     if destination:
@@ -41,25 +44,25 @@ def export_table(
 
 
 def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
+    """Choose an 8-bit range for each tensor of the user's own model, leaving out those that must stay float."""
     if calibration.parts:
         raise QuantkitError(
             f"The calibration is of {', '.join(calibration.parts)} together, and a table is for one model. "
             "Calibrate that file by itself."
         )
     own = {name: stats for name, stats in calibration.statistics.items() if name not in calibration.internal}
-    if masks := [name for name, stats in own.items() if not stats.usable]:
+    if unusable := [name for name, stats in own.items() if not stats.usable]:
         warn(
-            f"Left out {counted(len(masks), 'tensor')} with non-finite or enormous values, which must stay float, "
-            f"such as {masks[0]!r}."
+            f"Left out {counted(len(unusable), 'tensor')} with non-finite or enormous values, which must stay float, "
+            f"such as {unusable[0]!r}."
         )
-    ranges = {
-        name: choose_range(stats, method, 254 if symmetric else 255, symmetric)
-        for name, stats in own.items()
-        if stats.usable
-    }
-    if symmetric:
-        ranges = {
-            name: (low, high) if max(-low, high) >= _LEAST_AMAX else (0.0, _LEAST_AMAX)
-            for name, (low, high) in ranges.items()
-        }
+    # Symmetric int8 runs from -127 to 127, which is one step fewer.
+    steps = 254 if symmetric else 255
+    ranges = {}
+    for name, stats in own.items():
+        if not stats.usable:
+            continue
+        low, high = choose_range(stats, method, steps, symmetric)
+        is_wide_enough = not symmetric or max(-low, high) >= _LEAST_AMAX
+        ranges[name] = (low, high) if is_wide_enough else (0.0, _LEAST_AMAX)
     return Table(ranges, method.name)

@@ -1,4 +1,4 @@
-"""Opening what a command was given: its runtime, its data, and its calibration."""
+"""These functions open what a command was given: its runtime, its data, and its calibration."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -32,18 +32,21 @@ def runtime_of(options: RuntimeOptions) -> Runtime:
 
 
 def open_workload(model: ModelSource, options: DataOptions, runtime: Runtime, task: TaskName = "auto") -> Workload:
+    """Open a model or a folder, and choose the kind of workload that feeds it and runs it."""
     bundle = open_bundle(model)
     data, whole_feeds = brings_whole_feeds(bundle, DataConfig.of(options))
     return choose_workload(bundle, runtime, data, task, whole_feeds)
 
 
 def given_samples(workload: Workload, has_labels: bool = False) -> Dataset | None:
+    """Open the user's samples, if there are any, and warn of the data options that have no effect on them."""
     samples = workload.open_samples(workload.data)
     warn_of_idle_data_options(workload, [samples] if samples else [], has_labels)
     return samples
 
 
 def method_of(options: MethodOptions, stored: Calibration | Table | None = None) -> RangeMethod:
+    """Choose the range method from the options, or else from the stored calibration. Refuse contradictions."""
     if isinstance(stored, Table):
         if options.keys() & {"method", "percentile"}:
             raise UsageError(
@@ -60,7 +63,7 @@ def method_of(options: MethodOptions, stored: Calibration | Table | None = None)
 
 
 def static_shapes(source: Source, given: Shapes, target: Target) -> Shapes:
-    """The shapes to fix in the model, for a target that needs them."""
+    """Return a static shape for each input. A dynamic batch becomes 1, and other dynamic sizes are refused."""
     shapes = {}
     for spec in data_specs(source, given):
         if spec.shape is None or None in spec.shape[1:]:
@@ -74,9 +77,9 @@ def static_shapes(source: Source, given: Shapes, target: Target) -> Shapes:
 
 
 def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> Calibration | Table:
-    """Calibration files merged into one, or a single table of ranges."""
+    """Read calibration files and merge them into one, or read a single table of ranges."""
     sources = find_calibration(given)
-    tables = [each for each in sources if isinstance(each, Path) and not is_calibration_file(each)]
+    tables = [source for source in sources if isinstance(source, Path) and not is_calibration_file(source)]
     if not sources or (tables and len(sources) > 1):
         raise UsageError("Pass the calibration files of one run, or a single table: tables cannot be merged.")
     return read_table(tables[0]) if tables else merge_shards(sources)
@@ -85,10 +88,13 @@ def open_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> 
 def find_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> list[Path | bytes]:
     """List the calibration files and tables that were given, and note them as inputs."""
     sources: list[Path | bytes] = []
-    for each in [given] if isinstance(given, str | bytes | PathLike) else given:
-        if isinstance(each, bytes):
-            sources.append(each)
-        elif (path := Path(each)).is_dir():
+    named = [given] if isinstance(given, str | bytes | PathLike) else given
+    for source in named:
+        if isinstance(source, bytes):
+            sources.append(source)
+            continue
+        path = Path(source)
+        if path.is_dir():
             found = [file for file in sorted(path.rglob("[!.]*")) if is_calibration_file(file)]
             if not found:
                 raise QuantkitError(f"{path}: holds no calibration files. Make them with `quantkit calibrate`.")

@@ -1,4 +1,4 @@
-"""quantkit inspect"""
+"""`quantkit inspect` describes a model, a calibration file or a recording."""
 
 import math
 from collections import Counter
@@ -39,6 +39,7 @@ from quantkit.workloads.bundle import data_specs, open_bundle
 
 
 def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResult:
+    """Describe whatever the path holds. A model that breaks the rules of --target counts as a missed gate."""
     if isinstance(model, str | PathLike) and is_recording(Path(model)):
         warn_of_no_effect(options, "this is a recording, and no model")
         return CommandResult(describe_recording(Path(model)))
@@ -56,88 +57,97 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResul
         _describe_model(source, TARGETS[target] if target else None, shapes, runtime)
         for source in bundle.parts.values()
     ]
+    outcome = InspectedFolder(bundle.label, bundle.size, parts) if bundle.folder else parts[0]
     broken = sum(len(part.violations) for part in parts)
+    if not broken:
+        return CommandResult(outcome)
     missed = (
         f"{bundle.label}: {counted(broken, 'violation')} of the rules of {target}. "
         f"Quantize the float model with --target {target}."
     )
-    return CommandResult(
-        InspectedFolder(bundle.label, bundle.size, parts) if bundle.folder else parts[0],
-        missed=missed if broken else None,
-    )
+    return CommandResult(outcome, missed=missed)
 
 
 def _describe_model(source: Source, target: Target | None, shapes: Shapes, runtime: Runtime) -> InspectedModel:
+    """Gather one model's interface, operators, weights and costs, and check it against a target if one is given."""
     graph = source.model.graph
     bytes_by_type: Counter[str] = Counter()
     for value in graph.initializers.values():
         assert value.const_value is not None
         bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
-    plain = _without_einsums(source.model)
-    costs = _costs(source, plain, data_specs(source, shapes), target or recorded_target(source.model), runtime)
+    countable = _without_einsums(source.model)
+    costs = _costs(source, countable, data_specs(source, shapes), target or recorded_target(source.model), runtime)
     macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
+    violations = []
+    if target:
+        violations = [BrokenRule(broken.where, broken.text) for broken in check_target(source.model, target)]
     return InspectedModel(
-        source.label,
-        source.size,
-        opset_of(source.model),
-        list(map(_interface, graph.inputs)),
-        list(map(_interface, graph.outputs)),
-        dict(Counter(node.op_type for node in graph.all_nodes()).most_common()),
-        _parameters(plain),
-        dict(bytes_by_type.most_common()),
-        recorded_options(source.model) or None,
-        costs,
-        target.name if target else None,
-        [BrokenRule(each.where, each.text) for each in check_target(source.model, target)] if target else [],
-        offload(source.model, target, macs) if target else None,
+        model=source.label,
+        bytes=source.size,
+        opset=opset_of(source.model),
+        inputs=list(map(_port, graph.inputs)),
+        outputs=list(map(_port, graph.outputs)),
+        operators=dict(Counter(node.op_type for node in graph.all_nodes()).most_common()),
+        parameters=_parameters(countable),
+        bytes_by_type=dict(bytes_by_type.most_common()),
+        quantkit_options=recorded_options(source.model) or None,
+        costs=costs,
+        target=target.name if target else None,
+        violations=violations,
+        device=offload(source.model, target, macs) if target else None,
     )
 
 
 def _without_einsums(model: ir.Model) -> ir.Model:
-    """To be counted, an Einsum with weights is written as the MatMul that it is."""
+    """Rewrite each Einsum with weights as a MatMul, in a copy, so that its weights and MACs can be counted."""
     if any(op(node) == "Einsum" for node in model.graph.all_nodes()):
-        infer_shapes(model := model.clone())
+        model = model.clone()
+        infer_shapes(model)
         weights_to_the_right(model)
     return model
 
 
 def _type_name(dtype: ir.DataType | None) -> str:
-    return "other" if dtype is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
+    if dtype is None:
+        return "other"
+    return {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())
 
 
-def _interface(value: ir.Value) -> Port:
+def _port(value: ir.Value) -> Port:
     shape = None if value.shape is None else [size if isinstance(size, int) else size.value for size in value.shape]
     return Port(name_of(value), _type_name(value.dtype), shape)
 
 
 def _parameters(model: ir.Model) -> int:
-    """Weights and embedding tables, each once. Biases and scales are left out, since quantizing adds some."""
+    """Count weights and embedding tables, each once. Biases and scales are left out, since quantizing adds some."""
     counts = {product.weight: parameter_count(product) for product in find_products(model)}
-    tables = (constant_behind(input_of(node))[0] for node in model.graph.all_nodes() if op(node) == "Gather")
-    counts |= {
-        table: math.prod(dims(table))
-        for table in tables
-        if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1
-    }
+    for node in model.graph.all_nodes():
+        if op(node) != "Gather":
+            continue
+        table = constant_behind(input_of(node))[0]
+        if table is not None and len(dims(table)) == 2 and min(dims(table)) > 1:
+            counts[table] = math.prod(dims(table))
     return sum(counts.values())
 
 
-def _costs(source: Source, plain: ir.Model, specs: Sequence[InputSpec], target: Target, runtime: Runtime) -> Costs:
-    macs, kernels, shapes = None, None, None
+def _costs(source: Source, countable: ir.Model, specs: Sequence[InputSpec], target: Target, runtime: Runtime) -> Costs:
+    """Find each product's kernel, weights and MACs. What cannot be measured is left out, with a warning."""
+    macs = None
+    kernels = None
+    shapes = None
     try:
         on_cpu = target.runs_on_cpu_provider
         kernels = kernel_census(source.model, source.label) if on_cpu else device_kernels(source.model, target)
         feed = generated_feed(specs)
-        macs, shapes = (
-            count_macs(plain, feed, source.label, runtime),
-            {name: array.shape for name, array in feed.items()},
-        )
+        macs = count_macs(countable, feed, source.label, runtime)
+        shapes = {name: array.shape for name, array in feed.items()}
     except QuantkitError as error:
         warn(f"{'MACs' if kernels is not None else 'Kernels and MACs'} are not counted: {error}")
     by_name = {entry.name: entry for entry in kernels or ()}
     nodes = []
-    for product in users_products(plain):
-        name, weighted = name_of(product.node), product.weight is not None
+    for product in users_products(countable):
+        name = name_of(product.node)
+        weighted = product.weight is not None
         reason = None if product.integer or weighted else Reason.NO_WEIGHTS.value
         runs_as = by_name.get(name) or Kernel(name, product.node.op_type, product.integer, None, reason)
         nodes.append(NodeCost(runs_as, weighted, parameter_count(product), macs[name] if macs else None))

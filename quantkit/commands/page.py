@@ -1,4 +1,4 @@
-"""Gathering what the HTML report shows beyond a command's own result."""
+"""This module gathers what the HTML report shows beyond a command's own result."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,18 +30,22 @@ from quantkit.report.page.document import render_page
 from quantkit.report.verdict import Sides
 from quantkit.workloads.workload import Workload
 
-_PICTURES = 6
+_PICTURES = 6  # A few inputs are enough to show a wrong crop or colour order.
 
 
 def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], samples: Dataset) -> list[LayerError]:
-    beginnings = replace(samples, samples=[each for each in samples.samples if not each.is_continuation])
-    fed = workload.part_feeds(beginnings.subsample(UNGATED_SAMPLES), cache(workload.open_float))
+    """Measure each layer's own and accumulated SQNR against the float model, on a few of the samples."""
+    # A later piece of a long text cannot run without the pieces before it.
+    beginnings = replace(samples, samples=[sample for sample in samples.samples if not sample.is_continuation])
+    part_datasets = workload.part_feeds(beginnings.subsample(UNGATED_SAMPLES), cache(workload.open_float))
     errors = []
-    for name in (name for name in fed if name in quantized):
+    for name, dataset in part_datasets.items():
+        if name not in quantized:
+            continue
         original = prepared(workload.bundle.parts[name].model)
         simplify(original)
-        some = [feed for _, feed in feeds(fed[name].subsample(UNGATED_SAMPLES).samples)]
-        errors += layer_errors(original, quantized[name], some, workload.runtime)
+        inputs = [feed for _, feed in feeds(dataset.subsample(UNGATED_SAMPLES).samples)]
+        errors += layer_errors(original, quantized[name], inputs, workload.runtime)
     return errors
 
 
@@ -53,43 +57,65 @@ def page_bytes(
     comparison: Comparison | None,
     shown: Dataset | None = None,
 ) -> bytes:
+    """Render the page, measuring speed and layer errors if the result lacks them. `shown` gives the pictures."""
     speed = result.verdict.speed
-    layers = (result.layers if isinstance(result, Compared) else None) or []
+    layers = result.layers if isinstance(result, Compared) else None
     if speed is None and comparison is not None:
         runner = workload.runner(lambda name: open_runner(models[name], workload.runtime, QUANTIZED_LABEL))
         speed = speed_against_float(evaluator.reference, runner)
     if evaluator.dataset.real and not layers:
         layers = errors_by_layer(workload, models, evaluator.dataset)
     dataset = shown if shown and shown.recipe else evaluator.dataset
-    samples = dataset.subsample(_PICTURES).samples if dataset.recipe else ()
-    pictures = [(each.names[0], as_jpeg(picture)) for each in samples if (picture := _picture(dataset, each, 0))]
-    changes = [_side_by_side(each, evaluator) for each in comparison.changed] if comparison and evaluator.task else []
-    steps = dataset.recipe.describe() if dataset.recipe else None
-    page = Page(result, machine(), messages_so_far("warning"), speed, layers, changes, pictures, steps)
+    pictures = _input_pictures(dataset)
+    changes = []
+    if comparison and evaluator.task:
+        changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
+    preprocessing = dataset.recipe.describe() if dataset.recipe else None
+    page = Page(result, machine(), messages_so_far("warning"), speed, layers or [], changes, pictures, preprocessing)
     return render_page(page).encode(errors="replace")
 
 
+def _input_pictures(dataset: Dataset) -> list[tuple[str, bytes]]:
+    """Return the names and JPEGs of a few images as the model saw them. Other kinds of data give none."""
+    if not dataset.recipe:
+        return []
+    pictures = []
+    for sample in dataset.subsample(_PICTURES).samples:
+        picture = _picture(dataset, sample, 0)
+        if picture:
+            pictures.append((sample.names[0], as_jpeg(picture)))
+    return pictures
+
+
 def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
-    if dataset.recipe is None or (feed := sample.load()) is None:
+    """Turn one row of a sample's image input back into a picture, by undoing its normalisation."""
+    if dataset.recipe is None:
+        return None
+    feed = sample.load()
+    if feed is None:
         return None
     pixels = max(feed.values(), key=lambda array: (array.ndim, array.size))
     return to_picture(pixels[row] if pixels.ndim == 4 else pixels, dataset.recipe)
 
 
 def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
+    """Present both models' answers to a sample in the form that suits the task: sound, a drawing, or words."""
     assert evaluator.task is not None
-    dataset, answers = evaluator.dataset, (changed.answers.float, changed.answers.quantized)
+    dataset = evaluator.dataset
+    before = changed.answers.float
+    after = changed.answers.quantized
     picture = _picture(dataset, changed.sample, changed.row)
     text = " | ".join(dataset.texts.texts.get(changed.name, ())) if dataset.texts else ""
-    if isinstance(answers[0], Clip):
-        peak = float(np.abs(answers[0].sound).max(initial=0))
+    if isinstance(before, Clip):
+        peak = float(np.abs(before.sound).max(initial=0))
         apart = f"{changed.change:.2f} dB apart"
-        return SideBySide(changed.name, apart, None, Sides(*(as_sound(each, peak) for each in answers)))
-    if isinstance(answers[0], Boxes | Mask):
+        return SideBySide(changed.name, apart, None, Sides(as_sound(before, peak), as_sound(after, peak)))
+    if isinstance(before, Boxes | Mask):
         size = image_size(changed.sample.load() or {})
         backdrop = picture or Image.new("RGB", size[::-1], "gray")
-        drawn = (drawn_on(backdrop, own, other, evaluator.class_names) for own, other in (answers, answers[::-1]))
-        legend = "Red boxes are in one answer only." if isinstance(answers[0], Boxes) else text
-        return SideBySide(changed.name, legend, None, Sides(*map(as_jpeg, drawn)))
-    words = answers if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
+        float_drawing = as_jpeg(drawn_on(backdrop, before, after, evaluator.class_names))
+        quantized_drawing = as_jpeg(drawn_on(backdrop, after, before, evaluator.class_names))
+        legend = "Red boxes are in one answer only." if isinstance(before, Boxes) else text
+        return SideBySide(changed.name, legend, None, Sides(float_drawing, quantized_drawing))
+    words = (before, after) if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
     return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes | Sound](*words))

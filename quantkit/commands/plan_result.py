@@ -1,4 +1,4 @@
-"""The plan that was emitted, told in the user's own nodes."""
+"""This module reports the plan that was emitted in terms of the user's own nodes."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,28 +20,35 @@ def plan_result(
     destination: Path | None,
     dry_run: bool = False,
 ) -> Planned:
-    scheme = parts[0][0].scheme
-    nodes = [node for context, placements in parts for node in _nodes(context, placements)]
-    form = written_form(scheme, (each for _, placements in parts for each in placements.values()))
+    """Say how each node runs. Except on a dry run, the float nodes without weights are only counted, by reason."""
+    first_context, _ = parts[0]
+    scheme = first_context.scheme
+    nodes: list[PlannedNode] = []
+    all_placements: list[Placement] = []
+    for context, placements in parts:
+        nodes += _nodes(context, placements)
+        all_placements += placements.values()
+    form = written_form(scheme, all_placements)
     others = Counter(node.reason or "" for node in nodes if not node.weighted and node.mode is Mode.FLOAT)
     return Planned(
-        label,
-        str(destination) if destination else None,
-        scheme.target.name,
-        form,
-        {"weight-only": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
-        scheme.weight_type,
-        dry_run,
-        [node for node in nodes if dry_run or node.weighted],
-        dict(others.most_common()),
+        model=label,
+        output=str(destination) if destination else None,
+        target=scheme.target.name,
+        format=form,
+        activation_type={"weight-only": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
+        weight_type=scheme.weight_type,
+        dry_run=dry_run,
+        nodes=[node for node in nodes if dry_run or node.weighted],
+        other_float_nodes=dict(others.most_common()),
     )
 
 
 def _nodes(context: ModelContext, placements: Mapping[str, Placement]) -> Iterator[PlannedNode]:
+    """Yield each node of one part, in the graph's order, with its mode and the reason for it."""
     weighted = {product.node for product in find_products(context.base) if product.weight is not None}
     weighted |= find_layers(context.base).keys()
     for node in context.base.graph.all_nodes():
-        # One that is absent was needed by nothing.
+        # A node has no placement if nothing needed its output.
         if placement := placements.get(name_of(node)):
             reason = placement.reason.text(context.scheme.target.name) if placement.reason else None
             yield PlannedNode(name_of(node), node.op_type, placement.precision.mode, reason, node in weighted)

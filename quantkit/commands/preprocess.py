@@ -1,6 +1,7 @@
-"""quantkit preprocess"""
+"""`quantkit preprocess` tidies a float model without quantizing it, and checks that its outputs stay the same."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -29,70 +30,88 @@ from quantkit.workloads.bundle import data_specs, open_bundle
 _SAME_DB = 35.0
 
 
+@dataclass(frozen=True)
+class _PreprocessedPart:
+    model: ir.Model
+    has_symbolic_shapes: bool
+    # This is measured against the original, and is None where that does not run on a generated input.
+    sqnr_db: float | None
+
+
 def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOptions) -> CommandResult:
+    """Preprocess a model, or each model of a folder, and write the result."""
     destination = writable_like(model, output)
     bundle = open_bundle(model)
     shapes = options.get("input_shape", {})
-    inputs = {name: {spec.name for spec in input_specs(part.model)} for name, part in bundle.parts.items()}
-    unknown = shapes.keys() - set().union(*inputs.values())
-    done = {
-        name: _preprocessed(
-            part, {key: shape for key, shape in shapes.items() if key in inputs[name] | unknown}, options.get("opset")
-        )
-        for name, part in bundle.parts.items()
-    }
-    models = {name: result for name, (result, _, _) in done.items()}
-    sources = bundle.parts.values()
+    input_names = {name: _input_names(part.model) for name, part in bundle.parts.items()}
+    # A name that no part has is passed to all of them, so that it is refused.
+    unknown = shapes.keys() - set().union(*input_names.values())
+    done = {}
+    for name, source in bundle.parts.items():
+        own_shapes = {key: shape for key, shape in shapes.items() if key in input_names[name] | unknown}
+        done[name] = _preprocess_part(source, own_shapes, options.get("opset"))
+    models = {name: part.model for name, part in done.items()}
     size = sum(map(saved_size, models.values()))
     if destination:
         size = save_bundle(bundle, models, destination, layout_of(bundle, models, None), {})
+    sources = bundle.parts.values()
+    inputs: dict[str, str] = {}
+    node_count = 0
+    for result in models.values():
+        inputs |= {spec.name: shape_text(spec.shape) for spec in input_specs(result)}
+        node_count += len(list(result.graph.all_nodes()))
     outcome = Preprocessed(
-        bundle.label,
-        str(destination) if destination else None,
-        Change(min(opset_of(part.model) for part in sources), min(map(opset_of, models.values()))),
-        Change(
-            sum(part.node_count for part in sources), sum(len(list(each.graph.all_nodes())) for each in models.values())
-        ),
-        {spec.name: shape_text(spec.shape) for each in models.values() for spec in input_specs(each)},
-        "symbolic" if all(symbolic for _, symbolic, _ in done.values()) else "onnx",
-        min((sqnr for _, _, sqnr in done.values() if sqnr is not None), default=None),
-        size,
+        model=bundle.label,
+        output=str(destination) if destination else None,
+        opset=Change(min(opset_of(source.model) for source in sources), min(map(opset_of, models.values()))),
+        nodes=Change(sum(source.node_count for source in sources), node_count),
+        inputs=inputs,
+        shape_inference="symbolic" if all(part.has_symbolic_shapes for part in done.values()) else "onnx",
+        sqnr_db=min((part.sqnr_db for part in done.values() if part.sqnr_db is not None), default=None),
+        bytes=size,
     )
     return CommandResult(outcome, next(iter(models.values())) if len(models) == 1 else None)
 
 
-def _preprocessed(source: Source, shapes: Shapes, asked: int | None) -> tuple[ir.Model, bool, float | None]:
-    """The model, whether its shapes are symbolic, and its SQNR against the original."""
-    opset = asked or LEAST_OPSET
-    if opset < max(LEAST_OPSET, opset_of(source.model) if asked else 0):
-        raise UsageError(f"--opset can only raise the opset: give {max(LEAST_OPSET, opset_of(source.model))} or more.")
+def _input_names(model: ir.Model) -> set[str]:
+    return {spec.name for spec in input_specs(model)}
+
+
+def _preprocess_part(source: Source, shapes: Shapes, asked_opset: int | None) -> _PreprocessedPart:
+    """Convert and simplify one model, and annotate it with symbolic shapes if the runtime accepts them."""
+    opset = asked_opset or LEAST_OPSET
+    least_opset = max(LEAST_OPSET, opset_of(source.model))
+    if asked_opset and asked_opset < least_opset:
+        raise UsageError(f"--opset can only raise the opset: give {least_opset} or more.")
     specs = data_specs(source, shapes)
     result = normalised(source.model, opset, shapes)
-    if asked and opset_of(result) != opset:
+    if asked_opset and opset_of(result) != opset:
         raise QuantkitError(f"{source.label}: cannot be converted to opset {opset}. Try a lower one.")
     simplify(result)
     infer_shapes(result)
     annotated = result.clone()
     symbolic = infer_symbolic_shapes(annotated)
     try:
-        sqnr = _sameness(source, annotated, specs)
+        sqnr = _checked_sqnr(source, annotated, specs)
     except RuntimeFailure:
         if not symbolic:
             raise
-        sqnr, symbolic = _sameness(source, result, specs), False
+        sqnr = _checked_sqnr(source, result, specs)
+        symbolic = False
         warn("Symbolic shape inference gave shapes that the runtime rejects; ONNX's own inference is used instead.")
-    return annotated if symbolic else result, symbolic, sqnr
+    return _PreprocessedPart(annotated if symbolic else result, symbolic, sqnr)
 
 
-def _sameness(source: Source, result: ir.Model, specs: Sequence[InputSpec]) -> float | None:
-    """The SQNR of the result against the original on a generated input, if the original runs on one."""
-    original, expected = open_session(source.model, Runtime(), source.label), None
+def _checked_sqnr(source: Source, result: ir.Model, specs: Sequence[InputSpec]) -> float | None:
+    """Return the result's SQNR on a generated input, or None if the original fails on it. Refuse a low one."""
+    original = open_session(source.model, Runtime(), source.label)
+    expected = None
     try:
         feed = generated_feed(specs)
         expected = original.run(feed)
     except QuantkitError as error:
         warn(f"The result was loaded but not compared, because the model does not run on generated inputs: {error}")
-    del original
+    del original  # This keeps only one session in memory at a time.
     session = open_session(result, Runtime(), "the preprocessed model")
     if expected is None:
         return None

@@ -1,4 +1,4 @@
-"""quantkit record"""
+"""`quantkit record` keeps a sample of the inputs that a program feeds to ONNX Runtime."""
 
 import json
 import os
@@ -28,9 +28,9 @@ as_sitecustomize(os.path.dirname(__file__))
 
 @dataclass
 class Run:
-    """What the recorded block tells of its program, and learns of its calls."""
+    """Through this, the recorded block says how its program ended, and learns where its calls are kept."""
 
-    # The recording that shows what the run did.
+    # This is the output folder, unless the run failed and that still holds an earlier recording.
     kept_in: Path
     # The block sets this once the program has ended well.
     has_succeeded: bool = False
@@ -38,7 +38,7 @@ class Run:
 
 @contextmanager
 def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[Run]:
-    """Python processes that are started inside the block are recorded."""
+    """Record the Python processes that the block starts, by putting a `sitecustomize` on their PYTHONPATH."""
     if layout.ENVIRONMENT in os.environ:
         raise UsageError("This program is being recorded already. Record it only once.")
     run = Run(Path(output))
@@ -48,7 +48,7 @@ def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[Ru
         shutil.copytree(Path(layout.__file__).parent, site / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
         (site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         paths = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
-        stack.callback(_end, take, limit, run)
+        stack.callback(_finish_take, take, limit, run)
         stack.enter_context(_environment({"PYTHONPATH": paths, layout.ENVIRONMENT: json.dumps([str(take), limit])}))
         if in_this_process:
             stack.callback(Recorder(take, limit).stop)
@@ -57,6 +57,7 @@ def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[Ru
 
 @contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block, and restore them afterwards."""
     earlier = {key: os.environ[key] for key in values if key in os.environ}
     os.environ.update(values)
     try:
@@ -67,8 +68,8 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(earlier)
 
 
-def _end(take: Path, limit: int, run: Run) -> None:
-    """An earlier recording goes only for one that holds calls, and whose program ended well."""
+def _finish_take(take: Path, limit: int, run: Run) -> None:
+    """Seal this run's take. It replaces an earlier recording only if it holds calls and its program ended well."""
     output = run.kept_in
     if not is_recording(take):
         raise QuantkitError(f"{output}: was removed while the program ran. Record into a folder that it leaves alone.")
@@ -94,6 +95,7 @@ def _end(take: Path, limit: int, run: Run) -> None:
 
 
 def _why_nothing(found: Recording) -> str:
+    """Explain to the user why a recording holds no calls."""
     if found.faults:
         return "The warnings above say why."
     if found.names:
@@ -106,28 +108,38 @@ def _why_nothing(found: Recording) -> str:
 
 
 def describe_recording(folder: Path) -> InspectedRecording:
+    """Summarise a recording for the reports of `record` and `inspect`."""
     found = read_recording(folder)
     models = [_describe_model(found, model) for model in found.names if found.calls_of(model)]
-    size = sum(stretch.path.stat().st_size for stretch in found.stretches)
+    size = sum(sequence.path.stat().st_size for sequence in found.stretches)
     return InspectedRecording(
         str(folder), found.version, found.is_complete, found.limit, size, layout.BYTES_A_MODEL, models, found.faults
     )
 
 
 def _describe_model(found: Recording, model: str) -> RecordedModel:
+    """Count a model's recorded calls, and find its inputs' shapes and which of them were earlier outputs."""
     calls = found.calls_of(model)
     inputs = []
     for name, first in calls[0].inputs.items():
         shapes = {call.inputs[name].shape for call in calls if name in call.inputs}
-        sizes = [sides[0] if len(set(sides)) == 1 else None for sides in zip(*shapes, strict=False)]
+        # A dimension that varied between the calls is reported as None.
+        sizes = [seen[0] if len(set(seen)) == 1 else None for seen in zip(*shapes, strict=False)]
         inputs.append(Port(name, first.dtype.name, sizes))
-    links = {(name, each.link.model): each.link for call in calls for name, each in call.inputs.items() if each.link}
-    return RecordedModel(
-        found.name_of(model),
-        model,
-        len(calls),
-        sum(any(call.model == model for call in stretch.calls) for stretch in found.stretches),
-        inputs,
-        {name: link.output for (name, maker), link in links.items() if maker == model},
-        {name: f"{link.output} of {found.name_of(maker)}" for (name, maker), link in links.items() if maker != model},
-    )
+    links = {}
+    for call in calls:
+        for name, recorded in call.inputs.items():
+            if recorded.link:
+                links[name, recorded.link.model] = recorded.link
+    state = {}
+    fed_by = {}
+    for (name, producer), link in links.items():
+        if producer == model:
+            state[name] = link.output
+        else:
+            fed_by[name] = f"{link.output} of {found.name_of(producer)}"
+    sequences = 0
+    for sequence in found.stretches:
+        if any(call.model == model for call in sequence.calls):
+            sequences += 1
+    return RecordedModel(found.name_of(model), model, len(calls), sequences, inputs, state, fed_by)

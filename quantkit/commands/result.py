@@ -1,4 +1,4 @@
-"""What a command hands back."""
+"""Every command hands back its result in the same form."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 @dataclass(frozen=True)
 class CommandResult:
-    # One of the dataclasses of `results`.
+    # This is one of the dataclasses of `quantkit.report`.
     outcome: object
     model: ir.Model | None = None
     content: bytes | None = None
-    # Why it exits 3, if it does.
+    # This says which gate was missed, if the command is to exit with 3.
     missed: str | None = None

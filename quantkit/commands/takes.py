@@ -44,6 +44,7 @@ def new_take(folder: Path, limit: int) -> Iterator[Path]:
 
 
 def _make_take(folder: Path) -> Path:
+    """Create the first folder of take-1, take-2 and so on that does not exist yet."""
     for number in itertools.count(1):
         take = folder / f"take-{number}"
         with suppress(FileExistsError):
@@ -53,7 +54,7 @@ def _make_take(folder: Path) -> Path:
 
 
 def _is_take(path: Path) -> bool:
-    """The name is no proof, since a user may keep whole recordings under such names."""
+    """Tell whether a folder is a take. Its name is no proof, since a user may keep recordings under such names."""
     if not re.fullmatch(layout.TAKE, path.name) or path.is_symlink():
         return False
     if not is_recording(path):
@@ -66,10 +67,11 @@ def _is_take(path: Path) -> bool:
 
 
 def _holds_calls(folder: Path) -> bool:
+    """Tell whether a folder holds a recording that is worth keeping."""
     try:
         return is_recording(folder) and any(path.stat().st_size for path in stretch_files(folder))
     except QuantkitError:
-        return True  # it may be damaged, or of a newer version
+        return True  # It may be damaged, or of a newer version.
 
 
 def _write_manifest(folder: Path, fields: Mapping[str, object]) -> None:
@@ -87,10 +89,12 @@ def seal(take: Path, limit: int, is_complete: bool) -> None:
 
 
 def is_current(take: Path) -> bool:
+    """Tell whether the recording's manifest names this take."""
     return _where_calls_lie(take.parent) == take
 
 
 def _where_calls_lie(folder: Path) -> Path | None:
+    """Return the folder that holds a recording's calls, or None if its manifest cannot be read."""
     try:
         return current_take(folder)
     except QuantkitError:
@@ -128,6 +132,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _model_folders(take: Path) -> list[Path]:
+    """List the subfolders in which the recorder keeps each model's calls."""
     named = [path for path in take.iterdir() if re.fullmatch(layout.MODEL_FOLDER, path.name)]
     return [path for path in named if path.is_dir() and not path.is_symlink()]
 
