@@ -1,1 +1,1 @@
-"""A function a command, chaining the stages."""
+"""This package has a public function for each command."""

@@ -1,4 +1,4 @@
-"""What every public function shares: checked options, collected messages, and the result."""
+"""Every public function checks its options, collects messages and returns its result in the same way."""
 
 import errno
 import functools
@@ -24,18 +24,18 @@ P = ParamSpec("P")
 
 
 class Result:
-    """What a command made. `report` is what its `--json` prints."""
+    """A result holds what a command made. `report` is what its `--json` prints."""
 
     def __init__(self, report: dict[str, Any], model: ir.Model | None = None, content: bytes | None = None) -> None:
         self.report = report
-        #: The bytes of the calibration file or table, from `calibrate` and `export_table`.
+        #: `calibrate` and `export_table` put the bytes of the calibration file or table here.
         self.content = content
         self._model = model
         self._command_result: CommandResult | None = None
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
-        """The new model, from `preprocess` and the quantize functions."""
+        """Return the new model that `preprocess` or a quantize function made."""
         if self._model is None:
             raise QuantkitError(
                 "This result has no model: only preprocess and the quantize functions make one, and not on a dry run."
@@ -44,21 +44,22 @@ class Result:
 
 
 def result_of(made: CommandResult) -> Result:
+    """Wrap a command's typed result as the public one, whose report is plain JSON values."""
     result = Result(to_json(made.outcome), made.model, made.content)
     result._command_result = made
     return result
 
 
 def outcome_of(ending: Result | GateError) -> object:
-    """The typed result behind a report, which the command line renders."""
+    """Return the typed result behind a report, which the command line renders."""
     result = ending._result if isinstance(ending, GateError) else ending
     assert isinstance(result, Result) and result._command_result is not None
     return result._command_result.outcome
 
 
 @contextmanager
-def _with_room() -> Iterator[None]:
-    """Outputs report a full disk themselves, so what comes here is about scratch space."""
+def _reporting_full_disk() -> Iterator[None]:
+    """Blame a full disk on the temporary folder. Outputs report their own errors, so those never come here."""
     try:
         yield
     except OSError as error:
@@ -68,34 +69,27 @@ def _with_room() -> Iterator[None]:
 
 
 def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
+    """Make a decorator that checks a function's options, completes its report, and raises if a gate is missed."""
+
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
-        hints = declared(option_types)
+        known_options = declared(option_types)
         positional = set(get_type_hints(function)) - {"options", "return"}
 
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> Result:
             for key in [key for key in kwargs if key not in positional]:
-                if key not in hints:
-                    raise UsageError(f"{function.__name__}() has no option {key!r}. {suggestion(key, hints)}")
+                if key not in known_options:
+                    raise UsageError(f"{function.__name__}() has no option {key!r}. {suggestion(key, known_options)}")
                 if kwargs[key] is None:
                     del kwargs[key]
                 else:
-                    kwargs[key] = hints[key].checked(key, kwargs[key])
+                    kwargs[key] = known_options[key].checked(key, kwargs[key])
             journal = Journal()
             libraries = cast(Sequence[StrPath], kwargs.get("custom_ops", ()))
-            with listening(journal), keeping_ledger(), using_custom_ops(libraries), _with_room():
+            with listening(journal), keeping_ledger(), using_custom_ops(libraries), _reporting_full_disk():
                 result = function(*args, **kwargs)
             missed = result._command_result.missed if result._command_result else None
-            result.report = (
-                {
-                    "schema": SCHEMA,
-                    "status": "gate_missed" if missed else "ok",
-                    "command": function.__name__.replace("_", "-"),
-                }
-                | result.report
-                | ({"error": missed} if missed else {})
-                | {"warnings": journal.messages["warning"], "notes": journal.messages["note"]}
-            )
+            result.report = _full_report(function.__name__, result.report, missed, journal)
             if missed:
                 error = GateError(missed, result.report)
                 error._result = result
@@ -105,3 +99,18 @@ def command(option_types: type) -> Callable[[Callable[P, Result]], Callable[P, R
         return run
 
     return decorate
+
+
+def _full_report(function_name: str, findings: dict[str, Any], missed: str | None, journal: Journal) -> dict[str, Any]:
+    """Surround a command's own findings with the fields that every report has."""
+    report = {
+        "schema": SCHEMA,
+        "status": "gate_missed" if missed else "ok",
+        "command": function_name.replace("_", "-"),
+        **findings,
+    }
+    if missed:
+        report["error"] = missed
+    report["warnings"] = journal.messages["warning"]
+    report["notes"] = journal.messages["note"]
+    return report

@@ -1,4 +1,4 @@
-"""The public functions: a command each, with its flags as keywords."""
+"""Each command has a public function here, which takes its flags as keywords."""
 
 from collections.abc import Sequence
 from os import PathLike
@@ -58,9 +58,8 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, **options: U
 @command(BenchOptions)
 def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOptions]) -> Result:
     """Time models in turns. Speed-ups are over the first."""
-    return result_of(
-        benching.bench([models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models), options)
-    )
+    sources = [models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models)
+    return result_of(benching.bench(sources, options))
 
 
 @command(InspectOptions)

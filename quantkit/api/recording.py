@@ -1,4 +1,4 @@
-"""Recording a program. It imports neither onnx nor the runtime, so that the program starts at once."""
+"""This module records a program. It imports neither onnx nor the runtime, so that the program starts at once."""
 
 import os
 import shutil
@@ -20,6 +20,8 @@ from quantkit.report.recordings import InspectedRecording
 
 
 class _Warner(Listener):
+    """This listener turns quantkit's warnings into Python's."""
+
     def message(self, level: Level, text: str) -> None:
         if level == "warning":
             warnings.warn(f"quantkit: {text}", stacklevel=1)
@@ -28,8 +30,8 @@ class _Warner(Listener):
 @contextmanager
 def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
     """Keep a sample of what this block, and any Python process that it starts, feeds to ONNX Runtime."""
-    most = layout.DEFAULT_LIMIT if limit is None else declared(RecordOptions)["limit"].checked("limit", limit)
-    with listening(_Warner()), recording(output, most, in_this_process=True) as run, listening():
+    sample_limit = layout.DEFAULT_LIMIT if limit is None else declared(RecordOptions)["limit"].checked("limit", limit)
+    with listening(_Warner()), recording(output, sample_limit, in_this_process=True) as run, listening():
         try:
             yield
         except SystemExit as ending:
@@ -39,7 +41,7 @@ def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
 
 
 def record_command(output: StrPath, command: Sequence[str], limit: int | None) -> tuple[int, InspectedRecording]:
-    """Its exit code, which is negative for a signal, and what was recorded."""
+    """Run and record a program. Return its exit code, which is negative for a signal, and what was recorded."""
     executable = shutil.which(command[0])
     if not executable:
         raise QuantkitError(f"{command[0]}: no such program. Give a whole command, as in `-- python app.py`.")
@@ -57,26 +59,28 @@ def record_command(output: StrPath, command: Sequence[str], limit: int | None) -
 
 
 def _run(executable: str, command: Sequence[str]) -> int:
-    """The program keeps our streams and descriptors, and gets the signals that are sent to us."""
+    """Run a program with this process's streams and descriptors, pass signals on to it, and return its exit code."""
     # Windows would look beside the base interpreter before PATH, and so miss the python of a virtual environment.
     child = subprocess.Popen(command, executable=executable, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
-        if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()):
+        # The terminal sends Ctrl-C and Ctrl-\ to the program too, which must not get them twice.
+        came_from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()
+        if not came_from_keyboard:
             child.send_signal(number)
 
     names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    earlier = {number: signal.signal(number, pass_on) for number in numbers}
+    earlier_handlers = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         return child.wait()
     finally:
-        for number, handler in earlier.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
 
 
 def _has_the_terminal() -> bool:
-    """Its keys then signal the program too, which must not get that twice."""
+    """Tell whether this process is in the foreground of a terminal."""
     if sys.platform == "win32":
         return True
     try:
