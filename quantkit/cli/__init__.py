@@ -1,1 +1,1 @@
-"""The command line: the only code that prints."""
+"""This package is the command line, and the only code that prints."""

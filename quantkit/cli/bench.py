@@ -1,4 +1,4 @@
-"""quantkit bench"""
+"""This module declares `quantkit bench` and lays out its result."""
 
 from itertools import groupby
 
@@ -16,7 +16,9 @@ _OPERATORS_SHOWN = 12
 
 def _render(report: Benchmarked, verbose: bool) -> list[Block]:
     machine = report.machine
-    features = "unknown" if machine.int8_features is None else ", ".join(machine.int8_features) or "none"
+    features = "unknown"
+    if machine.int8_features is not None:
+        features = ", ".join(machine.int8_features) or "none"
     runs = counted(report.runs, "run")
     clock = CLOCK_NAMES[report.clock]
     facts = [
@@ -30,38 +32,40 @@ def _render(report: Benchmarked, verbose: bool) -> list[Block]:
     )
     for (threads, batch, phase), group in settings:
         rows = list(group)
-        title = (phase or f"batch {batch}").capitalize() + (f", {counted(threads, 'thread')}" if threads else "")
+        title = (phase or f"batch {batch}").capitalize()
+        if threads:
+            title += f", {counted(threads, 'thread')}"
         if rows[0].footprint.profile_ms is not None:
-            blocks.append(_profile(rows, verbose))
-        share = "Integer" if report.provider == "cpu" else "On CPU"
-        footprints, timings = list(map(_footprint, rows)), [_timing(row, row is rows[0]) for row in rows]
+            blocks.append(_profile_table(rows, verbose))
+        # Decoding uses the models that the prompt's table has already described.
         if phase != "decoding":
+            share = "Integer" if report.provider == "cpu" else "On CPU"
+            footprints = [_footprint_cells(row) for row in rows]
             blocks.append(Table(("Size", "Load ms", "Peak memory", share, title), footprints, "rrrrl"))
-        blocks.append(
-            Table(
-                ("Median ms", "p90", "p99", "Tokens/s" if phase else "Samples/s", "Speed-up (95%)", title),
-                timings,
-                "rrrrrl",
-            )
-        )
+        rate = "Tokens/s" if phase else "Samples/s"
+        timings = [_timing_cells(row, is_baseline=row is rows[0]) for row in rows]
+        blocks.append(Table(("Median ms", "p90", "p99", rate, "Speed-up (95%)", title), timings, "rrrrrl"))
     return blocks
 
 
-def _timing(row: Timed, first: bool) -> list[str]:
-    speedup = "1.00x" if first else "{:.2f}x ({:.2f}-{:.2f})".format(row.timing.speedup, *row.timing.speedup_interval)
-    return [
-        *(milliseconds_text(each) for each in (row.timing.median_ms, row.timing.p90_ms, row.timing.p99_ms)),
-        f"{row.timing.samples_per_second:.1f}",
-        speedup,
-        row.footprint.model,
-    ]
+def _timing_cells(row: Timed, is_baseline: bool) -> list[str]:
+    """Return a model's latency percentiles, throughput, speed-up and name."""
+    timing = row.timing
+    low, high = timing.speedup_interval
+    speedup = "1.00x" if is_baseline else f"{timing.speedup:.2f}x ({low:.2f}-{high:.2f})"
+    percentiles = map(milliseconds_text, (timing.median_ms, timing.p90_ms, timing.p99_ms))
+    return [*percentiles, f"{timing.samples_per_second:.1f}", speedup, row.footprint.model]
 
 
-def _footprint(row: Timed) -> list[str]:
-    kernels, fallen = row.footprint.integer_kernels, row.footprint.fallback_nodes
-    share = "-" if fallen is None else counted(fallen, "node")
+def _footprint_cells(row: Timed) -> list[str]:
+    """Return a model's size, load time, memory, integer kernels (or nodes that fell back to the CPU) and name."""
+    kernels = row.footprint.integer_kernels
     if kernels:
         share = f"{kernels.integer} of {kernels.weighted}"
+    elif row.footprint.fallback_nodes is not None:
+        share = counted(row.footprint.fallback_nodes, "node")
+    else:
+        share = "-"
     return [
         size_text(row.footprint.bytes),
         milliseconds_text(row.footprint.load_ms),
@@ -71,22 +75,27 @@ def _footprint(row: Timed) -> list[str]:
     ]
 
 
-def _profile(rows: list[Timed], verbose: bool) -> Table:
+def _profile_table(rows: list[Timed], verbose: bool) -> Table:
+    """Tabulate each model's time by operator, slowest first. Without --verbose, the quick ones are summed."""
     profiles = [row.footprint.profile_ms or {} for row in rows]
-    kinds = sorted(
-        {kind for each in profiles for kind in each},
-        key=lambda kind: (-max(each.get(kind, 0) for each in profiles), kind),
-    )
-    shown = kinds if verbose else kinds[:_OPERATORS_SHOWN]
-    cells = [[kind, *(milliseconds_text(each[kind]) if kind in each else "-" for each in profiles)] for kind in shown]
-    if shown != kinds:
-        cells.append(
-            [
-                "(others)",
-                *(milliseconds_text(sum(each.get(kind, 0) for kind in kinds[len(shown) :])) for each in profiles),
-            ]
-        )
-    return Table(("Operator, ms a run", *(row.footprint.model for row in rows)), cells, "l" + "r" * len(rows))
+    slowest_ms: dict[str, float] = {}
+    for profile in profiles:
+        for operator, milliseconds in profile.items():
+            slowest_ms[operator] = max(milliseconds, slowest_ms.get(operator, 0))
+    operators = sorted(slowest_ms, key=lambda operator: (-slowest_ms[operator], operator))
+    shown = operators if verbose else operators[:_OPERATORS_SHOWN]
+    cells = []
+    for operator in shown:
+        times = [milliseconds_text(profile[operator]) if operator in profile else "-" for profile in profiles]
+        cells.append([operator, *times])
+    others = operators[len(shown) :]
+    if others:
+        totals = ["(others)"]
+        for profile in profiles:
+            totals.append(milliseconds_text(sum(profile.get(operator, 0) for operator in others)))
+        cells.append(totals)
+    header = ("Operator, ms a run", *(row.footprint.model for row in rows))
+    return Table(header, cells, "l" + "r" * len(rows))
 
 
 command = Command(

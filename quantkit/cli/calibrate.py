@@ -1,4 +1,7 @@
-"""quantkit calibrate"""
+"""This module declares `quantkit calibrate` and lays out its result."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from quantkit.cli import options
 from quantkit.cli.command import Command
@@ -9,6 +12,7 @@ from quantkit.report.figures import counted, shape_text, size_text
 
 
 def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[str, str]]:
+    """Return the labelled rows that describe a calibration. `skipped` counts the files that could not be read."""
     samples = f"{report.samples:,}{'' if report.real_data else ', random'}"
     if skipped:
         samples += f" ({counted(skipped, 'unreadable file')} skipped)"
@@ -19,24 +23,24 @@ def calibration_facts(report: CalibrationFacts, skipped: int = 0) -> list[tuple[
     ]
     if report.shard[1] > 1:
         rows.append(("Shard", "{} of {}".format(*report.shard)))
-    if steps := report.preprocessing:
-        numbers = ", ".join(
-            f"{key} {','.join(f'{each:.4g}' for each in steps[key])}" for key in ("scale", "mean", "std")
-        )
-        fit = "each in its own shape" if steps["edges"] else f"{steps['resize']} to {shape_text(steps['size'])}"
-        rows.append(("Images", f"{fit}, {steps['color']}, {numbers}"))
+    if report.preprocessing:
+        rows.append(("Images", _preprocessing_text(report.preprocessing)))
     return rows
 
 
+def _preprocessing_text(steps: Mapping[str, Any]) -> str:
+    """Say how the images were resized, coloured and normalised."""
+    resizing = "each in its own shape" if steps["edges"] else f"{steps['resize']} to {shape_text(steps['size'])}"
+    parts = [resizing, steps["color"]]
+    for key in ("scale", "mean", "std"):
+        numbers = ",".join(f"{number:.4g}" for number in steps[key])
+        parts.append(f"{key} {numbers}")
+    return ", ".join(parts)
+
+
 def _render(report: Calibrated, verbose: bool) -> list[Block]:
-    return [
-        Facts(
-            [
-                ("Wrote", f"{report.output} ({size_text(report.bytes)})"),
-                *calibration_facts(report.facts, report.skipped_images),
-            ]
-        )
-    ]
+    wrote = ("Wrote", f"{report.output} ({size_text(report.bytes)})")
+    return [Facts([wrote, *calibration_facts(report.facts, report.skipped_images)])]
 
 
 command = Command(

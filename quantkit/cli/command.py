@@ -1,4 +1,4 @@
-"""What every command does around its API function: the config file, output, errors and exit codes."""
+"""Every command wraps its API function in the same way, with a config file, output, errors and exit codes."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import click
 
 import quantkit
 from quantkit.cli import options
-from quantkit.cli.config import SOURCES, read_config
+from quantkit.cli.config import read_config, rival_sources
 from quantkit.cli.layout import Block, as_markdown, as_text
 from quantkit.cli.streams import fail, interrupted, put, say, stdout_to_stderr, tell
 from quantkit.cli.terminal import Terminal
@@ -19,11 +19,13 @@ from quantkit.core.errors import GateError, QuantkitError, UsageError, one_line
 from quantkit.core.events import listening
 from quantkit.files.ledger import keeping_ledger, note_input
 
-# Turns the command's typed result into blocks; the flag is --verbose.
+# A renderer turns a command's typed result into blocks. Its second argument is --verbose.
 Renderer = Callable[[Any, bool], Sequence[Block]]
 
 
 class Command(click.Command):
+    """A command calls the API function of the same name, and prints the result with `render`."""
+
     def __init__(
         self,
         name: str,
@@ -34,46 +36,56 @@ class Command(click.Command):
         render: Renderer,
     ) -> None:
         super().__init__(name, params=[*params, *options.common()], help=f"{summary}\n\n{details}", short_help=summary)
-        self.examples, self._render = examples, render
+        self.examples = examples
+        self._render = render
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, records in self.option_groups(ctx).items():
             with formatter.section(heading):
                 formatter.write_dl(records, col_max=26)
         with formatter.section("Examples"):
-            formatter.write("".join(f"  {line}\n" for example in self.examples for line in example.split("\n")))
+            for example in self.examples:
+                for line in example.split("\n"):
+                    formatter.write(f"  {line}\n")
 
     def option_groups(self, ctx: click.Context) -> dict[str, list[tuple[str, str]]]:
-        groups: dict[str, list[tuple[str, str]]] = {heading: [] for heading in ("Options", "Data")}
+        """Return each flag and its help under its heading. "Options" and "Data" come first, and "Output" last."""
+        groups: dict[str, list[tuple[str, str]]] = {"Options": [], "Data": []}
         for parameter in self.get_params(ctx):
-            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+            record = parameter.get_help_record(ctx) if isinstance(parameter, click.Option) else None
+            if record:
                 heading = parameter.option.heading if isinstance(parameter, options.Flag) else "Output"
                 groups.setdefault(heading, []).append(record)
         groups["Output"] = groups.pop("Output")
         return {heading: records for heading, records in groups.items() if records}
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse the arguments, with the values of any --config file as their defaults."""
         given = self.make_parser(ctx).parse_args(list(args))[0]
-        config, only_asks = given.get("config"), ctx.resilient_parsing or given.get("help") is True
-        if isinstance(config, str) and not only_asks:
+        config = given.get("config")
+        only_wants_help = ctx.resilient_parsing or given.get("help") is True
+        if isinstance(config, str) and not only_wants_help:
             assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group) and self.name
             try:
                 defaults = read_config(Path(config), ctx.parent.command.commands, self.name)
             except QuantkitError as error:
                 ctx.exit(self._fail(error, given.get("json") is True, verbose=False))
-            rivals = SOURCES if self.name == "quantize-static" else SOURCES[:3]
+            # Samples that are named on the command line displace those of the file.
+            rivals = rival_sources(self.name)
             if any(isinstance(given.get(key), str | list) for key in rivals):
                 defaults = {key: value for key, value in defaults.items() if key not in rivals}
             ctx.default_map = defaults
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> None:
+        """Call the API function, print its result, and exit with the code that the outcome calls for."""
         values = {
             key: value for key, value in ctx.params.items() if value is not None and value != () and key != "config"
         }
-        as_json, quiet, verbose, markdown = (
-            bool(values.pop(key, False)) for key in ("json", "quiet", "verbose", "markdown")
-        )
+        as_json = bool(values.pop("json", False))
+        quiet = bool(values.pop("quiet", False))
+        verbose = bool(values.pop("verbose", False))
+        markdown = bool(values.pop("markdown", False))
         terminal = Terminal(quiet, verbose)
         try:
             if as_json and markdown:
@@ -88,20 +100,23 @@ class Command(click.Command):
             ):
                 if config := ctx.params.get("config"):
                     note_input(Path(config))
-                ending = getattr(quantkit, str(self.name).replace("-", "_"))(**values)
+                api_function = getattr(quantkit, str(self.name).replace("-", "_"))
+                ending = api_function(**values)
         except GateError as error:
             ending = error
         except Exception as error:
             if interrupted.is_set():
                 raise KeyboardInterrupt from error
             ctx.exit(self._fail(error, as_json, verbose))
+        wrote_file = "output" in values and not values.get("dry_run") and not isinstance(ending, GateError)
         is_delivered = True
         if as_json:
             is_delivered = put(json.dumps(ending.report, indent=2, allow_nan=False))
-        elif not (quiet and "output" in values and not values.get("dry_run") and not isinstance(ending, GateError)):
+        elif not (quiet and wrote_file):
             from quantkit.api.command import outcome_of
 
-            is_delivered = put((as_markdown if markdown else as_text)(self._render(outcome_of(ending), verbose)))
+            blocks = self._render(outcome_of(ending), verbose)
+            is_delivered = put(as_markdown(blocks) if markdown else as_text(blocks))
         if isinstance(ending, GateError):
             say("gate missed", str(ending))
             ctx.exit(ending.exit_code)
@@ -109,6 +124,7 @@ class Command(click.Command):
             ctx.exit(1)
 
     def _fail(self, error: Exception, as_json: bool, verbose: bool) -> int:
+        """Report an exception as one line that names the cause and the fix, and return the exit code."""
         if verbose:
             tell(traceback.format_exc().rstrip())
         message = str(error)

@@ -1,6 +1,7 @@
-"""quantkit compare"""
+"""This module declares `quantkit compare` and lays out its result."""
 
 import shlex
+from collections.abc import Sequence
 
 from quantkit.cli import options
 from quantkit.cli.command import Command
@@ -16,7 +17,7 @@ from quantkit.cli.summary import (
 )
 from quantkit.options.catalog import CompareOptions
 from quantkit.report.figures import decibel_text
-from quantkit.report.models import Compared
+from quantkit.report.models import Compared, LayerError
 from quantkit.report.wording import by_reason, output_cells
 
 _LAYERS_SHOWN = 8
@@ -28,25 +29,25 @@ def _render(result: Compared, verbose: bool) -> list[Block]:
     rows += [*check_rows(verdict.check), *gate_rows(verdict.gates), *kernel_rows(result)]
     rows += listed("In float", reason_lines(by_reason(result.float_kernels), verbose))
     outputs = Table(("Output", "SQNR", "Cosine", "Worst slice"), list(map(output_cells, verdict.check.outputs)), "lrrl")
-    blocks: list[Block] = [
-        Facts(rows),
-        outputs,
-        *score_blocks(verdict),
-    ]
-    if layers := result.layers:
-        rankings = {
-            "Most error of their own": sorted(
-                (each for each in layers if each.own_db is not None), key=lambda each: each.own_db or 0
-            ),
-            "Most accumulated error": sorted(layers, key=lambda each: each.accumulated_db),
-        }
-        for title, ranked in rankings.items():
-            cells = [(decibel_text(each.own_db), decibel_text(each.accumulated_db), each.name) for each in ranked]
-            blocks.append(Table(("Own", "Accumulated", title), cells[: None if verbose else _LAYERS_SHOWN], "rrl"))
-    for index, step in enumerate(result.advice or ()):
-        blocks.append(f"{'Or try' if index else 'Try next'} ({step.why}):")
-        blocks.append(Code(shlex.join(["quantkit", "quantize-static", "...", *step.flags])))
+    blocks: list[Block] = [Facts(rows), outputs, *score_blocks(verdict)]
+    if result.layers:
+        measured = [layer for layer in result.layers if layer.own_db is not None]
+        by_own_error = sorted(measured, key=lambda layer: layer.own_db or 0)
+        by_accumulated_error = sorted(result.layers, key=lambda layer: layer.accumulated_db)
+        blocks.append(_layer_table("Most error of their own", by_own_error, verbose))
+        blocks.append(_layer_table("Most accumulated error", by_accumulated_error, verbose))
+    for index, advice in enumerate(result.advice or ()):
+        lead = "Try next" if index == 0 else "Or try"
+        blocks.append(f"{lead} ({advice.why}):")
+        blocks.append(Code(shlex.join(["quantkit", "quantize-static", "...", *advice.flags])))
     return blocks
+
+
+def _layer_table(title: str, ranked: Sequence[LayerError], verbose: bool) -> Table:
+    """Tabulate the SQNR of the first layers of a ranking, or of all of them with --verbose."""
+    shown = ranked if verbose else ranked[:_LAYERS_SHOWN]
+    cells = [(decibel_text(layer.own_db), decibel_text(layer.accumulated_db), layer.name) for layer in shown]
+    return Table(("Own", "Accumulated", title), cells, "rrl")
 
 
 command = Command(

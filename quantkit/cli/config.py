@@ -1,4 +1,4 @@
-"""Options from a TOML or JSON file: shared ones at the top, a command's own under its name."""
+"""This module reads options from a TOML or JSON file: shared ones at the top, and a command's own under its name."""
 
 import os
 import tomllib
@@ -13,35 +13,43 @@ from quantkit.core.errors import QuantkitError, UsageError, suggestion
 from quantkit.files.text import read_json, read_text
 from quantkit.options.kinds import FLAG, PATH
 
-# Each gives the samples or ranges, so a later one takes the place of an earlier one.
-SOURCES = ("data", "random", "reader", "calibration")
+# Each of these gives the samples, so one that is named with a higher priority displaces the others.
+_SAMPLE_SOURCES = ("data", "random", "reader")
+_ALL_SOURCES = (*_SAMPLE_SOURCES, "calibration")
+
+
+def rival_sources(command: str) -> tuple[str, ...]:
+    """Return the options that displace each other. Only quantize-static takes a calibration in place of samples."""
+    return _ALL_SOURCES if command == "quantize-static" else _SAMPLE_SOURCES
 
 
 def read_config(path: Path, commands: Mapping[str, click.Command], name: str) -> dict[str, Any]:
-    """The named command's values by parameter, as the command line would give them."""
+    """Check the whole file, and return the named command's values as the command line would give them."""
     settings = _parse(path)
-    parameters = {
-        key: {each.name: each for each in command.params if each.name and each.name != "config"}
-        for key, command in commands.items()
-    }
-    layers: list[dict[str, Any]] = [{}, {}]
+    parameters = {command_name: _parameters_of(command) for command_name, command in commands.items()}
+    shared: dict[str, Any] = {}
+    own: dict[str, Any] = {}
     for key, value in settings.items():
         section = key.replace("_", "-")
         if section in commands and isinstance(value, dict):
-            entries = [_entry(path, inner, each, section, parameters) for inner, each in value.items()]
-            layers[1] |= entries if section == name else []
+            entries = [_checked_entry(path, option, given, section, parameters) for option, given in value.items()]
+            if section == name:
+                own.update(entries)
         else:
-            layers[0] |= [_entry(path, key, value, None, parameters)]
-    shared, own = layers
-    if (name == "quantize-static" and own.keys() & SOURCES) or own.keys() & SOURCES[:3]:
-        shared = {key: value for key, value in shared.items() if key not in SOURCES}
+            option, given = _checked_entry(path, key, value, None, parameters)
+            shared[option] = given
+    if own.keys() & rival_sources(name):
+        shared = {key: value for key, value in shared.items() if key not in _ALL_SOURCES}
     if name == "bench":
-        shared.pop("calibration", None)  # there it means a table for TensorRT, which must be asked for
-    return {
-        key: _as_given(path, parameters[name][key], value)
-        for key, value in (shared | own).items()
-        if key in parameters[name]
-    }
+        # For bench it means a table for TensorRT, which must be asked for.
+        shared.pop("calibration", None)
+    accepted = parameters[name]
+    return {key: _as_given(path, accepted[key], value) for key, value in (shared | own).items() if key in accepted}
+
+
+def _parameters_of(command: click.Command) -> dict[str, click.Parameter]:
+    """Return the parameters that a config file may set, by name."""
+    return {parameter.name: parameter for parameter in command.params if parameter.name and parameter.name != "config"}
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -58,35 +66,40 @@ def _parse(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _entry(
+def _checked_entry(
     path: Path, key: str, value: Any, section: str | None, parameters: Mapping[str, Mapping[str, click.Parameter]]
 ) -> tuple[str, Any]:
+    """Return an entry's parameter name and value. Refuse a key that its section, or every command, lacks."""
     name = key.replace("-", "_")
     if name == "per_tensor" and isinstance(value, bool):
-        name, value = "per_channel", not value
-    homes = [command for command, known in parameters.items() if name in known]
-    if homes and section in (None, *homes):
+        name = "per_channel"
+        value = not value
+    owners = [command for command, known in parameters.items() if name in known]
+    if owners and section in (None, *owners):
         return name, value
-    valid = [
-        each.replace("_", "-") for command, known in parameters.items() if section in (None, command) for each in known
-    ]
+    valid: list[str] = []
+    for command, known in parameters.items():
+        if section in (None, command):
+            valid += [option.replace("_", "-") for option in known]
     place = f" under [{section}]" if section else ""
-    belongs = f" It belongs under [{'] or ['.join(homes)}]." if homes else ""
+    belongs = f" It belongs under [{'] or ['.join(owners)}]." if owners else ""
     nearest = suggestion(key, valid if section else [*valid, *parameters])
     raise UsageError(f"{path}: {key!r} is not an option{place}.{belongs} {nearest}")
 
 
 def _as_given(path: Path, parameter: click.Parameter, value: Any) -> Any:
+    """Turn a config value into the text that its flag takes. Paths are taken as relative to the config file."""
     kind = parameter.option.kind if isinstance(parameter, Flag) else PATH
-    joiner, key = kind.joiner, str(parameter.name).replace("_", "-")
+    joiner = kind.joiner
+    key = str(parameter.name).replace("_", "-")
 
-    def text(each: Any) -> str:
-        if isinstance(each, list) and joiner:
-            return joiner.join(map(text, each))
-        if each is None or isinstance(each, list | dict):
-            raise UsageError(f"{path}: {key!r} cannot be {each!r}. Give it the value that its flag takes.")
+    def text(item: Any) -> str:
+        if isinstance(item, list) and joiner:
+            return joiner.join(map(text, item))
+        if item is None or isinstance(item, list | dict):
+            raise UsageError(f"{path}: {key!r} cannot be {item!r}. Give it the value that its flag takes.")
         # Unlike pathlib's, this leaves a user that does not exist as it is.
-        return str(path.parent / os.path.expanduser(str(each))) if kind.is_path else str(each)  # noqa: PTH111
+        return str(path.parent / os.path.expanduser(str(item))) if kind.is_path else str(item)  # noqa: PTH111
 
     if kind is FLAG:
         if not isinstance(value, bool):
@@ -95,5 +108,5 @@ def _as_given(path: Path, parameter: click.Parameter, value: Any) -> Any:
     if not parameter.multiple and parameter.nargs == 1:
         return text(value)
     if isinstance(value, dict):
-        return [f"{name}={text(each)}" for name, each in value.items()]
-    return [text(each) for each in (value if isinstance(value, list) else [value])]
+        return [f"{name}={text(item)}" for name, item in value.items()]
+    return [text(item) for item in (value if isinstance(value, list) else [value])]

@@ -1,4 +1,4 @@
-"""quantkit export-table"""
+"""This module declares `quantkit export-table` and lays out its result."""
 
 from quantkit.cli import options
 from quantkit.cli.command import Command

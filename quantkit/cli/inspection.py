@@ -1,4 +1,4 @@
-"""quantkit inspect"""
+"""This module declares `quantkit inspect` and lays out its result."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,27 +12,31 @@ from quantkit.cli.summary import FactRows, listed, reason_lines
 from quantkit.options.catalog import InspectOptions
 from quantkit.report.calibrations import InspectedCalibration
 from quantkit.report.figures import amount_text, counted, size_text
-from quantkit.report.models import InspectedFolder, InspectedModel, Offload
+from quantkit.report.models import Costs, InspectedFolder, InspectedModel, Offload, Port
 from quantkit.report.recordings import InspectedRecording
 from quantkit.report.wording import by_reason
 
 _NODES_SHOWN = 10
+# A longer name of a dimension would crowd the line, and is shown as "?".
+_LONGEST_DIMENSION_NAME = 24
 
 
 def _shape(sizes: Sequence[int | str | None] | None) -> str:
-    return (
-        "any shape"
-        if sizes is None
-        else f"[{', '.join('?' if size is None or len(str(size)) > 24 else str(size) for size in sizes)}]"
-    )
+    if sizes is None:
+        return "any shape"
+    names = ["?" if size is None or len(str(size)) > _LONGEST_DIMENSION_NAME else str(size) for size in sizes]
+    return f"[{', '.join(names)}]"
 
 
 def _device_rows(report: InspectedModel, device: Offload, verbose: bool) -> FactRows:
-    broken, fallen = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    """Say which of the target's rules the model breaks, and how much of it the device would run."""
+    broken: dict[str, list[str]] = defaultdict(list)
     for violation in report.violations:
         broken[violation.rule].append(violation.where)
-    for node in (each for each in device.fallbacks if each.reason not in broken):
-        fallen[node.reason].append(node.name)
+    on_cpu: dict[str, list[str]] = defaultdict(list)
+    for node in device.fallbacks:
+        if node.reason not in broken:
+            on_cpu[node.reason].append(node.name)
     verdict = f"{'BREAKS' if broken else 'keeps'} the rules of {report.target}"
     takes = "nothing" if not device.pieces else f"the model in {counted(device.pieces, 'piece')}"
     if device.pieces and device.percent is not None:
@@ -42,7 +46,7 @@ def _device_rows(report: InspectedModel, device: Offload, verbose: bool) -> Fact
     return [
         *listed("Target", [verdict, *reason_lines(broken, verbose)]),
         ("Device", f"would take {takes}"),
-        *listed("On the CPU", reason_lines(fallen, verbose)),
+        *listed("On the CPU", reason_lines(on_cpu, verbose)),
         *listed("In float16", reason_lines(kept, verbose)),
     ]
 
@@ -52,58 +56,85 @@ def _render(
 ) -> list[Block]:
     if isinstance(report, InspectedRecording):
         return recording_blocks(report, verbose)
-    if isinstance(report, InspectedFolder):
-        return [block for part in report.parts for block in _render(part, verbose)]
     if isinstance(report, InspectedCalibration):
-        facts = report.facts
-        head = [("Calibration", f"format version {facts.format_version}, for the model {facts.fingerprint[:12]}")]
-        summary = Facts(head + calibration_facts(facts) + listed("Non-finite", list(facts.non_finite_tensors)))
-        extremes = [(f"{low:.5g}", f"{high:.5g}", name) for name, (low, high) in report.extremes.items()]
-        return [summary, Table(("Min", "Max", "Tensor"), extremes, "rrl")] if verbose else [summary]
-    rows = [("Model", f"{report.model} ({size_text(report.bytes)}, opset {report.opset})")]
-    for side, ports in (("Inputs", report.inputs), ("Outputs", report.outputs)):
-        lines = [f"{each.name}: {each.type} {_shape(each.shape)}" for each in ports]
-        rows += listed(
-            side, lines if verbose or len(lines) <= _NODES_SHOWN else [*lines[:5], f"and {len(lines) - 5} more"]
-        )
-    at = ", ".join(f"{name} {_shape(shape)}" for name, shape in (report.costs.macs_at or {}).items())
-    rows += [
+        return _calibration_blocks(report, verbose)
+    if isinstance(report, InspectedModel):
+        return _model_blocks(report, verbose)
+    blocks = []
+    for part in report.parts:
+        blocks += _model_blocks(part, verbose)
+    return blocks
+
+
+def _calibration_blocks(report: InspectedCalibration, verbose: bool) -> list[Block]:
+    """Describe a calibration file. With --verbose, list each tensor's extremes."""
+    facts = report.facts
+    rows = [("Calibration", f"format version {facts.format_version}, for the model {facts.fingerprint[:12]}")]
+    rows += calibration_facts(facts)
+    rows += listed("Non-finite", list(facts.non_finite_tensors))
+    if not verbose:
+        return [Facts(rows)]
+    extremes = [(f"{low:.5g}", f"{high:.5g}", name) for name, (low, high) in report.extremes.items()]
+    return [Facts(rows), Table(("Min", "Max", "Tensor"), extremes, "rrl")]
+
+
+def _model_blocks(report: InspectedModel, verbose: bool) -> list[Block]:
+    """Describe a model's interface, weights and kernels, and list its costliest nodes."""
+    costs = report.costs
+    stored = ", ".join(f"{name} {size_text(size)}" for name, size in report.bytes_by_type.items())
+    macs = amount_text(costs.macs)
+    if costs.macs_at:
+        macs += " at " + ", ".join(f"{name} {_shape(shape)}" for name, shape in costs.macs_at.items())
+    rows = [
+        ("Model", f"{report.model} ({size_text(report.bytes)}, opset {report.opset})"),
+        *listed("Inputs", _port_lines(report.inputs, verbose)),
+        *listed("Outputs", _port_lines(report.outputs, verbose)),
         ("Operators", ", ".join(f"{name} {count}" for name, count in report.operators.items())),
         ("Parameters", f"{amount_text(report.parameters)} weights"),
-        (
-            "Stored",
-            ", ".join(f"{name} {size_text(size)}" for name, size in report.bytes_by_type.items()) or "nothing",
-        ),
-        ("MACs", amount_text(report.costs.macs) + (f" at {at}" if at else "")),
+        ("Stored", stored or "nothing"),
+        ("MACs", macs),
+        *_kernel_rows(costs, verbose),
     ]
-    if kernels := report.costs.integer_kernels:
-        share = f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')}"
-        measured = any(node.runs_as.kernel for node in report.costs.nodes)
-        where = "run on integers on this CPU" if measured else f"are quantized for {report.costs.kernels_of}"
-        rows.append(("Kernels", f"{share} {where}"))
-        rows += listed(
-            "In float", reason_lines(by_reason(node.runs_as for node in report.costs.nodes if node.weighted), verbose)
-        )
     if report.target and report.device:
         rows += _device_rows(report, report.device, verbose)
-    nodes = (
-        report.costs.nodes if verbose else sorted(report.costs.nodes, key=lambda node: -(node.macs or 0))[:_NODES_SHOWN]
-    )
-    title = (
-        "Node"
-        if len(nodes) == len(report.costs.nodes)
-        else f"Top {len(nodes)} of {len(report.costs.nodes)} (--verbose: all)"
-    )
-    cells = [
-        (
-            amount_text(node.macs),
-            amount_text(node.parameters),
-            node.runs_as.kernel or node.runs_as.op,
-            node.runs_as.name,
-        )
-        for node in nodes
-    ]
-    return [Facts(rows), Table(("MACs", "Weights", "Kernel", title), cells, "rrll")] if cells else [Facts(rows)]
+    if not costs.nodes:
+        return [Facts(rows)]
+    return [Facts(rows), _cost_table(costs, verbose)]
+
+
+def _port_lines(ports: Sequence[Port], verbose: bool) -> list[str]:
+    """Give a line to each input or output. Without --verbose, a long list is cut short."""
+    lines = [f"{port.name}: {port.type} {_shape(port.shape)}" for port in ports]
+    if verbose or len(lines) <= _NODES_SHOWN:
+        return lines
+    return [*lines[:5], f"and {len(lines) - 5} more"]
+
+
+def _kernel_rows(costs: Costs, verbose: bool) -> FactRows:
+    """Say how many weighted nodes run on integers, and why the others do not."""
+    kernels = costs.integer_kernels
+    if not kernels:
+        return []
+    share = f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')}"
+    is_measured = any(node.runs_as.kernel for node in costs.nodes)
+    where = "run on integers on this CPU" if is_measured else f"are quantized for {costs.kernels_of}"
+    in_float = by_reason(node.runs_as for node in costs.nodes if node.weighted)
+    return [("Kernels", f"{share} {where}"), *listed("In float", reason_lines(in_float, verbose))]
+
+
+def _cost_table(costs: Costs, verbose: bool) -> Table:
+    """Tabulate the nodes with the most MACs, or with --verbose all of them in the graph's order."""
+    nodes = costs.nodes
+    if not verbose:
+        nodes = sorted(nodes, key=lambda node: -(node.macs or 0))[:_NODES_SHOWN]
+    title = "Node"
+    if len(nodes) < len(costs.nodes):
+        title = f"Top {len(nodes)} of {len(costs.nodes)} (--verbose: all)"
+    cells = []
+    for node in nodes:
+        kernel = node.runs_as.kernel or node.runs_as.op
+        cells.append((amount_text(node.macs), amount_text(node.parameters), kernel, node.runs_as.name))
+    return Table(("MACs", "Weights", "Kernel", title), cells, "rrll")
 
 
 command = Command(

@@ -1,4 +1,4 @@
-"""quantkit preprocess"""
+"""This module declares `quantkit preprocess` and lays out its result."""
 
 from quantkit.cli import options
 from quantkit.cli.command import Command
@@ -9,23 +9,19 @@ from quantkit.report.models import Preprocessed
 
 
 def _render(report: Preprocessed, verbose: bool) -> list[Block]:
+    inference = "ONNX Runtime's symbolic inference" if report.shape_inference == "symbolic" else "ONNX's inference"
+    check = "loads"
+    if report.sqnr_db is not None:
+        check = f"same outputs on a generated input ({decibel_text(report.sqnr_db)})"
     rows = [
-        (name, f"{each.before} -> {each.after}") for name, each in (("Opset", report.opset), ("Nodes", report.nodes))
-    ]
-    rows += [
+        ("Wrote", f"{report.output} ({size_text(report.bytes)})"),
+        ("Opset", f"{report.opset.before} -> {report.opset.after}"),
+        ("Nodes", f"{report.nodes.before} -> {report.nodes.after}"),
         ("Inputs", ", ".join(f"{name} {shape}" for name, shape in report.inputs.items())),
-        (
-            "Shapes",
-            "ONNX Runtime's symbolic inference" if report.shape_inference == "symbolic" else "ONNX's inference",
-        ),
-        (
-            "Check",
-            "loads"
-            if report.sqnr_db is None
-            else f"same outputs on a generated input ({decibel_text(report.sqnr_db)})",
-        ),
+        ("Shapes", inference),
+        ("Check", check),
     ]
-    return [Facts([("Wrote", f"{report.output} ({size_text(report.bytes)})"), *rows])]
+    return [Facts(rows)]
 
 
 command = Command(

@@ -1,4 +1,4 @@
-"""The commands, gathered into one program."""
+"""This module gathers the commands into one program."""
 
 import sys
 
@@ -11,6 +11,8 @@ from quantkit.core.version import VERSION
 
 
 class _Program(click.Group):
+    """This group lists its commands in the order in which they are given, not alphabetically."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -18,7 +20,7 @@ class _Program(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt as error:
-            raise click.Abort from error  # click would print a blank line first
+            raise click.Abort from error  # Click would print a blank line first.
 
 
 program = _Program(
@@ -44,7 +46,7 @@ click.version_option(VERSION, message="quantkit %(version)s")(program)
 
 
 def run() -> int:
-    """The exit code."""
+    """Run the command line, and return the exit code."""
     try:
         return int(program.main(prog_name="quantkit", standalone_mode=False, windows_expand_args=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

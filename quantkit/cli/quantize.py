@@ -1,4 +1,4 @@
-"""quantkit quantize-static and quantize-dynamic"""
+"""This module declares `quantkit quantize-static` and `quantize-dynamic`, and lays out their result."""
 
 import shlex
 from collections import Counter
@@ -19,7 +19,7 @@ from quantkit.cli.summary import (
 from quantkit.core.modes import Mode
 from quantkit.options.catalog import DynamicOptions, StaticOptions
 from quantkit.report.figures import counted, decibel_text
-from quantkit.report.models import Planned, Quantized
+from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
     TRADE_OFF_HEADER,
@@ -31,7 +31,8 @@ from quantkit.report.wording import (
 )
 
 
-def _plan(plan: Planned) -> list[Block]:
+def _plan_blocks(plan: Planned) -> list[Block]:
+    """Lay out a dry run: how each node would run, with the reasons as numbered footnotes."""
     reasons = dict.fromkeys(node.reason for node in plan.nodes if node.reason)
     numbers = {reason: f"[{number}]" for number, reason in enumerate(reasons, 1)}
     rows = [(node.mode, numbers.get(node.reason or "", ""), node.op, node.name) for node in plan.nodes]
@@ -41,14 +42,16 @@ def _plan(plan: Planned) -> list[Block]:
     return [Table(("Runs as", "Why", "Operator", "Node"), rows, "llll"), Facts(facts)]
 
 
-def _outcome(result: Quantized) -> tuple[str, str]:
+def _outcome_row(result: Quantized) -> tuple[str, str]:
+    """Return the summary's first row, which says whether a model was written and how far it was checked."""
     verdict = result.verdict
     if not result.plan.output:
-        return "FAILED", f"{'it is ruined' if verdict.ruined else 'a gate was missed'}, so nothing was written"
+        cause = "it is ruined" if verdict.ruined else "a gate was missed"
+        return "FAILED", f"{cause}, so nothing was written"
     if verdict.ruined:
         standing = "RUINED, and written only because of --force"
     elif verdict.gates:
-        standing = "meets its gate" + "s" * (len(verdict.gates) > 1)
+        standing = "meets its gates" if len(verdict.gates) > 1 else "meets its gate"
     elif verdict.check.kind in (Basis.LOAD, Basis.SMOKE):
         standing = "its accuracy is not measured"
     else:
@@ -58,41 +61,48 @@ def _outcome(result: Quantized) -> tuple[str, str]:
 
 def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if isinstance(result, Planned):
-        return _plan(result)
-    verdict, fitting = result.verdict, result.fitting
-    rows = [_outcome(result), size_row(result)]
-    if speed := verdict.speed:
-        rows.append(("Speed", f"{speed.speedup:.2f}x float's ({timing_text(speed)})"))
+        return _plan_blocks(result)
+    verdict = result.verdict
+    rows = [_outcome_row(result), size_row(result)]
+    if verdict.speed:
+        rows.append(("Speed", f"{verdict.speed.speedup:.2f}x float's ({timing_text(verdict.speed)})"))
     rows += check_rows(verdict.check)
-    rows += [*gate_rows(verdict.gates), *_making_rows(result, verbose)]
-    repeat: list[Block] = []
-    if (
-        fitting.budget
-        and not (fitting.repair or fitting.search)
-        and (flags := " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude))
-    ):
-        repeat = ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
+    rows += gate_rows(verdict.gates)
+    rows += _scheme_rows(result, verbose)
+    rows += _fitting_rows(result.fitting)
+    rows += _coverage_rows(result, verbose)
+    return [Facts(rows), *score_blocks(verdict), *_mixed_precision_blocks(result.fitting)]
+
+
+def _mixed_precision_blocks(fitting: Fitting) -> list[Block]:
+    """Show the models that a search tried, or the flags that repeat what --max-float chose."""
     if fitting.search:
-        repeat = [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
-    return [Facts(rows), *score_blocks(verdict), *repeat]
+        return [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
+    if fitting.budget and fitting.budget.exclude and not fitting.repair:
+        flags = " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude)
+        return ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
+    return []
 
 
-def _making_rows(result: Quantized, verbose: bool) -> FactRows:
-    plan, fitting = result.plan, result.fitting
-    rows = [("Scheme", scheme_text(plan))]
-    if fitting.fused:
+def _scheme_rows(result: Quantized, verbose: bool) -> FactRows:
+    """Say what form the model has, and what that asks of the program that runs it."""
+    fused = result.fitting.fused
+    rows = [("Scheme", scheme_text(result.plan))]
+    if fused:
         nouns = {"attention": "attention layer", "norms": "norm", "gelus": "GELU"}
-        rows.append(
-            (
-                "Fused",
-                ", ".join(counted(fitting.fused[key], noun) for key, noun in nouns.items() if key in fitting.fused),
-            )
-        )
+        counts = [counted(fused[key], noun) for key, noun in nouns.items() if key in fused]
+        rows.append(("Fused", ", ".join(counts)))
     if result.oldest_onnxruntime:
-        older = "; --skip fuse suits older ones" if fitting.fused else ""
+        older = "; --skip fuse suits older ones" if fused else ""
         rows.append(("Needs", f"ONNX Runtime {result.oldest_onnxruntime} or newer{older}"))
     if result.batch_dependent:
         rows.append(("Batches", batch_dependence_text(result.batch_dependent, with_names=verbose)))
+    return rows
+
+
+def _fitting_rows(fitting: Fitting) -> FactRows:
+    """Say how many samples the model was fitted on, and what the optional accuracy steps achieved."""
+    rows = []
     if fitting.samples:
         remark = f" ({counted(fitting.skipped_images, 'unreadable file')} skipped)" if fitting.skipped_images else ""
         rows.append(("Fitted", f"on {counted(fitting.samples, 'sample')}{remark}"))
@@ -100,24 +110,33 @@ def _making_rows(result: Quantized, verbose: bool) -> FactRows:
         gain = f"{decibel_text(repaired.before_db)} to {decibel_text(repaired.after_db)}"
         cost = f"an estimated {repaired.estimated_slowdown_percent:.0f}% more time"
         rows.append(("Repair", f"{counted(len(repaired.nodes), 'node')} got more precision: {gain}, for {cost}"))
-    if contest := fitting.high_effort:
-        high, default = decibel_text(contest.high_db), decibel_text(contest.default_db)
-        rows.append(("Effort", f"high {high}, default {default}, on {contest.held_out_samples} held out"))
+    if efforts := fitting.high_effort:
+        high = decibel_text(efforts.high_db)
+        default = decibel_text(efforts.default_db)
+        rows.append(("Effort", f"high {high}, default {default}, on {efforts.held_out_samples} held out"))
     if budget := fitting.budget:
         spent = f"{budget.float_percent:.1f}% of MACs, of {budget.allowed_percent:g}% allowed"
         rows.append(("Budget", f"{counted(len(budget.exclude), 'node')} back in float: {spent}"))
-    floats = reason_lines(
-        by_reason(node for node in plan.nodes if node.mode is not Mode.DYNAMIC and node.mode is not Mode.INTEGER),
-        verbose,
-    )
-    if (weights := result.weight_bytes) and weights.total:
+    return rows
+
+
+def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
+    """Say how much of the model is quantized, and why the rest is not."""
+    plan = result.plan
+    rows = []
+    weights = result.weight_bytes
+    if weights and weights.total:
         share = 100 * (weights.total - weights.still_float) // weights.total
         rows.append(("Weights", f"{share}% of their bytes are quantized"))
-    if not verbose:
-        return rows + kernel_rows(result) + listed("Float", floats)
-    others = [f"{counted(count, 'other node')}: {reason}" for reason, count in plan.other_float_nodes.items()]
-    dynamic = reason_lines(by_reason(node for node in plan.nodes if node.mode is Mode.DYNAMIC), verbose)
-    return rows + kernel_rows(result) + listed("Dynamic", dynamic) + listed("Float", floats + others)
+    rows += kernel_rows(result)
+    float_nodes = [node for node in plan.nodes if node.mode not in (Mode.DYNAMIC, Mode.INTEGER)]
+    float_lines = reason_lines(by_reason(float_nodes), verbose)
+    if verbose:
+        dynamic_nodes = [node for node in plan.nodes if node.mode is Mode.DYNAMIC]
+        rows += listed("Dynamic", reason_lines(by_reason(dynamic_nodes), verbose))
+        for reason, count in plan.other_float_nodes.items():
+            float_lines.append(f"{counted(count, 'other node')}: {reason}")
+    return rows + listed("Float", float_lines)
 
 
 static = Command(

@@ -1,4 +1,4 @@
-"""Writing to stdout and stderr, either of which may be closed or full."""
+"""These functions write to stdout and stderr, either of which may be closed or full."""
 
 import io
 import json
@@ -16,7 +16,7 @@ _COLOURS = {"error": 31, "gate missed": 31, "warning": 33}
 
 
 def prepare() -> None:
-    """A stream that was closed gets the null device, or the next file to be opened would take its place."""
+    """Point a closed stdout or stderr at the null device, so that no file that is opened later takes its place."""
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -27,18 +27,19 @@ def prepare() -> None:
 
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """What a user's reader or metric prints must not get into the result, even from a child process or from C."""
-    own = os.dup(1)
+    """Send stdout to stderr, even from a child process or C, so that a user's code cannot print into the result."""
+    saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        os.dup2(own, 1)
-        os.close(own)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
 
 
 def _write(stream: TextIO, text: str) -> OSError | None:
+    """Write a line, and return the error if that fails. A stream that failed is pointed at the null device."""
     try:
         stream.write(f"{text}\n")
         stream.flush()
@@ -51,23 +52,24 @@ def _write(stream: TextIO, text: str) -> OSError | None:
 
 
 def printable(text: str) -> str:
-    """Control characters and undecodable bytes in a name are shown as escapes, not obeyed."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    """Escape control characters and undecodable bytes, so that the terminal shows them and does not obey them."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def tell(line: str) -> None:
-    """Messages that nobody can read are no reason to stop."""
+    """Write a line to stderr. A failure is ignored, since a message that nobody can read is no reason to stop."""
     _write(sys.stderr, line)
 
 
 def say(kind: str, text: str) -> None:
+    """Write a message to stderr, with its kind as a label that is coloured on a terminal."""
     is_plain = os.environ.get("NO_COLOR") or kind not in _COLOURS or not sys.stderr.isatty()
     label = f"{kind}:" if is_plain else f"\x1b[{_COLOURS[kind]};1m{kind}:\x1b[0m"
     tell(f"{label} {printable(text)}")
 
 
 def put(text: str) -> bool:
-    """Whether a result was delivered. A reader that has left, as `head` does, wanted no more."""
+    """Print a result, and return whether it was delivered. A pipe that its reader closed, as `head` does, counts."""
     error = _write(sys.stdout, text)
     if error is None or isinstance(error, BrokenPipeError):
         return True
@@ -76,6 +78,7 @@ def put(text: str) -> bool:
 
 
 def fail(message: str, code: int, as_json: bool, command: str | None = None) -> int:
+    """Report an error on stderr, and as JSON on stdout if that was asked for. Return the exit code."""
     say("error", message)
     if as_json:
         command = command or next((word for word in sys.argv[1:2] if not word.startswith("-")), None)

@@ -1,4 +1,4 @@
-"""The lines that the quantize commands and `compare` both print."""
+"""These functions make the rows that the quantize commands and `compare` both print."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,47 +12,53 @@ FactRows = list[tuple[str, str]]
 
 
 def listed(label: str, lines: list[str]) -> FactRows:
-    return [("" if index else label, line) for index, line in enumerate(lines)]
+    """Give each line a row, with the label on the first only."""
+    return [(label if index == 0 else "", line) for index, line in enumerate(lines)]
 
 
 def size_row(result: Quantized | Compared) -> tuple[str, str]:
-    before, after = result.bytes.float, result.bytes.quantized
+    before = result.bytes.float
+    after = result.bytes.quantized
     return "Size", f"{size_text(before)} -> {size_text(after)} ({after / before:.0%})"
 
 
 def kernel_rows(result: Quantized | Compared) -> FactRows:
     kernels = result.integer_kernels
-    return (
-        [("Kernels", f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')} run on integers")]
-        if kernels
-        else []
-    )
+    if not kernels:
+        return []
+    return [("Kernels", f"{kernels.integer} of {counted(kernels.weighted, 'weighted node')} run on integers")]
 
 
 def check_rows(check: Check) -> FactRows:
+    """Say how closely the model followed float, and on what samples that was checked."""
     how = ", with Q/DQ simulated in float" if check.simulated else ""
     if check.kind is Basis.LOAD:
         return [("Check", "loads; it was not run")]
     if check.kind is Basis.SMOKE:
         return [("Check", f"smoke test on generated inputs{how}: it loads and runs. For accuracy, pass --eval-data.")]
     rows = listed("Agreement", list(map(agreement_text, check.agreements)))
-    matched = [each for each in check.outputs if each.answers or each.match_percent is not None]
+    matched = [output for output in check.outputs if output.answers or output.match_percent is not None]
     rows += listed("Matches", list(map(answers_text, matched)))
     if check.without_agreement:
         rows.append(("SQNR only", ", ".join(check.without_agreement)))
     if check.sqnr_db is not None:
-        rows.append(("SQNR", decibel_text(check.sqnr_db) + " on the worst output" * (len(check.outputs) > 1)))
-    changed = (each for each in check.outputs if each.length_changes)
-    rows += listed("Lengths", [f"{each.name} differs on {counted(each.length_changes, 'sample')}" for each in changed])
+        which = " on the worst output" if len(check.outputs) > 1 else ""
+        rows.append(("SQNR", decibel_text(check.sqnr_db) + which))
+    changed = [output for output in check.outputs if output.length_changes]
+    lengths = [f"{output.name} differs on {counted(output.length_changes, 'sample')}" for output in changed]
+    rows += listed("Lengths", lengths)
     rows.append(("Check", f"against float on {basis_text(check)}{how}"))
-    return rows if check.kind is Basis.RANDOM else [*rows, ("Task", task_text(check))]
+    if check.kind is not Basis.RANDOM:
+        rows.append(("Task", task_text(check)))
+    return rows
 
 
 def gate_rows(gates: Sequence[Gate]) -> FactRows:
-    lines = [
-        f"--{gate.gate} {gate.limit:g}: {'met' if gate.passed else 'MISSED'} ({gate_figure(gate, with_spread=True)})"
-        for gate in gates
-    ]
+    """Say of each accuracy or speed gate whether it was met, and with what figure."""
+    lines = []
+    for gate in gates:
+        outcome = "met" if gate.passed else "MISSED"
+        lines.append(f"--{gate.gate} {gate.limit:g}: {outcome} ({gate_figure(gate, with_standard_error=True)})")
     return listed("Gates", lines)
 
 
@@ -61,7 +67,9 @@ def score_blocks(verdict: Verdict) -> list[Block]:
 
 
 def reason_lines(groups: Mapping[str, Sequence[str]], verbose: bool) -> list[str]:
-    """Names are for --verbose."""
-    return [
-        f"{', '.join(names) if verbose else counted(len(names), 'node')}: {reason}" for reason, names in groups.items()
-    ]
+    """Give each reason a line that counts its nodes, or names them with --verbose."""
+    lines = []
+    for reason, names in groups.items():
+        nodes = ", ".join(names) if verbose else counted(len(names), "node")
+        lines.append(f"{nodes}: {reason}")
+    return lines

@@ -1,4 +1,4 @@
-"""Messages and progress on stderr: a live bar on a terminal, and plain lines anywhere else."""
+"""This module shows messages and progress on stderr: as a live bar on a terminal, and as plain lines elsewhere."""
 
 import sys
 import threading
@@ -11,7 +11,7 @@ from quantkit.core.events import Level, Listener
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_LINES = 5  # This shows that a run is alive without flooding a log.
 
 
 class Terminal(Listener):
@@ -19,8 +19,8 @@ class Terminal(Listener):
         self._shown = {"warning": True, "note": not quiet, "detail": verbose}
         self._quiet = quiet
         self._bar: Progress | None = None
-        self._last_line = 0.0
-        self._started: dict[str, float] = {}
+        self._last_line_time = 0.0
+        self._start_times: dict[str, float] = {}
         self._lock = threading.Lock()
 
     def message(self, level: Level, text: str) -> None:
@@ -36,24 +36,27 @@ class Terminal(Listener):
         if self._quiet:
             return
         if not sys.stderr.isatty():
-            if done == 0 or (done < total and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES):
-                self._last_line = time.monotonic()
-                tell(self._line(label, done, total))
+            is_due = time.monotonic() - self._last_line_time > _SECONDS_BETWEEN_LINES
+            if done == 0 or (done < total and is_due):
+                self._last_line_time = time.monotonic()
+                tell(self._progress_line(label, done, total))
         elif done >= total:
             self.close()
         elif done and self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
         else:
-            self._start(label, done, total)
+            self._start_bar(label, done, total)
 
-    def _line(self, label: str, done: int, total: int) -> str:
+    def _progress_line(self, label: str, done: int, total: int) -> str:
+        """Announce a task and note when it began, or say how far it is and how long it will still take."""
         if not done:
-            self._started[label] = self._last_line
+            self._start_times[label] = self._last_line_time
             return f"{label} ({total})"
-        spent = self._last_line - self._started.get(label, self._last_line)
-        return f"{label}: {done} of {total}, about {spent * (total - done) / done:.0f} s left"
+        spent = self._last_line_time - self._start_times.get(label, self._last_line_time)
+        seconds_left = spent * (total - done) / done
+        return f"{label}: {done} of {total}, about {seconds_left:.0f} s left"
 
-    def _start(self, label: str, done: int, total: int) -> None:
+    def _start_bar(self, label: str, done: int, total: int) -> None:
         from rich import progress
         from rich.console import Console
 
@@ -76,6 +79,7 @@ class Terminal(Listener):
         self._bar.start()
 
     def close(self) -> None:
+        """Remove the progress bar, if one is shown."""
         with self._lock:
             if self._bar:
                 self._bar.stop()
