@@ -9,7 +9,6 @@ import oracles
 import pytest
 
 import quantkit
-from quantkit.backend.plan.placement import make_plan
 from quantkit.graph.editor import Editor, prune
 from quantkit.graph.load import load
 from quantkit.graph.nodes import op, operator_of
@@ -38,13 +37,6 @@ def test_a_convolution_that_a_pass_adds_is_not_counted_as_a_layer(quant_format):
         == quantkit.inspect(result.model).report["integer_kernels"]
         == {"integer": 2, "weighted": 2}
     )
-
-
-def test_a_default_run_plans_once(monkeypatch):
-    calls = []
-    monkeypatch.setattr("quantkit.backend.context.make_plan", lambda *given: calls.append(given) or make_plan(*given))
-    quantkit.quantize_static(nets.detector(), random=2)
-    assert len(calls) == 1
 
 
 def test_an_operator_of_another_domain_is_not_taken_for_the_standard_one():

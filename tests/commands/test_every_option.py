@@ -1,6 +1,7 @@
-"""Each option, on each kind of model, changes what a run does, or is named in a warning or a refusal."""
+"""Each option, on each kind of model, does what `OUTCOMES` states: it acts, is warned of as idle, or is refused."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,8 @@ KINDS = {
 }
 NO_DATA = {"data": None, "preset": None}
 GATED = {"min_sqnr": 3}
+# Stands for the samples that the kind of model is fitted on.
+OWN_DATA = object()
 LETTERBOX = {"resize": "letterbox"}
 # For each option: its value, and the other options beside which it is tried.
 TRIALS = {
@@ -78,7 +81,7 @@ TRIALS = {
     "save_plan": ("out.json", {}),
     "plan": ("labels.csv", {}),
     "eval_reader": ("hooks.py:reader", {}),
-    "eval_data": ("absent", {}),
+    "eval_data": (OWN_DATA, {}),
     "method": ("minmax", {}),
     "percentile": (90, {}),
     "calibration": ("absent.calib", NO_DATA | {"random": 3}),
@@ -87,6 +90,33 @@ TRIALS = {
     "weight_only": (True, {}),
     "block_size": (16, {"weight_only": True}),
 }
+# What each option does with its value above, on each of `KINDS` in order.
+ALWAYS_ACTS = "acts acts acts acts acts"
+FOR_PICTURES = "acts idle idle idle idle"
+ALWAYS_IDLE = "idle idle idle idle idle"
+ALWAYS_REFUSED = "refused refused refused refused refused"
+OUTCOMES = {
+    **dict.fromkeys(["--preset", "--size", "--resize", "--pad-side", "--pad-value", "--interpolation"], FOR_PICTURES),
+    **dict.fromkeys(["--scale", "--mean", "--std", "--color"], FOR_PICTURES),
+    # The model shows its own layout.
+    "--layout": "refused idle idle idle idle",
+    # Nothing is drawn from so few samples, and there are no labels to name or to read.
+    **dict.fromkeys(["--seed", "--class-names", "--vocabulary"], ALWAYS_IDLE),
+    # Only the models of texts have `input_ids` and a tokenizer.
+    **dict.fromkeys(["--input-shape", "--tokenizer"], "refused acts acts acts refused"),
+    "--text-column": "idle acts acts acts idle",
+    "--label-column": "idle refused refused refused idle",
+    "--labels": "acts refused refused refused refused",
+    # The test's encoder has no task, and so no answers to compare.
+    **dict.fromkeys(["--max-kl", "--min-agreement"], "acts refused refused acts acts"),
+    # These values are wrong for every kind, which shows that the option is read. Other files test their right use.
+    **dict.fromkeys(["--reader", "--eval-reader", "--plan", "--calibration", "--custom-ops"], ALWAYS_REFUSED),
+    **dict.fromkeys(["--provider", "--task", "--postprocess", "--loader", "--max-drop", "--include"], ALWAYS_REFUSED),
+    **dict.fromkeys(["--skip bias-correction", "--skip equalize"], FOR_PICTURES),
+    **dict.fromkeys(["--skip token-scales", "--skip fuse"], "idle acts acts acts acts"),
+}
+# Random inputs cannot guide the rounding, but a generative model samples that many texts instead.
+OUTCOMES_OF_DYNAMIC = {"--random": dict.fromkeys(["cnn", "encoder file", "encoder folder"], "idle")}
 SKIPPED = ["pair-limit", "bias-correction", "equalize", "smooth", "range-search", "rounding", "token-scales", "fuse"]
 # What quantize-dynamic does in its own way.
 OF_DYNAMIC = ["weight_only", "block_size", "effort", "html", "random", "limit"]
@@ -162,18 +192,31 @@ def run(home, monkeypatch):
 BASELINES = {}
 
 
-def assert_acts(run, command, kind, key, value, beside, flag=None):
+def outcome_of(run, command, kind, key, value, beside, flag):
+    """Return what adding one option does to a run: "acts", "idle" or "refused"."""
     known = (command.__name__, kind, repr(beside))
     if known not in BASELINES:
         BASELINES[known] = run(command, kind, beside)
     before, said_before = BASELINES[known]
+    value = KINDS[kind][1]["data"] if value is OWN_DATA else value
     after, said = run(command, kind, beside | {"random": None} | {key: value})
-    is_named = (flag or flag_of(key)) in said
-    if key == "skip" and value[0] in said_before.rpartition(" Ran ")[2] and not is_named:
-        assert value[0] not in said.rpartition(" Ran ")[2] or after != before
-        return
-    assert is_named or after != before or (after == "refused" and said != said_before), said
-    assert not (f"{flag or flag_of(key)} has no effect" in said and after != before and "random" not in (key, *beside))
+    if after == "refused":
+        assert said != said_before, "the run is refused for another reason than this option"
+        return "refused"
+    if re.search(rf"{flag}\b.* ha(s|ve) no effect", said):
+        assert after == before or "random" in (key, *beside), "the option is called idle, and yet it acts"
+        return "idle"
+    runs_other_steps = said.rpartition(" Ran ")[2] != said_before.rpartition(" Ran ")[2]
+    assert after != before or runs_other_steps, "the option is accepted and then ignored"
+    return "acts"
+
+
+def assert_acts(run, command, kind, key, value, beside, flag=None):
+    flag = flag or flag_of(key)
+    expected = dict(zip(KINDS, OUTCOMES.get(flag, ALWAYS_ACTS).split(), strict=True))
+    if command is quantkit.quantize_dynamic:
+        expected |= OUTCOMES_OF_DYNAMIC.get(flag, {})
+    assert outcome_of(run, command, kind, key, value, beside, flag) == expected[kind]
 
 
 def test_no_option_is_left_untried():
