@@ -23,6 +23,7 @@ from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
 from quantkit.graph.nodes import array_of, dims, input_of, leading_to, name_of, op, readers, sole_reader, tensor_array
 from quantkit.graph.operators import Family
+from quantkit.graph.routers import find_routers
 from quantkit.graph.trained import is_trained
 from quantkit.numerics.rounding import PAIR_LIMITED_LEVELS
 from quantkit.numerics.tokens import Rows, RowSource, Smoothing, smoothings
@@ -35,6 +36,8 @@ _USUAL_WIDTH = 1500
 _LAST_LAYER = 30
 # A text encoder has few layers and never decodes, so a node costs it less. At 1, DistilBERT loses 3 dB for it.
 _TEXT_ENCODER = 2
+# Noise sends a few tokens to another expert, and those tokens then hold most of the model's error.
+_MIXTURE_OF_EXPERTS = 10
 # The predicted noise settles on this many rows of the input, and of the weights.
 _TELLING_ROWS = 1024
 _TELLING_WEIGHT_ROWS = 256
@@ -123,6 +126,8 @@ def _groups(plan: Plan) -> list[_Group]:
     has_table = any(layer.family is Family.TABLE for layer in plan.layers.values())
     decodes = any(is_cache(name_of(value)) for value in plan.model.graph.inputs)
     worth = _TEXT_ENCODER if has_table and not decodes else 1
+    if find_routers(plan.model):
+        worth = _MIXTURE_OF_EXPERTS
     groups = []
     for members in {id(each): each for each in sharing.values()}.values():
         readers = {each.source: [other for other in members if other.source is each.source] for each in members}

@@ -16,6 +16,7 @@ from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
 from quantkit.graph.raw_features import layers_with_hidden_offsets
+from quantkit.graph.routers import find_routers
 from quantkit.graph.trained import is_trained
 
 # Shares of a model's weights: where products of tokens set its speed, and where nothing else matters for it.
@@ -66,6 +67,7 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     deciding = set() if is_asked else deciding_lengths(model)
     fragile = {} if is_asked else dict.fromkeys(fragile_nodes(model), Reason.FRAGILE)
     fragile |= {} if is_asked else dict.fromkeys(angle_layers(model), Reason.ANGLE)
+    fragile |= {} if is_asked else dict.fromkeys(find_routers(model), Reason.ROUTER)
     fragile |= {} if is_asked else dict.fromkeys(exact_tables(model), Reason.DECODES)
     if not is_asked and default.mode is not Mode.INTEGER:
         fragile |= dict.fromkeys(layers_with_hidden_offsets(model, layers), Reason.OFFSET)

@@ -51,6 +51,7 @@ class Reason(Enum):
     FRAGILE = "it feeds a Log, a root or a division, which 8 bits cannot carry"
     ANGLE = "it computes angles for Sin or Cos, which 8 bits cannot carry"
     OFFSET = "its features lie far from zero, and only quantize-static can measure how far"
+    ROUTER = "it chooses among experts, where a small error changes the choice"
     DECIDES_A_LENGTH = "it decides a length, which is rounded to whole frames"
     NEVER_VARIED = "it depends on an input that never varied in the samples"
     TABLE = "it is an embedding table"
