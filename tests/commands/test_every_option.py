@@ -203,7 +203,7 @@ def outcome_of(run, command, kind, key, value, beside, flag):
     if after == "refused":
         assert said != said_before, "the run is refused for another reason than this option"
         return "refused"
-    if re.search(rf"{flag}\b.* ha(s|ve) no effect", said):
+    if re.search(rf"{flag}\b[^.:]* ha(s|ve) no effect", said):
         assert after == before or "random" in (key, *beside), "the option is called idle, and yet it acts"
         return "idle"
     runs_other_steps = said.rpartition(" Ran ")[2] != said_before.rpartition(" Ran ")[2]
