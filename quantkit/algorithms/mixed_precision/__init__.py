@@ -1,1 +1,1 @@
-"""Accuracy-aware mixed precision."""
+"""Accuracy-aware mixed precision gives more precision to the nodes that cause the most error."""

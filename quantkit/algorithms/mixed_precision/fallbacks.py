@@ -1,15 +1,13 @@
-"""From where the error arises to the changes of precision that remove it, cheapest first.
-
-Time is estimated from the graph, in integer multiply-accumulates, so that a model always gets the same fallbacks.
-"""
+"""A fallback gives some nodes more precision, so that one quantizer's error goes away. The cheapest are taken first."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from quantkit.algorithms.mixed_precision.cost_model import CostModel
 from quantkit.algorithms.mixed_precision.node_times import NodeTimes
 from quantkit.algorithms.simulation import Switch
 from quantkit.backend.context import ModelContext
@@ -18,36 +16,49 @@ from quantkit.backend.plan.plan import Plan
 from quantkit.backend.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
-from quantkit.graph.costs import count_elements, count_macs
-from quantkit.graph.layers import find_layers
-from quantkit.graph.nodes import input_of, is_constant, name_of, op
-from quantkit.runtime.providers import Runtime
+from quantkit.graph.layers import Layer, find_layers
+from quantkit.graph.nodes import input_of, name_of, op
 
-# What a float multiply-accumulate costs, and what reading or writing one number does.
-_FLOAT_MAC = 2.0
-_ELEMENT = 16.0
-# Of the layer's own time: for scaling its tokens, and for 16-bit activations.
-_TOKEN_SCALES = 0.15
-_SIXTEEN_BITS = 0.8
-# A float weight takes three more bytes. Growing the model by a third counts as much as doubling its time.
+# Growing the model by a third counts as much as doubling its time.
 _SIZE_FOR_TIME = 3.0
-# How far back a tensor may have its format from.
+# Every fallback costs at least this, so that free ones are still ranked by the error that they remove.
+_LEAST_COST = 1e-4
+# Ranking again after each fallback would be quadratic, so the fallbacks are ranked about this many times at most.
+_MOST_RANKINGS = 200
+# The search for the layer that sets a tensor's format goes back through at most this many nodes.
 _MOST_HOPS = 4
+_MODES_BY_RISING_PRECISION = (Mode.INTEGER, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A point on the way from the default to float. Its choices include those of the candidates before it."""
+    """A candidate lies on the way from the default to float. Its choices include those of the candidates before it."""
 
     choices: Mapping[str, Choice]
-    # Shares of the default's error, of its time, and of the model's multiply-accumulates.
+    # The share of the default's error that it removes.
     removed: float
+    # The time that it adds, as a share of the default's.
     slowdown: float
+    # The share of the model's multiply-accumulates that is in the nodes that it changes.
     float_macs: float
 
 
+NO_FALLBACK = Candidate({}, removed=0.0, slowdown=0.0, float_macs=0.0)
+
+
+def first_to_remove(candidates: Sequence[Candidate], share: float) -> Candidate:
+    """Return the first candidate that removes this share of the error, or else the last."""
+    for candidate in candidates:
+        if candidate.removed >= share:
+            return candidate
+    return candidates[-1]
+
+
 class Fallbacks:
-    """With `plain_float`, every fallback is one that --exclude repeats."""
+    """This finds the fallback for each quantizer of a plan, and orders them by the error removed for their cost.
+
+    With `plain_float`, every fallback is to float, so that --exclude can repeat it.
+    """
 
     def __init__(
         self,
@@ -58,33 +69,20 @@ class Fallbacks:
         plain_float: bool = False,
         times: NodeTimes | None = None,
     ) -> None:
-        self._plan, self._reason, self._plain_float = plan, reason, plain_float
-        self._own = {name_of(node) for node in context.base.graph.all_nodes()}
-        # Judged before the rewrites, which may have made a matrix product of a convolution.
-        self._read_tokens = {name_of(node) for node, layer in find_layers(context.base).items() if layer.reads_tokens}
-        self._tables = {
-            name_of(node): [name_of(each) for each in layer.weight.value.consumers() if op(each) == "Gather"]
-            for node, layer in find_layers(context.base).items()
-        }
-        self._twins = _twins(context.base)
-        self._macs = count_macs(plan.model, feed, context.source.label, Runtime(threads=context.runtime.threads))
-        self.all_macs = sum(self._macs.values()) or 1
-        nodes = [node for node in plan.placements if node in plan.quantized_inputs or node in plan.layers]
-        ends = {node: (input_of(node), next(value for value in node.outputs if value.name)) for node in nodes}
-        watched = list(dict.fromkeys(value for pair in ends.values() for value in pair if not is_constant(value)))
-        sizes = count_elements(plan.model, watched, feed, context.source.label)
-        self._traffic = {
-            name_of(node): _ELEMENT * sum(sizes.get(name_of(value), 0) for value in pair) for node, pair in ends.items()
-        }
-        self._time = sum(self._macs.values()) + sum(self._traffic.values()) + 1
-        self._weights = {name_of(node): layer.weight.size for node, layer in plan.layers.items()}
-
-        # What a layer's float kernel measurably takes longer than its integer one, in the estimate's units.
-        self._measured = {
-            name: max(times.floats[name] - own, 0) * self._time / times.total
-            for name, own in (times.integers.items() if times else ())
-            if times and name in times.floats
-        }
+        self._plan = plan
+        self._reason = reason
+        self._plain_float = plain_float
+        self._original_nodes = {name_of(node) for node in context.base.graph.all_nodes()}
+        original_layers = find_layers(context.base)
+        # This is judged before the rewrites, which may have made a matrix product of a convolution.
+        self._token_layers = {name_of(node) for node, layer in original_layers.items() if layer.reads_tokens}
+        self._tied_lookups: dict[str, list[str]] = {}
+        for node, layer in original_layers.items():
+            consumers = layer.weight.value.consumers()
+            self._tied_lookups[name_of(node)] = [name_of(reader) for reader in consumers if op(reader) == "Gather"]
+        self._copies = _copies_in_other_branches(original_layers)
+        self._costs = CostModel(context, plan, feed, times)
+        self.all_macs = self._costs.all_macs
 
     def candidates(
         self,
@@ -95,160 +93,192 @@ class Fallbacks:
         ends_in_float: bool = False,
         is_whole_model: bool = True,
     ) -> list[Candidate]:
-        """Each candidate adds the fallback that removes the most error for what it adds to the cost.
+        """List candidates greedily: each adds the fallback that removes the most error for what it adds to the cost.
 
-        With `ends_in_float`, what the cheap fallbacks touched goes on to float once they are used up.
+        With `only`, just the fallbacks to that mode are used. With `ends_in_float`, the nodes that the fallbacks
+        touched go on to float once those are used up. A whole model always keeps one quantized layer.
         """
-        offered = {switch: self._fallback(switch) for switch, error in errors.items() if error > 0}
-        cheap = {
-            switch: choices
-            for switch, choices in offered.items()
-            if choices and all(only in (None, choice.precision.mode) for choice in choices.values())
-        }
-        in_float = {switch: self._in_float(choices) for switch, choices in cheap.items()}
-        total = sum(errors.values()) or 1.0
-        last = Candidate({}, 0.0, 0.0, 0.0)
+        cheapest = self._cheapest_fallbacks(errors, only)
+        stages = [cheapest]
+        if ends_in_float:
+            stages.append({switch: self._in_float(choices) for switch, choices in cheapest.items()})
+        total_error = sum(errors.values()) or 1.0
+        taken_at_once = 1 + len(errors) // _MOST_RANKINGS
+        current = NO_FALLBACK
         found: list[Candidate] = []
-        for pending in (cheap, in_float) if ends_in_float else (cheap,):
+        for pending in stages:
             while pending:
-                worth = {switch: errors[switch] / self._cost(each, last.choices) for switch, each in pending.items()}
-                # Ranking again for each fallback would be quadratic, so a few of the best are taken at a time.
-                for switch in sorted(worth, key=worth.__getitem__, reverse=True)[: 1 + len(errors) // 200]:
-                    following = self._extended(last, pending.pop(switch), errors[switch] / total)
-                    is_affordable = following.slowdown <= most_slowdown and following.float_macs <= most_macs + 1e-9
-                    if not is_affordable or (is_whole_model and self._leaves_no_layer(following)):
+                for switch in self._ranked(pending, errors, current)[:taken_at_once]:
+                    extended = self._extended(current, pending.pop(switch), errors[switch] / total_error)
+                    is_affordable = extended.slowdown <= most_slowdown and extended.float_macs <= most_macs + 1e-9
+                    if not is_affordable or (is_whole_model and self._leaves_no_layer(extended)):
                         continue
-                    if following.choices != last.choices:
-                        found.append(following)
+                    if extended.choices != current.choices:
+                        found.append(extended)
                     elif found:
-                        found[-1] = following  # an earlier fallback has removed this error too
-                    last = following
+                        # An earlier fallback has removed this error too.
+                        found[-1] = extended
+                    current = extended
         return found
 
+    def _cheapest_fallbacks(self, errors: Mapping[Switch, float], only: Mode | None) -> dict[Switch, dict[str, Choice]]:
+        """Return the fallback of each quantizer that causes an error and has one."""
+        fallbacks = {}
+        for switch, error in errors.items():
+            choices = self._fallback(switch) if error > 0 else {}
+            has_allowed_mode = only is None or all(choice.precision.mode is only for choice in choices.values())
+            if choices and has_allowed_mode:
+                fallbacks[switch] = choices
+        return fallbacks
+
+    def _ranked(
+        self, fallbacks: Mapping[Switch, Mapping[str, Choice]], errors: Mapping[Switch, float], current: Candidate
+    ) -> list[Switch]:
+        """Sort the quantizers by their error for each unit that their fallback would cost, the largest first."""
+
+        def error_per_cost(switch: Switch) -> float:
+            return errors[switch] / self._added_cost(fallbacks[switch], current.choices)
+
+        return sorted(fallbacks, key=error_per_cost, reverse=True)
+
     def _in_float(self, names: Collection[str]) -> dict[str, Choice]:
-        """A table that is tied to one of these layers goes along, since its float weights are now stored anyway."""
-        tied = (table for name in names for table in self._tables.get(name, ()))
-        return dict.fromkeys((*names, *tied), Choice(IN_FLOAT, self._reason))
+        """Choose float for these nodes, and for the tables tied to them, whose float weights are then stored anyway."""
+        all_names = list(names)
+        for name in names:
+            all_names += self._tied_lookups.get(name, ())
+        return dict.fromkeys(all_names, Choice(IN_FLOAT, self._reason))
 
     def _extended(self, earlier: Candidate, choices: Mapping[str, Choice], removed: float) -> Candidate:
-        added = _wider(choices, earlier.choices)
-        macs = sum(self._macs.get(name, 0) for name in added if name not in earlier.choices)
+        """Return the earlier candidate with one more fallback, which removes this share of the error."""
+        added = _more_precise(choices, earlier.choices)
+        added_macs = sum(self._costs.macs.get(name, 0) for name in added if name not in earlier.choices)
         return Candidate(
-            {**earlier.choices, **added},
-            min(earlier.removed + removed, 1.0),
-            earlier.slowdown + self._extra_time(added, earlier.choices),
-            earlier.float_macs + macs / self.all_macs,
+            choices={**earlier.choices, **added},
+            removed=min(earlier.removed + removed, 1.0),
+            slowdown=earlier.slowdown + self._costs.added_slowdown(added, earlier.choices),
+            float_macs=earlier.float_macs + added_macs / self.all_macs,
         )
 
-    def _extra_time(self, added: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> float:
-        delays = (self._delay(name, choice) - self._delay(name, chosen.get(name)) for name, choice in added.items())
-        return sum(delays) / self._time
-
-    def _cost(self, choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> float:
-        added = _wider(choices, chosen)
-        floated = sum(self._weights.get(name, 0) for name, each in added.items() if each.precision.mode is Mode.FLOAT)
-        growth = 3 * floated / (sum(self._weights.values()) or 1)
-        return max(self._extra_time(added, chosen), 0) + _SIZE_FOR_TIME * growth + 1e-4
+    def _added_cost(self, choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> float:
+        """Weigh the time and the size that these choices add to the ones already chosen."""
+        added = _more_precise(choices, chosen)
+        slowdown = max(self._costs.added_slowdown(added, chosen), 0)
+        return slowdown + _SIZE_FOR_TIME * self._costs.added_size(added) + _LEAST_COST
 
     def _leaves_no_layer(self, candidate: Candidate) -> bool:
-        layers = self._weights.keys() & self._own
+        """Return whether the candidate puts every layer of the original model in float."""
+        layers = self._costs.weight_counts.keys() & self._original_nodes
         return all(name in candidate.choices and candidate.choices[name].precision == IN_FLOAT for name in layers)
 
-    def _delay(self, name: str, choice: Choice | None) -> float:
-        if choice is None:
-            return 0.0
-        macs, traffic = self._macs.get(name, 0), self._traffic.get(name, 0)
-        match choice.precision.mode:
-            case Mode.DYNAMIC:
-                return _TOKEN_SCALES * (macs + traffic)
-            case Mode.INTEGER:
-                return _SIXTEEN_BITS * (macs + traffic)
-        # A layer's tensors also have to be converted at the edge of the integer part.
-        return self._measured.get(name, (_FLOAT_MAC - 1) * macs) + traffic * (name in self._weights) / 2
-
     def _fallback(self, switch: Switch) -> dict[str, Choice]:
-        plan, target = self._plan, self._plan.scheme.target
+        """Return the cheapest choices that remove most of one quantizer's error. There may be none."""
         if isinstance(switch, ir.Node):
-            own = plan.precision(switch)
-            if own.mode is Mode.BLOCKS and not self._plain_float:
-                return self._named(
-                    {switch: own.dynamic(plan.layers[switch].reads_tokens) if target.dynamic_ops else own.stored()}
-                )
-            if self._scales_tokens(switch):
-                return self._named({switch: own.dynamic(per_token=True)})  # its weights are then fitted on its rows
-            return {} if target.npu_ops and not self._plain_float else self._named({switch: IN_FLOAT})
-        writer = plan.writers.get(switch)
-        nodes = [
-            node
-            for node, slot in switch.uses()
-            if slot in plan.quantized_inputs.get(node, ()) or (slot == 0 and plan.mode(node) is Mode.DYNAMIC)
-        ]
-        nodes += [writer] if writer else []
-        if target.npu_ops and not self._plain_float:
-            wide = SIXTEEN_BITS
-            layers = [*(node for node in nodes if self._sets_format(node)), *self._layers_behind(switch, _MOST_HOPS)]
-            return self._named(
-                {
-                    node: replace(plan.assignment.default, activations=wide)
-                    for node in layers
-                    if plan.activations(node) != wide
-                }
-            )
-        return self._named({node: self._unrounded(node) for node in nodes})
+            return self._choices_by_name(self._weight_fallback(switch))
+        return self._choices_by_name(self._activation_fallback(switch))
 
-    def _unrounded(self, node: ir.Node) -> Precision:
+    def _weight_fallback(self, node: ir.Node) -> dict[ir.Node, Precision]:
+        """Return the next precision for a layer whose weights round badly. An NPU has none."""
+        if self._plain_float:
+            return {node: IN_FLOAT}
+        plan = self._plan
+        target = plan.scheme.target
+        precision = plan.precision(node)
+        if precision.mode is Mode.BLOCKS:
+            if target.dynamic_ops:
+                return {node: precision.dynamic(plan.layers[node].reads_tokens)}
+            return {node: precision.stored()}
+        if self._can_add_token_scales(node):
+            # The weights of such a layer are rounded with GPTQ.
+            return {node: precision.dynamic(per_token=True)}
+        if target.npu_ops:
+            return {}
+        return {node: IN_FLOAT}
+
+    def _activation_fallback(self, tensor: ir.Value) -> dict[ir.Node, Precision]:
+        """Return new precisions for the nodes that quantize a tensor. On an NPU they get 16-bit activations."""
+        plan = self._plan
+        nodes = []
+        for node, slot in tensor.uses():
+            is_static = slot in plan.quantized_inputs.get(node, ())
+            if is_static or (slot == 0 and plan.mode(node) is Mode.DYNAMIC):
+                nodes.append(node)
+        if writer := plan.writers.get(tensor):
+            nodes.append(writer)
+        if self._plain_float or not plan.scheme.target.npu_ops:
+            return {node: self._without_static_activations(node) for node in nodes}
+        layers = [node for node in nodes if self._sets_format(node)]
+        layers += self._format_sources(tensor, _MOST_HOPS)
+        wider = replace(plan.assignment.default, activations=SIXTEEN_BITS)
+        return {node: wider for node in layers if plan.activations(node) != SIXTEEN_BITS}
+
+    def _without_static_activations(self, node: ir.Node) -> Precision:
+        """Return the cheapest precision in which the node's activations have per-token scales, or stay in float."""
         if node not in self._plan.layers or self._plain_float:
             return IN_FLOAT
-        own = self._plan.precision(node)
-        return own.dynamic(per_token=True) if self._scales_tokens(node) else own.stored()
+        precision = self._plan.precision(node)
+        if self._can_add_token_scales(node):
+            return precision.dynamic(per_token=True)
+        return precision.stored()
 
-    def _scales_tokens(self, node: ir.Node) -> bool:
-        """Whether a scale for each token is open to it, and would be new."""
-        scheme, own = self._plan.scheme, self._plan.precision(node)
-        allowed = scheme.target.scales_tokens and scheme.allows_token_scales and not self._plain_float
-        is_new = own.mode is not Mode.STORED and own != own.dynamic(per_token=True)
-        return allowed and is_new and name_of(node) in self._read_tokens
+    def _can_add_token_scales(self, node: ir.Node) -> bool:
+        """Return whether the layer may have a scale for each token, and does not have one yet."""
+        scheme = self._plan.scheme
+        precision = self._plan.precision(node)
+        allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
+        is_new = precision.mode is not Mode.STORED and precision != precision.dynamic(per_token=True)
+        return allowed and is_new and name_of(node) in self._token_layers
 
     def _sets_format(self, node: ir.Node) -> bool:
-        return (node in self._plan.layers or op(node) == "MatMul") and name_of(node) in self._own
+        """Return whether the node has an activation format of its own. Other nodes follow their inputs."""
+        return (node in self._plan.layers or op(node) == "MatMul") and name_of(node) in self._original_nodes
 
-    def _layers_behind(self, value: ir.Value, hops: int) -> Iterator[ir.Node]:
-        """The layers whose format a tensor has, through the nodes that follow their inputs'."""
-        if (node := self._plan.writers.get(value)) is not None and hops:
-            if self._sets_format(node):
-                yield node
-            else:
-                for slot in self._plan.quantized_inputs[node]:
-                    yield from self._layers_behind(input_of(node, slot), hops - 1)
+    def _format_sources(self, tensor: ir.Value, hops: int) -> Iterator[ir.Node]:
+        """Yield the nearest layers upstream of a tensor, from which it has its format."""
+        writer = self._plan.writers.get(tensor)
+        if writer is None or not hops:
+            return
+        if self._sets_format(writer):
+            yield writer
+            return
+        for slot in self._plan.quantized_inputs[writer]:
+            yield from self._format_sources(input_of(writer, slot), hops - 1)
 
-    def _named(self, precisions: Mapping[ir.Node, Precision]) -> dict[str, Choice]:
-        """A node that a pass added has no say of its own; it goes when those around it do."""
-        return {
-            name: Choice(each, self._reason)
-            for node, each in precisions.items()
-            if name_of(node) in self._own
-            for name in (name_of(node), *self._twins.get(name_of(node), ()))
-        }
+    def _choices_by_name(self, precisions: Mapping[ir.Node, Precision]) -> dict[str, Choice]:
+        """Turn precisions into choices for the original model's nodes, and for their copies in other branches."""
+        choices = {}
+        for node, precision in precisions.items():
+            # A node that a pass added has no choice of its own. It follows the nodes around it.
+            if name_of(node) not in self._original_nodes:
+                continue
+            for name in (name_of(node), *self._copies.get(name_of(node), ())):
+                choices[name] = Choice(precision, self._reason)
+        return choices
 
 
-def _twins(model: ir.Model) -> dict[str, list[str]]:
-    """The same layer in the other branches of an If. They share its weights, and one sample runs only one of them."""
-    sharing: dict[object, list[ir.Node]] = defaultdict(list)
-    for node, layer in find_layers(model).items():
-        sharing[layer.weight.value, layer.family].append(node)
+def _copies_in_other_branches(layers: Mapping[ir.Node, Layer]) -> dict[str, list[str]]:
+    """Map each layer's name to those of the layers with the same weights in the other branches of an If.
+
+    One sample runs only one of them, so its measured error has to stand for them all.
+    """
+    by_weights: dict[object, list[ir.Node]] = defaultdict(list)
+    for node, layer in layers.items():
+        by_weights[layer.weight.value, layer.family].append(node)
+    copies = {}
+    for nodes in by_weights.values():
+        for node in nodes:
+            copies[name_of(node)] = [name_of(other) for other in nodes if other.graph is not node.graph]
+    return copies
+
+
+def _precision_rank(choice: Choice | None) -> int:
+    """Return a number that rises with the precision. A node without a choice is at the default, which is lowest."""
+    if choice is None:
+        return 0
+    return 1 + _MODES_BY_RISING_PRECISION.index(choice.precision.mode)
+
+
+def _more_precise(choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> dict[str, Choice]:
+    """Return the choices that give a node more precision than it has been given already."""
     return {
-        name_of(node): [name_of(other) for other in nodes if other.graph is not node.graph]
-        for nodes in sharing.values()
-        for node in nodes
+        name: choice for name, choice in choices.items() if _precision_rank(choice) > _precision_rank(chosen.get(name))
     }
-
-
-def _rank(choice: Choice | None) -> int:
-    return (
-        0 if choice is None else 1 + (Mode.INTEGER, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT).index(choice.precision.mode)
-    )
-
-
-def _wider(choices: Mapping[str, Choice], chosen: Mapping[str, Choice]) -> dict[str, Choice]:
-    """Those that give a node more precision than it has been given already."""
-    return {name: choice for name, choice in choices.items() if _rank(choice) > _rank(chosen.get(name))}

@@ -1,4 +1,4 @@
-"""Which layers of a 4-bit model keep 8 bits."""
+"""The most sensitive layers of a 4-bit model keep 8 bits."""
 
 import math
 
@@ -8,38 +8,58 @@ import onnx_ir as ir
 from quantkit.backend.draft import Draft
 from quantkit.backend.plan.assignment import Choice
 from quantkit.backend.plan.precision import Reason
+from quantkit.core.types import Array
+from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import dims, name_of
 from quantkit.numerics.blocks import quantize_blocks
 
-# Of the block-wise weights. That makes the model about a tenth larger.
-_SHARE = 0.17
-# A ranking needs only this many rows of the weights, and four times as many of the input.
-_TELLING_ROWS = 256
+# This share of the block-wise weights keeps 8 bits, which makes the model about a tenth larger.
+_EIGHT_BIT_SHARE = 0.17
+# A ranking of the layers needs only this many rows of the weights, and of the input.
+_RANKING_WEIGHT_ROWS = 256
+_RANKING_INPUT_ROWS = 1024
 
 
 def sensitive_layers(draft: Draft) -> dict[str, Choice]:
-    """Those whose output plain rounding disturbs most, for each of their weights."""
-    plan, harm = draft.plan, dict[ir.Value, float]()
+    """Choose 8 bits for the layers with the largest 4-bit error for each weight."""
+    plan = draft.plan
     layers = [layer for layer in plan.fitted_on_rows() if plan.formats[layer.weight.value].format.type.bits < 8]
+    errors: dict[ir.Value, float] = {}
     for layer in layers:
-        if layer.weight.value in harm or name_of(layer.source) not in draft.rows:
-            continue
-        rows, form = (
-            draft.rows[name_of(layer.source)]().subsample(4 * _TELLING_ROWS),
-            plan.formats[layer.weight.value].format,
-        )
-        matrix = layer.weight.some_rows(_TELLING_ROWS)
-        error = quantize_blocks(matrix, form.type.bits, form.block_size).dequantized()[:, : matrix.shape[1]] - matrix
-        noise, signal = (float(rows.worth @ np.square(rows.values @ each.T).sum(1)) for each in (error, matrix))
-        harm[layer.weight.value] = noise / (signal + 1e-30) / layer.weight.size
-    allowance, kept = _SHARE * sum(math.prod(dims(value)) for value in harm), set()
-    for value in sorted(harm, key=lambda value: -harm[value]):
-        if math.prod(dims(value)) <= allowance:
-            kept.add(value)
-            allowance -= math.prod(dims(value))
-    precision = plan.assignment.default.dynamic if plan.scheme.target.dynamic_ops else None
-    return {
-        name_of(layer.node): Choice(precision(layer.reads_tokens), Reason.SENSITIVE)
-        for layer in layers
-        if precision and layer.weight.value in kept
-    }
+        if layer.weight.value not in errors and name_of(layer.source) in draft.rows:
+            errors[layer.weight.value] = _relative_error(layer, draft) / layer.weight.size
+    kept = _worst_within_budget(errors)
+    if not plan.scheme.target.dynamic_ops:
+        return {}
+    choices = {}
+    for layer in layers:
+        if layer.weight.value in kept:
+            precision = plan.assignment.default.dynamic(layer.reads_tokens)
+            choices[name_of(layer.node)] = Choice(precision, Reason.SENSITIVE)
+    return choices
+
+
+def _relative_error(layer: Layer, draft: Draft) -> float:
+    """Return the noise that rounding to nearest adds to the layer's output, as a share of that output's power."""
+    inputs = draft.rows[name_of(layer.source)]().subsample(_RANKING_INPUT_ROWS)
+
+    def output_power(weights: Array) -> float:
+        return float(inputs.worth @ np.square(inputs.values @ weights.T).sum(1))
+
+    form = draft.plan.formats[layer.weight.value].format
+    matrix = layer.weight.some_rows(_RANKING_WEIGHT_ROWS)
+    # The slice drops the padding of the last block.
+    rounded = quantize_blocks(matrix, form.type.bits, form.block_size).dequantized()[:, : matrix.shape[1]]
+    return output_power(rounded - matrix) / (output_power(matrix) + 1e-30)
+
+
+def _worst_within_budget(errors: dict[ir.Value, float]) -> set[ir.Value]:
+    """Take weights in order of falling error, and pass over those that do not fit in what is left of the budget."""
+    sizes = {weight: math.prod(dims(weight)) for weight in errors}
+    budget = _EIGHT_BIT_SHARE * sum(sizes.values())
+    kept = set()
+    for weight in sorted(errors, key=lambda weight: -errors[weight]):
+        if sizes[weight] <= budget:
+            kept.add(weight)
+            budget -= sizes[weight]
+    return kept

@@ -1,4 +1,4 @@
-"""What each node takes on the real kernels, in float and on integers, by the runtime's own profiler."""
+"""The runtime's profiler measures how long each node takes on the real kernels, in float and on integers."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ from quantkit.graph.nodes import HELPER, name_of
 from quantkit.pipeline.build import Built
 from quantkit.runtime.handover import hand_over
 
-# What the runtime appends to the name of a node, or of its output, when it fuses it or changes its layout.
+# The runtime appends these to the name of a node, or of its output, when it fuses it or changes its layout.
 _SUFFIXES = re.compile(r"(_token_\d+|_nchwc|_nhwc|/MatMulAddFusion.*|_quant|_(de)?quantized(_\d+)?|/duplicated)+$")
 # A region has to lose by more than the profiler's noise.
 _CLEARLY_SLOWER = 1.2
@@ -28,57 +28,80 @@ _CLEARLY_SLOWER = 1.2
 
 @dataclass(frozen=True)
 class NodeTimes:
-    """Milliseconds by the name of the model's own node. Conversions count towards the node that they serve."""
+    """The times are milliseconds, by the name of the model's own node. A conversion counts towards its node."""
 
     floats: Mapping[str, float]
     integers: Mapping[str, float]
+    # The time of the whole quantized model. It is never zero.
     total: float
 
 
 def node_times(context: ModelContext, plan: Plan, built: Built, feed: Feed) -> NodeTimes:
-    owners: dict[str, str] = {}
-    for node in plan.placements:
-        written = (plan.fused.get(node) or node).outputs
-        owners |= {name_of(value): name_of(node) for value in written if name_of(value) not in owners}
-    for node in plan.quantized_inputs:
-        owners |= {name_of(value): name_of(node) for value in node.inputs[:1] if value and value not in plan.writers}
-    names = {name_of(node) for node in plan.placements}
-    outputs = {name_of(landing(node, context.assignment)): name_of(node) for node in find_layers(context.base)}
+    """Profile the float model and the quantized one on the same feed."""
+    node_names = {name_of(node) for node in plan.placements}
+    integer_owners = _tensor_owners(plan)
+    float_owners = {name_of(landing(node, context.assignment)): name_of(node) for node in find_layers(context.base)}
 
-    def by_node(model: ir.Model, others: Mapping[str, str]) -> dict[str, float]:
+    def profile(model: ir.Model, owners: Mapping[str, str]) -> dict[str, float]:
         spent: defaultdict[str, float] = defaultdict(float)
         with profiling(context.runtime) as profiler:
             times = profiler.time(partial(profiler.open(hand_over(model), context.source.label).run, feed))
-        for (name, _), milliseconds in times.items():
-            stem = _SUFFIXES.sub("", name).removeprefix("fused ")
-            spent[stem if stem in names else others.get(stem, stem)] += milliseconds
+        for (kernel_name, _), milliseconds in times.items():
+            name = _SUFFIXES.sub("", kernel_name).removeprefix("fused ")
+            if name not in node_names:
+                # The runtime names some kernels after a tensor.
+                name = owners.get(name, name)
+            spent[name] += milliseconds
         return dict(spent)
 
-    integers = by_node(built.model, owners)
-    return NodeTimes(by_node(context.base, outputs), integers, sum(integers.values()) or 1.0)
+    integer_times = profile(built.model, integer_owners)
+    float_times = profile(context.base, float_owners)
+    return NodeTimes(float_times, integer_times, total=sum(integer_times.values()) or 1.0)
+
+
+def _tensor_owners(plan: Plan) -> dict[str, str]:
+    """Map each tensor's name to the name of the node that is charged for quantizing or dequantizing it."""
+    owners: dict[str, str] = {}
+    for node in plan.placements:
+        last_node = plan.fused.get(node) or node
+        for value in last_node.outputs:
+            owners.setdefault(name_of(value), name_of(node))
+    # A tensor that is written in float is quantized for its reader's sake.
+    for node in plan.quantized_inputs:
+        for value in node.inputs[:1]:
+            if value and value not in plan.writers:
+                owners[name_of(value)] = name_of(node)
+    return owners
 
 
 def slower_in_integers(plan: Plan, times: NodeTimes) -> dict[str, Choice]:
-    """The layers of each integer region that, with the conversions at its edges, loses to float."""
+    """Choose float arithmetic for each integer region that, with the conversions at its edges, is slower than float."""
     choices: dict[str, Choice] = {}
-    for region in _regions(plan):
+    for region in _integer_regions(plan):
         layers = [node for node in region if node in plan.layers and node.doc_string != HELPER]
-        before, after = (sum(side.get(name_of(node), 0) for node in region) for side in (times.floats, times.integers))
-        if all(name_of(node) in times.floats for node in layers) and after > _CLEARLY_SLOWER * before:
-            choices |= {name_of(node): Choice(plan.precision(node).stored(), Reason.PLAN) for node in layers}
+        if any(name_of(node) not in times.floats for node in layers):
+            continue
+        float_time = sum(times.floats.get(name_of(node), 0) for node in region)
+        integer_time = sum(times.integers.get(name_of(node), 0) for node in region)
+        if integer_time > _CLEARLY_SLOWER * float_time:
+            for node in layers:
+                choices[name_of(node)] = Choice(plan.precision(node).stored(), Reason.PLAN)
     return choices
 
 
-def _regions(plan: Plan) -> Iterator[list[ir.Node]]:
-    """Nodes that pass integers to each other."""
+def _integer_regions(plan: Plan) -> Iterator[list[ir.Node]]:
+    """Yield each connected set of nodes that pass integers to each other."""
     unseen = dict.fromkeys(plan.quantized_inputs)
     while unseen:
-        region = [unseen.popitem()[0]]
+        first, _ = unseen.popitem()
+        region = [first]
+        # The region grows while it is walked, which makes this a breadth-first search.
         for node in region:
-            writers = (plan.writers.get(value) for value in node.inputs if value)
-            users = (user for value in plan.quantized_outputs.get(node, ()) for user in value.consumers())
-            for other in (*writers, *users):
-                if other is not None and other in unseen:
-                    del unseen[other]
-                    region.append(other)
+            neighbours = [plan.writers.get(value) for value in node.inputs if value]
+            for value in plan.quantized_outputs.get(node, ()):
+                neighbours.extend(value.consumers())
+            for neighbour in neighbours:
+                if neighbour is not None and neighbour in unseen:
+                    del unseen[neighbour]
+                    region.append(neighbour)
         yield region

@@ -1,11 +1,14 @@
-"""Repair: where a few roundings cause most of the error, giving those a better precision."""
+"""Where a few quantizers cause most of the error, a repair gives their nodes more precision at little cost in speed."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from quantkit.algorithms.mixed_precision.fallbacks import Candidate, Fallbacks
+from quantkit.algorithms.mixed_precision.fallbacks import Candidate, Fallbacks, first_to_remove
 from quantkit.algorithms.mixed_precision.sensitivity import SensitivityAnalysis, SensitivitySettings
+from quantkit.algorithms.simulation import Switch
 from quantkit.backend.context import ModelContext
+from quantkit.backend.plan.plan import Plan
 from quantkit.backend.plan.precision import Reason
 from quantkit.core.events import detail, listening
 from quantkit.core.modes import Mode
@@ -19,37 +22,43 @@ from quantkit.report.figures import counted
 from quantkit.report.models import Repair
 from quantkit.workloads.workload import Harness
 
+# The analysis makes few runs, since every default run of a weak model pays for them.
+_SHORT_ANALYSIS = SensitivitySettings(first_groups=8, most_runs=48, least_share=0.1, most_weights=1 << 24)
+
 
 @dataclass(frozen=True)
 class RepairSettings:
-    # Few runs, since every default run of a weak model pays for them.
-    analysis: SensitivitySettings = SensitivitySettings(8, 48, 0.1, 1 << 24)  # noqa: RUF009
+    """The settings say when a model needs a repair, and how much speed the repair may cost."""
+
+    analysis: SensitivitySettings = _SHORT_ANALYSIS
     # A model above this does its job as float does, on every task measured.
     healthy_db: float = 30.0
-    # A rounding is a culprit from this share of the error, and culprits are worth a second build from that share.
-    culprit_share: float = 0.05
-    culprits_share: float = 0.4
-    # Once the worst are gone, those from this share stand out, so they are taken along.
+    # A quantizer is dominant if it causes this share of the error.
+    dominant_share: float = 0.05
+    # The dominant quantizers are worth a second build if together they cause this share.
+    total_dominant_share: float = 0.4
+    # Once the worst are gone, quantizers with this share stand out, so they are repaired too.
     lesser_share: float = 0.005
-    # Of the model's time. People quantize for speed.
+    # This is a share of the model's time. It is small because people quantize for speed.
     most_slowdown: float = 0.1
-    # Where the error is spread over many tensors, only token scales are cheap enough, if they remove this share.
-    spread_slowdown: float = 0.05
-    spread_share: float = 0.2
+    # Where no quantizer dominates, only per-token scales are cheap enough. They may cost this much time,
+    # and have to remove this share of the error.
+    per_token_slowdown: float = 0.05
+    per_token_share: float = 0.2
     # On this many other samples, on the real kernels, a repair must gain more than chance would.
     confirming_samples: int = 6
     least_gain_db: float = 1.0
-    # Whether it stops as soon as the model should be healthy, however the error is spread.
+    # If this is set, the repair goes just far enough to reach `healthy_db`, whether or not a quantizer dominates.
     aims_at_health: bool = False
 
 
 _USUAL = RepairSettings()
-# Errors that are fed back go on adding up after a recording's stretch has ended, so these need more, at any price.
+# Errors that are fed back go on adding up after a recorded call sequence has ended, so these need more, at any price.
 _FED_BACK = replace(_USUAL, healthy_db=36.0, most_slowdown=math.inf, aims_at_health=True)
-# Sound is healthy at about 1 dB of log-mel distance. Integers speed a vocoder up by more than this allowance.
-_SOUND = replace(
+# Audio is healthy at about 1 dB of log-mel distance. Integers speed a vocoder up by more than this allowance.
+_AUDIO = replace(
     _USUAL,
-    analysis=SensitivitySettings(6, 14, 0.1, 0),
+    analysis=SensitivitySettings(first_groups=6, most_runs=14, least_share=0.1, most_weights=0),
     healthy_db=18.0,
     most_slowdown=0.25,
     confirming_samples=4,
@@ -58,63 +67,96 @@ _SOUND = replace(
 
 
 def repair(state: State) -> State:
-    """One sample finds the culprits. Others say whether the repair is kept."""
-    real = state.samples.real
-    if real is None or len(real.samples) < 2:
+    """Find the worst quantizers on one sample, and keep their repair if it also helps on other samples."""
+    samples = state.samples.real
+    if samples is None or len(samples.samples) < 2:
         return state
     task = state.samples.evaluator.task
-    settings = _SOUND if task and task.error else _FED_BACK if state.workload.feeds_back else _USUAL
-    parts, proposals = dict(state.parts), dict[str, Candidate]()
+    settings = _settings_for(state)
+    parts = dict(state.parts)
+    repairs: dict[str, Candidate] = {}
     for name, part in state.parts.items():
-        data = state.samples.feeds.get(name)
-        feed = data.samples[0].load() if data and data.real else None
-        if data and feed is not None and part.draft.plan.integer_layers():
-            rig = state.workload.harness(name, real, data, 1)
-            solved = state.solve(part)
-            if proposal := _proposal(part.context, solved, feed, rig, task, settings):
-                proposals[name] = proposal
-            parts[name] = replace(part, built=solved.emitted())
+        part_samples = state.samples.feeds.get(name)
+        if not part_samples or not part_samples.real:
+            continue
+        feed = part_samples.samples[0].load()
+        if feed is None or not part.draft.plan.integer_layers():
+            continue
+        harness = state.workload.harness(name, samples, part_samples, 1)
+        solved = solve(part.context, part.draft)
+        if candidate := _propose_repair(part.context, solved, feed, harness, task, settings):
+            repairs[name] = candidate
+        parts[name] = replace(part, built=solved.emitted())
     default = replace(state, parts=parts).built()
-    if not proposals:
+    if not repairs:
         return default
-    repaired = default.reassigned({name: each.choices for name, each in proposals.items()}).built()
-    others = replace(real, samples=real.subsample(1 + settings.confirming_samples).samples[1:])
-    referee = state.samples.evaluator.on(others)
+
+    repaired = default.reassigned({name: candidate.choices for name, candidate in repairs.items()}).built()
+    other_samples = samples.subsample(1 + settings.confirming_samples).samples[1:]
+    evaluator = state.samples.evaluator.on(replace(samples, samples=other_samples))
     with listening():
-        before, after = (closeness_db(referee.compare(each.runner()).check()) for each in (default, repaired))
-    nodes = [name for each in proposals.values() for name in each.choices]
-    if before is None or after is None or after < before + settings.least_gain_db:
+        before_db = closeness_db(evaluator.compare(default.runner()).check())
+        after_db = closeness_db(evaluator.compare(repaired.runner()).check())
+    nodes: list[str] = []
+    for candidate in repairs.values():
+        nodes.extend(candidate.choices)
+    if before_db is None or after_db is None or after_db < before_db + settings.least_gain_db:
         detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
         return default
-    slowdown = max(each.slowdown for each in proposals.values())
-    return replace(repaired, repair=Repair(nodes, before, after, 100 * slowdown))
+    slowdown = max(candidate.slowdown for candidate in repairs.values())
+    return repaired.reporting(repair=Repair(nodes, before_db, after_db, 100 * slowdown))
 
 
-def _proposal(
-    context: ModelContext, solved: Solved, feed: Feed, rig: Harness, task: Task | None, settings: RepairSettings
+def _settings_for(state: State) -> RepairSettings:
+    task = state.samples.evaluator.task
+    if task and task.error:
+        return _AUDIO
+    if state.workload.feeds_back:
+        return _FED_BACK
+    return _USUAL
+
+
+def _propose_repair(
+    context: ModelContext, solved: Solved, feed: Feed, harness: Harness, task: Task | None, settings: RepairSettings
 ) -> Candidate | None:
-    analysis = SensitivityAnalysis(solved, rig, context.runtime, settings.analysis, task)
-    shortfall_db = settings.healthy_db - decibels(1, analysis.error(analysis.switches)) if analysis.switches else 0
+    """Return the changes of precision for one part, or None if it is healthy or no cheap change would help enough."""
+    analysis = SensitivityAnalysis(solved, harness, context.runtime, settings.analysis, task)
+    if not analysis.switches:
+        return None
+    shortfall_db = settings.healthy_db - decibels(1, analysis.error(analysis.switches))
     if shortfall_db <= 0:
         return None
     errors = analysis.sensitivities()
+    # The analysis holds a session, which is freed before the next one is opened.
     del analysis
-    total = sum(errors.values())
-    if not total:
+    if not sum(errors.values()):
         return None
-    if settings.aims_at_health:
-        found = Fallbacks(context, solved.plan, feed, Reason.REPAIR).candidates(errors, settings.most_slowdown)
-        enough = 1 - 10 ** (-(shortfall_db + settings.least_gain_db) / 10)
-        return next((each for each in found if each.removed >= enough), found[-1] if found else None)
-    of_culprits = sum(error for error in errors.values() if error >= settings.culprit_share * total)
-    if of_culprits >= settings.culprits_share * total:
-        culprits = {switch: error for switch, error in errors.items() if error >= settings.lesser_share * total}
-        found = Fallbacks(context, solved.plan, feed, Reason.REPAIR).candidates(culprits, settings.most_slowdown)
-        needed = settings.culprits_share / 2 * total / sum(culprits.values())
-    elif any(layer.reads_tokens for layer in solved.plan.integer_layers()):
-        fallbacks = Fallbacks(context, solved.plan, feed, Reason.REPAIR)
-        found = fallbacks.candidates(errors, settings.spread_slowdown, only=Mode.DYNAMIC)
-        needed = settings.spread_share
+    if not settings.aims_at_health:
+        return _cheap_repair(context, solved.plan, feed, errors, settings)
+    candidates = Fallbacks(context, solved.plan, feed, Reason.REPAIR).candidates(errors, settings.most_slowdown)
+    if not candidates:
+        return None
+    needed_db = shortfall_db + settings.least_gain_db
+    return first_to_remove(candidates, share=1 - 10 ** (-needed_db / 10))
+
+
+def _cheap_repair(
+    context: ModelContext, plan: Plan, feed: Feed, errors: Mapping[Switch, float], settings: RepairSettings
+) -> Candidate | None:
+    """Repair the dominant quantizers, or else add per-token scales. Return None if too little error is removed."""
+    total = sum(errors.values())
+    dominant_error = sum(error for error in errors.values() if error >= settings.dominant_share * total)
+    if dominant_error >= settings.total_dominant_share * total:
+        largest = {switch: error for switch, error in errors.items() if error >= settings.lesser_share * total}
+        candidates = Fallbacks(context, plan, feed, Reason.REPAIR).candidates(largest, settings.most_slowdown)
+        # Half of what justified the repair has to go. The candidates' shares are of `largest`, and not of the total.
+        needed_share = settings.total_dominant_share / 2 * total / sum(largest.values())
+    elif any(layer.reads_tokens for layer in plan.integer_layers()):
+        fallbacks = Fallbacks(context, plan, feed, Reason.REPAIR)
+        candidates = fallbacks.candidates(errors, settings.per_token_slowdown, only=Mode.DYNAMIC)
+        needed_share = settings.per_token_share
     else:
         return None
-    return found[-1] if found and found[-1].removed >= needed else None
+    if candidates and candidates[-1].removed >= needed_share:
+        return candidates[-1]
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from quantkit.algorithms.mixed_precision.fallbacks import Candidate, Fallbacks
+from quantkit.algorithms.mixed_precision.fallbacks import Candidate, Fallbacks, first_to_remove
 from quantkit.algorithms.mixed_precision.sensitivity import SensitivityAnalysis, SensitivitySettings
 from quantkit.backend.plan.precision import Reason
 from quantkit.core.errors import QuantkitError
@@ -18,7 +18,7 @@ from quantkit.report.models import Repair
 
 # Below this on real samples, a model is of little use.
 _WEAK_DB = 15.0
-# Sound models keep more than this even on generated inputs, which suit them badly.
+# Healthy models keep more than this even on generated inputs, which suit them badly.
 _NOISY_DB = 10.0
 # A rescue stops at the first model that keeps this much.
 _RESCUED_DB = 24.0
@@ -27,14 +27,14 @@ _LEAST_GAIN_DB = 3.0
 # Every run pays for the first look, so it is short. Only a model that fails it is measured on more samples.
 _SCREENING_SAMPLES = 2
 _CONFIRMING_SAMPLES = 6
-_ANALYSIS = SensitivitySettings(8, 48, 0.05, 1 << 26, with_tables=True)
+_ANALYSIS = SensitivitySettings(first_groups=8, most_runs=48, least_share=0.05, most_weights=1 << 26, with_tables=True)
 # Large errors do not add up, so the candidates that should leave these shares of the error are built and measured.
 _REMAINING_SHARES = (0.1, 0.01, 0.001, 0.0)
 
 
 @dataclass(frozen=True)
 class _Rescued:
-    """A model in which some nodes have more precision, and how close to float that brought it."""
+    """This model has more precision in some nodes, which brought it within `closeness_db` of float."""
 
     state: State
     # The choices for each part that was changed.
@@ -48,25 +48,29 @@ def rescue(state: State) -> State:
     if samples is None or not _float_runs(state.samples.evaluator):
         return state
     least_db = _WEAK_DB if samples.real else _NOISY_DB
-    # The final check takes these sessions over, so that a sound model is not loaded twice.
+    # The final check takes these sessions over, so that a healthy model is not loaded twice.
     state = state.built().opened()
-    screened_db = _closeness(state, _referee(state, samples.subsample(_SCREENING_SAMPLES)))
+    screened_db = _measure_db(state, _evaluator_on(state, samples.subsample(_SCREENING_SAMPLES)))
     if screened_db is None or screened_db >= least_db:
         return state
     # The first sample locates the error, so the others judge the result.
-    some = samples.subsample(1 + _CONFIRMING_SAMPLES).samples
-    referee = _referee(state, replace(samples, samples=some[1:] or some))
-    before_db = _closeness(state, referee)
+    chosen = samples.subsample(1 + _CONFIRMING_SAMPLES).samples
+    evaluator = _evaluator_on(state, replace(samples, samples=chosen[1:] or chosen))
+    before_db = _measure_db(state, evaluator)
     if before_db is None or before_db >= least_db:
         return state
-    best = _cheapest_sound_model(state, samples, referee, before_db)
-    return state if best is None else _reported(best, samples, before_db)
+    rescued = _cheapest_healthy_model(state, samples, evaluator, before_db)
+    if rescued is None:
+        return state
+    return _report_rescue(rescued, samples, before_db)
 
 
 def _samples_to_judge_on(state: State) -> Dataset | None:
-    """Return None where the SQNR on the samples at hand is no reason to change the model."""
-    evaluator, config = state.samples.evaluator, state.config
+    """Return the samples whose SQNR decides on a rescue, or None where a low SQNR is no reason to change the model."""
+    evaluator = state.samples.evaluator
+    config = state.config
     if not evaluator.dataset.real:
+        # Generated inputs do not fit ranges that were calibrated on real data.
         return None if config.ranges.are_from_real_data else evaluator.dataset
     # Generated text and sound have measures of their own. Whoever asks for 4 bits expects a low SQNR.
     has_own_measure = state.workload.samples_itself or bool(evaluator.task and evaluator.task.error)
@@ -80,20 +84,25 @@ def _samples_to_judge_on(state: State) -> Dataset | None:
     return None if config.evaluation.gates else evaluator.dataset
 
 
-def _referee(state: State, samples: Dataset) -> Evaluator:
+def _evaluator_on(state: State, samples: Dataset) -> Evaluator:
     """Return an evaluator of these samples that shares the final check's float session."""
     final = state.samples.evaluator
-    referee = final.on(samples)
-    return replace(referee, reference=Reference(lambda: final.reference.runner, samples, referee.reference.memory))
+    evaluator = final.on(samples)
+    reference = Reference(lambda: final.reference.runner, samples, evaluator.reference.memory)
+    return replace(evaluator, reference=reference)
 
 
-def _cheapest_sound_model(state: State, samples: Dataset, referee: Evaluator, before_db: float) -> _Rescued | None:
-    """If no candidate is sound, return the best. Return None if more precision does not help."""
+def _cheapest_healthy_model(state: State, samples: Dataset, evaluator: Evaluator, before_db: float) -> _Rescued | None:
+    """Build ever more precise models until one reaches `_RESCUED_DB`, and return the last that was a clear gain.
+
+    Return None if more precision does not help.
+    """
     best = None
     least_db = before_db + _LEAST_GAIN_DB
-    for candidates in _rungs(_ladders(state, samples)):
-        changed = state.reassigned({name: each.choices for name, each in candidates.items()}).built()
-        after_db = _closeness(changed, referee)
+    for candidates in _candidates_to_build(_candidates_by_part(state, samples)):
+        choices = {name: candidate.choices for name, candidate in candidates.items()}
+        changed = state.reassigned(choices).built()
+        after_db = _measure_db(changed, evaluator)
         if after_db is None or after_db < least_db:
             continue
         best = _Rescued(changed, candidates, after_db)
@@ -103,72 +112,77 @@ def _cheapest_sound_model(state: State, samples: Dataset, referee: Evaluator, be
     return best
 
 
-def _reported(rescued: _Rescued, samples: Dataset, before_db: float) -> State:
+def _report_rescue(rescued: _Rescued, samples: Dataset, before_db: float) -> State:
+    """Return the rescued state. Its report counts the rescue and any earlier repair as one repair."""
     state = rescued.state
-    nodes = [name for candidate in rescued.candidates.values() for name in candidate.choices]
+    nodes: list[str] = []
+    for candidate in rescued.candidates.values():
+        nodes.extend(candidate.choices)
     if not samples.real:
         note(
             f"On generated inputs the result was mostly noise ({before_db:.1f} dB), so "
             f"{counted(len(nodes), 'node')} got more precision ({rescued.closeness_db:.1f} dB)."
         )
         return state
-    slowdown_percent = 100 * max(each.slowdown for each in rescued.candidates.values())
-    if earlier := state.repair:
+    slowdown_percent = 100 * max(candidate.slowdown for candidate in rescued.candidates.values())
+    if earlier := state.fitting.repair:
         nodes = list(dict.fromkeys([*earlier.nodes, *nodes]))
         before_db = earlier.before_db
         slowdown_percent += earlier.estimated_slowdown_percent
     if samples is state.samples.evaluator.dataset:
+        # The final check's samples have shaped the model, so they are not held out.
         evaluator = replace(state.samples.evaluator, fitted_on=True)
         state = replace(state, drawn=replace(state.samples, evaluator=evaluator))
     return replace(state, repair=Repair(nodes, before_db, rescued.closeness_db, slowdown_percent))
 
 
-def _ladders(state: State, samples: Dataset) -> dict[str, list[Candidate]]:
+def _candidates_by_part(state: State, samples: Dataset) -> dict[str, list[Candidate]]:
     """For each part, list ever more precise candidates, which end with nearly all of it in float."""
     workload = state.workload
-    ladders = {}
-    for name, fed in workload.part_feeds(samples, cache(state.open_float)).items():
+    by_part = {}
+    for name, part_samples in workload.part_feeds(samples, cache(state.open_float)).items():
         part = state.parts[name]
-        first = next(feeds(fed.samples), None)
+        first = next(feeds(part_samples.samples), None)
         if first is None:
             continue
-        solved = state.solve(part)
-        rig = workload.harness(name, samples, fed, 1)
-        errors = SensitivityAnalysis(solved, rig, part.context.runtime, _ANALYSIS, None).sensitivities()
-        fallbacks = Fallbacks(part.context, solved.plan, first[1], Reason.REPAIR)
+        _, feed = first
+        solved = solve(part.context, part.draft)
+        harness = workload.harness(name, samples, part_samples, 1)
+        errors = SensitivityAnalysis(solved, harness, part.context.runtime, _ANALYSIS, task=None).sensitivities()
+        fallbacks = Fallbacks(part.context, solved.plan, feed, Reason.REPAIR)
         if candidates := fallbacks.candidates(errors, ends_in_float=True):
-            ladders[name] = candidates
-    return ladders
+            by_part[name] = candidates
+    return by_part
 
 
-def _rungs(ladders: dict[str, list[Candidate]]) -> Iterator[dict[str, Candidate]]:
-    """Yield a few places on the ladders, from the cheapest to the last."""
-    if not ladders:
+def _candidates_to_build(by_part: dict[str, list[Candidate]]) -> Iterator[dict[str, Candidate]]:
+    """Yield a few distinct choices of one candidate for each part, from the cheapest to the most precise."""
+    if not by_part:
         return
     tried = []
     for remaining in _REMAINING_SHARES:
-        rung = {name: _first_to_remove(ladder, 1 - remaining) for name, ladder in ladders.items()}
-        if rung not in tried:
-            tried.append(rung)
-            yield rung
-    last = {name: ladder[-1] for name, ladder in ladders.items()}
-    if last not in tried:
-        yield last
+        # The tolerance lets shares whose sum is rounded to just under 1 count as all of the error.
+        share = 1 - remaining - 1e-9
+        chosen = {name: first_to_remove(candidates, share) for name, candidates in by_part.items()}
+        if chosen not in tried:
+            tried.append(chosen)
+            yield chosen
+    most_precise = {name: candidates[-1] for name, candidates in by_part.items()}
+    if most_precise not in tried:
+        yield most_precise
 
 
-def _first_to_remove(ladder: list[Candidate], share: float) -> Candidate:
-    return next((each for each in ladder if each.removed >= share - 1e-9), ladder[-1])
-
-
-def _closeness(state: State, referee: Evaluator) -> float | None:
-    """Measure a built model in dB. One that puts out new NaNs or infinities counts as pure noise."""
+def _measure_db(state: State, evaluator: Evaluator) -> float | None:
+    """Measure how close a built model is to float. One that puts out new NaNs or infinities counts as pure noise."""
     with listening():
-        check = referee.compare(state.runner()).check()
-    return 0.0 if any(output.new_non_finite for output in check.outputs) else closeness_db(check)
+        check = evaluator.compare(state.runner()).check()
+    if any(output.new_non_finite for output in check.outputs):
+        return 0.0
+    return closeness_db(check)
 
 
 def _float_runs(evaluator: Evaluator) -> bool:
-    """The final check says why it does not."""
+    """Return whether the float model runs on the first sample. If it does not, the final check says why."""
     try:
         evaluator.reference.outputs(*evaluator.reference.first())
     except QuantkitError:

@@ -1,5 +1,6 @@
-"""Sensitivity analysis: how much of the error at the outputs each rounding causes."""
+"""Sensitivity analysis measures how much of the error at the outputs each quantizer causes."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +25,9 @@ from quantkit.workloads.workload import Harness
 
 @dataclass(frozen=True)
 class SensitivitySettings:
-    # The roundings are first measured in this many groups, and then in at most this many runs in all.
+    """The settings bound the time and the memory of an analysis."""
+
+    # The quantizers are first measured in this many groups, and then in at most this many runs in all.
     first_groups: int
     most_runs: int
     # A group is halved only while it holds this share of the error that is not yet located.
@@ -36,7 +39,9 @@ class SensitivitySettings:
 
 
 @dataclass(frozen=True)
-class _Switched:
+class _SwitchedRunner:
+    """This runs a simulated model with each quantizer on or off, as `states` says."""
+
     runner: Runner
     states: Array
 
@@ -44,70 +49,108 @@ class _Switched:
         return self.runner.run(feed | {SWITCHES: self.states})
 
 
+@dataclass(frozen=True)
+class _MeasuredGroup:
+    """These quantizers cause this error when they alone are on."""
+
+    error: float
+    switches: list[Switch]
+
+
 class SensitivityAnalysis:
-    """One session, in which each rounding can be switched on alone."""
+    """The analysis holds one session of a simulated model, in which each quantizer can be switched on alone."""
 
     def __init__(
         self,
         solved: Solved,
-        rig: Harness,
+        harness: Harness,
         runtime: Runtime,
         settings: SensitivitySettings,
         task: Task | None,
     ) -> None:
         plan = solved.plan
-        weights = sum(layer.weight.size for layer in plan.layers.values() if layer.family is not Family.TABLE)
+        weight_count = sum(layer.weight.size for layer in plan.layers.values() if layer.family is not Family.TABLE)
 
         def has_switch(layer: Layer) -> bool:
-            if layer.family is Family.TABLE and not settings.with_tables:
-                return False
-            copied = weights + layer.weight.size * (layer.family is Family.TABLE)
-            return copied <= settings.most_weights or plan.mode(layer.node) is Mode.BLOCKS
+            copied_weights = weight_count
+            if layer.family is Family.TABLE:
+                if not settings.with_tables:
+                    return False
+                copied_weights += layer.weight.size
+            return copied_weights <= settings.most_weights or plan.mode(layer.node) is Mode.BLOCKS
 
-        simulation = Simulation(plan, solved.parameters, True, has_switch)
+        simulation = Simulation(plan, solved.parameters, switched=True, has_switch=has_switch)
         self.switches = simulation.switches
-        self._rig = rig
+        self._harness = harness
         self._settings = settings
         self._task_error = task.error if task else None
         self._runner = open_runner(simulation.model, runtime, "the simulated model", Settings("none", SIMULATED))
-        self._exact = self._run(())
+        self._float_outputs = self._run(switched_on=())
 
-    def _run(self, on: Iterable[Switch]) -> list[Outputs]:
-        states = np.zeros(len(self.switches), bool)
-        states[[self.switches[each] for each in on]] = True
-        return [self._rig.run(_Switched(self._runner, states), feed) for feed in self._rig.inputs]
-
-    def error(self, on: Iterable[Switch]) -> float:
-        """The outputs' noise as a share of their power, with only these roundings."""
-        return sum(map(self._error_of, self._exact, self._run(on))) / len(self._exact)
-
-    def _error_of(self, exact: Outputs, noisy: Outputs) -> float:
-        if self._task_error:
-            with suppress(KeyError):  # a stretch of other parts does not put out what the task reads
-                return self._task_error(exact, noisy)
-        return sum(_noise_share(exact[name], noisy[name]) for name in exact)
+    def error(self, switched_on: Iterable[Switch]) -> float:
+        """Return the outputs' noise as a share of their power, with only these quantizers on."""
+        errors = map(self._sample_error, self._float_outputs, self._run(switched_on))
+        return sum(errors) / len(self._float_outputs)
 
     def sensitivities(self) -> dict[Switch, float]:
-        """Errors add up, near enough. So groups are measured, and the worst is halved for as long as it matters."""
-        settings, switches = self._settings, list(self.switches)
-        size = -(-len(switches) // settings.first_groups) or 1
-        first = [switches[start : start + size] for start in range(0, len(switches), size)]
-        groups = [(self.error(group), group) for group in track(first, "Measuring sensitivity", len(first))]
+        """Estimate the error of each quantizer, in far fewer runs than there are quantizers.
+
+        Errors add up, near enough. So groups are measured, and the worst is halved for as long as it matters.
+        The quantizers that are still in one group at the end share its error evenly.
+        """
+        settings = self._settings
+        switches = list(self.switches)
+        group_size = math.ceil(len(switches) / settings.first_groups) or 1
+        first_groups = [switches[start : start + group_size] for start in range(0, len(switches), group_size)]
+        groups = [self._measure(group) for group in track(first_groups, "Measuring sensitivity", len(first_groups))]
+
         halvings = (settings.most_runs - len(groups)) // 2
         for _ in track(range(halvings), "Locating the error", halvings):
-            unlocated = [each for each in groups if len(each[1]) > 1]
-            error, group = max(unlocated, key=lambda each: each[0], default=(0.0, []))
-            if error <= settings.least_share * sum(each for each, _ in unlocated):
+            divisible = [group for group in groups if len(group.switches) > 1]
+            if not divisible:
                 break
-            groups.remove((error, group))
-            groups += [(self.error(half), half) for half in (group[: len(group) // 2], group[len(group) // 2 :])]
-        return {switch: error / len(group) for error, group in groups for switch in group}
+            worst = max(divisible, key=lambda group: group.error)
+            unlocated_error = sum(group.error for group in divisible)
+            if worst.error <= settings.least_share * unlocated_error:
+                break
+            groups.remove(worst)
+            middle = len(worst.switches) // 2
+            groups.append(self._measure(worst.switches[:middle]))
+            groups.append(self._measure(worst.switches[middle:]))
+
+        errors = {}
+        for group in groups:
+            for switch in group.switches:
+                errors[switch] = group.error / len(group.switches)
+        return errors
+
+    def _measure(self, switches: list[Switch]) -> _MeasuredGroup:
+        return _MeasuredGroup(self.error(switches), switches)
+
+    def _run(self, switched_on: Iterable[Switch]) -> list[Outputs]:
+        """Return the outputs for each sample, with only these quantizers on."""
+        states = np.zeros(len(self.switches), bool)
+        for switch in switched_on:
+            states[self.switches[switch]] = True
+        return [self._harness.run(_SwitchedRunner(self._runner, states), feed) for feed in self._harness.inputs]
+
+    def _sample_error(self, exact: Outputs, noisy: Outputs) -> float:
+        """Return one sample's error by the task's own measure, or else as the sum of its outputs' relative noise."""
+        if self._task_error:
+            # A call sequence of other parts does not put out what the task reads.
+            with suppress(KeyError):
+                return self._task_error(exact, noisy)
+        return sum(_relative_noise(exact[name], noisy[name]) for name in exact)
 
 
-def _noise_share(exact: Any, noisy: Any) -> float:
-    if not (isinstance(exact, np.ndarray) and exact.dtype.kind == "f" and exact.shape == noisy.shape):
+def _relative_noise(exact: Any, noisy: Any) -> float:
+    """Return the noise of one output as a share of its power, or zero if the two cannot be compared as floats."""
+    is_float_array = isinstance(exact, np.ndarray) and exact.dtype.kind == "f"
+    if not is_float_array or exact.shape != noisy.shape:
         return 0.0
-    exact, noisy = exact.astype(np.float32, copy=False), noisy.astype(np.float32, copy=False)
+    exact = exact.astype(np.float32, copy=False)
+    noisy = noisy.astype(np.float32, copy=False)
+    # A mask's huge values would drown everything else.
     is_signal = np.abs(exact) < LARGEST_SIGNAL
     noise = np.square(noisy[is_signal] - exact[is_signal], dtype=np.float64).sum()
     power = np.square(exact[is_signal], dtype=np.float64).sum()
