@@ -1,1 +1,1 @@
-"""The methods that keep a quantized model accurate, each with its settings and its numerics."""
+"""These methods keep a quantized model accurate. Each has its own settings and numerics."""

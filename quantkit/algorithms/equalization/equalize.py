@@ -1,11 +1,11 @@
-"""Channel equalization: the layers that write a tensor lift its quiet channels, and those that read it undo that."""
+"""In equalization, the layers that write a tensor lift its quiet channels, and those that read it undo that."""
 
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.algorithms.channel_balance import Balance, balance
+from quantkit.algorithms.channel_balance import Exit, balance
 from quantkit.algorithms.channels import (
     along_axis,
     as_activation,
@@ -27,119 +27,140 @@ from quantkit.numerics.responses import Response
 from quantkit.passes.lowering.lowering import scaling_conv, scaling_placement
 
 # The estimate leaves out range search, so a small gain is no gain.
-_WORTHWHILE = 0.9
-# Undoing a gain with a node of its own takes time. It has to remove this much noise, as a share of the signal's power.
+_WORTHWHILE_NOISE = 0.9
+# A node that undoes the scales takes time, so they have to remove this much noise, as a share of the signal's power.
+_PRICE_IN_FLOAT = 3e-4
 # A node between integer ones costs most, since a convolutional network has many such places.
-_PRICE_IN_FLOAT, _PRICE_ON_INTEGERS = 3e-4, 3e-3
+_PRICE_ON_INTEGERS = 3e-3
 
 
 def equalize(draft: Draft) -> Changes:
-    plan, statistics, editor, changes = draft.plan, draft.statistics, Editor(draft.model), Changes()
-    # From the back, so that the rows of a group's readers are already on the scale that matters downstream.
-    for group in reversed(find_groups(draft.model, plan, statistics)):
-        needed = {
-            value: with_needed_ranges(stats, draft.method)
-            for value, gains in group.tensors.items()
-            if (stats := statistics.get(name_of(value))) and stats.has_channels(group.axes[value], len(gains))
-        }
-        if (choice := _choose(group, plan, needed)) is not None:
-            _apply(editor, group, draft, needed, choice, changes)
+    """Rescale the channels of each group of tensors for which that lowers the predicted noise."""
+    editor = Editor(draft.model)
+    changes = Changes()
+    # Going from the back means that the rows of a group's readers are already on the scale that matters downstream.
+    for group in reversed(find_groups(draft.model, draft.plan, draft.statistics)):
+        statistics = _channel_statistics(group, draft)
+        scales = _choose_scales(group, draft.plan, statistics)
+        if scales is not None:
+            _apply(editor, group, draft, statistics, scales, changes)
             changes.places += 1
     return changes
 
 
-def _ceilings(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Array:
+def _channel_statistics(group: Group, draft: Draft) -> dict[ir.Value, TensorStats]:
+    """Return the statistics of those of the group's tensors that were observed for each channel."""
+    statistics = {}
+    for value, indices in group.tensors.items():
+        stats = draft.statistics.get(name_of(value))
+        if stats and stats.has_channels(group.axes[value], len(indices)):
+            statistics[value] = with_needed_ranges(stats, draft.method)
+    return statistics
+
+
+def _has_own_quantizer(value: ir.Value, plan: Plan) -> bool:
+    return plan.owners.get(value) is value
+
+
+def _largest_scales(group: Group, plan: Plan, statistics: dict[ir.Value, TensorStats]) -> Array:
+    """Return the most that each scale may be. It is 1 where a channel is fixed, or lacks the statistics it needs."""
     ceiling = np.full(group.size, np.inf)
-    for gains in group.fixed:
-        ceiling[gains] = 1
-    for value, gains in group.tensors.items():
-        top = (clip_bounds(value.producer()) or (0, np.inf))[1]
-        if value not in needed and (plan.owners.get(value) is value or top < np.inf):
-            ceiling[gains] = 1
-        elif top < np.inf:
+    for indices in group.fixed:
+        ceiling[indices] = 1
+    for value, indices in group.tensors.items():
+        _, clip_high = clip_bounds(value.producer()) or (0, np.inf)
+        is_clipped = clip_high < np.inf
+        if value not in statistics and (_has_own_quantizer(value, plan) or is_clipped):
+            ceiling[indices] = 1
+        elif is_clipped:
             # The Clip stays where it is, so a channel may rise only until its peak meets it.
-            np.minimum.at(ceiling, gains, top / np.maximum(needed[value].high, 1e-30))
+            np.minimum.at(ceiling, indices, clip_high / np.maximum(statistics[value].high, 1e-30))
     for value in group.exits:
-        if value not in needed:
+        if value not in statistics:
             ceiling[group.tensors[value]] = 1
     return ceiling
 
 
-def _choose(group: Group, plan: Plan, needed: dict[ir.Value, TensorStats]) -> Array | None:
-    ceiling = _ceilings(group, plan, needed)
-    activations = [
-        as_activation(stats, group.tensors[value]) for value, stats in needed.items() if plan.owners.get(value) is value
-    ]
+def _choose_scales(group: Group, plan: Plan, statistics: dict[ir.Value, TensorStats]) -> Array | None:
+    """Return the group's scales, or None if they would remove too little noise."""
+    ceiling = _largest_scales(group, plan, statistics)
+    activations = []
+    for value, stats in statistics.items():
+        if _has_own_quantizer(value, plan):
+            activations.append(as_activation(stats, group.tensors[value]))
     if not activations or (ceiling <= 1).all():
         return None
-    readers = [
-        as_reader(
-            layer, needed[layer.source], group.tensors[layer.source], plan.formats[layer.weight.value].per_channel
-        )
-        for layer in group.readers
-    ]
-    exits = [(group.tensors[value], needed[value].variance) for value in group.exits if value in needed]
+    readers = []
+    for layer in group.readers:
+        per_channel = plan.formats[layer.weight.value].per_channel
+        readers.append(as_reader(layer, statistics[layer.source], group.tensors[layer.source], per_channel))
+    exits = [Exit(group.tensors[value], statistics[value].variance) for value in group.exits if value in statistics]
+    levels = min(plan.activations(layer.node).type.steps for layer in (*group.writers, *group.readers))
+    result = balance(activations, readers, exits, ceiling, levels)
 
-    steps = min(plan.activations(layer.node).type.steps for layer in (*group.writers, *group.readers))
-
-    def best() -> Balance:
-        return balance(activations, readers, exits, ceiling, steps)
-
-    result = best()
-
-    def price(nodes: list[ir.Node]) -> float:
-        return _PRICE_ON_INTEGERS if any(node in plan.quantized_inputs for node in nodes) else _PRICE_IN_FLOAT
-
-    unpaid = [value for value, nodes in group.exits.items() if result.saved[group.tensors[value]].sum() < price(nodes)]
-    if unpaid:
-        for value in unpaid:
-            ceiling[group.tensors[value]] = 1
+    # An exit needs a node to undo its scales. Where they do not pay for it, they stay 1 and the rest is chosen again.
+    has_unpaid_exit = False
+    for value, nodes in group.exits.items():
+        indices = group.tensors[value]
+        is_on_integers = any(node in plan.quantized_inputs for node in nodes)
+        price = _PRICE_ON_INTEGERS if is_on_integers else _PRICE_IN_FLOAT
+        if result.saved[indices].sum() < price:
+            ceiling[indices] = 1
+            has_unpaid_exit = True
+    if has_unpaid_exit:
         if (ceiling <= 1).all():
             return None
-        result = best()
-    return result.gains if result.noise_after < _WORTHWHILE * result.noise_before else None
+        result = balance(activations, readers, exits, ceiling, levels)
+    if result.noise_after < _WORTHWHILE_NOISE * result.noise_before:
+        return result.scales
+    return None
 
 
 def _apply(
-    editor: Editor, group: Group, draft: Draft, needed: dict[ir.Value, TensorStats], gains: Array, changes: Changes
+    editor: Editor, group: Group, draft: Draft, statistics: dict[ir.Value, TensorStats], scales: Array, changes: Changes
 ) -> None:
+    """Multiply the group's tensors by the scales in the layers that write them, and undo that for all their readers."""
     for layer in group.readers:
-        divide_inputs(layer, gains[group.tensors[layer.source]])
+        divide_inputs(layer, scales[group.tensors[layer.source]])
     for layer in group.writers:
-        multiply_outputs(editor, layer, gains[group.tensors[layer.result]])
+        multiply_outputs(editor, layer, scales[group.tensors[layer.result]])
     for value, indices in group.tensors.items():
-        if (gains[indices] == 1).all():
+        channel_scales = scales[indices]
+        if (channel_scales == 1).all():
             continue
-        name = name_of(value)
+        old_name = name_of(value)
         rename(editor, value, "equalized")
-        if value in needed:
-            changes.statistics[name_of(value)] = needed[value].transformed(gains[indices])
+        if value in statistics:
+            changes.statistics[name_of(value)] = statistics[value].transformed(channel_scales)
         if value in group.exits:
-            _restore(editor, value, name, 1 / gains[indices], group, draft, changes)
+            _restore(editor, value, old_name, 1 / channel_scales, group, draft, changes)
 
 
 def _restore(
-    editor: Editor, value: ir.Value, name: str, factors: Array, group: Group, draft: Draft, changes: Changes
+    editor: Editor, value: ir.Value, old_name: str, factors: Array, group: Group, draft: Draft, changes: Changes
 ) -> None:
-    """Give the nodes that need the true tensor a copy of it, under its old name."""
-    nodes, axis, plan, statistics = group.exits[value], group.axes[value], draft.plan, draft.statistics
+    """Give the nodes that need the unscaled tensor a copy of it, multiplied by `factors`, under its old name."""
+    nodes = group.exits[value]
+    axis = group.axes[value]
+    plan = draft.plan
     producer = value.producer()
     assert producer is not None
-    if (
-        axis == 1
-        and all(node in plan.quantized_inputs for node in nodes)
-        and "Conv" in plan.scheme.target.quantized_output_ops
-    ):
+    stays_on_integers = axis == 1 and all(node in plan.quantized_inputs for node in nodes)
+    if stays_on_integers and "Conv" in plan.scheme.target.quantized_output_ops:
+        # A depthwise convolution scales each channel without leaving integers.
         undo = scaling_conv(editor, value, factors, np.zeros(len(factors)), f"{producer.name}_restore")
         changes.placements[undo] = scaling_placement(plan, nodes[0])
         if all(op(node) == "Sigmoid" and is_multiplier(node.outputs[0]) for node in nodes):
-            changes.statistics[name] = replace(statistics[name], response=Response("sigmoid"))
+            # Only gates read the copy, so its range can be chosen for what a sigmoid passes on.
+            changes.statistics[old_name] = replace(draft.statistics[old_name], response=Response("sigmoid"))
     else:
-        constant = editor.constant(along_axis(factors, axis, len(statistics[name].shape)), f"{name}_gains")
+        rank = len(draft.statistics[old_name].shape)
+        constant = editor.constant(along_axis(factors, axis, rank), f"{old_name}_gains")
         undo = editor.node("Mul", [value, constant], f"{producer.name}_restore")
-        undo.outputs[0].type, undo.outputs[0].shape = value.type, value.shape
+        undo.outputs[0].type = value.type
+        undo.outputs[0].shape = value.shape
     producer.append(undo)
-    undo.outputs[0].name = name
+    undo.outputs[0].name = old_name
     for node, slot in list(value.uses()):
         if node in nodes:
             node.replace_input_with(slot, undo.outputs[0])

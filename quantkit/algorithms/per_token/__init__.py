@@ -1,1 +1,1 @@
-"""Scales for each token."""
+"""Per-token quantization gives each row of an activation a scale of its own at run time."""

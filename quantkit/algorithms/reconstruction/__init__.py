@@ -1,1 +1,1 @@
-"""Layer-wise reconstruction, which `--effort high` asks for."""
+"""Layer-wise reconstruction fits each quantized layer to the float output. `--effort high` asks for it."""

@@ -1,1 +1,1 @@
-"""SmoothQuant (Xiao et al., 2023)."""
+"""SmoothQuant (Xiao et al., 2023) moves the outliers of an activation into the weights that read it."""
