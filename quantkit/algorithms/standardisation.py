@@ -44,21 +44,20 @@ def standardise_tables(draft: Draft) -> Changes:
 
     This is for a table of features. One that is only added to others or normalised loses nothing by small columns.
     """
-    plan, editor, changes = draft.plan, Editor(draft.model), Changes()
+    plan = draft.plan
+    editor = Editor(draft.model)
+    changes = Changes()
     if is_trained(draft.model) or plan.scheme.target.npu_ops:
         return changes
-    layers = find_layers(draft.model)
-    raw = raw_features(draft.model, layers)
-    ends = [*(layer.source for layer in layers.values()), *draft.model.graph.outputs]
-    ends += [value for value in raw if any(map(_rescales_columns, value.consumers()))]
-    read_as_features = {lookup for value in ends for lookup in raw.get(value, ())}
-    tables = {layer.weight.value: layer.weight for node, layer in plan.layers.items() if node in read_as_features}
+    feature_lookups = _lookups_of_features(draft.model)
+    tables = {layer.weight.value: layer.weight for node, layer in plan.layers.items() if node in feature_lookups}
     for value, weight in tables.items():
         lookups = list(value.consumers())
         if not all(op(node) == "Gather" and node in plan.layers for node in lookups):
             continue
         table = array_of(value)
-        if (change := standardise_columns(table)) is None:
+        change = standardise_columns(table)
+        if change is None:
             continue
         weight.write((table + change.shift.astype(np.float32)) * change.gains.astype(np.float32))
         sizes = editor.constant((1 / change.gains).astype(np.float32), f"{value.name}_column_sizes")
@@ -70,24 +69,41 @@ def standardise_tables(draft: Draft) -> Changes:
     return changes
 
 
+def _lookups_of_features(model: ir.Model) -> set[ir.Node]:
+    """Return the lookups whose columns reach a layer, an output or a factor for each column as raw features."""
+    layers = find_layers(model)
+    lookups_by_tensor = raw_features(model, layers)
+    tensors = [layer.source for layer in layers.values()]
+    tensors += model.graph.outputs
+    tensors += [value for value in lookups_by_tensor if any(map(_rescales_columns, value.consumers()))]
+    lookups: set[ir.Node] = set()
+    for value in tensors:
+        lookups.update(lookups_by_tensor.get(value, ()))
+    return lookups
+
+
 def _rescales_columns(node: ir.Node) -> bool:
-    """Return whether it gives each column a factor of its own, so that a small column may become large."""
+    """Return whether the node gives each column a factor of its own, so that a small column may become large."""
     if op(node) in ("Mul", "Div"):
         return any(value is not None and is_constant(value) and math.prod(dims(value)) > 1 for value in node.inputs)
     return node.op_type in ("BatchNormalization", "Scaler")
 
 
 def standardise_features(draft: Draft) -> Changes:
-    """Put a gain and a shift in front of each layer whose features are unlike, and undo them in its weights."""
-    plan, editor, changes = draft.plan, Editor(draft.model), Changes()
-    # An NPU would round the features before the gain, so nothing would be won.
+    """Put a scale and a shift in front of each layer whose features are unlike, and undo them in its weights."""
+    plan = draft.plan
+    editor = Editor(draft.model)
+    changes = Changes()
+    # An NPU would round the features before they are scaled, so nothing would be won.
     if is_trained(draft.model) or plan.scheme.target.npu_ops:
         return changes
     raw = raw_features(draft.model, find_layers(draft.model))
     for layer in plan.layers.values():
-        is_recurrent = layer.family is Family.RECURRENT
-        is_open = layer.owns_weight and not is_constant(layer.source) and layer.source not in plan.writers
-        if is_open and (layer.is_linear or is_recurrent) and (change := _choose(layer, draft, layer.source in raw)):
+        is_product = layer.is_linear or layer.family is Family.RECURRENT
+        reads_float_activation = not is_constant(layer.source) and layer.source not in plan.writers
+        if not (is_product and layer.owns_weight and reads_float_activation):
+            continue
+        if change := _choose(layer, draft, is_raw=layer.source in raw):
             _apply(editor, layer, change, draft, changes)
             changes.places += 1
     return changes
@@ -101,6 +117,11 @@ def has_unlike_features(plan: Plan) -> bool:
 
 
 def _choose(layer: Layer, draft: Draft, is_raw: bool) -> Standardisation | None:
+    """Return the scales and shifts for a layer's input, or None if it needs none.
+
+    A calibrated layer goes by its input's statistics, and any other by the sizes of its weights.
+    `is_raw` says that the input holds features in their own units, and not hidden units.
+    """
     plan = draft.plan
     if plan.mode(layer.node) is Mode.INTEGER:
         stats = input_stats(layer, draft.statistics)
@@ -113,9 +134,10 @@ def _choose(layer: Layer, draft: Draft, is_raw: bool) -> Standardisation | None:
     rows = draft.rows.get(name_of(layer.source))
     if is_raw:
         means = _means(layer, rows)
-        is_even = means is None and are_alike_in_most_rows(_by_feature(layer))
-        return None if is_even else standardise_by_weights(_weight_sizes(layer), means)
-    # With samples, SmoothQuant chooses the gains of hidden units.
+        if means is None and are_alike_in_most_rows(_by_feature(layer)):
+            return None
+        return standardise_by_weights(_weight_sizes(layer), means)
+    # With samples, SmoothQuant chooses the scales of hidden units.
     if layer.family is Family.MATRIX and not layer.reads_tokens and rows is None:
         return standardise_by_weights(_weight_sizes(layer), None, _TOLERATED_HIDDEN_IMBALANCE)
     return None
@@ -132,13 +154,14 @@ def _means(layer: Layer, rows: RowSource | None) -> Array | None:
 
 
 def _may_shift(layer: Layer) -> bool:
-    """Return whether its bias can undo a shift. Padding is added behind the shift, so there it cannot."""
+    """Return whether the layer's bias can undo a shift. Padding is added behind the shift, so there it cannot."""
     if layer.kernel:
         return not is_padded(layer.node)
     return layer.family is Family.MATRIX and (layer.has_bias_input or layer.bias_site() is not None)
 
 
 def _features(stats: TensorStats) -> FeatureStats:
+    """Return each feature's range, mean and variance. A variance that was lost is estimated from the range."""
     low = stats.low.astype(np.float64)
     high = stats.high.astype(np.float64)
     # The sums are of float32, so the variance of a feature that lies far from zero can be all rounding error.
@@ -162,15 +185,17 @@ def _weight_sizes(layer: Layer) -> Array:
 
 
 def _apply(editor: Editor, layer: Layer, change: Standardisation, draft: Draft, changes: Changes) -> None:
-    node, source = layer.node, layer.source
+    """Make the layer read (input + shift) * scales, and undo both in its weights and its bias."""
+    node = layer.node
+    source = layer.source
     stats = input_stats(layer, draft.statistics)
     weights = _by_feature(layer)
     per_feature = (layer.groups, 1, 1, -1)
     if change.shift.any():
-        moved = (weights * change.shift.reshape(per_feature)).sum((2, 3)).reshape(-1)
-        layer.write_bias(editor, layer.bias() - moved)
+        output_shift = (weights * change.shift.reshape(per_feature)).sum((2, 3)).reshape(-1)
+        layer.write_bias(editor, layer.bias() - output_shift)
     layer.weight.write(layer.weight.tensor(weights / change.gains.reshape(per_feature)))
-    # A Mul and then an Add are how a norm ends, so smoothing can later fold its own gains into them.
+    # A Mul and then an Add are how a norm ends, so smoothing can later fold its own scales into them.
     steps = [("Mul", "gains", change.gains)]
     if change.shift.any():
         steps.append(("Add", "shift", change.shift * change.gains))
@@ -179,7 +204,8 @@ def _apply(editor: Editor, layer: Layer, change: Standardisation, draft: Draft, 
         shaped = along_axis(numbers, layer.channel_axis, 2 + len(layer.kernel))
         constant = editor.constant(shaped, f"{source.name}_{role}")
         result = editor.before(node, op_type, [result, constant], f"{source.name}_standardised")
-        result.type, result.shape = source.type, source.shape
+        result.type = source.type
+        result.shape = source.shape
     node.replace_input_with(0, result)
     if stats is not None:
         expected = _features(stats).widened()

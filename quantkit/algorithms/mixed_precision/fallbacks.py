@@ -224,7 +224,7 @@ class Fallbacks:
         """Return whether the layer may have a scale for each token, and does not have one yet."""
         scheme = self._plan.scheme
         precision = self._plan.precision(node)
-        allowed = scheme.target.scales_tokens and "token-scales" not in scheme.skip and not self._plain_float
+        allowed = scheme.target.scales_tokens and scheme.allows_token_scales and not self._plain_float
         is_new = precision.mode is not Mode.STORED and precision != precision.dynamic(per_token=True)
         return allowed and is_new and name_of(node) in self._token_layers
 

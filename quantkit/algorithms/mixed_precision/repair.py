@@ -83,7 +83,7 @@ def repair(state: State) -> State:
         if feed is None or not part.draft.plan.integer_layers():
             continue
         harness = state.workload.harness(name, samples, part_samples, 1)
-        solved = solve(part.context, part.draft)
+        solved = state.solve(part)
         if candidate := _propose_repair(part.context, solved, feed, harness, task, settings):
             repairs[name] = candidate
         parts[name] = replace(part, built=solved.emitted())
@@ -104,7 +104,7 @@ def repair(state: State) -> State:
         detail(f"A repair of {counted(len(nodes), 'node')} did not help on other samples, and is not kept.")
         return default
     slowdown = max(candidate.slowdown for candidate in repairs.values())
-    return repaired.reporting(repair=Repair(nodes, before_db, after_db, 100 * slowdown))
+    return replace(repaired, repair=Repair(nodes, before_db, after_db, 100 * slowdown))
 
 
 def _settings_for(state: State) -> RepairSettings:

@@ -125,7 +125,7 @@ def _report_rescue(rescued: _Rescued, samples: Dataset, before_db: float) -> Sta
         )
         return state
     slowdown_percent = 100 * max(candidate.slowdown for candidate in rescued.candidates.values())
-    if earlier := state.fitting.repair:
+    if earlier := state.repair:
         nodes = list(dict.fromkeys([*earlier.nodes, *nodes]))
         before_db = earlier.before_db
         slowdown_percent += earlier.estimated_slowdown_percent
@@ -146,7 +146,7 @@ def _candidates_by_part(state: State, samples: Dataset) -> dict[str, list[Candid
         if first is None:
             continue
         _, feed = first
-        solved = solve(part.context, part.draft)
+        solved = state.solve(part)
         harness = workload.harness(name, samples, part_samples, 1)
         errors = SensitivityAnalysis(solved, harness, part.context.runtime, _ANALYSIS, task=None).sensitivities()
         fallbacks = Fallbacks(part.context, solved.plan, feed, Reason.REPAIR)

@@ -94,7 +94,7 @@ def _proposals(state: State, trials: Trials, default: Trial, may_reconstruct: bo
             continue
         _, feed = next(feeds(part_samples.samples))
         context = part.context
-        solved = solve(context, part.draft)
+        solved = state.solve(part)
 
         times = None
         if default.speedup and part.built and context.runtime.provider == CPU and workload.is_one_run:

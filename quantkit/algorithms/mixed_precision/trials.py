@@ -126,11 +126,12 @@ class Trials:
             return changed.refitted(samples.subsample(SEARCH_SAMPLES), "fitted")
         if not proposal.nodes:
             return start
-        if start.fitting.rounding != "default":
+        if start.rounding != "default":
             # The start was reconstructed and this model is not to be, so none of its built parts can be reused.
             unbuilt_parts = {name: replace(part, built=None) for name, part in start.parts.items()}
             start = replace(start, parts=unbuilt_parts)
-        return start.reassigned(proposal.choices).built().reporting(rounding="default", high_effort=None)
+        built = start.reassigned(proposal.choices).built()
+        return replace(built, rounding="default").reporting(high_effort=None)
 
     def _measure(self, state: State, proposal: Proposal, reconstructed: bool) -> Trial:
         """Hold a built model to the gates, in every way that its parts can be run, and time it if the search does."""

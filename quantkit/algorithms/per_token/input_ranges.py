@@ -1,4 +1,4 @@
-"""The ranges of the inputs of layers in dynamic mode: one fixed range, or the shape of each row's own range."""
+"""The input of a dynamic layer gets one fixed range, or a skew that shapes each row's own range."""
 
 from quantkit.backend.draft import Draft
 from quantkit.core.modes import Mode
@@ -11,7 +11,10 @@ def fit_input_ranges(draft: Draft) -> tuple[dict[str, QParams], dict[str, float]
     """Return, by the tensors' names, the fixed ranges and the `Rows.best_skew` of each input that was seen."""
     plan = draft.plan
     layers = [layer for layer in plan.fitted_on_rows() if plan.mode(layer.node) is Mode.DYNAMIC]
-    with_one_scale = {each.source for each in layers if plan.activations(each.node).granularity is Granularity.TENSOR}
+    with_one_scale = set()
+    for layer in layers:
+        if plan.activations(layer.node).granularity is Granularity.TENSOR:
+            with_one_scale.add(layer.source)
     fixed = {}
     skews = {}
     for source in dict.fromkeys(layer.source for layer in layers):

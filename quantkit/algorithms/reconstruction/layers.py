@@ -1,10 +1,10 @@
-"""High effort: each layer in turn is fitted to give the float model's output from the quantized model's input.
+"""Each layer in turn is fitted to give the float model's output from the quantized model's input.
 
 A layer's weights first move to undo what they can of the error that reaches them. They are then rounded with
 GPTQ, and the bias takes up the mean of what is left.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from quantkit.algorithms.bias_correction import takes_new_bias
 from quantkit.algorithms.gptq import Gptq
+from quantkit.algorithms.reconstruction.layerwise_runner import LayerwiseRunner
 from quantkit.algorithms.reconstruction.moments import Moments, measure_moments
-from quantkit.algorithms.reconstruction.walker import Walker
 from quantkit.algorithms.simulation import Simulation
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.plan import Plan
@@ -30,21 +30,23 @@ from quantkit.numerics.subsampling import evenly
 from quantkit.pipeline.solve import least_scales
 from quantkit.runtime.providers import Runtime
 
-# For the tensors that both networks hold between layers. With more samples than fit, an even spread is used.
+# The tensors that both networks hold between layers may take this much. If the samples need more, fewer are used.
 _HELD_BYTES = 2 << 30
-# Its covariance takes half a gigabyte.
+# The Hessian of a layer this wide takes half a gigabyte.
 _WIDEST_LAYER = 8192
-# For rows up to each length, the multiples of a row's unclipped scale to try. Long rows cost more and gain less.
+# Rows up to each length try these multiples of their unclipped scale. Long rows cost more and gain less.
 _SCALE_TRIALS = ((256, tuple(np.linspace(0.85, 1.1, 11))), (1600, (1.0, 0.92, 0.84)), (_WIDEST_LAYER, (1.0,)))
 
 
 def refittable_layers(plan: Plan) -> list[Layer]:
+    """Return the layers that reconstruction can improve, in running order."""
     return [layer for layer in plan.layers.values() if _can_refit(layer, plan)]
 
 
 def refit(
     plan: Plan, layers: list[Layer], start: Parameters, samples: Sequence[Sample], runtime: Runtime
 ) -> Parameters:
+    """Return a copy of the parameters in which these layers' weights and biases are reconstructed on the samples."""
     model = plan.model
     parameters = replace(start, weights=dict(start.weights), biases=dict(start.biases))
     if not layers:
@@ -54,14 +56,16 @@ def refit(
             parameters.biases.setdefault(layer.node, layer.bias())
     feeds = _affordable_feeds(model, layers, samples, runtime)
     simulation = Simulation(plan, parameters)
-    exact, rounded = Walker(model, feeds, runtime), Walker(simulation.model, feeds, runtime)
+    float_runner = LayerwiseRunner(model, feeds, runtime)
+    quantized_runner = LayerwiseRunner(simulation.model, feeds, runtime)
+    # The runners free each input after its last reader, which works only if nothing else holds it.
     del feeds
     for layer in track(layers, "Fitting layers", len(layers)):
         moments = measure_moments(
             layer,
-            rounded.fetch(simulation.input_of(layer.node)),
-            exact.fetch(layer.node.outputs[0]),
-            layer.node in parameters.biases,
+            sources=quantized_runner.fetch(simulation.input_of(layer.node)),
+            outputs=float_runner.fetch(layer.node.outputs[0]),
+            centred=layer.node in parameters.biases,
         )
         if moments is None:
             continue
@@ -75,6 +79,7 @@ def refit(
 
 
 def _can_refit(layer: Layer, plan: Plan) -> bool:
+    """Return whether the layer has rounded weights of its own, lies in the main graph, and is not too wide."""
     mode = plan.mode(layer.node)
     # A layer that fell back to float arithmetic still has rounded weights.
     fell_back = mode is Mode.STORED and plan.placements[layer.node].reason in (Reason.REPAIR, Reason.PLAN)
@@ -90,27 +95,44 @@ def _can_refit(layer: Layer, plan: Plan) -> bool:
 
 
 def _affordable_feeds(model: ir.Model, layers: list[Layer], samples: Sequence[Sample], runtime: Runtime) -> list[Feed]:
-    first = next(feed for sample in samples if (feed := sample.load()) is not None)
-    trial = Walker(model, [first], runtime)
+    """Load as many evenly spaced samples as fit in memory. A run of the first one tells what each needs."""
+    first = next(_loaded(samples))
+    trial = LayerwiseRunner(model, [first], runtime)
     for layer in layers:
         trial.fetch(layer.node.outputs[0])
-    count = min(len(samples), max(1, _HELD_BYTES // (2 * trial.peak_bytes + 1)))
+    # Both the float and the quantized network hold each sample's tensors.
+    bytes_per_sample = 2 * trial.peak_bytes + 1
+    count = min(len(samples), max(1, _HELD_BYTES // bytes_per_sample))
     if count < len(samples):
         note(f"To bound memory, layers are fitted on {count} of the {len(samples)} samples.")
-    return [feed for sample in evenly(samples, count) if (feed := sample.load()) is not None] or [first]
+    return list(_loaded(evenly(samples, count))) or [first]
+
+
+def _loaded(samples: Iterable[Sample]) -> Iterator[Feed]:
+    """Yield the feed of each sample that can be loaded."""
+    for sample in samples:
+        feed = sample.load()
+        if feed is not None:
+            yield feed
 
 
 def _fit(
     layer: Layer, moments: Moments, plan: Plan, parameters: Parameters
 ) -> tuple[QuantizedWeight | BlockWeight, Array]:
+    """Return the layer's reconstructed weights, rounded, and the bias that goes with them."""
     form = plan.formats[layer.weight.value]
     original = layer.weight.matrix().reshape(layer.groups, -1, layer.weight.columns)
-    feedback = factor(moments.covariance, moments.count, layer.kernel)
-    wanted = original + regress(feedback, moments.cross).swapaxes(1, 2)
-    trials = next(trials for longest, trials in _SCALE_TRIALS if layer.weight.columns <= longest)
-    least = least_scales([layer], plan, parameters.qparams, layer.weight.rows)
-    weight = Gptq([(slice(None), feedback)]).quantize(wanted.reshape(layer.weight.rows, -1), form, trials, least)
+    hessian_factor = factor(moments.hessian, moments.count, layer.kernel)
+    # A regression of the output's error on the input tells how the weights should move to undo it.
+    corrected = original + regress(hessian_factor, moments.cross).swapaxes(1, 2)
+
+    scale_trials = next(trials for longest, trials in _SCALE_TRIALS if layer.weight.columns <= longest)
+    smallest_scales = least_scales([layer], plan, parameters.qparams, layer.weight.rows)
+    gptq = Gptq([(slice(None), hessian_factor)])
+    weight = gptq.quantize(corrected.reshape(layer.weight.rows, -1), form, scale_trials, smallest_scales)
     if form.blocks:
         return weight, layer.bias()
-    moved = weight.dequantized().reshape(original.shape) - original
-    return weight, layer.bias() + (moments.error_mean - np.einsum("grk,gkr->gr", moved, moments.mean)).reshape(-1)
+
+    weight_change = weight.dequantized().reshape(original.shape) - original
+    mean_output_change = np.einsum("grk,gkr->gr", weight_change, moments.patch_mean)
+    return weight, layer.bias() + (moments.error_mean - mean_output_change).reshape(-1)

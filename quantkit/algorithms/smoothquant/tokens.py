@@ -253,7 +253,7 @@ def _choose_smoothing(group: _Group, draft: Draft) -> Smoothing | None:
     levels = form.type.steps / 2 if form.block_size else PAIR_LIMITED_LEVELS
 
     trials = smoothings(inputs, matrix, form.block_size, levels)
-    may_change = "smooth" not in plan.scheme.skip and _tied_lookups(group.weights, group.layers, plan) is not None
+    may_change = plan.scheme.smooths and _tied_lookups(group.weights, group.layers, plan) is not None
     if not may_change:
         # The first trial leaves the tensor as it is. It still tells what token scales would save.
         return next(trials)
