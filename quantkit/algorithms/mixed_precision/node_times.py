@@ -68,9 +68,9 @@ def _tensor_owners(plan: Plan) -> dict[str, str]:
             owners.setdefault(name_of(value), name_of(node))
     # A tensor that is written in float is quantized for its reader's sake.
     for node in plan.quantized_inputs:
-        for value in node.inputs[:1]:
-            if value and value not in plan.writers:
-                owners[name_of(value)] = name_of(node)
+        source = node.inputs[0] if node.inputs else None
+        if source and source not in plan.writers:
+            owners[name_of(source)] = name_of(node)
     return owners
 
 
