@@ -74,7 +74,7 @@ def _lookups_of_features(model: ir.Model) -> set[ir.Node]:
     layers = find_layers(model)
     lookups_by_tensor = raw_features(model, layers)
     tensors = [layer.source for layer in layers.values()]
-    tensors += model.graph.outputs
+    tensors.extend(model.graph.outputs)
     tensors += [value for value in lookups_by_tensor if any(map(_rescales_columns, value.consumers()))]
     lookups: set[ir.Node] = set()
     for value in tensors:
