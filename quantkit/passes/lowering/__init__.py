@@ -1,1 +1,1 @@
-"""Rewrites of a planned model into the forms that its target runs best."""
+"""These passes rewrite a planned model into the forms that its target runs best."""

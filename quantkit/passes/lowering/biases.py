@@ -1,4 +1,4 @@
-"""Giving each MatMul a bias to correct, in a form that the runtime leaves alone.
+"""This pass gives each MatMul a bias to correct, in a form that the runtime leaves alone.
 
 Where it knows the shapes, the runtime turns MatMul and Add into a Gemm whose float bias keeps it off integers.
 So a matrix product becomes a Gemm here, and a larger one gets a bias of its own rank, which does not fuse.
@@ -22,10 +22,14 @@ from quantkit.passes.prepare.simplify import matmul_to_gemm
 
 
 def settle_matmul_biases(draft: Draft) -> Changes:
-    plan, editor, changes = draft.plan, Editor(draft.model), Changes()
-    fixed_inputs = all(value.shape is not None and value.shape.is_static() for value in draft.model.graph.inputs)
+    """Give each integer MatMul a bias that can be corrected, and that the runtime will not fuse into a float Gemm."""
+    plan = draft.plan
+    editor = Editor(draft.model)
+    changes = Changes()
+    has_static_inputs = all(map(_has_static_shape, draft.model.graph.inputs))
     for layer in plan.integer_layers():
-        node, stats = layer.node, draft.statistics.get(name_of(layer.source))
+        node = layer.node
+        stats = draft.statistics.get(name_of(layer.source))
         if layer.has_bias_input or not layer.is_linear:
             continue
         changes.places += 1
@@ -33,24 +37,41 @@ def settle_matmul_biases(draft: Draft) -> Changes:
         if correctable and not layer.bias_site() and node not in plan.quantized_outputs:
             zeros = editor.constant(np.zeros(layer.weight.rows, np.float32), f"{node.name}_bias")
             editor.after(node.outputs[0], "Add", [zeros], "bias")
-        rank, site = rank_of(layer.source) or (stats and len(stats.shape)), layer.bias_site()
-        if site and rank == 2:
+        rank = rank_of(layer.source)
+        if not rank and stats:
+            rank = len(stats.shape)
+        site = layer.bias_site()
+        if not site or not rank:
+            continue
+        add, slot = site
+        if rank == 2:
             if matmul_to_gemm(editor, node):
-                changes.placements |= _as_gemm(layer, plan.placements.get(site[0], Placement()), draft)
-        elif site and rank and (fixed_inputs or (layer.source.shape is not None and layer.source.shape.is_static())):
-            bias = array_of(input_of(*site))
-            editor.set_input(*site, bias.reshape((1,) * (rank - bias.ndim) + bias.shape), f"{node.name}_bias")
+                changes.placements |= _gemm_placements(layer, plan.placements.get(add, Placement()), draft)
+        elif has_static_inputs or _has_static_shape(layer.source):
+            bias = array_of(input_of(add, slot))
+            full_rank_shape = (1,) * (rank - bias.ndim) + bias.shape
+            editor.set_input(add, slot, bias.reshape(full_rank_shape), f"{node.name}_bias")
     return changes
 
 
-def _as_gemm(layer: Layer, add: Placement, draft: Draft) -> dict[ir.Node, Placement]:
-    """The node now puts out what its Add did, which may or may not be able to have a grid."""
-    node, plan = layer.node, draft.plan
-    own, target = plan.placements[node], plan.scheme.target
+def _has_static_shape(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.is_static()
+
+
+def _gemm_placements(layer: Layer, add: Placement, draft: Draft) -> dict[ir.Node, Placement]:
+    """Place a Gemm that has absorbed its Add. It writes the Add's output, which may or may not be quantizable."""
+    node = layer.node
+    plan = draft.plan
+    placement = plan.placements[node]
+    target = plan.scheme.target
     if not add.rounds_output and not needs_quantized_output(node, target):
-        return {node: replace(own, rounds_output=False)}
+        return {node: replace(placement, rounds_output=False)}
     stats = draft.statistics.get(name_of(landing(node, plan.assignment)))
     if stats is None or not stats.usable:
-        return {node: fallback(layer, own.precision, target, Reason.UNBOUNDED if stats else Reason.UNSEEN)}
+        reason = Reason.UNBOUNDED if stats else Reason.UNSEEN
+        return {node: fallback(layer, placement.precision, target, reason)}
     activation = fusable(node, plan.assignment)
-    return {node: replace(own, rounds_output=True, fused=activation)} | ({activation: FUSED} if activation else {})
+    placements = {node: replace(placement, rounds_output=True, fused=activation)}
+    if activation:
+        placements[activation] = FUSED
+    return placements

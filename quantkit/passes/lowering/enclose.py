@@ -1,4 +1,4 @@
-"""For an NPU: grids around every node that is still float, so that the graph stays on the device in one piece."""
+"""For an NPU, this pass puts Q/DQ around every float node, so that the graph stays on the device in one piece."""
 
 import numpy as np
 import onnx_ir as ir
@@ -25,31 +25,41 @@ from quantkit.graph.shapes import infer_shapes
 
 
 def enclose(draft: Draft) -> Changes:
-    """What a CPU would keep in float is what 8 bits serve badly, so it gets 16."""
-    plan, changes = draft.plan, Changes()
+    """Quantize the nodes that are still float. A CPU keeps them so because 8 bits serve them badly, so they get 16."""
+    plan = draft.plan
+    changes = Changes()
     infer_shapes(draft.model)
-    written = {value: plan.activations(node) for value, node in plan.writers.items()}
+    written_formats = {value: plan.activations(node) for value, node in plan.writers.items()}
 
-    def fits(value: ir.Value) -> bool:
+    def can_quantize(value: ir.Value) -> bool:
         if is_constant(value):
             return is_finite(value) and float(np.abs(array_of(value)).max(initial=0)) < LARGEST_SIGNAL
+        if value.dtype != ir.DataType.FLOAT:
+            return False
         stats = draft.statistics.get(name_of(value))
-        return value.dtype == ir.DataType.FLOAT and (
-            value in written or is_multiplier(value) or bool(stats and stats.usable)
-        )
+        return value in written_formats or is_multiplier(value) or bool(stats and stats.usable)
 
-    for node, own in plan.placements.items():
-        is_open = own in (ENCLOSED, Placement()) and op(node) in plan.scheme.target.npu_ops
+    for node, placement in plan.placements.items():
+        is_undecided = placement in (ENCLOSED, Placement()) and op(node) in plan.scheme.target.npu_ops
         slots = tuple(slot for slot in float_slots(node) if op(input_of(node, slot).producer()) != "DequantizeLinear")
-        if not is_open or not slots or op(node) in ("Cast", "QuantizeLinear", "DequantizeLinear"):
+        if not is_undecided or not slots or op(node) in ("Cast", "QuantizeLinear", "DequantizeLinear"):
             continue
-        results, moves = [value for value in node.outputs if is_float(value)], only_moves_values(node)
-        if not all(fits(value) for value in (*(input_of(node, slot) for slot in slots), *(() if moves else results))):
+        results = [value for value in node.outputs if is_float(value)]
+        moves_values = only_moves_values(node)
+        needing_ranges = [input_of(node, slot) for slot in slots]
+        if not moves_values:
+            needing_ranges += results
+        if not all(map(can_quantize, needing_ranges)):
             changes.placements[node] = Placement(reason=Reason.UNBOUNDED)
             continue
-        asked = plan.assignment.of(node).precision.activations or SIXTEEN_BITS
-        form = written.get(input_of(node), SIXTEEN_BITS) if moves else asked if op(node) == "MatMul" else SIXTEEN_BITS
-        changes.placements[node] = Placement(Precision(Mode.INTEGER, form), Reason.ENCLOSED, slots, bool(results))
-        written |= dict.fromkeys(results, form)
+        if moves_values:
+            tensor_format = written_formats.get(input_of(node), SIXTEEN_BITS)
+        elif op(node) == "MatMul":
+            tensor_format = plan.assignment.of(node).precision.activations or SIXTEEN_BITS
+        else:
+            tensor_format = SIXTEEN_BITS
+        precision = Precision(Mode.INTEGER, tensor_format)
+        changes.placements[node] = Placement(precision, Reason.ENCLOSED, slots, rounds_output=bool(results))
+        written_formats |= dict.fromkeys(results, tensor_format)
     changes.places = len(changes.placements)
     return changes

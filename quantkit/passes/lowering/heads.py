@@ -1,4 +1,4 @@
-"""A final 1x1 convolution, written as a matrix product.
+"""This pass writes a final 1x1 convolution as a matrix product.
 
 An integer convolution rounds its output to 8 bits, and a detector's boxes pay for that with no later layer to average
 it away. An integer matrix product can put out floats.
@@ -19,13 +19,18 @@ from quantkit.graph.nodes import attribute, leading_to, name_of
 
 
 def lower_heads(draft: Draft) -> Changes:
-    model, plan, changes = draft.model, draft.plan, Changes()
+    """Replace each 1x1 convolution that no other integer layer follows by a MatMul with a float output."""
+    graph = draft.model.graph
+    plan = draft.plan
+    changes = Changes()
     if not plan.scheme.target.spares_output_quantization:
         return changes
-    editor, layers = Editor(model), {layer.node: layer for layer in plan.integer_layers()}
-    feeds_a_layer = leading_to(layers, model.graph)
+    editor = Editor(draft.model)
+    layers = {layer.node: layer for layer in plan.integer_layers()}
+    feeds_a_layer = leading_to(layers, graph)
     for node, layer in layers.items():
-        if node.graph is model.graph and node not in feeds_a_layer and node not in plan.fused and _is_pointwise(layer):
+        is_final = node.graph is graph and node not in feeds_a_layer
+        if is_final and node not in plan.fused and _is_pointwise(layer):
             _write_as_matmul(editor, layer, draft, changes)
             changes.places += 1
     return changes
@@ -38,12 +43,19 @@ def _is_pointwise(layer: Layer) -> bool:
 
 
 def _write_as_matmul(editor: Editor, layer: Layer, draft: Draft, changes: Changes) -> None:
-    conv, name, bias = layer.node, name_of(layer.node), layer.bias().astype(np.float32)
+    """Write the convolution as a Transpose to channels-last, a MatMul, an Add and a Transpose back."""
+    plan = draft.plan
+    conv = layer.node
+    name = name_of(conv)
+    bias = layer.bias().astype(np.float32)
     pixels = editor.before(conv, "Transpose", [layer.source], f"{name}_pixels", perm=[0, 2, 3, 1])
-    plan, transpose = draft.plan, pixels.producer()
+    transpose = pixels.producer()
     assert transpose is not None
-    if (writer := plan.writers.get(layer.source)) is not None:
-        changes.placements[transpose] = Placement(Precision(Mode.INTEGER, plan.activations(writer)), None, (0,), True)
+    writer = plan.writers.get(layer.source)
+    if writer is not None:
+        # The input is already quantized, so the Transpose moves integers.
+        precision = Precision(Mode.INTEGER, plan.activations(writer))
+        changes.placements[transpose] = Placement(precision, quantized_inputs=(0,), rounds_output=True)
     if stats := draft.statistics.get(name_of(layer.source)):
         shape = stats.shape and tuple(stats.shape[axis] for axis in (0, 2, 3, 1))
         changes.statistics[name_of(pixels)] = changed(stats, shape=shape, axis=-1 if stats.axis == 1 else None)
@@ -54,5 +66,5 @@ def _write_as_matmul(editor: Editor, layer: Layer, draft: Draft, changes: Change
     maps = product.outputs[0]
     editor.after(maps, "Transpose", [], "maps", perm=[0, 3, 1, 2])
     maps.shape = None
-    # At the product's own rank, so that the runtime does not fuse the two into a float Gemm.
+    # The bias has the product's own rank, so that the runtime does not fuse the two into a float Gemm.
     editor.after(maps, "Add", [editor.constant(bias.reshape(1, 1, 1, -1), f"{name}_bias")], "bias")

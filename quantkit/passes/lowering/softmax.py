@@ -1,4 +1,4 @@
-"""A Softmax along an inner axis, as in a YOLOv8 head, written out as arithmetic.
+"""This pass writes a Softmax along an inner axis, as in a YOLOv8 head, out as arithmetic.
 
 ONNX Runtime transposes its input and its output, which takes five times as long: a tenth of a detector's time.
 """
@@ -12,24 +12,35 @@ from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
 
 
 def expand_inner_softmaxes(draft: Draft) -> Changes:
-    plan, changes = draft.plan, Changes()
+    """Expand each Softmax whose axis is neither the first nor the last, on the targets where that is faster."""
+    plan = draft.plan
+    changes = Changes()
     if not (plan.scheme.is_static and plan.scheme.target.expands_inner_softmax):
         return changes
     editor = Editor(draft.model)
     for node in list(draft.model.graph):
-        if op(node) == "Softmax" and (rank := rank_of(input_of(node))) and not plan.assignment.refusal(node):
-            axis = attribute(node, "axis", -1) % rank
-            if 0 < axis < rank - 1:
-                changes.placements[_expand(editor, node, axis)] = plan.placements[node]
-                changes.places += 1
+        if op(node) != "Softmax" or plan.assignment.refusal(node):
+            continue
+        rank = rank_of(input_of(node))
+        if not rank:
+            continue
+        axis = attribute(node, "axis", -1) % rank
+        if 0 < axis < rank - 1:
+            division = _expand(editor, node, axis)
+            changes.placements[division] = plan.placements[node]
+            changes.places += 1
     return changes
 
 
 def _expand(editor: Editor, node: ir.Node, axis: int) -> ir.Node:
-    source, name = input_of(node), name_of(node)
+    """Replace a Softmax by exp(x - max(x)) / sum(exp(x - max(x))), and return the Div."""
+    source = input_of(node)
+    name = name_of(node)
     axes = editor.constant(np.array([axis]), f"{name}_axes")
     peak = editor.reduced(node, "ReduceMax", source, axis, f"{name}_peak")
-    powers = editor.before(node, "Exp", [editor.before(node, "Sub", [source, peak], f"{name}_shifted")], f"{name}_exp")
-    shares = editor.node("Div", [powers, editor.before(node, "ReduceSum", [powers, axes], f"{name}_sum")], name)
-    replace(node, shares)
-    return shares
+    shifted = editor.before(node, "Sub", [source, peak], f"{name}_shifted")
+    powers = editor.before(node, "Exp", [shifted], f"{name}_exp")
+    total = editor.before(node, "ReduceSum", [powers, axes], f"{name}_sum")
+    division = editor.node("Div", [powers, total], name)
+    replace(node, division)
+    return division
