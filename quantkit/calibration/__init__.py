@@ -1,1 +1,1 @@
-"""Streaming collection of mergeable statistics, and the calibration file."""
+"""Calibration collects mergeable statistics from a stream of samples, and keeps them in a file."""

@@ -1,4 +1,4 @@
-"""One streaming pass over the samples."""
+"""This module collects the activations' statistics in one streaming pass over the samples."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,20 +24,21 @@ _MOST_WORKERS = 2
 
 
 def float_activations(model: ir.Model) -> list[ir.Value]:
-    """Every tensor that is, or may turn out to be, a float activation."""
-    return [
-        value
-        for value in all_values(model)
-        if value.name
-        and not is_constant(value)
-        and (value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES))
-    ]
+    """Return every tensor that is a float activation, or may be one because its type is unknown."""
+    return [value for value in all_values(model) if value.name and not is_constant(value) and _may_be_float(value)]
+
+
+def _may_be_float(value: ir.Value) -> bool:
+    return value.type is None or (isinstance(value.type, ir.TensorType) and value.dtype in FLOAT_TYPES)
 
 
 def collect(
     model: ir.Model, tensors: Sequence[ir.Value], samples: Sequence[Sample], runtime: Runtime, label: str
 ) -> Statistics:
-    """Workers decode, run and summarise a sample each; summaries merge in sample order, so the result is repeatable."""
+    """Run the model on every sample, and return the statistics of these tensors.
+
+    Each worker decodes, runs and summarises one sample. The summaries merge in sample order, so the result repeats.
+    """
     cores = runtime.threads or usable_cores()
     workers = min(cores, _MOST_WORKERS) if runtime.provider == CPU else 1
     axes = {name_of(value): axis for value, axis in channel_axes(model).items()}
@@ -45,17 +46,19 @@ def collect(
     pooled = replace(runtime, threads=cores - workers + 1)
     taps = Taps(model, map(name_of, tensors), pooled, label, Settings(plan_memory=False))
 
-    sources = {name_of(layer.source) for layer in find_layers(model).values()}
+    layer_inputs = {name_of(layer.source) for layer in find_layers(model).values()}
 
     def summarise(sample: Sample) -> Statistics:
         part: dict[str, TensorStats] = {}
         feed = sample.load()
-        for name, arrays in taps.run(feed).items() if feed is not None else ():
+        if feed is None:
+            return part
+        for name, arrays in taps.run(feed).items():
             for array in arrays:
                 if array.dtype.kind == "f" and (stats := observe(array, axes.get(name), sample.index)):
                     merge_into(part, {name: stats})
-        if feed is not None and any(not part[name].usable for name in sources & part.keys()):
-            _blame_the_data(sample, feed)
+        if any(not part[name].usable for name in layer_inputs & part.keys()):
+            _raise_if_data_is_bad(sample, feed)
         return part
 
     total: dict[str, TensorStats] = {}
@@ -64,8 +67,11 @@ def collect(
     return with_responses(total, model)
 
 
-def _blame_the_data(sample: Sample, feed: Feed) -> None:
-    """A mask or a missing value may look the same, but those never reach a weighted layer."""
+def _raise_if_data_is_bad(sample: Sample, feed: Feed) -> None:
+    """Raise an error that names the sample, if one of its inputs holds NaN or an enormous value.
+
+    A mask or a missing value may look the same, so call this only once such a value has reached a weighted layer.
+    """
     for name, array in feed.items():
         if array.dtype.kind != "f":
             continue
@@ -80,8 +86,10 @@ def _blame_the_data(sample: Sample, feed: Feed) -> None:
 
 
 def with_responses(statistics: Statistics, model: ir.Model) -> Statistics:
-    """The statistics of this model's tensors, in its order, each with what its readers do to it."""
-    values = (value for value in all_values(model) if value.name in statistics)
-    return {
-        name_of(value): replace(statistics[name_of(value)], response=Response(*response_to(value))) for value in values
-    }
+    """Return the statistics of this model's tensors in graph order, each with the curve that its readers apply."""
+    result = {}
+    for value in all_values(model):
+        if value.name in statistics:
+            name = name_of(value)
+            result[name] = replace(statistics[name], response=Response(*response_to(value)))
+    return result

@@ -1,4 +1,4 @@
-"""The statistics of a layer's input."""
+"""This module looks up the statistics of a layer's input."""
 
 from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.graph.layers import Layer
@@ -6,12 +6,13 @@ from quantkit.graph.nodes import name_of
 
 
 def input_stats(layer: Layer, statistics: Statistics) -> TensorStats | None:
-    """The statistics of a linear layer's input, if they are by the channels that it reads."""
+    """Return the statistics of a linear layer's input, if they were kept for each of the channels that it reads."""
     stats = statistics.get(name_of(layer.source))
-    return (
-        stats if stats and layer.is_linear and stats.has_channels(layer.channel_axis, input_channels(layer)) else None
-    )
+    if stats and layer.is_linear and stats.has_channels(layer.channel_axis, input_channels(layer)):
+        return stats
+    return None
 
 
 def input_channels(layer: Layer) -> int:
+    """Return how many channels a layer's input has, over all the groups of a convolution."""
     return layer.weight.shape[1] * layer.groups if layer.kernel else layer.weight.columns

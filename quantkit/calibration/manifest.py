@@ -1,16 +1,20 @@
-"""The JSON document of a calibration file, and the checks that the file passes before it is believed."""
+"""This module types a calibration file's JSON document, and checks the file before it is believed."""
 
 from typing import Any, TypedDict
 
 import numpy as np
 
+from quantkit.calibration.statistics import PEAK_SQUARES, SQUARES, SUM_ROWS, TROUGH_SQUARES
 from quantkit.core.types import Array
 from quantkit.files.conformance import wrong_field
 from quantkit.numerics.histogram import BINS
 from quantkit.numerics.responses import CURVE_NAMES
 from quantkit.options.catalog import Method
 
-_MOST_SHARDS, _LARGEST_EXPONENT = 1 << 20, 129
+# Merging lists the missing shards, so a damaged count must not be enormous.
+_MOST_SHARDS = 1 << 20
+# A histogram's exponent cannot go far beyond float32's own.
+_LARGEST_EXPONENT = 129
 
 
 class _Tensor(TypedDict):
@@ -46,28 +50,44 @@ class _Manifest(TypedDict):
 
 
 def check_contents(manifest: dict[str, Any], low: Array, high: Array, sums: Array, histograms: Array) -> None:
-    """Raises ValueError, or LookupError for a missing field."""
-    if (key := wrong_field(manifest, _Manifest)) is not None:
+    """Raise ValueError if no calibration could have written these contents, or LookupError if a field is missing."""
+    key = wrong_field(manifest, _Manifest)
+    if key is not None:
         raise ValueError(f"its field {key!r} is wrong")
-    tensors, arrays, (index, total) = manifest["tensors"], (low, high, sums, histograms), manifest["shard"]
+    tensors = manifest["tensors"]
+    index, total = manifest["shard"]
     channels = sum(tensor["channels"] for tensor in tensors)
-    layout = [((channels,), "f"), ((channels,), "f"), ((6, channels), "f"), ((len(tensors), BINS), "i")]
-    if [(array.shape, array.dtype.kind) for array in arrays if array.itemsize >= 4] != layout:
-        raise ValueError("its arrays do not fit its list of tensors")
-    sizes = (size for shape in manifest["input_shapes"].values() for size in shape)
-    if not (
-        all(np.isfinite(array).all() for array in arrays)
-        and (low <= high).all()
-        and sums[1::2].min(initial=0) >= 0
-        and histograms.min(initial=0) >= 0
+    for array, shape, kind in (
+        (low, (channels,), "f"),
+        (high, (channels,), "f"),
+        (sums, (SUM_ROWS, channels), "f"),
+        (histograms, (len(tensors), BINS), "i"),
+    ):
+        if array.itemsize < 4 or array.shape != shape or array.dtype.kind != kind:
+            raise ValueError("its arrays do not fit its list of tensors")
+    input_shapes = manifest["input_shapes"].values()
+    is_possible = (
+        _are_possible_arrays(low, high, sums, histograms)
         and 1 <= index <= total <= _MOST_SHARDS
         and 0 < manifest["percentile"] <= 100
-        and all(0 <= size < 2**31 for size in sizes)
-        and all(map(_is_possible, tensors))
-    ):
+        and all(map(_is_possible_shape, input_shapes))
+        and all(map(_is_possible_tensor, tensors))
+    )
+    if not is_possible:
         raise ValueError("it holds impossible values")
 
 
-def _is_possible(tensor: _Tensor) -> bool:
-    counts = min(tensor["channels"], tensor["count"], tensor["runs"]) >= 1 and tensor["zeros"] >= 0
-    return counts and tensor["response"][0] in CURVE_NAMES and abs(tensor["exponent"]) <= _LARGEST_EXPONENT
+def _are_possible_arrays(low: Array, high: Array, sums: Array, histograms: Array) -> bool:
+    if not all(np.isfinite(array).all() for array in (low, high, sums, histograms)):
+        return False
+    sums_of_squares = sums[[SQUARES, PEAK_SQUARES, TROUGH_SQUARES]]
+    return bool((low <= high).all() and sums_of_squares.min(initial=0) >= 0 and histograms.min(initial=0) >= 0)
+
+
+def _is_possible_shape(shape: list[int]) -> bool:
+    return all(0 <= size < 2**31 for size in shape)
+
+
+def _is_possible_tensor(tensor: _Tensor) -> bool:
+    has_valid_counts = min(tensor["channels"], tensor["count"], tensor["runs"]) >= 1 and tensor["zeros"] >= 0
+    return has_valid_counts and tensor["response"][0] in CURVE_NAMES and abs(tensor["exponent"]) <= _LARGEST_EXPONENT

@@ -1,4 +1,4 @@
-"""A bounded sample of the very rows that matrix products read, kept on disk."""
+"""This module keeps, on disk, a bounded sample of the very rows that matrix products read."""
 
 import math
 from collections import defaultdict
@@ -20,38 +20,47 @@ from quantkit.numerics.tokens import Rows, RowSource
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import RunFailure, Settings
 
-# A few times a wide layer's columns, which is what GPTQ's covariance needs.
+# GPTQ's Hessian needs a few times as many rows as a wide layer has columns.
 _MOST_ROWS = 8192
 # A run's largest token is always among its rows, and must not be most of them.
 _FEWEST_ROWS_A_RUN = 8
-# Enough to show which way a tensor leans.
+# This many are enough to show how skewed a tensor is.
 _SYNTHETIC_ROWS = 128
+_LARGEST_INT16 = 32767
 
 
 class _Store:
-    """16-bit integers with a scale a row, which hold any magnitude in half the space and convert quickly."""
+    """The store keeps rows as int16 with a scale each, which holds any magnitude in half the space of float32."""
 
     def __init__(self) -> None:
         self._spool = Spool()
         self._runs: defaultdict[str, list[Callable[[], Feed]]] = defaultdict(list)
-        # For each tensor that was stressed, the lowest and the highest value of each channel.
+        # For each tensor that a stress input reached, this holds the lowest and the highest value of each channel.
         self.extremes: dict[str, Array] = {}
 
     def widen(self, name: str, rows: Array) -> None:
-        if len(rows):
-            own = np.stack([rows.min(0), rows.max(0)])
-            both = np.concatenate([self.extremes.get(name, own), own])
-            self.extremes[name] = np.stack([both.min(0), both.max(0)])
+        """Widen a tensor's per-channel extremes so that they hold these rows."""
+        if not len(rows):
+            return
+        low = rows.min(0)
+        high = rows.max(0)
+        if name in self.extremes:
+            earlier_low, earlier_high = self.extremes[name]
+            low = np.minimum(earlier_low, low)
+            high = np.maximum(earlier_high, high)
+        self.extremes[name] = np.stack([low, high])
 
     def add(self, name: str, rows: Array) -> None:
-        steps = np.maximum(rows.max(1, keepdims=True, initial=1e-30), -rows.min(1, keepdims=True, initial=0)) / 32767
-        if len(rows) and steps.max() * 32767 < LARGEST_SIGNAL:
+        """Write one run's rows to disk, unless they hold NaN or values so large that they must be a mask."""
+        peaks = np.maximum(rows.max(1, keepdims=True, initial=1e-30), -rows.min(1, keepdims=True, initial=0))
+        steps = peaks / _LARGEST_INT16
+        if len(rows) and steps.max() * _LARGEST_INT16 < LARGEST_SIGNAL:
             scaled = rows * (1 / steps)
-            self._runs[name].append(
-                self._spool.put({"rows": np.rint(scaled, out=scaled).astype(np.int16), "steps": steps})
-            )
+            qvalues = np.rint(scaled, out=scaled).astype(np.int16)
+            self._runs[name].append(self._spool.put({"rows": qvalues, "steps": steps}))
 
     def sources(self) -> dict[str, RowSource]:
+        """Return, for each tensor, a function that reads its rows back as float32."""
         return {name: partial(self._read, name) for name in self._runs}
 
     def _read(self, name: str) -> Rows:
@@ -66,7 +75,10 @@ class _Store:
 def collect_rows(
     model: ir.Model, tensors: Sequence[ir.Value], data: Dataset, stress: Iterable[Feed], runtime: Runtime, label: str
 ) -> dict[str, RowSource]:
-    """Only the tensors that the first usable stress feed reaches get their extremes, and so can get a fixed range."""
+    """Run the model on the data, and keep an equal share of each sample's rows of these tensors.
+
+    Only the tensors that the first usable stress feed reaches get their extremes, and so can get a fixed range.
+    """
     if not tensors:
         return {}
     store = _Store()
@@ -75,15 +87,17 @@ def collect_rows(
         for array in arrays:
             store.widen(name, _as_rows(array))
     samples = data.subsample(_MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
-    quota = _MOST_ROWS // len(samples)
+    rows_per_sample = _MOST_ROWS // len(samples)
     for _, feed in feeds(track(samples, "Calibrating", len(samples))):
         for name, arrays in taps.run(feed).items():
             # A tensor in a loop comes once for each turn.
-            for array in evenly(arrays, max(1, quota // _FEWEST_ROWS_A_RUN)):
+            most_turns = max(1, rows_per_sample // _FEWEST_ROWS_A_RUN)
+            for array in evenly(arrays, most_turns):
                 rows = Rows(_as_rows(array))
                 if name in store.extremes:
                     store.widen(name, rows.values)
-                store.add(name, rows.subsample(max(quota // len(arrays), _FEWEST_ROWS_A_RUN)).values)
+                rows_per_turn = max(rows_per_sample // len(arrays), _FEWEST_ROWS_A_RUN)
+                store.add(name, rows.subsample(rows_per_turn).values)
     return store.sources()
 
 
@@ -104,6 +118,7 @@ def _as_rows(array: Array) -> Array:
 
 
 def _first_run(taps: Taps, feeds: Iterable[Feed]) -> dict[str, list[Array]]:
+    """Return the tapped tensors for the first feed that the model runs on, or nothing if it runs on none."""
     for feed in feeds:
         try:
             return taps.run(feed)

@@ -1,4 +1,4 @@
-"""What is kept of a tensor: enough for every range method and rewrite, in a fixed size, and mergeable."""
+"""A tensor's statistics have a fixed size, can be merged, and are enough for every range method and rewrite."""
 
 import math
 from collections.abc import Mapping
@@ -10,25 +10,27 @@ from quantkit.core.types import Array, Range
 from quantkit.numerics.histogram import Histogram, histogram_of
 from quantkit.numerics.responses import Response
 
-# Rows of TensorStats.sums. A peak is a channel's largest value in one run, and a trough its smallest.
-VALUES, SQUARES, PEAKS, PEAK_SQUARES, TROUGHS, TROUGH_SQUARES = range(6)
+# These are the rows of TensorStats.sums. A peak is a channel's largest value in one run, and a trough its smallest.
+SUM_ROWS = 6
+VALUES, SQUARES, PEAKS, PEAK_SQUARES, TROUGHS, TROUGH_SQUARES = range(SUM_ROWS)
 # Values beyond this are masks, not signal; their squares would overflow as well.
 LARGEST_SIGNAL = 1e15
+# A wider tensor is summarised as a whole, which bounds the size of its statistics.
 _MOST_CHANNELS = 1 << 15
 
 
 @dataclass(frozen=True)
 class TensorStats:
-    """Statistics of a tensor's finite values. Arrays have an entry a channel, or just one if there are no channels."""
+    """These statistics cover a tensor's finite values. Arrays have an entry for each channel, or just one."""
 
     low: Array
     high: Array
     sums: Array | None
     histogram: Histogram | None
-    # How many values each channel has seen, and in how many runs.
+    # Each channel has seen this many values, in this many runs.
     count: int = 0
     runs: int = 0
-    # The largest size seen along each axis.
+    # This is the largest size seen along each axis.
     shape: tuple[int, ...] = ()
     axis: int | None = None
     finite: bool = True
@@ -36,6 +38,7 @@ class TensorStats:
 
     @classmethod
     def of_range(cls, low: float, high: float) -> "TensorStats":
+        """Return the statistics of a tensor of which only the range is known."""
         return cls(np.array([low], np.float32), np.array([high], np.float32), None, None)
 
     @property
@@ -44,10 +47,11 @@ class TensorStats:
 
     @property
     def usable(self) -> bool:
-        """Whether a grid can hold the tensor."""
+        """Return whether the tensor can be quantized: it was always finite, and never enormous."""
         return self.finite and max(map(abs, self.extremes)) < LARGEST_SIGNAL
 
     def has_channels(self, axis: int, count: int) -> bool:
+        """Return whether the sums were kept for this many channels along this axis."""
         same_axis = self.axis is not None and (self.axis - axis) % max(len(self.shape), 1) == 0
         return self.sums is not None and len(self.low) == count and (same_axis or count == 1)
 
@@ -64,23 +68,27 @@ class TensorStats:
         return variance
 
     def merged(self, other: "TensorStats") -> "TensorStats":
-        a, b = (
-            (self, other) if len(self.low) == len(other.low) else (self._without_channels(), other._without_channels())
-        )
-        assert a.sums is not None and b.sums is not None
+        """Return the statistics of both sets of runs. If their channels differ in number, the result has none."""
+        first = self
+        second = other
+        if len(self.low) != len(other.low):
+            first = self._without_channels()
+            second = other._without_channels()
+        assert first.sums is not None and second.sums is not None
         return replace(
-            a,
-            low=np.minimum(a.low, b.low),
-            high=np.maximum(a.high, b.high),
-            sums=a.sums + b.sums,
-            histogram=a.histogram.merged(b.histogram) if a.histogram and b.histogram else None,
-            count=a.count + b.count,
-            runs=a.runs + b.runs,
-            shape=tuple(map(max, a.shape, b.shape)),
-            finite=a.finite and b.finite,
+            first,
+            low=np.minimum(first.low, second.low),
+            high=np.maximum(first.high, second.high),
+            sums=first.sums + second.sums,
+            histogram=first.histogram.merged(second.histogram) if first.histogram and second.histogram else None,
+            count=first.count + second.count,
+            runs=first.runs + second.runs,
+            shape=tuple(map(max, first.shape, second.shape)),
+            finite=first.finite and second.finite,
         )
 
     def _without_channels(self) -> "TensorStats":
+        """Pool all the channels into one."""
         assert self.sums is not None
         channels = len(self.low)
         return replace(
@@ -94,57 +102,68 @@ class TensorStats:
         )
 
     def transformed(self, gain: Array, shift: Array | float = 0.0) -> "TensorStats":
-        """The statistics of x * gain + shift, for positive gains. The histogram cannot follow."""
+        """Return the statistics of x * gain + shift, for a positive gain. They have no histogram."""
         assert self.sums is not None
         sums = np.empty_like(self.sums)
         for row, count in ((VALUES, self.count), (PEAKS, self.runs), (TROUGHS, self.runs)):
-            first, second = self.sums[row] * gain, self.sums[row + 1] * gain**2
-            sums[row], sums[row + 1] = first + count * shift, second + 2 * shift * first + count * shift**2
+            # Each row of sums is followed by the row of the same values' squares.
+            scaled_sum = self.sums[row] * gain
+            scaled_squares = self.sums[row + 1] * gain**2
+            sums[row] = scaled_sum + count * shift
+            sums[row + 1] = scaled_squares + 2 * shift * scaled_sum + count * shift**2
         return replace(self, low=self.low * gain + shift, high=self.high * gain + shift, sums=sums, histogram=None)
 
 
 def observe(values: Array, axis: int | None, seed: int) -> TensorStats | None:
-    """The statistics of one run. None for an empty tensor."""
+    """Return the statistics of a tensor in one run, with channels along `axis`. An empty tensor gives None."""
     if not values.size:
         return None
     with np.errstate(over="ignore"):
         values = values.astype(np.float32, copy=False)
     shape = values.shape
+    # The blocks are laid out as [before the channels, channels, after the channels].
     if axis is None or values.ndim < 2 or shape[axis] > _MOST_CHANNELS:
-        axis, blocks = None, values.reshape(1, 1, -1)
+        axis = None
+        blocks = values.reshape(1, 1, -1)
     else:
         blocks = values.reshape(math.prod(shape[:axis]), shape[axis], -1)
-    low, high = (_by_channel(extreme, blocks) for extreme in (np.minimum, np.maximum))
-    smallest, largest = float(low.min()), float(high.max())
+    low = _by_channel(np.minimum, blocks)
+    high = _by_channel(np.maximum, blocks)
+    smallest = float(low.min())
+    largest = float(high.max())
     if not (math.isfinite(smallest) and math.isfinite(largest)):
         finite = values[np.isfinite(values)]
         rest = observe(finite if finite.size else np.zeros(1, np.float32), None, seed)
         assert rest is not None
         return replace(rest, shape=shape, finite=False)
-    sums = np.zeros((6, len(low)))
+    sums = np.zeros((SUM_ROWS, len(low)))
     if max(-smallest, largest) < LARGEST_SIGNAL:
         sums[VALUES] = np.einsum("bcv->c", blocks)
-        # Each is the faster by far on its side.
+        # vecdot is far faster on long rows, and einsum on short ones.
         long_rows = blocks.shape[2] > 128
         sums[SQUARES] = np.vecdot(blocks, blocks).sum(0) if long_rows else np.einsum("bcv,bcv->c", blocks, blocks)
-        sums[PEAKS], sums[TROUGHS] = high, low
-        sums[PEAK_SQUARES], sums[TROUGH_SQUARES] = sums[PEAKS] ** 2, sums[TROUGHS] ** 2
+        sums[PEAKS] = high
+        sums[TROUGHS] = low
+        sums[PEAK_SQUARES] = sums[PEAKS] ** 2
+        sums[TROUGH_SQUARES] = sums[TROUGHS] ** 2
     histogram = histogram_of(values, smallest, largest, seed)
-    return TensorStats(low, high, sums, histogram, values.size // len(low), 1, shape, axis)
+    return TensorStats(low, high, sums, histogram, count=values.size // len(low), runs=1, shape=shape, axis=axis)
 
 
 def _by_channel(extreme: np.ufunc, blocks: Array) -> Array:
-    if blocks.shape[2] > 1:
-        blocks = extreme.reduceat(blocks.reshape(-1), np.arange(0, blocks.size, blocks.shape[2])).reshape(
-            len(blocks), -1
-        )
-    found: Array = extreme.reduce(blocks, 0).reshape(-1)
-    return found
+    """Reduce an array of [outer, channels, inner] to one value for each channel, with np.minimum or np.maximum."""
+    outer, _, inner = blocks.shape
+    if inner > 1:
+        row_starts = np.arange(0, blocks.size, inner)
+        blocks = extreme.reduceat(blocks.reshape(-1), row_starts).reshape(outer, -1)
+    by_channel: Array = extreme.reduce(blocks, 0).reshape(-1)
+    return by_channel
 
 
 Statistics = Mapping[str, TensorStats]
 
 
 def merge_into(total: dict[str, TensorStats], part: Statistics) -> None:
+    """Merge each tensor's statistics from `part` into `total`, in place."""
     for name, stats in part.items():
         total[name] = total[name].merged(stats) if name in total else stats

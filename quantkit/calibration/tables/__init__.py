@@ -1,1 +1,1 @@
-"""Tables of ranges, as TensorRT and ONNX Runtime read them."""
+"""This package reads and writes tables of ranges, in the formats of TensorRT and ONNX Runtime."""

@@ -1,4 +1,4 @@
-"""ONNX Runtime's calibration.cache: a name, a space and the amax on each line."""
+"""ONNX Runtime's calibration.cache has a name, a space and the amax on each line."""
 
 import re
 
@@ -11,8 +11,16 @@ def write(table: Table) -> bytes:
 
 
 def read(content: bytes) -> Table | None:
-    # A name may begin or end with a space.
-    lines = [re.fullmatch(r"(.+) ([-+.\deE]+)", line.rstrip()) for line in decode(content).split("\n") if line.strip()]
-    if not lines or not all(lines):
+    """Parse a table, or return None if the content has another format."""
+    matches = []
+    for line in decode(content).split("\n"):
+        if not line.strip():
+            continue
+        # A name may begin or end with a space.
+        match = re.fullmatch(r"(?P<name>.+) (?P<amax>[-+.\deE]+)", line.rstrip())
+        if match is None:
+            return None
+        matches.append(match)
+    if not matches:
         return None
-    return Table({line[1]: symmetric(float(line[2])) for line in lines if line})
+    return Table({match["name"]: symmetric(float(match["amax"])) for match in matches})

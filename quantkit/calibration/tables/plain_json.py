@@ -1,4 +1,4 @@
-"""Plain JSON, name to [min, max]. ONNX Runtime wrote this form up to version 1.19."""
+"""Plain JSON maps each name to [min, max]. ONNX Runtime wrote this form up to version 1.19."""
 
 import json
 
@@ -12,6 +12,7 @@ def write(table: Table) -> bytes:
 
 
 def read(content: bytes) -> Table | None:
+    """Parse a table, or return None if the content has another format."""
     text = decode(content).lstrip()
     if not text.startswith("{"):
         return None

@@ -1,4 +1,4 @@
-"""TensorRT's own calibration cache: a header, then each tensor's amax / 127 as the hex digits of a float32."""
+"""TensorRT's own calibration cache has a header, then each tensor's amax / 127 as the hex digits of a float32."""
 
 import re
 import struct
@@ -22,14 +22,17 @@ def write(table: Table) -> bytes:
 
 
 def read(content: bytes) -> Table | None:
-    header, *lines = [line.rstrip() for line in decode(content).split("\n") if line.strip()] or [""]
-    if not header.lstrip().startswith("TRT-"):
+    """Parse a table, or return None if the content has another format."""
+    lines = [line.rstrip() for line in decode(content).split("\n") if line.strip()]
+    if not lines or not lines[0].lstrip().startswith("TRT-"):
         return None
+    header, *entries = lines
     ranges = {}
-    for line in lines:
+    for line in entries:
         name, _, digits = line.rpartition(":")
         if not name or not re.fullmatch(r"[0-9a-fA-F]{1,8}", digits.strip()):
             raise ValueError(f"the line {line[:60]!r} is not a name, a colon and hex digits")
-        ranges[name] = symmetric(struct.unpack(">f", bytes.fromhex(digits.strip().zfill(8)))[0] * 127)
+        (scale,) = struct.unpack(">f", bytes.fromhex(digits.strip().zfill(8)))
+        ranges[name] = symmetric(scale * 127)
     version = header.split("-")[1]
     return Table(ranges, trt_version=int(version) if version.isdigit() else None)
