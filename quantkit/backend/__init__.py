@@ -1,1 +1,1 @@
-"""What each target can run, where the quantizers go, and the writing of the quantized graph."""
+"""The backend knows what each target can run, places the quantizers, and writes the quantized graph."""

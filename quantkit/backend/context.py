@@ -1,4 +1,4 @@
-"""One model, normalised and ready to be planned."""
+"""A model context holds one normalised model, with all that is needed to plan its quantization."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ from quantkit.runtime.providers import Runtime
 
 @dataclass(frozen=True)
 class ModelContext:
+    """The context pairs a model with the scheme, the precision asked of each node, and the runtime."""
+
     source: Source
     # The float model that plans are made on.
     base: ir.Model
@@ -36,7 +38,7 @@ class ModelContext:
     is_fused: bool = False
 
     def plan(self, statistics: Statistics | None = None) -> Plan:
-        """Without statistics, every tensor is taken to fit a grid."""
+        """Decide how each node runs. Without statistics, assume that every tensor can be quantized."""
         if statistics is None:
             return self._unmeasured_plan
         return make_plan(self.base, self.scheme, self.assignment, obstacles(statistics))
@@ -46,20 +48,26 @@ class ModelContext:
         return make_plan(self.base, self.scheme, self.assignment)
 
     def reassigned(self, choices: Mapping[str, Choice]) -> "ModelContext":
-        base, formats = self.base, [choice.precision.activations for choice in choices.values()]
-        if any(each and each.type.bits > 8 for each in formats) and opset_of(base) < WIDE_OPSET:
-            raise_opset(base := base.clone(), WIDE_OPSET)
+        """Return a context in which these nodes have new precisions, at a higher opset if 16 bits need one."""
+        base = self.base
+        formats = [choice.precision.activations for choice in choices.values()]
+        needs_16_bits = any(activations and activations.type.bits > 8 for activations in formats)
+        if needs_16_bits and opset_of(base) < WIDE_OPSET:
+            base = base.clone()
+            raise_opset(base, WIDE_OPSET)
         return replace(self, base=base, assignment=self.assignment.changed(choices))
 
 
 def _has_float16_layers(model: ir.Model) -> bool:
-    weights = (each for each in find_products(model) if each.weight is not None and "Cast" not in each.wrappers)
-    return any(each.weight is not None and each.weight.dtype == ir.DataType.FLOAT16 for each in weights)
+    """Return whether any layer reads float16 weights directly, and not through a Cast."""
+    weights = [product.weight for product in find_products(model) if "Cast" not in product.wrappers]
+    return any(weight is not None and weight.dtype == ir.DataType.FLOAT16 for weight in weights)
 
 
 def open_context(
     source: Source, scheme: Scheme, selection: Selection, runtime: Runtime, shapes: Shapes | None = None
 ) -> ModelContext:
+    """Normalise a model, check that it can be quantized for the target, and assign each node its precision."""
     if scheme.target.keeps_float16 and _has_float16_layers(source.model):
         scheme = replace(scheme, in_float16=True)
     base = prepared(source.model, scheme.opset, shapes)
@@ -69,19 +77,29 @@ def open_context(
             "Export it with that opset or newer."
         )
     simplify(base)
-    nodes = list(base.graph.all_nodes())
-    if blocked := next((node for node in nodes if node.op_type.startswith(scheme.target.forbidden_ops)), None):
-        raise QuantkitError(
-            f"{source.label}: has a {blocked.op_type} node ({blocked.name!r}), which the {scheme.target.name} target "
-            "cannot run. Export the model without it, or use --target cpu."
-        )
-    already = any(each.is_quantized for each in find_products(base)) or any("Quantize" in op(node) for node in nodes)
-    if already and not is_trained(base) and not make_plan(base, scheme, Assignment(scheme.precision)).layers:
+    for node in base.graph.all_nodes():
+        if node.op_type.startswith(scheme.target.forbidden_ops):
+            raise QuantkitError(
+                f"{source.label}: has a {node.op_type} node ({node.name!r}), which the {scheme.target.name} target "
+                "cannot run. Export the model without it, or use --target cpu."
+            )
+    if _is_wholly_quantized(base, scheme):
         raise QuantkitError(f"{source.label}: is already quantized, and has no float layer left. Pass the float model.")
     return ModelContext(source, base, scheme, assign_from_flags(base, scheme, selection), runtime)
 
 
+def _is_wholly_quantized(model: ir.Model, scheme: Scheme) -> bool:
+    """Return whether the model is quantized, other than by training, and has no float layer left."""
+    has_quantized_layers = any(product.is_quantized for product in find_products(model))
+    has_quantizers = any("Quantize" in op(node) for node in model.graph.all_nodes())
+    if not (has_quantized_layers or has_quantizers) or is_trained(model):
+        return False
+    return not make_plan(model, scheme, Assignment(scheme.precision)).layers
+
+
 def obstacles(statistics: Statistics) -> Obstacle:
+    """Return a function that says why these statistics do not let a tensor be quantized, or None if they do."""
+
     def obstacle(value: ir.Value) -> Reason | None:
         stats = statistics.get(name_of(value))
         if trained_qparams(value):

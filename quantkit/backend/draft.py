@@ -1,4 +1,4 @@
-"""What every pass takes, and what it gives back."""
+"""A pass takes a Draft, edits its graph, and returns the Changes that it made."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,19 +14,19 @@ from quantkit.numerics.tokens import RowSource, Smoothing
 
 @dataclass(frozen=True)
 class Draft:
-    """A model on its way. Before calibration it has no plan and no statistics."""
+    """A draft is a model on its way through the passes. Before calibration it has no plan and no statistics."""
 
     model: ir.Model
     planned: Plan | None = None
     statistics: Statistics = field(default_factory=dict)
     method: RangeMethod = field(default_factory=RangeMethod)
-    # For the inputs of the layers that are scaled at run time.
+    # These are sampled from the inputs of the layers that are scaled at run time.
     rows: Mapping[str, RowSource] = field(default_factory=dict)
-    # For every layer that reads tokens. They cost another pass, so they are collected when a fallback first needs them.
+    # These cover every layer that reads tokens. They cost another pass, so they wait until a fallback needs them.
     token_rows: Callable[[], Mapping[str, RowSource]] = dict
-    # In place of `rows` where there is no data. They show which way a tensor leans, and nothing is fitted on them.
+    # These replace `rows` where there is no data. They show how skewed a tensor is, and nothing is fitted on them.
     synthetic_rows: Mapping[str, RowSource] = field(default_factory=dict)
-    # What SmoothQuant has chosen for each set of tensors, shared by all the builds from this draft.
+    # All the builds from this draft share what SmoothQuant has chosen for each set of tensors.
     smoothings: dict[tuple[object, ...], Smoothing | None] = field(default_factory=dict)
 
     @property
@@ -39,6 +39,7 @@ class Draft:
 class Changes:
     """A pass edits the graph in place, and says here what that means for the plan and the statistics."""
 
+    # This counts the places in the graph that the pass changed.
     places: int = 0
     placements: dict[ir.Node, Placement] = field(default_factory=dict)
     statistics: dict[str, TensorStats] = field(default_factory=dict)
@@ -49,14 +50,15 @@ Pass = Callable[[Draft], Changes]
 
 
 def run_passes(draft: Draft, passes: Iterable[Pass]) -> tuple[Draft, dict[Pass, int]]:
-    """The draft after them all, and how many places each changed."""
+    """Run the passes in order. Return the final draft, and how many places each pass changed."""
     places = {}
     for step in passes:
         changes = step(draft)
         places[step] = changes.places
         if changes.places:
             prune(draft.model)
-            plan = draft.planned and draft.planned.edited(changes.placements)
-            statistics, rows = {**draft.statistics, **changes.statistics}, {**draft.rows, **changes.rows}
+            plan = draft.planned.edited(changes.placements) if draft.planned else None
+            statistics = {**draft.statistics, **changes.statistics}
+            rows = {**draft.rows, **changes.rows}
             draft = replace(draft, planned=plan, statistics=statistics, rows=rows)
     return draft, places

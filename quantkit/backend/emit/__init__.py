@@ -1,1 +1,1 @@
-"""Writing a plan and its parameters as nodes."""
+"""This package writes a plan and its parameters as ONNX nodes."""

@@ -1,4 +1,4 @@
-"""Integer layers between float tensors, and block-wise weights."""
+"""This module writes the layers that read and write float tensors: dynamic integer ones, and block-wise ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,14 +24,17 @@ _INT8_COMPUTE = 4
 
 @dataclass(frozen=True)
 class _QuantizedInput:
+    """A layer's input is held as integers, with the scale and the zero point that restore it."""
+
     qvalues: ir.Value
     scale: ir.Value
     zero_point: ir.Value
-    # What each row of the result is multiplied by, if rows have scales of their own.
+    # If rows have scales of their own, each row of the result is multiplied by its factor.
     row_factors: ir.Value | None = None
 
 
 def write_dynamic(wiring: Wiring, layer: Layer) -> None:
+    """Replace a layer by nodes that quantize its input at run time, multiply integers, and return floats."""
     if layer.family is Family.RECURRENT:
         _write_lstm(wiring, layer)
     elif layer.family is Family.ATTENTION:
@@ -43,7 +46,7 @@ def write_dynamic(wiring: Wiring, layer: Layer) -> None:
 
 
 def _quantized_input(wiring: Wiring, layer: Layer) -> _QuantizedInput:
-    """Layers that read one tensor in one way share these nodes."""
+    """Write the nodes that quantize a layer's input. Layers that read one tensor in one way share them."""
     source = layer.source
     opset = opset_of(wiring.editor.model)
 
@@ -51,7 +54,7 @@ def _quantized_input(wiring: Wiring, layer: Layer) -> _QuantizedInput:
         return wiring.constant((content.dtype, content.shape, content.tobytes()), content, "input_scaling")
 
     def add(op_type: str, *inputs: ir.Value | Array | np.generic, **attributes: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else constant(each) for each in inputs]
+        values = [operand if isinstance(operand, ir.Value) else constant(operand) for operand in inputs]
         name = f"{source.name}_{'quantized' if op_type == 'QuantizeLinear' else 'by_token'}"
         node = wiring.shared_node(layer.node, op_type, values, name, **attributes)
         if op_type == "QuantizeLinear" and wiring.plan.scheme.target.has_fused_operators and opset >= FUSED_OPSET:
@@ -78,22 +81,24 @@ def _quantized_input(wiring: Wiring, layer: Layer) -> _QuantizedInput:
             return _QuantizedInput(*node.outputs)
 
 
-def _write_fused_product(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+def _write_fused_product(wiring: Wiring, layer: Layer, activations: _QuantizedInput) -> None:
     """Write the runtime's own kernel, which it would not find by itself behind a constant scale."""
     node = layer.node
     weights, weight_scale, weight_zero = _matrix_constants(wiring, layer)
-    input_scale = given.scale
-    row_factors = given.row_factors
+    input_scale = activations.scale
+    row_factors = activations.row_factors
     # The bias must be added after the rows get their scales back.
     kernel_bias = _plain_bias(wiring, layer) if row_factors is None else None
     if row_factors is not None and _has_several_rows(wiring.editor.model, layer):
         # The kernel multiplies its result by a scale that is not a scalar, which spares a node.
         input_scale = row_factors
         row_factors = None
-        step = array_of(given.scale)
-        scales = wiring.weight_scales(layer.weight) * step
-        weight_scale = wiring.constant((layer.weight.value, float(step)), scales, f"{layer.weight.value.name}_scale")
-    inputs = [given.qvalues, weights, input_scale, weight_scale, given.zero_point, weight_zero, kernel_bias]
+        # The row factors take the input scale's slot, so that scale is folded into the weights'.
+        constant_scale = array_of(activations.scale)
+        scales = wiring.weight_scales(layer.weight) * constant_scale
+        key = (layer.weight.value, float(constant_scale))
+        weight_scale = wiring.constant(key, scales, f"{layer.weight.value.name}_scale")
+    inputs = [activations.qvalues, weights, input_scale, weight_scale, activations.zero_point, weight_zero, kernel_bias]
     product = wiring.editor.node("MatMulIntegerToFloat", inputs, f"{node.name}_scaled", domain=MICROSOFT)
     result = insert(node, product)
     if row_factors is not None:
@@ -107,28 +112,34 @@ def _write_fused_product(wiring: Wiring, layer: Layer, given: _QuantizedInput) -
 
 
 def _has_several_rows(model: ir.Model, layer: Layer) -> bool:
-    """The kernel rounds a single row's scale in another order, so a row alone would differ from one in a batch."""
+    """Return whether the layer always reads several rows at once, which a decoder with a cache does not.
+
+    The kernel rounds a single row's scale in another order, so a row alone would differ from one in a batch.
+    """
     decodes = any(is_cache(name_of(value)) for value in model.graph.inputs)
     return layer.reads_tokens and not decodes
 
 
-def _write_standard_product(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+def _write_standard_product(wiring: Wiring, layer: Layer, activations: _QuantizedInput) -> None:
+    """Write the layer in standard ONNX: ConvInteger or MatMulInteger, a Cast, and a Mul by the scales."""
     node = layer.node
     editor = wiring.editor
     name = name_of(node)
     if is_convolution(node):
         weights, weight_scale, _ = wiring.weight_constants(layer.weight, node)
-        inputs = [given.qvalues, weights, given.zero_point, wiring.zero_points(layer.weight, ())]
+        inputs = [activations.qvalues, weights, activations.zero_point, wiring.zero_points(layer.weight, ())]
         product = editor.node("ConvInteger", inputs, f"{name}_sums", dict(node.attributes))
         weight_scale = _along_channels(wiring, layer, weight_scale)
     else:
         weights, weight_scale, weight_zero = _matrix_constants(wiring, layer)
-        product = editor.node("MatMulInteger", [given.qvalues, weights, given.zero_point, weight_zero], f"{name}_sums")
+        product = editor.node(
+            "MatMulInteger", [activations.qvalues, weights, activations.zero_point, weight_zero], f"{name}_sums"
+        )
     sums = editor.before(node, "Cast", [insert(node, product)], f"{name}_float", to=ir.DataType.FLOAT)
-    scales = editor.before(node, "Mul", [given.scale, weight_scale], f"{name}_scales")
+    scales = editor.before(node, "Mul", [activations.scale, weight_scale], f"{name}_scales")
     result = editor.before(node, "Mul", [sums, scales], f"{name}_scaled")
-    if given.row_factors is not None:
-        result = editor.before(node, "Mul", [result, given.row_factors], f"{name}_by_token")
+    if activations.row_factors is not None:
+        result = editor.before(node, "Mul", [result, activations.row_factors], f"{name}_by_token")
     wiring.supersede(node.outputs[0], _with_bias(wiring, layer, result))
     product.name = name
     node.name = None
@@ -144,6 +155,7 @@ def _with_bias(wiring: Wiring, layer: Layer, result: ir.Value) -> ir.Value:
 
 
 def _along_channels(wiring: Wiring, layer: Layer, vector: ir.Value) -> ir.Value:
+    """Reshape a per-channel vector so that it broadcasts over a convolution's output."""
     if not is_convolution(layer.node):
         return vector
     shape = wiring.editor.constant(np.array([-1, *[1] * len(layer.kernel)]), f"{layer.node.name}_channels")
@@ -153,9 +165,12 @@ def _along_channels(wiring: Wiring, layer: Layer, vector: ir.Value) -> ir.Value:
 def _plain_bias(wiring: Wiring, layer: Layer) -> ir.Value | None:
     """Return the layer's bias if it is a vector that is added in float, so that the kernel can add it."""
     site = layer.bias_site() if layer.is_linear else None
-    if site is None or site[0] in wiring.plan.quantized_inputs:
+    if site is None:
         return None
-    bias = input_of(*site)
+    reader, slot = site
+    if reader in wiring.plan.quantized_inputs:
+        return None
+    bias = input_of(reader, slot)
     return bias if len(dims(bias)) == 1 else None
 
 
@@ -168,38 +183,45 @@ def _matrix_constants(wiring: Wiring, layer: Layer) -> list[ir.Value]:
     return [weights, scale, zero_point]
 
 
-def _write_attention(wiring: Wiring, layer: Layer, given: _QuantizedInput) -> None:
+def _write_attention(wiring: Wiring, layer: Layer, activations: _QuantizedInput) -> None:
+    """Replace ONNX Runtime's Attention, which includes the projections, by its QAttention."""
     node = layer.node
     weights, weight_scale, weight_zero = wiring.weight_constants(layer.weight, node)
-    bias, mask, past = (optional_input(node, slot) for slot in (2, 3, 4))
-    inputs = [given.qvalues, weights, bias, given.scale, weight_scale, mask, given.zero_point, weight_zero, past]
-    settings = {key: found for key, found in node.attributes.items() if key != "qkv_hidden_sizes"}
-    fused = wiring.editor.node("QAttention", inputs, name_of(node), settings, MICROSOFT, len(node.outputs))
+    bias = optional_input(node, 2)
+    mask = optional_input(node, 3)
+    past = optional_input(node, 4)
+    operands = [activations.qvalues, weights, bias]
+    inputs = [*operands, activations.scale, weight_scale, mask, activations.zero_point, weight_zero, past]
+    attributes = {name: value for name, value in node.attributes.items() if name != "qkv_hidden_sizes"}
+    fused = wiring.editor.node("QAttention", inputs, name_of(node), attributes, MICROSOFT, len(node.outputs))
     wiring.take_over(node, fused)
 
 
 def _write_lstm(wiring: Wiring, layer: Layer) -> None:
+    """Replace an LSTM by DynamicQuantizeLSTM, which takes transposed weights and scales for each direction."""
     node = layer.node
+    # The kernel takes LSTM's eight inputs, and then a scale and a zero point for each of the two weights.
     inputs = [optional_input(node, slot) for slot in range(8)]
     for weight in layer.weights:
-        qvalues = np.ascontiguousarray(weight.tensor(wiring.quantized(weight).qvalues).swapaxes(1, 2))
+        name = weight.value.name
+        qvalues = weight.tensor(wiring.quantized(weight).qvalues)
+        qvalues = np.ascontiguousarray(qvalues.swapaxes(1, 2))
+        directions = len(qvalues)
         scales = wiring.weight_scales(weight)
-        scales = scales.reshape(len(qvalues), -1) if scales.ndim else np.full(len(qvalues), scales)
-        inputs[weight.slot] = wiring.constant(
-            (weight.value, "lstm"), wiring.typed(weight, qvalues), f"{weight.value.name}_quantized"
-        )
-        inputs += [
-            wiring.constant((weight.value, "lstm scales"), scales, f"{weight.value.name}_scale"),
-            wiring.zero_points(weight, scales.shape),
-        ]
-    settings = {key: found for key, found in node.attributes.items() if key != "layout"}
-    wiring.take_over(
-        node, wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), settings, MICROSOFT, len(node.outputs))
-    )
+        scales = scales.reshape(directions, -1) if scales.ndim else np.full(directions, scales)
+        stored = wiring.in_storage_type(weight, qvalues)
+        inputs[weight.slot] = wiring.constant((weight.value, "lstm"), stored, f"{name}_quantized")
+        inputs.append(wiring.constant((weight.value, "lstm scales"), scales, f"{name}_scale"))
+        inputs.append(wiring.zero_points(weight, scales.shape))
+    attributes = {name: value for name, value in node.attributes.items() if name != "layout"}
+    lstm = wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), attributes, MICROSOFT, len(node.outputs))
+    wiring.take_over(node, lstm)
 
 
 def write_blocks(wiring: Wiring, layer: Layer) -> None:
-    node, weight = layer.node, layer.weight
+    """Replace a matrix product by MatMulNBits, whose weights have a scale and a zero point for each block."""
+    node = layer.node
+    weight = layer.weight
     blocks = wiring.parameters.weights[weight.value]
     assert isinstance(blocks, BlockWeight)
     parts = {
@@ -207,27 +229,27 @@ def write_blocks(wiring: Wiring, layer: Layer) -> None:
         "scale": blocks.scales,
         "zero_point": _packed(blocks.zero_points, blocks.bits),
     }
-    inputs = [
-        layer.source,
-        *(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()),
-    ]
-    settings = {
+    inputs = [layer.source]
+    for role, part in parts.items():
+        inputs.append(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}"))
+    attributes = {
         "K": weight.columns,
         "N": weight.rows,
         "bits": blocks.bits,
         "block_size": blocks.qvalues.shape[-1],
         "accuracy_level": _INT8_COMPUTE,
     }
-    product = wiring.editor.node("MatMulNBits", inputs, name_of(node), settings, MICROSOFT)
+    product = wiring.editor.node("MatMulNBits", inputs, name_of(node), attributes, MICROSOFT)
     wiring.take_over(node, product)
     if (bias := optional_input(node, 2)) is not None:
         wiring.editor.after(product.outputs[0], "Add", [bias], "bias")
 
 
 def _packed(qvalues: Array, bits: int) -> Array:
-    """Two 4-bit integers a byte, the first in the low half."""
+    """Pack two 4-bit integers into each byte, the first in the low half. 8-bit integers stay as they are."""
     if bits == 8:
         return qvalues
-    even = np.pad(qvalues, [(0, 0)] * (qvalues.ndim - 1) + [(0, qvalues.shape[-1] % 2)])
+    padding = [(0, 0)] * (qvalues.ndim - 1) + [(0, qvalues.shape[-1] % 2)]
+    even = np.pad(qvalues, padding)
     packed: Array = even[..., 0::2] | (even[..., 1::2] << 4)
     return packed

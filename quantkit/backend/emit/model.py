@@ -1,4 +1,4 @@
-"""Applying a plan and its parameters to a whole model."""
+"""This module applies a plan and its parameters to a whole model."""
 
 import onnx_ir as ir
 
@@ -19,14 +19,16 @@ _WEIGHT_WRITERS = {Mode.STORED: write_stored, Mode.DYNAMIC: write_dynamic, Mode.
 
 def emit(plan: Plan, parameters: Parameters) -> ir.Model:
     """Turn the float model that the plan is about into the quantized one, in place."""
-    model, wiring = plan.model, Wiring(plan, parameters)
+    model = plan.model
+    wiring = Wiring(plan, parameters)
     write_integer = write_qoperator if plan.scheme.kind == "qoperator" else write_qdq
-    dropped = set(plan.fused.values())
+    fused_activations = set(plan.fused.values())
     for node in list(model.graph.all_nodes()):
-        if node in dropped:
+        if node in fused_activations:
             continue
         quantized_slots = plan.quantized_inputs.get(node, ())
         if plan.scheme.target.npu_ops and not quantized_slots and any(map(is_float, node.inputs)):
+            # The mark tells the checker that this node is outside Q/DQ on purpose.
             node.doc_string = KEPT_FLOAT
         for slot, value in enumerate(node.inputs):
             if value in wiring.written and slot not in quantized_slots:
@@ -37,7 +39,8 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
         if quantized_slots:
             write_integer(wiring, node, plan.quantized_outputs.get(node, ()))
         elif node in plan.layers:
-            _WEIGHT_WRITERS[plan.mode(node)](wiring, plan.layers[node])
+            write_layer = _WEIGHT_WRITERS[plan.mode(node)]
+            write_layer(wiring, plan.layers[node])
     prune(model)
     if plan.scheme.in_float16:
         restore_float16(model)
@@ -45,13 +48,14 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
 
 
 def _for_float_reader(wiring: Wiring, value: ir.Value, node: ir.Node) -> ir.Value:
+    """Return what a float node should read in place of a tensor that exists only as integers."""
     if operator_of(node).reads_shape_only and wiring.plan.scheme.target.shapes_from_quantized:
         return wiring.written[value]
     restored = wiring.restored(value, node)
     if op(node) not in ("Conv", "ConvTranspose", "Gemm") or wiring.plan.mode(node) not in (Mode.FLOAT, Mode.STORED):
         return restored
     # Between DQ and Q, ONNX Runtime would quantize these weights itself, badly. A copy keeps it away.
-    kind, count = wiring.plan.scheme.target.copy_op
-    copy = wiring.shared_node(node, kind, [restored] * count, f"{value.name}_in_float")
+    op_type, input_count = wiring.plan.scheme.target.copy_op
+    copy = wiring.shared_node(node, op_type, [restored] * input_count, f"{value.name}_in_float")
     copy.doc_string = node.doc_string if node.doc_string == KEPT_FLOAT else None
     return copy.outputs[0]

@@ -1,4 +1,4 @@
-"""The nodes that quantize each row of a tensor with a scale of its own, which no input can exceed."""
+"""These nodes quantize each row of a tensor with a scale of its own, which no input can exceed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,10 @@ class QuantizedRows:
 def write_quantized_rows(
     add: Callable[..., ir.Value], model: ir.Model, layer: Layer, source: ir.Value, parameters: Parameters
 ) -> QuantizedRows:
-    """`add` writes a node from its type, inputs and attributes. `source` is the layer's input in that model."""
+    """Write the nodes that divide each row by its peak and quantize it. A convolution's row is a whole sample.
+
+    `add` writes a node from its type, inputs and attributes. `source` is the layer's input in `model`.
+    """
     skew = _skew_of(layer.source, parameters)
     if skew == 0:
         magnitudes = source
@@ -41,6 +44,7 @@ def write_quantized_rows(
         # With a negative slope, this is an Abs that weighs the two sides differently.
         magnitudes = add("LeakyRelu", source, alpha=-1 / skew)
     axes = list(range(1, len(layer.kernel) + 2)) if is_convolution(layer.node) else [-1]
+    # ReduceMax's axes became an input in opset 18.
     if opset_of(model) < 18:
         peaks = add("ReduceMax", magnitudes, axes=axes)
     else:

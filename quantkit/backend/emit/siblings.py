@@ -1,4 +1,4 @@
-"""Products that read one tensor in one way, such as Q, K and V or gate and up, joined into one.
+"""Sibling products read one tensor in one way, as Q, K and V or gate and up do. They are joined into one.
 
 Each output channel has its own scale, so this is done after the weights are quantized, and changes no number.
 """
@@ -20,63 +20,83 @@ from quantkit.numerics.qparams import BlockWeight, QuantizedWeight
 
 
 def join_siblings(plan: Plan, parameters: Parameters) -> Plan:
-    """The model and the parameters are changed in place."""
-    families: dict[tuple[object, ...], list[Layer]] = defaultdict(list)
-    for node, layer in plan.layers.items():
-        if _can_join(layer, plan):
-            form = plan.formats[layer.weight.value]
-            families[layer.source, node.graph, plan.precision(node), form.format, form.limit].append(layer)
+    """Replace each group of siblings by one MatMul and a Split, and return the new plan.
+
+    The model and the parameters are changed in place.
+    """
     # The branches of a merged model share their weights, which must still be stored once.
-    by_weights: dict[tuple[ir.Value, ...], list[list[Layer]]] = defaultdict(list)
-    for layers in (layers for layers in families.values() if len(layers) > 1):
-        by_weights[tuple(layer.weight.value for layer in layers)].append(layers)
+    groups_by_weights: dict[tuple[ir.Value, ...], list[list[Layer]]] = defaultdict(list)
+    for siblings in _sibling_groups(plan):
+        groups_by_weights[tuple(layer.weight.value for layer in siblings)].append(siblings)
     editor = Editor(plan.model)
     weights = parameters.weights
     placements: dict[ir.Node, Placement] = {}
-    for values, sets in by_weights.items():
-        if len(set(values)) == len(values) and all(len(value.uses()) == len(sets) for value in values):
-            joined = editor.constant(_side_by_side(values), f"{values[0].name}_joined")
-            weights[joined] = _stacked([weights.pop(value) for value in values])
-            placements |= {
-                _join(editor, layers, joined, parameters): plan.placements[layers[0].node] for layers in sets
-            }
+    for values, groups in groups_by_weights.items():
+        are_distinct = len(set(values)) == len(values)
+        has_other_readers = any(len(value.uses()) != len(groups) for value in values)
+        if not are_distinct or has_other_readers:
+            continue
+        joined = editor.constant(_side_by_side(values), f"{values[0].name}_joined")
+        weights[joined] = _stacked([weights.pop(value) for value in values])
+        for siblings in groups:
+            product = _join(editor, siblings, joined, parameters)
+            placements[product] = plan.placements[siblings[0].node]
     if not placements:
         return plan
     prune(plan.model)
     return plan.edited(placements)
 
 
+def _sibling_groups(plan: Plan) -> list[list[Layer]]:
+    """Return the groups of two or more layers that read one tensor, in one graph, with the same formats."""
+    groups: dict[tuple[object, ...], list[Layer]] = defaultdict(list)
+    for node, layer in plan.layers.items():
+        if _can_join(layer, plan):
+            stored_as = plan.formats[layer.weight.value]
+            groups[layer.source, node.graph, plan.precision(node), stored_as.format, stored_as.limit].append(layer)
+    return [layers for layers in groups.values() if len(layers) > 1]
+
+
 def _can_join(layer: Layer, plan: Plan) -> bool:
-    form = plan.formats[layer.weight.value]
-    is_plain = op(layer.node) == "MatMul" and layer.is_linear and not layer.weight.transposed
-    is_scaled_alone = plan.mode(layer.node) in (Mode.DYNAMIC, Mode.BLOCKS) and (form.per_channel or form.blocks)
-    return is_plain and is_scaled_alone and layer.result not in plan.owners
+    """Return whether this is a plain MatMul with a float output, whose output channels share no scale."""
+    if op(layer.node) != "MatMul" or not layer.is_linear or layer.weight.transposed:
+        return False
+    if plan.mode(layer.node) not in (Mode.DYNAMIC, Mode.BLOCKS) or layer.result in plan.owners:
+        return False
+    weight_format = plan.formats[layer.weight.value]
+    return weight_format.per_channel or weight_format.blocks
 
 
 def _side_by_side(values: Sequence[ir.Value]) -> ir.TensorProtocol:
+    """Join float matrices along their output channels. The tensor is lazy, so it takes no memory unless it is read."""
     shape = ir.Shape([dims(values[0])[0], sum(dims(value)[1] for value in values)])
     return ir.LazyTensor(lambda: ir.Tensor(np.hstack([array_of(value) for value in values])), ir.DataType.FLOAT, shape)
 
 
 def _stacked(parts: Sequence[Any]) -> QuantizedWeight | BlockWeight:
+    """Join quantized weights of one kind along their output channels."""
     if isinstance(parts[0], BlockWeight):
         return BlockWeight.joined(parts, axis=0)
-    return QuantizedWeight(
-        np.concatenate([each.qvalues for each in parts]), np.concatenate([each.scales for each in parts])
-    )
+    qvalues = np.concatenate([part.qvalues for part in parts])
+    scales = np.concatenate([part.scales for part in parts])
+    return QuantizedWeight(qvalues, scales)
 
 
 def _join(editor: Editor, layers: Sequence[Layer], weights: ir.Value, parameters: Parameters) -> ir.Node:
-    first, name = layers[0].node, name_of(layers[0].node)
+    """Write one MatMul, its bias, and a Split whose pieces replace the layers' results. Return the MatMul."""
+    first = layers[0].node
+    name = name_of(first)
     product = editor.node("MatMul", [layers[0].source, weights], f"{name}_joined")
     whole = insert(first, product)
     product.name, first.name = first.name, product.name
-    bias = np.concatenate([parameters.biases.get(layer.node, layer.bias()) for layer in layers]).astype(np.float32)
+    biases = [parameters.biases.get(layer.node, layer.bias()) for layer in layers]
+    bias = np.concatenate(biases).astype(np.float32)
     if bias.any():
         whole = editor.before(first, "Add", [whole, editor.constant(bias, f"{name}_bias")], f"{name}_biased")
     widths = editor.constant(np.array([layer.weight.rows for layer in layers]), f"{name}_widths")
     split = editor.node("Split", [whole, widths], f"{name}_split", {"axis": -1}, outputs=len(layers))
     insert(first, split)
-    for result, piece in zip([layer.result for layer in layers], split.outputs, strict=True):
+    results = [layer.result for layer in layers]
+    for result, piece in zip(results, split.outputs, strict=True):
         hand_on(result, piece)
     return product

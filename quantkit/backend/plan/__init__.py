@@ -1,1 +1,1 @@
-"""How each node will run, and why."""
+"""This package decides how each node will run, and records why."""

@@ -1,4 +1,4 @@
-"""The precision that is asked of each node. Flags make one assignment, and a search makes others from it."""
+"""An assignment holds the precision that is asked of each node. Flags make one, and a search makes others from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from quantkit.backend.plan.selection import Selection
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import angle_layers, exact_tables, fragile_nodes
-from quantkit.graph.layers import find_layers
+from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.lengths import deciding_lengths
 from quantkit.graph.nodes import input_specs, is_convolution, name_of
 from quantkit.graph.operators import Family
@@ -19,98 +19,122 @@ from quantkit.graph.raw_features import layers_with_hidden_offsets
 from quantkit.graph.routers import find_routers
 from quantkit.graph.trained import is_trained
 
-# Shares of a model's weights: where products of tokens set its speed, and where nothing else matters for it.
+# Above this share of a model's weights, the products of tokens set its speed.
 _MOSTLY = 0.5
+# Above this share, nothing else matters for its speed.
 _NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A choice is the precision that is asked of one node."""
+
     precision: Precision
-    # Why it differs from the default.
+    # This says why the precision differs from the default.
     reason: Reason | None = None
-    # Whether a saved plan names it.
+    # This is true if a saved plan names the node.
     in_plan: bool = False
 
     @property
     def is_pinned(self) -> bool:
-        """Whether a plan or a measurement at the output chose it, so that no estimate may change it."""
+        """Return whether a plan or a measurement at the output chose this, so that no estimate may change it."""
         return self.in_plan or self.reason in (Reason.PLAN, Reason.REPAIR, Reason.BUDGET)
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """A node goes by its name in the normalised model, where each has a name of its own."""
+    """An assignment has a default and its exceptions. They go by node name, which is unique in the normalised model."""
 
     default: Precision
     choices: Mapping[str, Choice] = field(default_factory=dict)
-    # What it was before a saved plan changed it. A replay measures that too, as the run that saved the plan did.
+    # This is the assignment before a saved plan changed it. A replay measures it too, as the saving run did.
     unplanned: "Assignment | None" = None
 
     def of(self, node: ir.Node) -> Choice:
+        """Return the choice for this node, or the default."""
         return self.choices.get(name_of(node)) or Choice(self.default)
 
     def refusal(self, node: ir.Node) -> Reason | None:
-        """Why the node is to be left as it is, if it is."""
+        """Return why the node is to be left in float, or None if it may be quantized."""
         choice = self.of(node)
         return choice.reason if choice.precision.mode is Mode.FLOAT else None
 
     def changed(self, choices: Mapping[str, Choice]) -> "Assignment":
+        """Return a copy in which these choices override the earlier ones."""
         return replace(self, choices={**self.choices, **choices})
 
 
 def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> Assignment:
-    choices, default, layers = {}, scheme.precision, find_layers(model)
+    """Give every node the scheme's precision, except where the user's selection or the model's structure forbids it."""
+    choices = {}
+    default = scheme.precision
+    layers = find_layers(model)
     scales_tokens = default.mode is Mode.DYNAMIC and scheme.allows_token_scales
-    # What --include names, and what was trained so, is asked for as it is.
-    is_asked = bool(selection.include) or is_trained(model)
-    deciding = set() if is_asked else deciding_lengths(model)
-    fragile = {} if is_asked else dict.fromkeys(fragile_nodes(model), Reason.FRAGILE)
-    fragile |= {} if is_asked else dict.fromkeys(angle_layers(model), Reason.ANGLE)
-    fragile |= {} if is_asked else dict.fromkeys(find_routers(model), Reason.ROUTER)
-    fragile |= {} if is_asked else dict.fromkeys(exact_tables(model), Reason.DECODES)
-    if not is_asked and default.mode is not Mode.INTEGER:
-        fragile |= dict.fromkeys(layers_with_hidden_offsets(model, layers), Reason.OFFSET)
+    # What --include names, and what was trained with quantizers, is quantized as asked and not protected.
+    protects = not selection.include and not is_trained(model)
+    length_deciders = deciding_lengths(model) if protects else set()
+    fragile = _fragile_reasons(model, layers, default) if protects else {}
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node) or fragile.get(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
-        elif node in deciding and node in layers:
+        elif node in length_deciders and node in layers:
             choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
         elif scales_tokens and node in layers and layers[node].family is Family.MATRIX:
             choices[name_of(node)] = Choice(default.dynamic(per_token=True))
-    # Naming their type, or themselves, asks for attention's products.
-    asked = "MatMul" in selection.op_types or selection.include
-    if scheme.target.fuses_attention and (asked or scheme.activation_type in scheme.target.attention_pays_in):
+    if _quantizes_attention(scheme, selection):
+        on_integers = Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION)
         for attention in find_attention(model):
             names = name_of(attention.scores), name_of(attention.context)
             if choices.keys().isdisjoint(names):
-                choices |= dict.fromkeys(names, Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION))
+                choices |= dict.fromkeys(names, on_integers)
     return Assignment(default, choices)
 
 
+def _fragile_reasons(model: ir.Model, layers: dict[ir.Node, Layer], default: Precision) -> dict[ir.Node, Reason]:
+    """Return the nodes that the graph's structure shows 8 bits would break, each with its reason."""
+    reasons = dict.fromkeys(fragile_nodes(model), Reason.FRAGILE)
+    reasons |= dict.fromkeys(angle_layers(model), Reason.ANGLE)
+    reasons |= dict.fromkeys(find_routers(model), Reason.ROUTER)
+    reasons |= dict.fromkeys(exact_tables(model), Reason.DECODES)
+    if default.mode is not Mode.INTEGER:
+        reasons |= dict.fromkeys(layers_with_hidden_offsets(model, layers), Reason.OFFSET)
+    return reasons
+
+
+def _quantizes_attention(scheme: Scheme, selection: Selection) -> bool:
+    """Return whether attention's two products get quantized inputs: where that pays, or the user asks for it."""
+    # Naming their type, or any nodes, counts as asking.
+    is_asked = "MatMul" in selection.op_types or bool(selection.include)
+    return scheme.target.fuses_attention and (is_asked or scheme.activation_type in scheme.target.attention_pays_in)
+
+
 def suits_run_time_scales(models: Sequence[ir.Model]) -> bool:
-    """Whether these parts are mostly products of tokens, in sequences that no calibration can cover.
+    """Return whether any of these models is mostly products of tokens, in sequences that no calibration can cover.
 
     Those are texts, and whatever else has a free length: their tokens differ too much for one calibrated range.
     """
 
-    def reads_sequences(model: ir.Model) -> bool:
-        looks_tokens_up = any(layer.family is Family.TABLE for layer in find_layers(model).values())
-        return looks_tokens_up or any(None in (spec.shape or ())[1:] for spec in input_specs(model))
+    return any(_token_share(model) > _MOSTLY and _reads_sequences(model) for model in models)
 
-    return any(_token_share(model) > _MOSTLY and reads_sequences(model) for model in models)
+
+def _reads_sequences(model: ir.Model) -> bool:
+    """Return whether the model has an embedding table, or an input with a free axis other than the batch."""
+    if any(layer.family is Family.TABLE for layer in find_layers(model).values()):
+        return True
+    return any(None in spec.shape[1:] for spec in input_specs(model) if spec.shape)
 
 
 def _token_share(model: ir.Model) -> float:
+    """Return the share of the weights, apart from embedding tables, whose layers read tokens."""
     layers = [layer for layer in find_layers(model).values() if layer.family is not Family.TABLE]
     of_tokens = sum(layer.weight.size for layer in layers if layer.reads_tokens)
     return of_tokens / max(sum(layer.weight.size for layer in layers), 1)
 
 
 def with_run_time_scales(model: ir.Model, assignment: Assignment) -> Assignment:
-    """A static assignment, with the matrix products of a part that is mostly those scaled at run time."""
+    """Change a static assignment so that a model that is mostly products of tokens scales them at run time."""
     share = _token_share(model)
     choices = {}
     for node, layer in find_layers(model).items():

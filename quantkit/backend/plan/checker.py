@@ -1,10 +1,9 @@
-"""Holding any model, whoever made it, to a target's rules."""
+"""The checker holds any model, whoever made it, to a target's rules."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +33,8 @@ from quantkit.report.figures import shape_text
 
 
 class Rule(Enum):
+    """Each value is the sentence that reports a breach of the rule. A violation's details fill its gaps."""
+
     STATIC_SHAPES = "inputs must have static shapes, not {}"
     OPERATOR = "{} cannot run"
     CONSTANT_SCALES = "scales must be constants"
@@ -56,12 +57,17 @@ class Rule(Enum):
     FLOAT32_SCALES = "a float16 model must have float16 scales, or its layers compute in float32"
 
 
-# What any float model breaks.
+# Any float model breaks these rules.
 UNQUANTIZED = (Rule.NOTHING_QUANTIZED, Rule.OUTSIDE_QDQ)
+# vpmaddubsw adds two products of a uint8 and an int8 in 16 bits, which hold 255 * 128 and not 255 * 129.
+_LARGEST_PAIR_SUM = 128
+_LARGEST_7_BIT_WEIGHT = _LARGEST_PAIR_SUM // 2
 
 
 @dataclass(frozen=True)
 class Violation:
+    """A violation is one breach of a rule, at the node or the input that `where` names."""
+
     where: str
     rule: Rule
     details: tuple[object, ...] = ()
@@ -72,53 +78,62 @@ class Violation:
 
 
 def check_target(model: ir.Model, target: Target) -> list[Violation]:
-    found = []
-    for spec in input_specs(model) if target.static_shapes else ():
-        if spec.shape is None or None in spec.shape:
-            found.append(Violation(spec.name, Rule.STATIC_SHAPES, (shape_text(spec.shape),)))
+    """Return every breach of the target's rules in this model."""
+    violations = []
+    if target.static_shapes:
+        for spec in input_specs(model):
+            if spec.shape is None or None in spec.shape:
+                violations.append(Violation(spec.name, Rule.STATIC_SHAPES, (shape_text(spec.shape),)))
     for node in model.graph.all_nodes():
-        if node.op_type.startswith(target.forbidden_ops):
-            found.append(Violation(name_of(node), Rule.OPERATOR, (node.op_type,)))
-        elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
-            found += _qdq_violations(node, target)
-        elif op(node) == microsoft("MatMulNBits") and not target.pads_blocks:
-            bits = attribute(node, "bits", 4) if optional_input(node, 3) else 8
-            if needs_padding(attribute(node, "K"), attribute(node, "block_size"), bits):
-                found.append(Violation(name_of(node), Rule.PADDED_BLOCKS))
-        elif op(node) in ("Sum", "Min", "Max") and target.npu_ops and len(node.inputs) != 2:
-            found.append(Violation(name_of(node), Rule.TWO_INPUTS, (node.op_type,)))
-        elif op(node) in target.npu_ops and is_outside_qdq(node) and node.doc_string != KEPT_FLOAT:
-            found.append(Violation(name_of(node), Rule.OUTSIDE_QDQ, (node.op_type,)))
+        violations += _node_violations(node, target)
     products = find_products(model)
     for product in products:
-        found += _kernel_violations(product, target)
-    weighted = [each for each in products if each.weight is not None]
-    if target.npu_ops and weighted and all(is_outside_qdq(each.node) or each.integer for each in weighted):
-        found.insert(0, Violation(name_of(weighted[0].node), Rule.NOTHING_QUANTIZED))
+        violations += _kernel_violations(product, target)
+    weighted = [product for product in products if product.weight is not None]
+    if target.npu_ops and weighted and all(is_outside_qdq(product.node) or product.integer for product in weighted):
+        violations.insert(0, Violation(name_of(weighted[0].node), Rule.NOTHING_QUANTIZED))
     if target.keeps_float16 and any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.inputs):
-        qparams = [node for node in model.graph.all_nodes() if op(node) == "DequantizeLinear"]
-        if qparams and all(input_of(node, 1).dtype == ir.DataType.FLOAT for node in qparams):
-            found.append(Violation(name_of(qparams[0]), Rule.FLOAT32_SCALES))
-    return found
+        dequantizers = [node for node in model.graph.all_nodes() if op(node) == "DequantizeLinear"]
+        if dequantizers and all(input_of(node, 1).dtype == ir.DataType.FLOAT for node in dequantizers):
+            violations.append(Violation(name_of(dequantizers[0]), Rule.FLOAT32_SCALES))
+    return violations
+
+
+def _node_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
+    """Yield the breaches of the rules about which operators may appear, and in which form."""
+    if node.op_type.startswith(target.forbidden_ops):
+        yield Violation(name_of(node), Rule.OPERATOR, (node.op_type,))
+    elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
+        yield from _qdq_violations(node, target)
+    elif op(node) == microsoft("MatMulNBits") and not target.pads_blocks:
+        # Without zero points there is no half byte to leave empty, just as at 8 bits.
+        bits = attribute(node, "bits", 4) if optional_input(node, 3) else 8
+        if needs_padding(attribute(node, "K"), attribute(node, "block_size"), bits):
+            yield Violation(name_of(node), Rule.PADDED_BLOCKS)
+    elif op(node) in ("Sum", "Min", "Max") and target.npu_ops and len(node.inputs) != 2:
+        yield Violation(name_of(node), Rule.TWO_INPUTS, (node.op_type,))
+    elif op(node) in target.npu_ops and is_outside_qdq(node) and node.doc_string != KEPT_FLOAT:
+        yield Violation(name_of(node), Rule.OUTSIDE_QDQ, (node.op_type,))
 
 
 def is_outside_qdq(node: ir.Node) -> bool:
-    """Whether it reads floats that no DequantizeLinear made, or writes some that no QuantizeLinear takes."""
+    """Return whether a node reads floats that no DequantizeLinear made, or writes some that no QuantizeLinear takes."""
     if op(node) in ("Cast", "QuantizeLinear", "DequantizeLinear"):
         return False
-    # The runtime quantizes a float bias by itself.
-    slots = float_slots(node)[: 2 if operator_of(node).is_layer else None]
-    read = (input_of(node, slot).producer() for slot in slots)
-    users = (
-        reader
-        for value in node.outputs
-        if is_float(value)
-        for reader in (*value.consumers(), *[None] * value.is_graph_output())
-    )
-    return any(op(each) != "DequantizeLinear" for each in read) or any(op(each) != "QuantizeLinear" for each in users)
+    slots = float_slots(node)
+    if operator_of(node).is_layer:
+        # The runtime quantizes a float bias by itself.
+        slots = slots[:2]
+    if any(op(input_of(node, slot).producer()) != "DequantizeLinear" for slot in slots):
+        return True
+    for value in filter(is_float, node.outputs):
+        if value.is_graph_output() or any(op(reader) != "QuantizeLinear" for reader in value.consumers()):
+            return True
+    return False
 
 
 def _qvalue_type(node: ir.Node) -> ir.DataType | None:
+    """Return the quantized type that a QuantizeLinear writes or a DequantizeLinear reads."""
     zero_point = optional_input(node, 2)
     if zero_point is not None:
         return zero_point.dtype
@@ -128,77 +143,97 @@ def _qvalue_type(node: ir.Node) -> ir.DataType | None:
 
 
 def _qdq_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
-    scale, zero_point, dtype = input_of(node, 1), optional_input(node, 2), _qvalue_type(node)
-    on_weights, broken = constant_behind(input_of(node))[0] is not None, partial(Violation, name_of(node))
+    """Yield the breaches of the rules about the scale, the zero point and the type of a Q or DQ node."""
+    where = name_of(node)
+    scale = input_of(node, 1)
+    dtype = _qvalue_type(node)
+    constant, _ = constant_behind(input_of(node))
+    on_weights = constant is not None
     if not is_constant(scale):
         if not target.dynamic_ops:
-            yield broken(Rule.CONSTANT_SCALES)
+            yield Violation(where, Rule.CONSTANT_SCALES)
         return
     scales = array_of(scale).astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
-        yield broken(Rule.POSITIVE_SCALES)
-    if (
-        target.symmetric
-        and zero_point is not None
-        and (not is_constant(zero_point) or array_of(zero_point).astype(np.float32).any())
-    ):
-        yield broken(Rule.SYMMETRIC)
-    if scales.size > 1 and target.explicit_axis and "axis" not in node.attributes:
-        yield broken(Rule.EXPLICIT_AXIS)
-    if scales.size > 1 and not on_weights and not target.per_axis_activations:
-        yield broken(Rule.ONE_SCALE)
-    if scales.size > 1 and on_weights and target.per_channel_ops is not None and dtype != ir.DataType.INT32:
-        users = {op(each) for each in node.outputs[0].consumers()} - {"DequantizeLinear"}
-        if not users <= target.per_channel_ops or dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
-            yield broken(Rule.PER_CHANNEL, (" or ".join(sorted(target.per_channel_ops)),))
+        yield Violation(where, Rule.POSITIVE_SCALES)
+    if target.symmetric and not _is_symmetric(node):
+        yield Violation(where, Rule.SYMMETRIC)
+    is_per_channel = scales.size > 1
+    if is_per_channel and target.explicit_axis and "axis" not in node.attributes:
+        yield Violation(where, Rule.EXPLICIT_AXIS)
+    if is_per_channel and not on_weights and not target.per_axis_activations:
+        yield Violation(where, Rule.ONE_SCALE)
+    if is_per_channel and on_weights and target.per_channel_ops is not None and dtype != ir.DataType.INT32:
+        reader_types = {op(reader) for reader in node.outputs[0].consumers()} - {"DequantizeLinear"}
+        if not reader_types <= target.per_channel_ops or dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
+            yield Violation(where, Rule.PER_CHANNEL, (" or ".join(sorted(target.per_channel_ops)),))
     if target.symmetric and rank_of(input_of(node)) == 0:
-        yield broken(Rule.NO_SCALARS)
+        yield Violation(where, Rule.NO_SCALARS)
     if dtype == ir.DataType.INT32:
         if not target.integer_bias:
-            yield broken(Rule.FLOAT_BIASES)
+            yield Violation(where, Rule.FLOAT_BIASES)
     elif dtype is not None and dtype.bitwidth != 4:
+        # A constant may also be an operand in the activations' format.
         allowed = (*target.weight_types, *target.activation_types) if on_weights else target.activation_types
-        if (name := "fp8" if dtype == ir.DataType.FLOAT8E4M3FN else dtype.name.lower()) not in allowed:
-            yield broken(
-                Rule.TYPES, ("weights" if on_weights else "activations", " or ".join(dict.fromkeys(allowed)), name)
-            )
+        type_name = "fp8" if dtype == ir.DataType.FLOAT8E4M3FN else dtype.name.lower()
+        if type_name not in allowed:
+            role = "weights" if on_weights else "activations"
+            yield Violation(where, Rule.TYPES, (role, " or ".join(dict.fromkeys(allowed)), type_name))
+
+
+def _is_symmetric(node: ir.Node) -> bool:
+    """Return whether the zero point of a Q or DQ node is absent, or a constant zero."""
+    zero_point = optional_input(node, 2)
+    if zero_point is None:
+        return True
+    return is_constant(zero_point) and not array_of(zero_point).astype(np.float32).any()
 
 
 def _kernel_violations(product: Product, target: Target) -> Iterator[Violation]:
-    node, source = product.node, input_of(product.node).producer()
-    is_quantized, broken = source is not None and op(source) == "DequantizeLinear", partial(Violation, name_of(node))
-    if product.weight is None or not (product.integer or (is_quantized and "DequantizeLinear" in product.wrappers)):
+    """Yield the reasons why the target's integer kernel cannot run a layer, or could saturate on its weights."""
+    node = product.node
+    where = name_of(node)
+    producer = input_of(node).producer()
+    dequantizer = producer if op(producer) == "DequantizeLinear" else None
+    is_inside_qdq = dequantizer is not None and "DequantizeLinear" in product.wrappers
+    if product.weight is None or not (product.integer or is_inside_qdq):
         return
-    rank = len(dims(product.weight))
-    if product.family in (Family.CONVOLUTION, Family.TRANSPOSED_CONVOLUTION) and rank not in target.conv_ranks:
-        yield broken(Rule.CONVOLUTION_RANK, (rank - 2,))
-    if product.family is Family.MATRIX and (rank_of(input_of(node)) or 0) > (target.largest_matmul_rank or math.inf):
-        yield broken(Rule.MATMUL_RANK, (target.largest_matmul_rank,))
-    wide = source is not None and is_quantized and (_qvalue_type(source) or ir.DataType.UINT8).bitwidth > 8
-    if target.weight_limit != "full" and product.weight.dtype == ir.DataType.INT8 and not wide:
-        qvalues = array_of(product.weight)
-        if max(int(qvalues.max()), -int(qvalues.min())) <= 64:
-            return
-        if target.weight_limit == "7-bit":
-            yield broken(Rule.SEVEN_BITS)
-        elif _pairs_can_saturate(product, qvalues):
-            yield broken(Rule.PAIRS)
+    weight_rank = len(dims(product.weight))
+    if product.family in (Family.CONVOLUTION, Family.TRANSPOSED_CONVOLUTION) and weight_rank not in target.conv_ranks:
+        yield Violation(where, Rule.CONVOLUTION_RANK, (weight_rank - 2,))
+    input_rank = rank_of(input_of(node)) or 0
+    if product.family is Family.MATRIX and input_rank > (target.largest_matmul_rank or math.inf):
+        yield Violation(where, Rule.MATMUL_RANK, (target.largest_matmul_rank,))
+    input_type = None if dequantizer is None else _qvalue_type(dequantizer)
+    has_wide_input = (input_type or ir.DataType.UINT8).bitwidth > 8
+    if target.weight_limit == "full" or product.weight.dtype != ir.DataType.INT8 or has_wide_input:
+        return
+    qvalues = array_of(product.weight)
+    if max(int(qvalues.max()), -int(qvalues.min())) <= _LARGEST_7_BIT_WEIGHT:
+        return
+    if target.weight_limit == "7-bit":
+        yield Violation(where, Rule.SEVEN_BITS)
+    elif _pairs_can_saturate(product, qvalues):
+        yield Violation(where, Rule.PAIRS)
 
 
 def _pairs_can_saturate(product: Product, qvalues: Array) -> bool:
+    """Return whether two weights that the x86 kernel sums in 16 bits are together large enough to saturate it."""
+    node = product.node
     if product.family is Family.TRANSPOSED_CONVOLUTION:
         return False
+    # Each row lists one output channel's weights in the order in which the kernel sums them.
     if product.family is Family.CONVOLUTION:
-        if (
-            qvalues.shape[1] == 1
-            and attribute(product.node, "group", 1) == len(qvalues)
-            and op(product.node) != "ConvInteger"
-        ):
+        channels = len(qvalues)
+        if op(node) == "ConvInteger":
+            rows = qvalues.reshape(channels, -1)
+        elif qvalues.shape[1] == 1 and attribute(node, "group", 1) == channels:
+            # Depthwise kernels add in 32 bits.
             return False
-        rows = (qvalues if op(product.node) == "ConvInteger" else np.moveaxis(qvalues, 1, -1)).reshape(len(qvalues), -1)
-    elif qvalues.ndim == 1 or bool(attribute(product.node, "transB")) != ("Transpose" in product.wrappers):
-        rows = qvalues
+        else:
+            rows = np.moveaxis(qvalues, 1, -1).reshape(channels, -1)
     else:
-        rows = qvalues.swapaxes(-1, -2)
-    sums = np.add(rows[..., :-1:2], rows[..., 1::2], dtype=np.int16)
-    return bool(sums.max(initial=0) > 128 or sums.min(initial=0) < -128)
+        is_transposed = bool(attribute(node, "transB")) != ("Transpose" in product.wrappers)
+        rows = qvalues if qvalues.ndim == 1 or is_transposed else qvalues.swapaxes(-1, -2)
+    pair_sums = np.add(rows[..., :-1:2], rows[..., 1::2], dtype=np.int16)
+    return bool(pair_sums.max(initial=0) > _LARGEST_PAIR_SUM or pair_sums.min(initial=0) < -_LARGEST_PAIR_SUM)

@@ -1,4 +1,4 @@
-"""How the input of a layer in dynamic mode gets its scale."""
+"""This module decides how the input of a layer in dynamic mode gets its scale."""
 
 from enum import Enum, auto
 
@@ -12,15 +12,16 @@ from quantkit.numerics.formats import Granularity
 
 
 class InputScaling(Enum):
-    # One scale that was calibrated.
+    # The input has one scale, which was calibrated.
     FIXED = auto()
-    # A scale for each token, or for each sample of a convolution, found at run time.
+    # Each token, or each sample of a convolution, gets a scale at run time.
     PER_ROW = auto()
-    # One scale for the whole batch, found at run time. Only here does a row's result depend on the other rows.
+    # The whole batch gets one scale at run time. Only here does a row's result depend on the other rows.
     PER_BATCH = auto()
 
 
 def input_scaling(layer: Layer, plan: Plan, parameters: Parameters) -> InputScaling:
+    """Return how the input of this dynamic layer gets its scale."""
     # These kernels go on computing behind their products, so a row's scale could not be taken out again.
     if layer.family in (Family.RECURRENT, Family.ATTENTION):
         return InputScaling.PER_BATCH
@@ -32,5 +33,9 @@ def input_scaling(layer: Layer, plan: Plan, parameters: Parameters) -> InputScal
 
 
 def batch_dependent_layers(plan: Plan, parameters: Parameters) -> list[str]:
-    layers = (layer for node, layer in plan.layers.items() if plan.mode(node) is Mode.DYNAMIC)
-    return [name_of(each.node) for each in layers if input_scaling(each, plan, parameters) is InputScaling.PER_BATCH]
+    """Name the layers whose result for one row depends on the other rows of the batch."""
+    names = []
+    for node, layer in plan.layers.items():
+        if plan.mode(node) is Mode.DYNAMIC and input_scaling(layer, plan, parameters) is InputScaling.PER_BATCH:
+            names.append(name_of(node))
+    return names

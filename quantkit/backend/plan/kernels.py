@@ -1,4 +1,4 @@
-"""How each weighted node runs: as it was assigned, or else in the nearest way that the target has."""
+"""Each weighted node runs as it was assigned, or else in the nearest way that the target has."""
 
 import math
 from collections.abc import Callable
@@ -16,11 +16,13 @@ from quantkit.graph.nodes import array_of, attribute, is_convolution, is_finite,
 from quantkit.graph.operators import Family
 from quantkit.graph.roles import is_multiplier
 
-# Why a tensor cannot be put on a grid, or None if it can.
+# An obstacle says why a tensor cannot be quantized, or returns None if it can.
 Obstacle = Callable[[ir.Value], Reason | None]
+# Weights that were written down by hand are few, so larger tensors are not examined.
 _LARGEST_FORMULA = 256
-# Of the matrix products' weights, and so of their time.
+# A patch embedding is cheap if it has less than this share of the matrix products' weights, and so of their time.
 _CHEAP_SHARE = 0.04
+# QAttention can honour only these attributes of Attention.
 _ATTENTION_SETTINGS = {"num_heads", "unidirectional", "mask_filter_value", "scale", "qkv_hidden_sizes"}
 
 
@@ -31,8 +33,9 @@ def decide_layers(
     assignment: Assignment,
     obstacle: Callable[[Layer], Reason | None],
 ) -> dict[ir.Node, Placement]:
+    """Decide the precision of each layer. `obstacle` says why a layer's activations cannot be quantized."""
     decoded = _decoded_values(model, layers)
-    total = sum(math.prod(layer.weight.shape) for layer in layers.values() if not layer.has_bias_input)
+    matmul_weights = sum(math.prod(layer.weight.shape) for layer in layers.values() if not layer.has_bias_input)
 
     def decide(layer: Layer, choice: Choice) -> Placement:
         asked = choice.precision
@@ -45,18 +48,19 @@ def decide_layers(
         if layer.family is Family.TABLE:
             return Placement(asked.stored(), Reason.TABLE)
         match asked.mode:
-            case Mode.INTEGER if target.spares_output_quantization and _embeds_patches(layer, total):
+            case Mode.INTEGER if target.spares_output_quantization and _embeds_patches(layer, matmul_weights):
                 hindrance: Reason | None = Reason.PATCH_EMBEDDING
             case Mode.INTEGER if _is_too_wide_for_fp8(layer, asked, target):
                 return Placement(IN_FLOAT, Reason.NO_FP8_KERNEL)
             case Mode.INTEGER:
-                hindrance = _no_kernel(layer, target, target.weighted_ops) or obstacle(layer)
+                hindrance = _why_no_kernel(layer, target, target.weighted_ops) or obstacle(layer)
             case Mode.DYNAMIC:
-                hindrance = _no_kernel(layer, target, target.dynamic_ops)
+                hindrance = _why_no_kernel(layer, target, target.dynamic_ops)
                 if layer.family is not Family.MATRIX or not layer.is_linear:
-                    asked = asked.dynamic()  # it has no rows to scale
+                    # Such a layer has no tokens to give scales to.
+                    asked = asked.dynamic()
             case Mode.BLOCKS:
-                hindrance = _no_blocks(layer, layers, assignment) or _misread_blocks(layer, asked, target)
+                hindrance = _why_no_blocks(layer, layers, assignment) or _why_blocks_are_misread(layer, asked, target)
             case _:
                 hindrance = None
         return fallback(layer, asked, target, hindrance) if hindrance else Placement(asked, choice.reason)
@@ -65,14 +69,11 @@ def decide_layers(
 
 
 def fallback(layer: Layer, asked: Precision, target: Target, reason: Reason) -> Placement:
-    """For a layer that cannot run as asked."""
-    if reason is Reason.TIED and not _no_kernel(layer, target, target.dynamic_ops):
-        return Placement(asked.dynamic(layer.reads_tokens), reason)
-    if (
-        asked.mode is Mode.INTEGER
-        and not is_convolution(layer.node)
-        and not _no_kernel(layer, target, target.dynamic_ops)
-    ):
+    """Place a layer that cannot run as asked: on a dynamic kernel where that helps, or else with 8-bit storage only."""
+    has_dynamic_kernel = _why_no_kernel(layer, target, target.dynamic_ops) is None
+    if has_dynamic_kernel and reason is Reason.TIED:
+        return Placement(asked.dynamic(per_token=layer.reads_tokens), reason)
+    if has_dynamic_kernel and asked.mode is Mode.INTEGER and not is_convolution(layer.node):
         if layer.family in (Family.RECURRENT, Family.ATTENTION):
             return Placement(asked.dynamic(), Reason.ONLY_DYNAMIC)
         if reason is Reason.UNSEEN:
@@ -81,41 +82,48 @@ def fallback(layer: Layer, asked: Precision, target: Target, reason: Reason) -> 
 
 
 def _embeds_patches(layer: Layer, matmul_weights: int) -> bool:
-    """A convolution over whole patches, whose output is only laid out as tokens for far larger matrix products."""
+    """Return whether this convolution only turns whole patches into tokens for far larger matrix products."""
     whole_patches = max(layer.kernel, default=1) > 1 and tuple(attribute(layer.node, "strides", ())) == layer.kernel
     to_tokens = all(op(node) in ("Reshape", "Flatten", "Transpose") for node in readers(layer.node.outputs[0]))
     return whole_patches and to_tokens and math.prod(layer.weight.shape) < _CHEAP_SHARE * matmul_weights
 
 
 def _is_too_wide_for_fp8(layer: Layer, asked: Precision, target: Target) -> bool:
+    """Return whether fp8 is asked of a convolution whose window is larger than the target's fp8 kernels take."""
     in_fp8 = asked.weights is not None and asked.weights.type.is_float
     return in_fp8 and math.prod(layer.kernel) > (target.largest_fp8_window or math.inf)
 
 
-def _no_blocks(layer: Layer, layers: dict[ir.Node, Layer], assignment: Assignment) -> Reason | None:
+def _why_no_blocks(layer: Layer, layers: dict[ir.Node, Layer], assignment: Assignment) -> Reason | None:
+    """Return why a layer cannot have block-wise weights, or None if it can."""
     if layer.family is not Family.MATRIX or not layer.is_linear:
         return Reason.NO_BLOCK_KERNEL
-    for node in layer.weight.value.consumers():
-        other = layers.get(node)
-        alike = other is not None and other.is_linear and other.weight.order == layer.weight.order
-        if not alike or assignment.of(node).precision not in (assignment.of(layer.node).precision, IN_FLOAT):
-            return Reason.TIED  # it is stored once, in the form that all of its readers can use
+    precision = assignment.of(layer.node).precision
+    # A tied weight is stored once, in a form that all of its readers can use.
+    for reader in layer.weight.value.consumers():
+        other = layers.get(reader)
+        reads_alike = other is not None and other.is_linear and other.weight.order == layer.weight.order
+        if not reads_alike or assignment.of(reader).precision not in (precision, IN_FLOAT):
+            return Reason.TIED
     return None
 
 
-def _misread_blocks(layer: Layer, asked: Precision, target: Target) -> Reason | None:
+def _why_blocks_are_misread(layer: Layer, asked: Precision, target: Target) -> Reason | None:
+    """Return a reason if the layer's rows need padding, and the target cannot read padded blocks."""
     assert asked.weights is not None
     is_padded = needs_padding(layer.weight.columns, asked.weights.block_size, asked.weights.type.bits)
     return Reason.PADDED_BLOCKS if is_padded and not target.pads_blocks else None
 
 
 def needs_padding(columns: int, block_size: int, bits: int) -> bool:
-    """Whether a row leaves its last block short, or half of its last byte of zero points empty."""
+    """Return whether a row leaves its last block short, or half of its last byte of zero points empty."""
     return columns % (block_size * 8 // bits) != 0
 
 
-def _no_kernel(layer: Layer, target: Target, kernels: frozenset[str]) -> Reason | None:
-    node, rank = layer.node, len(layer.weight.shape)
+def _why_no_kernel(layer: Layer, target: Target, kernels: frozenset[str]) -> Reason | None:
+    """Return why none of these integer kernels can run the layer, or None if one can."""
+    node = layer.node
+    rank = len(layer.weight.shape)
     if op(node) not in kernels:
         return Reason.NO_KERNEL
     if layer.weight.slot != 1:
@@ -129,25 +137,34 @@ def _no_kernel(layer: Layer, target: Target, kernels: frozenset[str]) -> Reason 
             return Reason.COMPUTED_BIAS
         case Family.RECURRENT if attribute(node, "layout"):
             return Reason.UNUSUAL_SETTINGS
-        case Family.ATTENTION:
-            uneven = len(set(attribute(node, "qkv_hidden_sizes", ()))) > 1 or set(node.attributes) - _ATTENTION_SETTINGS
-            if uneven or any(node.inputs[5:]) or optional_input(node, 2) is None:
-                return Reason.UNUSUAL_SETTINGS
+        case Family.ATTENTION if not _fits_qattention(node):
+            return Reason.UNUSUAL_SETTINGS
     return None
 
 
+def _fits_qattention(node: ir.Node) -> bool:
+    """Return whether QAttention can replace an Attention node. It needs a bias, and takes no input after the cache."""
+    has_equal_widths = len(set(attribute(node, "qkv_hidden_sizes", ()))) <= 1
+    has_known_attributes = set(node.attributes) <= _ATTENTION_SETTINGS
+    has_bias = optional_input(node, 2) is not None
+    return has_equal_widths and has_known_attributes and has_bias and not any(node.inputs[5:])
+
+
 def _decoded_values(model: ir.Model, layers: dict[ir.Node, Layer]) -> set[ir.Value]:
-    """What is computed from probabilities, up to the next weighted node."""
+    """Return the tensors that are computed from probabilities, up to the next weighted node."""
     decoded: set[ir.Value] = set()
     for node in model.graph.all_nodes():
-        starts = op(node) in ("Softmax", "Sigmoid") and not is_multiplier(node.outputs[0])
-        if starts or (node not in layers and any(value in decoded for value in node.inputs)):
+        makes_probabilities = op(node) in ("Softmax", "Sigmoid") and not is_multiplier(node.outputs[0])
+        if makes_probabilities or (node not in layers and any(value in decoded for value in node.inputs)):
             decoded.update(node.outputs)
     return decoded
 
 
 def _is_formula(weight: Weight) -> bool:
-    """Whether these few numbers were written down, as for an expectation over bins or a change of box format."""
+    """Return whether the weights are a few multiples of one half, and so were written down and not trained.
+
+    An expectation over bins and a change of box format are such formulas.
+    """
     if math.prod(weight.shape) > _LARGEST_FORMULA:
         return False
     doubled = array_of(weight.value) * 2

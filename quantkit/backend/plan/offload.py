@@ -1,4 +1,4 @@
-"""What a device would take of a model: which nodes, in how many pieces, and which it leaves to the CPU."""
+"""This module predicts which nodes a device would take, in how many pieces, and which it would leave to the CPU."""
 
 from collections.abc import Mapping
 
@@ -13,39 +13,68 @@ from quantkit.report.models import Fallback, Kernel, Offload
 
 
 def offload(model: ir.Model, target: Target, macs: Mapping[str, int] | None) -> Offload:
-    """By the target's rules alone. A node that breaks one counts as left to the CPU."""
-    violations = check_target(model, target)
-    broken = {each.where: each.text for each in violations}
-    # The device starts on none of a model whose shapes it cannot fix.
-    shapeless = next((each.text for each in violations if each.rule is Rule.STATIC_SHAPES), None)
-    fallbacks, stage, pieces = dict[ir.Node, str](), dict[ir.Node, int](), set[int]()
-    for node in model.graph.all_nodes():
-        makers = [maker for value in node.inputs if value is not None and (maker := value.producer()) in stage]
-        if reason := shapeless or broken.get(name_of(node)) or _missing(node, target):
-            fallbacks[node] = reason
-        elif operator_of(node).family and (
-            bad := [each for each in makers if op(each) == "DequantizeLinear" and each in fallbacks]
-        ):
-            fallbacks[node] = fallbacks[bad[0]]
-        # Each return from the CPU to the device starts another piece.
-        stage[node] = max(
-            (stage[each] + (each in fallbacks and node not in fallbacks) for each in makers if each), default=0
-        )
-        if node not in fallbacks and op(node) not in ("QuantizeLinear", "DequantizeLinear"):
-            pieces.add(stage[node])
-    kept, total = {name_of(node) for node in fallbacks}, sum((macs or {}).values())
-    taken = {name: count for name, count in (macs or {}).items() if name not in kept}
-    on_integers = {name_of(each.node) for each in find_products(model) if _runs_on_integers(each, target)}
+    """Predict from the target's rules how much of a model runs on the device. `macs` gives each node's work."""
+    fallbacks = _fallback_reasons(model, target)
+    macs = macs or {}
+    on_cpu = {name_of(node) for node in fallbacks}
+    on_integers = {name_of(product.node) for product in find_products(model) if _runs_on_integers(product, target)}
+    total_macs = sum(macs.values())
+    device_macs = 0
+    integer_macs = 0
+    for name, count in macs.items():
+        if name not in on_cpu:
+            device_macs += count
+            if name in on_integers:
+                integer_macs += count
+    kept_float = [node for node in model.graph.all_nodes() if node.doc_string == KEPT_FLOAT and node not in fallbacks]
     return Offload(
-        100 * sum(taken.values()) / total if total else None,
-        100 * sum(count for name, count in taken.items() if name in on_integers) / total if total else None,
-        len(pieces),
+        100 * device_macs / total_macs if total_macs else None,
+        100 * integer_macs / total_macs if total_macs else None,
+        _count_pieces(model, fallbacks),
         [Fallback(name_of(node), node.op_type, reason) for node, reason in fallbacks.items()],
-        [name_of(node) for node in stage if node.doc_string == KEPT_FLOAT and node not in fallbacks],
+        [name_of(node) for node in kept_float],
     )
 
 
-def _missing(node: ir.Node, target: Target) -> str | None:
+def _fallback_reasons(model: ir.Model, target: Target) -> dict[ir.Node, str]:
+    """Return the nodes that are left to the CPU, each with its reason. A node that breaks a rule counts as one."""
+    violations = check_target(model, target)
+    broken_rules = {violation.where: violation.text for violation in violations}
+    # The device starts on none of a model whose shapes it cannot fix.
+    free_shape = next((violation.text for violation in violations if violation.rule is Rule.STATIC_SHAPES), None)
+    reasons: dict[ir.Node, str] = {}
+    for node in model.graph.all_nodes():
+        reason = free_shape or broken_rules.get(name_of(node)) or _why_unsupported(node, target)
+        if reason:
+            reasons[node] = reason
+        elif operator_of(node).family:
+            # A layer runs as one kernel with its DequantizeLinear nodes, so it follows them to the CPU.
+            for producer in node.predecessors():
+                if op(producer) == "DequantizeLinear" and producer in reasons:
+                    reasons[node] = reasons[producer]
+                    break
+    return reasons
+
+
+def _count_pieces(model: ir.Model, on_cpu: Mapping[ir.Node, str]) -> int:
+    """Count the pieces that the device runs. Each return from the CPU to the device starts another."""
+    stages: dict[ir.Node, int] = {}
+    device_stages = set()
+    for node in model.graph.all_nodes():
+        stage = 0
+        for producer in node.predecessors():
+            if producer not in stages:
+                continue
+            returns_to_device = producer in on_cpu and node not in on_cpu
+            stage = max(stage, stages[producer] + 1 if returns_to_device else stages[producer])
+        stages[node] = stage
+        if node not in on_cpu and op(node) not in ("QuantizeLinear", "DequantizeLinear"):
+            device_stages.add(stage)
+    return len(device_stages)
+
+
+def _why_unsupported(node: ir.Node, target: Target) -> str | None:
+    """Return a sentence that says that the target lacks this node's operator, or None if it has it."""
     if target.npu_ops and op(node) not in target.npu_ops and not all(map(is_constant, node.inputs)):
         return f"{target.name} has no {node.op_type}"
     if op(node) in target.missing_ops or (node.domain == MICROSOFT and not target.has_runtime_ops):
@@ -58,31 +87,41 @@ def _missing(node: ir.Node, target: Target) -> str | None:
 
 
 def _refused_by_the_npu(node: ir.Node) -> str | None:
-    """QNN: layer_norm_op_builder.cc and resize_op_builder.cc."""
-    rank = rank_of(input_of(node)) if op(node) in ("LayerNormalization", "Resize") else None
-    if op(node) == "LayerNormalization" and attribute(node, "axis", -1) not in (-1, (rank or 0) - 1):
-        return "LayerNormalization over more than the last axis"
-    if op(node) == "Resize" and rank == 4 and attribute(node, "mode", "nearest") == "nearest":
+    """Describe the node if QNN has its operator but not these settings.
+
+    The rules are those of QNN's layer_norm_op_builder.cc and resize_op_builder.cc.
+    """
+    if op(node) == "LayerNormalization":
+        last_axis = (rank_of(input_of(node)) or 0) - 1
+        if attribute(node, "axis", -1) not in (-1, last_axis):
+            return "LayerNormalization over more than the last axis"
+    if op(node) == "Resize" and rank_of(input_of(node)) == 4 and attribute(node, "mode", "nearest") == "nearest":
         rounding = attribute(node, "nearest_mode", "round_prefer_floor")
-        if attribute(node, "coordinate_transformation_mode") == "asymmetric" and rounding in (
-            "ceil",
-            "round_prefer_floor",
-        ):
+        is_asymmetric = attribute(node, "coordinate_transformation_mode") == "asymmetric"
+        if is_asymmetric and rounding in ("ceil", "round_prefer_floor"):
             return f"nearest Resize that is asymmetric and rounds by {rounding}"
     return None
 
 
 def _runs_on_integers(product: Product, target: Target) -> bool:
+    """Return whether this is an integer operator, or one that the target fuses with its two DequantizeLinears."""
     node = product.node
     reads_quantized = all(op(input_of(node, slot).producer()) == "DequantizeLinear" for slot in (0, 1))
     return product.integer or (reads_quantized and op(node) in target.weighted_ops)
 
 
 def device_kernels(model: ir.Model, target: Target) -> list[Kernel]:
-    """For a device that cannot be asked: a weighted node runs on integers if both of its inputs come from grids."""
+    """Predict whether each layer gets an integer kernel, for a device that cannot be asked."""
     kernels = []
-    for product in (each for each in users_products(model) if each.weight is not None):
-        integer = _runs_on_integers(product, target)
-        reason = "its input is not quantized" if product.is_quantized else "its weights are float"
-        kernels.append(Kernel(name_of(product.node), product.node.op_type, integer, None, None if integer else reason))
+    for product in users_products(model):
+        if product.weight is None:
+            continue
+        is_integer = _runs_on_integers(product, target)
+        if is_integer:
+            reason = None
+        elif product.is_quantized:
+            reason = "its input is not quantized"
+        else:
+            reason = "its weights are float"
+        kernels.append(Kernel(name_of(product.node), product.node.op_type, is_integer, None, reason))
     return kernels

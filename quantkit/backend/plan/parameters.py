@@ -1,4 +1,4 @@
-"""The numbers that fill in a plan."""
+"""The parameters are the numbers that fill in a plan."""
 
 from dataclasses import dataclass, field
 
@@ -11,11 +11,13 @@ from quantkit.numerics.qparams import BlockWeight, QParams, QuantizedWeight
 
 @dataclass(frozen=True)
 class Parameters:
+    """These are the activations' scales and zero points, the quantized weights and the corrected biases."""
+
     qparams: dict[QParamsId, QParams]
     weights: dict[ir.Value, QuantizedWeight | BlockWeight]
-    # The float biases that take the place of these layers' own.
+    # These float biases take the place of these layers' own.
     biases: dict[ir.Node, Array]
-    # The calibrated inputs of layers in dynamic mode, by the tensor's name.
+    # These inputs of layers in dynamic mode have a calibrated scale. They go by the tensor's name.
     fixed_inputs: dict[str, QParams] = field(default_factory=dict)
-    # For those whose rows get scales of their own, how far below zero a row's range goes for each unit above.
+    # Where rows get scales of their own, this says how far below zero a row's range goes for each unit above.
     row_skews: dict[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""The plan: how each node runs and why. Which tensor gets which grid, and each weight's format, follow from that."""
+"""The plan says how each node runs and why. Each tensor's quantizer and each weight's format follow from that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,59 +28,75 @@ from quantkit.graph.operators import Family
 from quantkit.graph.roles import is_multiplier
 from quantkit.numerics.formats import TensorFormat
 
-# The tensor whose range sets a grid, and the grid's format.
+# Quantization parameters are identified by the tensor whose range sets them, and by their format.
 QParamsId = tuple[ir.Value, TensorFormat]
 
 
 @dataclass(frozen=True)
 class Placement:
+    """A placement says how one node runs, and why if that is not as asked."""
+
     precision: Precision = IN_FLOAT
     reason: Reason | None = None
-    # Which of its inputs the node reads from a grid.
+    # The node reads the inputs in these slots quantized.
     quantized_inputs: tuple[int, ...] = ()
+    # This is true if the node quantizes its own output.
     rounds_output: bool = False
-    # The Relu or Clip behind it, whose work its output's grid does.
+    # This is the Relu or Clip behind the node, if the output's quantizer does its work.
     fused: ir.Node | None = None
 
 
 class Plan:
-    """A value: `edited` gives the plan for the graph as a pass has left it. A node with no placement is float."""
+    """A plan holds the placement of every node in a model. A node that is given none stays float.
+
+    It is never changed: `edited` returns the plan for the graph as a pass has left it.
+    """
 
     def __init__(
         self, model: ir.Model, scheme: Scheme, assignment: Assignment, placements: Mapping[ir.Node, Placement]
     ) -> None:
-        self.model, self.scheme, self.assignment = model, scheme, assignment
+        self.model = model
+        self.scheme = scheme
+        self.assignment = assignment
         self.placements = {node: placements.get(node) or Placement() for node in model.graph.all_nodes()}
-        placed = self.placements.items()
-        # The layers whose weights are quantized, in graph order.
+        # These are the layers whose weights are quantized, in graph order.
         self.layers = {node: layer for node, layer in find_layers(model).items() if self.precision(node).weights}
         self.formats = choose_formats({layer: self.precision(node) for node, layer in self.layers.items()}, scheme)
-        self.quantized_inputs = {node: each.quantized_inputs for node, each in placed if each.quantized_inputs}
-        self.fused = {node: each.fused for node, each in placed if each.fused}
-        # The tensors that a node writes onto a grid. With a fused Relu or Clip, that is the activation's output.
-        self.quantized_outputs = {
-            node: tuple(value for value in (each.fused or node).outputs if value.type is None or is_float(value))
-            for node, each in placed
-            if each.rounds_output
-        }
-        self.writers = {value: node for node, outputs in self.quantized_outputs.items() for value in outputs}
-        # Each tensor on a grid, and the tensor whose range sets that grid.
+        self.quantized_inputs: dict[ir.Node, tuple[int, ...]] = {}
+        self.fused: dict[ir.Node, ir.Node] = {}
+        # These are the tensors that each node quantizes. With a fused Relu or Clip, that is the activation's output.
+        self.quantized_outputs: dict[ir.Node, tuple[ir.Value, ...]] = {}
+        # This is the inverse: the node that quantizes each of those tensors.
+        self.writers: dict[ir.Value, ir.Node] = {}
+        for node, placement in self.placements.items():
+            if placement.quantized_inputs:
+                self.quantized_inputs[node] = placement.quantized_inputs
+            if placement.fused:
+                self.fused[node] = placement.fused
+            if placement.rounds_output:
+                last = placement.fused or node
+                outputs = tuple(value for value in last.outputs if value.type is None or is_float(value))
+                self.quantized_outputs[node] = outputs
+                self.writers |= dict.fromkeys(outputs, node)
+        # Each quantized tensor has an owner, which is the tensor whose range sets its quantization parameters.
         self.owners: dict[ir.Value, ir.Value] = {}
-        # What a grid must not exceed, because it stands in for a fused activation.
+        # A quantizer that replaces a fused activation must not exceed that activation's bounds.
         self.bounds: dict[ir.Value, Range] = {}
         self._assign_owners()
 
     def edited(self, placements: Mapping[ir.Node, Placement]) -> "Plan":
+        """Return the plan for the model's current graph, with these placements added or replaced."""
         return Plan(self.model, self.scheme, self.assignment, {**self.placements, **placements})
 
     def clone(self) -> "Plan":
-        """The same plan, for a copy of its model."""
+        """Return the same plan for a copy of its model."""
         model = self.model.clone()
-        twins = dict(zip(self.placements, model.graph.all_nodes(), strict=True))
-        placements = {
-            twins[node]: replace(each, fused=twins[each.fused]) if each.fused else each
-            for node, each in self.placements.items()
-        }
+        copies = dict(zip(self.placements, model.graph.all_nodes(), strict=True))
+        placements = {}
+        for node, placement in self.placements.items():
+            if placement.fused:
+                placement = replace(placement, fused=copies[placement.fused])
+            placements[copies[node]] = placement
         return Plan(model, self.scheme, self.assignment, placements)
 
     def precision(self, node: ir.Node) -> Precision:
@@ -90,58 +106,70 @@ class Plan:
         return self.precision(node).mode
 
     def activations(self, node: ir.Node) -> TensorFormat:
-        """The format in which a node on integers reads and writes its tensors."""
+        """Return the format in which a node on integers reads and writes its tensors."""
         found = self.precision(node).activations
         assert found is not None
         return found
 
     def qparams_id(self, node: ir.Node, value: ir.Value) -> QParamsId:
-        """Where a tensor's writer and its reader get different answers, the edge between them converts."""
+        """Identify the quantization parameters with which a node reads or writes a tensor.
+
+        Where a tensor's writer and its reader get different answers, the edge between them converts.
+        """
         return self.owners[value], self.activations(node)
 
     def qparams(self) -> list[QParamsId]:
-        found = (
-            self.qparams_id(node, value)
-            for node, slots in self.quantized_inputs.items()
-            for value in (*(input_of(node, slot) for slot in slots), *self.quantized_outputs.get(node, ()))
-        )
-        return list(dict.fromkeys(found))
+        """List each set of quantization parameters that the activations need, once and in graph order."""
+        ids = []
+        for node, slots in self.quantized_inputs.items():
+            inputs = [input_of(node, slot) for slot in slots]
+            for value in (*inputs, *self.quantized_outputs.get(node, ())):
+                ids.append(self.qparams_id(node, value))
+        return list(dict.fromkeys(ids))
 
     def integer_layers(self) -> list[Layer]:
+        """Return the layers that run on integers with calibrated activations."""
         return [layer for node, layer in self.layers.items() if self.mode(node) is Mode.INTEGER]
 
     def fitted_on_rows(self) -> list[Layer]:
-        """The matrix products that need no calibrated range, and so are fitted on rows of their input."""
+        """Return the matrix products that need no calibrated range, and so are fitted on rows of their input."""
+        return [layer for layer in self.layers.values() if self._is_fitted_on_rows(layer)]
 
-        def is_fitted(layer: Layer) -> bool:
-            own = self.placements[layer.node]
-            if own.precision.mode is Mode.STORED:
-                # Falling back to float arithmetic must not cost a layer its careful rounding.
-                return own.reason in (Reason.REPAIR, Reason.PLAN) and layer.reads_tokens
-            return own.precision.mode in (Mode.DYNAMIC, Mode.BLOCKS) and layer.family is Family.MATRIX
-
-        return [
-            each for each in self.layers.values() if is_fitted(each) and each.is_linear and not is_constant(each.source)
-        ]
+    def _is_fitted_on_rows(self, layer: Layer) -> bool:
+        placement = self.placements[layer.node]
+        if placement.precision.mode is Mode.STORED:
+            # Falling back to float arithmetic must not cost a layer its careful rounding.
+            is_candidate = placement.reason in (Reason.REPAIR, Reason.PLAN) and layer.reads_tokens
+        else:
+            is_candidate = placement.precision.mode in (Mode.DYNAMIC, Mode.BLOCKS) and layer.family is Family.MATRIX
+        return is_candidate and layer.is_linear and not is_constant(layer.source)
 
     def by_name(self) -> dict[str, Placement]:
-        """A node that a pass merged into another has that one's placement."""
-        merged = {name: each for node, each in self.placements.items() for name in names_of(node)}
-        return merged | {name_of(node): each for node, each in self.placements.items()}
+        """Return the placements by node name. A node that a pass merged into another has that one's placement."""
+        named: dict[str, Placement] = {}
+        for node, placement in self.placements.items():
+            named |= dict.fromkeys(names_of(node), placement)
+        # A node's own name wins over one that another node inherited.
+        for node, placement in self.placements.items():
+            named[name_of(node)] = placement
+        return named
 
     def measured(self) -> list[ir.Value]:
-        """The tensors whose statistics this plan needs, or one that leaves more nodes in float."""
+        """Return the tensors to calibrate. They serve this plan, and any that leaves more nodes in float."""
         if self.scheme.target.npu_ops:
             return [value for value in all_values(self.model) if is_float(value) and not is_constant(value)]
-        sources = {layer.source for layer in self.integer_layers()}
+        layer_inputs = {layer.source for layer in self.integer_layers()}
         moved = {value for value, node in self.writers.items() if only_moves_values(node)}
-        return [
-            value
-            for value in self.owners
-            if not is_constant(value) and not is_multiplier(value) and (value in sources or value not in moved)
-        ]
+        tensors = []
+        for value in self.owners:
+            has_known_range = is_constant(value) or is_multiplier(value)
+            # A tensor that is only moved shares its input's range, but a layer needs statistics of its own input.
+            if not has_known_range and (value in layer_inputs or value not in moved):
+                tensors.append(value)
+        return tensors
 
     def _assign_owners(self) -> None:
+        """Fill in `owners` and `bounds`. A node that only moves values passes its input's owner on."""
         owners = self.owners
         for node, slots in self.quantized_inputs.items():
             inputs = [input_of(node, slot) for slot in slots]
@@ -153,17 +181,18 @@ class Plan:
                     self.bounds[value] = bounds
             if op(node) == "Concat":
                 self._share_concat_qparams(node, inputs)
+        # An owner may since have been given to a Concat's output, so each chain is followed to its end.
         for value in reversed(owners):
             owners[value] = owners[owners[value]]
 
     def _share_concat_qparams(self, concat: ir.Node, inputs: list[ir.Value]) -> None:
-        """An input that nothing else reads is written straight onto the output's grid, and so is rounded only once."""
+        """Give a Concat's output parameters to each input that nothing else reads, so that it is rounded only once."""
         output = concat.outputs[0]
         bounds = {self.bounds.get(self.owners[value]) for value in inputs}
         if len(bounds) == 1 and (shared := bounds.pop()):
             self.bounds[output] = shared
         for value in inputs:
             is_computed = value in self.writers or (value.producer() is not None and not is_multiplier(value))
-            own = is_computed and self.owners[value] is value and sole_reader(value) is concat
-            if own and self.bounds.get(value) == self.bounds.get(output):
+            is_exclusive = is_computed and self.owners[value] is value and sole_reader(value) is concat
+            if is_exclusive and self.bounds.get(value) == self.bounds.get(output):
                 self.owners[value] = output

@@ -1,4 +1,4 @@
-"""How one node computes, and the reasons for which it may not do so as asked."""
+"""A precision says how one node computes, and a reason says why it may not do so as asked."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -9,23 +9,23 @@ from quantkit.numerics.formats import INT8, UINT8, UINT16, Granularity, TensorFo
 
 @dataclass(frozen=True)
 class Precision:
+    """A precision is a mode of computing, with the formats of the tensors that the mode quantizes."""
+
     mode: Mode
     activations: TensorFormat | None = None
     weights: TensorFormat | None = None
 
     def stored(self) -> "Precision":
-        """The same weights, or 8-bit ones in place of blocks, behind a float kernel."""
+        """Return the precision of a float kernel that reads the same weights, or 8-bit ones in place of blocks."""
         if self.weights is None or self.weights.granularity is Granularity.BLOCK:
             return Precision(Mode.STORED, None, TensorFormat(INT8, Granularity.CHANNEL, symmetric=True))
         return Precision(Mode.STORED, None, self.weights)
 
     def dynamic(self, per_token: bool = False) -> "Precision":
+        """Return the precision of an integer kernel whose input is quantized at run time."""
+        granularity = Granularity.TOKEN if per_token else Granularity.TENSOR
         # The runtime's fast kernels take unsigned activations.
-        return Precision(
-            Mode.DYNAMIC,
-            TensorFormat(UINT8, Granularity.TOKEN if per_token else Granularity.TENSOR),
-            self.stored().weights,
-        )
+        return Precision(Mode.DYNAMIC, TensorFormat(UINT8, granularity), self.stored().weights)
 
 
 IN_FLOAT = Precision(Mode.FLOAT)
@@ -33,6 +33,8 @@ SIXTEEN_BITS = TensorFormat(UINT16)
 
 
 class Reason(Enum):
+    """Each value says why a node runs as it does, in the words that the report gives."""
+
     EXCLUDED = "excluded by --exclude"
     NOT_INCLUDED = "not matched by --include"
     OTHER_TYPE = "not among --op-types"

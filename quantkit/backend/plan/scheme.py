@@ -1,5 +1,6 @@
-"""The options that shape a quantized model, with their defaults filled in and checked against the target."""
+"""A scheme holds the options that shape a quantized model, with defaults filled in and checked against the target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,10 +12,14 @@ from quantkit.numerics.formats import NUMBER_TYPES, Granularity, TensorFormat
 from quantkit.options.catalog import ActivationType, QuantOptions, WeightType
 
 Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
+# ONNX Runtime's MatMulNBits kernels take these block sizes.
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
+_DEFAULT_BLOCK_SIZE = 32
+# Q/DQ took a scale for each channel in this opset.
+_PER_CHANNEL_OPSET = 13
 # Q/DQ took 16-bit types in this opset.
 WIDE_OPSET = 21
-# And in this one, fp8 and scales of float16.
+# Q/DQ took fp8, and scales of float16, in this opset.
 _FLOAT_OPSET = 19
 
 
@@ -27,7 +32,7 @@ class Scheme:
     per_channel: bool
     reduce_range: bool
     block_size: int
-    # Whether the model is of float16, and stays so.
+    # This is true if the model is of float16, and stays so.
     in_float16: bool = False
     # The pipeline switches each of these off when it leaves out the algorithm that the setting belongs to.
     limits_pairs: bool = True
@@ -42,70 +47,101 @@ class Scheme:
 
     @property
     def precision(self) -> Precision:
-        """What a layer gets unless it is assigned another."""
+        """Return the precision that a layer gets unless it is assigned another."""
         weight_type = NUMBER_TYPES[self.weight_type]
         if self.kind == "weight-only":
-            return Precision(Mode.BLOCKS, None, TensorFormat(weight_type, Granularity.BLOCK, False, self.block_size))
-        weights = TensorFormat(weight_type, Granularity.CHANNEL if self.per_channel else Granularity.TENSOR, True)
+            blocks = TensorFormat(weight_type, Granularity.BLOCK, symmetric=False, block_size=self.block_size)
+            return Precision(Mode.BLOCKS, None, blocks)
+        granularity = Granularity.CHANNEL if self.per_channel else Granularity.TENSOR
+        weights = TensorFormat(weight_type, granularity, symmetric=True)
         activations = TensorFormat(NUMBER_TYPES[self.activation_type], symmetric=self.target.symmetric)
         precision = Precision(Mode.INTEGER, activations, weights)
         return precision if self.is_static else precision.dynamic()
 
     @property
     def opset(self) -> int:
+        """Return the lowest opset in which this scheme can be written."""
         if NUMBER_TYPES[self.activation_type].bits > 8 or self.target.npu_ops:
             return WIDE_OPSET
-        return _FLOAT_OPSET if self.in_float16 or self.activation_type == "fp8" else 13
+        return _FLOAT_OPSET if self.in_float16 or self.activation_type == "fp8" else _PER_CHANNEL_OPSET
 
 
 def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:
+    """Fill in the target's defaults, and raise UsageError for a combination that the target cannot run."""
     target = TARGETS[options.get("target", "cpu")]
-    static = kind in ("qdq", "qoperator")
+    is_static = kind in ("qdq", "qoperator")
     # DynamicQuantizeLinear yields uint8 and nothing else.
-    activation_types = target.activation_types if static else ("uint8",)
+    activation_types = target.activation_types if is_static else ("uint8",)
     weight_types = ("int8", "int4") if kind == "weight-only" else target.weight_types
     fp8 = "fp8" in (options.get("activation_type"), options.get("weight_type")) and "fp8" in activation_types
-    signed_only = target.per_channel_ops is not None and options.get("weight_type") == "uint8"
-    if signed_only and options.get("per_channel"):
+    # A target that restricts per-channel scales to some operators also wants signed weights for them.
+    needs_per_tensor = target.per_channel_ops is not None and options.get("weight_type") == "uint8"
+    if needs_per_tensor and options.get("per_channel"):
         raise UsageError(f"The {target.name} target has no uint8 weights by channel. Use --weight-type int8.")
     scheme = Scheme(
-        kind,
-        target,
-        options.get("activation_type", "fp8" if fp8 else activation_types[0]),
-        options.get("weight_type", "fp8" if fp8 else weight_types[0]),
-        options.get("per_channel", not signed_only),
-        options.get("reduce_range", False),
-        block_size or 32,
+        kind=kind,
+        target=target,
+        activation_type=options.get("activation_type", "fp8" if fp8 else activation_types[0]),
+        weight_type=options.get("weight_type", "fp8" if fp8 else weight_types[0]),
+        per_channel=options.get("per_channel", not needs_per_tensor),
+        reduce_range=options.get("reduce_range", False),
+        block_size=block_size or _DEFAULT_BLOCK_SIZE,
     )
+    _check_kind(scheme)
+    _check_types(scheme, activation_types, weight_types)
+    _check_type_pair(scheme)
+    _check_block_options(scheme, options, block_size)
+    return scheme
+
+
+def _check_kind(scheme: Scheme) -> None:
+    """Raise UsageError if the target cannot run this kind of quantization."""
+    kind = scheme.kind
+    target = scheme.target
     if kind == "qoperator" and not target.qoperator:
         raise UsageError(f"The {target.name} target cannot run QOperator models. Use --quant-format qdq.")
     if (kind == "dynamic" and not target.dynamic_ops) or (kind == "weight-only" and not target.weight_only):
         raise UsageError(
             f"The {target.name} target cannot run {kind} quantization. Use quantize-static --target {target.name}."
         )
+
+
+def _check_types(scheme: Scheme, activation_types: Sequence[str], weight_types: Sequence[str]) -> None:
+    """Raise UsageError if the activations' or the weights' type is not among those that can run."""
+    kind = scheme.kind
     if scheme.weight_type == "int4" and kind != "weight-only":
         raise UsageError("int4 weights need `quantize-dynamic --weight-only`. Here, use --weight-type int8.")
-    by_target = static or (kind == "dynamic" and scheme.weight_type not in weight_types)
-    runner = f"The {target.name} target" if by_target else f"{kind.capitalize()} quantization"
+    is_limit_of_target = scheme.is_static or (kind == "dynamic" and scheme.weight_type not in weight_types)
+    runner = f"The {scheme.target.name} target" if is_limit_of_target else f"{kind.capitalize()} quantization"
     for part, given, allowed in (
         ("activation", scheme.activation_type, activation_types),
         ("weight", scheme.weight_type, weight_types),
     ):
         if given not in allowed:
             raise UsageError(f"{runner} cannot run {given} {part}s. Use --{part}-type {' or '.join(allowed)}.")
-    if fp8 and (scheme.activation_type != scheme.weight_type or scheme.reduce_range):
+
+
+def _check_type_pair(scheme: Scheme) -> None:
+    """Raise UsageError if no kernel takes these two types together."""
+    kind = scheme.kind
+    uses_fp8 = "fp8" in (scheme.activation_type, scheme.weight_type)
+    if uses_fp8 and (scheme.activation_type != scheme.weight_type or scheme.reduce_range):
         raise UsageError("fp8 is for weights and activations together, at its full range. Pass only --weight-type fp8.")
     if kind == "qoperator" and NUMBER_TYPES[scheme.activation_type].bits > 8:
         raise UsageError("QOperator kernels take 8-bit activations only. Use --quant-format qdq.")
     if kind == "qoperator" and (scheme.activation_type, scheme.weight_type) == ("int8", "uint8"):
         raise UsageError("No QOperator kernel takes int8 activations with uint8 weights. Use --weight-type int8.")
+
+
+def _check_block_options(scheme: Scheme, options: QuantOptions, block_size: int | None) -> None:
+    """Raise UsageError if the options of block-wise weights are mixed with those of another kind."""
+    kind = scheme.kind
     if block_size is not None and kind != "weight-only":
         raise UsageError("--block-size is for block-wise weights. Add --weight-only.")
     if scheme.block_size not in _BLOCK_SIZES:
         raise UsageError(f"--block-size must be one of {', '.join(map(str, _BLOCK_SIZES))}.")
     if kind == "weight-only" and (scheme.reduce_range or not scheme.per_channel or "activation_type" in options):
         raise UsageError(
-            "--weight-only has float activations and a scale a block. "
+            "--weight-only has float activations and a scale for each block. "
             "Drop --activation-type, --reduce-range and --per-tensor."
         )
-    return scheme

@@ -1,4 +1,4 @@
-"""Which nodes the user lets us quantize."""
+"""A selection holds --op-types, --include and --exclude, which say which nodes may be quantized."""
 
 import glob
 from collections.abc import Collection, Sequence
@@ -20,6 +20,7 @@ class Selection:
     exclude: tuple[str, ...] = ()
 
     def refusal(self, node: ir.Node) -> Reason | None:
+        """Return the flag's reason for keeping this node in float, or None if it may be quantized."""
         if _any_match(names_of(node), self.exclude):
             return Reason.EXCLUDED
         if self.include and not _any_match(names_of(node), self.include):
@@ -29,27 +30,41 @@ class Selection:
         return None
 
     def verify(self, models: Sequence[ir.Model], given_names: Collection[str]) -> None:
-        """A pattern that matches nothing is a typing error, and would otherwise pass unseen."""
-        nodes = [node for model in models for node in model.graph.all_nodes()]
-        names = {*given_names, *(name for node in nodes for name in names_of(node))} - {""}
+        """Raise an error for a pattern or a type that matches nothing, since a typing error would pass unseen."""
+        names = set(given_names)
+        present_types: set[str] = set()
+        for model in models:
+            for node in model.graph.all_nodes():
+                names.update(names_of(node))
+                present_types.update((node.op_type, *origins_of(node)))
+        names.discard("")
         for flag, patterns in (("--include", self.include), ("--exclude", self.exclude)):
             for pattern in patterns:
                 if not _any_match(names, (pattern,)):
                     raise QuantkitError(
                         f"{flag} {pattern!r} matches no node. {suggestion(pattern, names)} --dry-run lists them all."
                     )
-        present = {kind for node in nodes for kind in (node.op_type, *origins_of(node))}
-        known_types = {name.rpartition(":")[2] for name, row in OPERATORS.items() if row.is_layer or row.runs_quantized}
-        for kind in self.op_types:
-            if kind not in present and kind not in known_types:
-                raise QuantkitError(f"--op-types: {kind!r} is no operator of this model. {suggestion(kind, present)}")
+        quantizable_types = set()
+        for name, operator in OPERATORS.items():
+            if operator.is_layer or operator.runs_quantized:
+                # The table puts a domain and a colon before the types that are not standard.
+                quantizable_types.add(name.rpartition(":")[2])
+        for op_type in self.op_types:
+            if op_type not in present_types and op_type not in quantizable_types:
+                raise QuantkitError(
+                    f"--op-types: {op_type!r} is no operator of this model. {suggestion(op_type, present_types)}"
+                )
 
 
 def _any_match(names: Collection[str], patterns: tuple[str, ...]) -> bool:
-    # A name may itself hold brackets, so it also matches as plain text.
-    return any(pattern in names or any(fnmatchcase(name, pattern) for name in names) for pattern in patterns)
+    return any(_matches_a_name(pattern, names) for pattern in patterns)
+
+
+def _matches_a_name(pattern: str, names: Collection[str]) -> bool:
+    # A name may itself hold brackets, so a pattern also matches as plain text.
+    return pattern in names or any(fnmatchcase(name, pattern) for name in names)
 
 
 def pattern_for(name: str) -> str:
-    """A character that cannot be printed cannot be pasted either, so a wildcard stands for it."""
-    return "".join(each if each.isprintable() else "?" for each in glob.escape(name))
+    """Return a pattern that matches this name and can be pasted. A wildcard replaces each unprintable character."""
+    return "".join(character if character.isprintable() else "?" for character in glob.escape(name))

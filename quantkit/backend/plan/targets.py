@@ -1,4 +1,4 @@
-"""What each runtime can execute, as data. The planner and the checker both read these rows.
+"""Each target says, as data, what a runtime can execute. The planner and the checker both read these rows.
 
 Sources are cited beside the rules. ORT is microsoft/onnxruntime, and QNN is onnxruntime/onnxruntime-qnn, whose
 operator builders lie in `onnxruntime/core/providers/qnn/builder/`.
@@ -21,7 +21,7 @@ _RUNTIME_ONLY = (
     "MatMulIntegerToFloat",
 )
 _DYNAMIC = ("ConvInteger", "MatMulInteger", "DynamicQuantizeLinear", "MatMulNBits")
-# QNN: op_builder_factory.cc.
+# These are the operators of QNN's op_builder_factory.cc.
 _QNN_OPERATORS = """
     Abs Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast Ceil Clip Concat Conv ConvTranspose Cos
     CumSum DepthToSpace DequantizeLinear Div Einsum Elu Equal Exp Expand Flatten Floor GRU Gather GatherElements
@@ -32,7 +32,7 @@ _QNN_OPERATORS = """
     Sigmoid Sign Sin Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Unsqueeze
     Where Xor IsNaN Mod RoiAlign STFT SimplifiedLayerNormalization Tan ThresholdedRelu
 """
-# onnx/onnx-tensorrt, docs/operators.md, for TensorRT 10.15.
+# TensorRT 10.15 lacks these, according to docs/operators.md in onnx/onnx-tensorrt.
 _NOT_IN_TENSORRT = """
     AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im Compress
     ConcatFromSequence DFT Det ImageDecoder MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss
@@ -44,64 +44,69 @@ _NOT_IN_TENSORRT = """
 
 @dataclass(frozen=True)
 class Target:
+    """A target describes one runtime on one kind of hardware: its types, its kernels and its restrictions."""
+
     name: TargetName
     # The first of each is the default.
     activation_types: tuple[ActivationType, ...]
     weight_types: tuple[WeightType, ...] = ("int8", "uint8")
     symmetric: bool = False
     integer_bias: bool = True
-    # What int8 weights must keep to, so that the kernels cannot saturate.
+    # int8 weights must keep to this limit, so that the kernels cannot saturate.
     weight_limit: Literal["full", "pairs", "7-bit"] = "full"
-    # Weighted operators with a static integer kernel, and those of them whose output needs a grid too.
+    # These weighted operators have a static integer kernel. The second set also needs its output quantized.
     weighted_ops: frozenset[str] = _MATRIX
     quantized_output_ops: frozenset[str] = frozenset({"Conv"})
-    # Other operators that run on integers between weighted ones.
+    # These other operators run on integers between weighted ones.
     other_ops: frozenset[str] = _RUN_QUANTIZED
-    # Whether a convolution's kernel also computes a SiLU or a hard swish, so that the grid belongs behind that.
+    # If true, a convolution's kernel also computes a SiLU or a hard swish, so the quantizer belongs behind that.
     fuses_swish: bool = False
-    # Whether the skip branch of a residual Add gets a grid, although the Add's output does not.
+    # If true, the skip branch of a residual Add is quantized, although the Add's output is not.
     quantizes_residuals: bool = False
-    # Whether attention's two products can read grids, and the activation types for which they do so unasked.
+    # If true, attention's two products can read quantized inputs. They do so unasked in the types that pay.
     fuses_attention: bool = False
     attention_pays_in: tuple[ActivationType, ...] = ()
-    # Whether a patch embedding and a final 1x1 convolution go without an output grid, at next to no cost in speed.
+    # If true, a patch embedding and a final 1x1 convolution keep a float output, at next to no cost in speed.
     spares_output_quantization: bool = False
-    # Whether a Softmax along an inner axis is written out as arithmetic, which the runtime runs faster.
+    # If true, a Softmax along an inner axis is written out as arithmetic, which the runtime runs faster.
     expands_inner_softmax: bool = False
     conv_ranks: tuple[int, ...] = (3, 4, 5)
     largest_matmul_rank: int | None = None
-    # How many taps a convolution's window may have in fp8.
+    # A convolution's window may have this many taps in fp8.
     largest_fp8_window: int | None = None
+    # These weighted operators have an integer kernel for inputs that are quantized at run time.
     dynamic_ops: frozenset[str] = frozenset()
     qoperator: bool = False
     weight_only: bool = False
-    # Whether MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
+    # If true, MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
     pads_blocks: bool = True
-    # Whether ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
+    # If true, ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
-    # Whether a Shape may read a tensor's integers, and spare the DequantizeLinear.
+    # If true, a Shape may read a tensor's integers, and spare the DequantizeLinear.
     shapes_from_quantized: bool = False
     per_axis_activations: bool = False
-    # Whether matrix products that are scaled at run time are as fast as those on calibrated grids.
+    # If true, matrix products that are scaled at run time are as fast as those with calibrated scales.
     scales_tokens: bool = False
-    # Whether it runs opset 23's Attention, RMSNormalization and RotaryEmbedding.
+    # If true, the runtime runs opset 23's Attention, RMSNormalization and RotaryEmbedding.
     has_fused_operators: bool = False
-    # Whether 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, or behind DequantizeLinear.
+    # If true, 8-bit weights of float kernels sit behind Cast and Mul, which fold at load, and not behind a DQ.
     folds_casts: bool = True
-    # Whether a float16 model stays so between its quantized layers.
+    # If true, a float16 model stays so between its quantized layers.
     keeps_float16: bool = False
     static_shapes: bool = False
+    # If true, a Q or DQ node with a scale for each channel must state its axis.
     explicit_axis: bool = False
-    # Prefixes of operator types that the runtime cannot execute.
+    # The runtime cannot execute an operator whose type starts with one of these.
     forbidden_ops: tuple[str, ...] = ()
-    # Operators that it leaves to another provider, and whether it has ONNX Runtime's own.
+    # The runtime leaves these operators to another provider.
     missing_ops: frozenset[str] = frozenset()
+    # If true, the runtime has ONNX Runtime's own operators, those of com.microsoft.
     has_runtime_ops: bool = True
-    # For an NPU, all the operators that it runs. Each sits inside Q/DQ, in 16 bits where 8 would fail it.
+    # An NPU runs these operators and no others. Each sits inside Q/DQ, in 16 bits where 8 would fail it.
     npu_ops: frozenset[str] = frozenset()
-    # If only some operators may have a weight scale for each channel, those. Their weights must then be signed.
+    # If this is given, only these operators may have a weight scale for each channel, and only for signed weights.
     per_channel_ops: frozenset[str] | None = None
-    # An operator that returns its input when given this many copies of it, and that no optimiser removes.
+    # This operator returns its input when given this many copies of it, and no optimiser removes it.
     copy_op: tuple[str, int] = ("Sum", 1)
 
 
@@ -142,7 +147,7 @@ TARGETS: dict[TargetName, Target] = {
             # NVIDIA/Model-Optimizer, onnx/quantization/graph_selection.py: Q/DQ on both inputs of both products.
             fuses_attention=True,
             attention_pays_in=("fp8",),
-            # The same file, find_nodes_from_convs_to_exclude.
+            # The limit is that of find_nodes_from_convs_to_exclude, in the same file.
             largest_fp8_window=32,
             folds_casts=False,
             # A strongly typed network computes in the types that the model has.
