@@ -22,7 +22,7 @@ from quantkit.graph.load import ModelSource
 from quantkit.graph.nodes import all_values, name_of
 from quantkit.options.catalog import CalibrateOptions, StrPath
 from quantkit.passes.prepare.prepare import prepared
-from quantkit.pipeline.ranges import recipe_of
+from quantkit.pipeline.ranges import preprocessing_of
 from quantkit.report.calibrations import Calibrated, CalibrationFacts
 from quantkit.report.figures import counted
 from quantkit.workloads.workload import Workload
@@ -60,7 +60,7 @@ def calibrate(model: ModelSource, output: StrPath | None, options: CalibrateOpti
         shard.count,
         data_hash,
         dataset.real,
-        asdict(dataset.recipe) if dataset.recipe else None,
+        asdict(dataset.preprocessing) if dataset.preprocessing else None,
         {name: list(array.shape) for name, array in first_feed.items()},
         internal,
         (index, shards),
@@ -108,7 +108,7 @@ def _statistics(workload: Workload, part_datasets: Mapping[str, Dataset]) -> tup
 
 def describe(calibration: Calibration) -> CalibrationFacts:
     """Summarise a calibration for the reports of `calibrate` and `inspect`."""
-    preprocessing = recipe_of(calibration)
+    preprocessing = preprocessing_of(calibration)
     return CalibrationFacts(
         format_version=calibration.version,
         fingerprint=calibration.fingerprint,

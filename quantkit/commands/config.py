@@ -227,7 +227,7 @@ def _open_contexts(
 
 def _given_samples(workload: Workload, checked_on: DataConfig, ranges: Ranges) -> GivenSamples:
     data = workload.open_samples(workload.data)
-    evaluation = workload.open_samples(checked_on, ranges.recipe) if checked_on.is_real else None
+    evaluation = workload.open_samples(checked_on, ranges.preprocessing) if checked_on.is_real else None
     return GivenSamples(data, evaluation, ranges.calibration.input_shapes if ranges.calibration else {})
 
 

@@ -65,19 +65,19 @@ def page_bytes(
         speed = speed_against_float(evaluator.reference, runner)
     if evaluator.dataset.real and not layers:
         layers = errors_by_layer(workload, models, evaluator.dataset)
-    dataset = shown if shown and shown.recipe else evaluator.dataset
+    dataset = shown if shown and shown.preprocessing else evaluator.dataset
     pictures = _input_pictures(dataset)
     changes = []
     if comparison and evaluator.task:
         changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
-    preprocessing = dataset.recipe.describe() if dataset.recipe else None
+    preprocessing = dataset.preprocessing.describe() if dataset.preprocessing else None
     page = Page(result, machine(), messages_so_far("warning"), speed, layers or [], changes, pictures, preprocessing)
     return render_page(page).encode(errors="replace")
 
 
 def _input_pictures(dataset: Dataset) -> list[tuple[str, bytes]]:
     """Return the names and JPEGs of a few images as the model saw them. Other kinds of data give none."""
-    if not dataset.recipe:
+    if not dataset.preprocessing:
         return []
     pictures = []
     for sample in dataset.subsample(_PICTURES).samples:
@@ -89,13 +89,13 @@ def _input_pictures(dataset: Dataset) -> list[tuple[str, bytes]]:
 
 def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
     """Turn one row of a sample's image input back into a picture, by undoing its normalisation."""
-    if dataset.recipe is None:
+    if dataset.preprocessing is None:
         return None
     feed = sample.load()
     if feed is None:
         return None
     pixels = max(feed.values(), key=lambda array: (array.ndim, array.size))
-    return to_picture(pixels[row] if pixels.ndim == 4 else pixels, dataset.recipe)
+    return to_picture(pixels[row] if pixels.ndim == 4 else pixels, dataset.preprocessing)
 
 
 def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:

@@ -118,7 +118,7 @@ def _record_provenance(state: State, built: Mapping[str, Built], selection: Sele
     """Write the options and the preprocessing of this run into each model's metadata."""
     ranges = state.config.ranges
     fitted_on = state.samples.fitting
-    preprocessing = ranges.recipe or (fitted_on.recipe if fitted_on else None)
+    preprocessing = ranges.preprocessing or (fitted_on.preprocessing if fitted_on else None)
     for name, part in built.items():
         context = state.parts[name].context
         form = written_form(context.scheme, part.placements.values())

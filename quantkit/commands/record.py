@@ -77,7 +77,7 @@ def _finish_take(take: Path, limit: int, run: Run) -> None:
     found = read_recording(take)
     for fault in found.faults:
         warn(f"Some calls were not recorded: {fault}.")
-    if not found.stretches:
+    if not found.sequences:
         warn(f"Nothing was recorded. {_why_nothing(found)}")
         if not is_current(take):
             remove_take(take)
@@ -111,7 +111,7 @@ def describe_recording(folder: Path) -> InspectedRecording:
     """Summarise a recording for the reports of `record` and `inspect`."""
     found = read_recording(folder)
     models = [_describe_model(found, model) for model in found.names if found.calls_of(model)]
-    size = sum(sequence.path.stat().st_size for sequence in found.stretches)
+    size = sum(sequence.path.stat().st_size for sequence in found.sequences)
     return InspectedRecording(
         str(folder), found.version, found.is_complete, found.limit, size, layout.BYTES_A_MODEL, models, found.faults
     )
@@ -139,7 +139,7 @@ def _describe_model(found: Recording, model: str) -> RecordedModel:
         else:
             fed_by[name] = f"{link.output} of {found.name_of(producer)}"
     sequences = 0
-    for sequence in found.stretches:
+    for sequence in found.sequences:
         if any(call.model == model for call in sequence.calls):
             sequences += 1
     return RecordedModel(found.name_of(model), model, len(calls), sequences, inputs, state, fed_by)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.data.recording import current_take, is_recording, read_manifest, stretch_files
+from quantkit.data.recording import current_take, is_recording, read_manifest, sequence_files
 from quantkit.files.atomic import is_locked, locked, write_bytes
 from quantkit.recorder import layout
 from quantkit.recorder.sampler import evict
@@ -69,7 +69,7 @@ def _is_take(path: Path) -> bool:
 def _holds_calls(folder: Path) -> bool:
     """Tell whether a folder holds a recording that is worth keeping."""
     try:
-        return is_recording(folder) and any(path.stat().st_size for path in stretch_files(folder))
+        return is_recording(folder) and any(path.stat().st_size for path in sequence_files(folder))
     except QuantkitError:
         return True  # It may be damaged, or of a newer version.
 
@@ -84,7 +84,7 @@ def seal(take: Path, limit: int, is_complete: bool) -> None:
         evict(model, limit)
         for marker in model.glob(f"{layout.SEED_PREFIX}*"):
             marker.unlink()
-    files = {path.relative_to(take).as_posix(): path.stat().st_size for path in stretch_files(take)}
+    files = {path.relative_to(take).as_posix(): path.stat().st_size for path in sequence_files(take)}
     _write_manifest(take, {"limit": limit, "complete": is_complete, "files": files})
 
 

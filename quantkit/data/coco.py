@@ -23,7 +23,7 @@ class CocoLabels:
 
 def read_coco(path: Path, dataset: Dataset) -> CocoLabels:
     """Return the categories, and the objects of each of the dataset's images in that image's own pixels."""
-    if dataset.recipe is None:
+    if dataset.preprocessing is None:
         raise QuantkitError(f"{path}: these labels need images as --data.")
     content = read_json(path)
     rows_by_image = defaultdict(list)
@@ -54,9 +54,9 @@ def read_coco(path: Path, dataset: Dataset) -> CocoLabels:
 
 def placed_corners(objects: Array, name: str, dataset: Dataset) -> Array:
     """Convert an image's COCO boxes to rows of left, top, right and bottom, in the pixels of the model's input."""
-    assert dataset.recipe is not None
+    assert dataset.preprocessing is not None
     size = upright_size(dataset.files[name])
-    frame = frame_of(dataset.recipe, *size)
+    frame = frame_of(dataset.preprocessing, *size)
     top_left = objects[:, :2]
     bottom_right = top_left + objects[:, 2:4]
     points = np.stack([top_left, bottom_right], 1)

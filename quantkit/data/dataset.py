@@ -20,8 +20,8 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_samples
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
 from quantkit.data.iterables import given_feeds, iterable_items
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.data.preprocessing_choice import choose_preprocessing
-from quantkit.data.recipe import Preprocessing
 from quantkit.data.samples import Item, batched, limited
 from quantkit.data.text import Texts, open_tokenizer, read_texts, text_items
 from quantkit.data.tokenizer import Tokenizer
@@ -38,7 +38,7 @@ class Dataset:
     real: bool = True
     kind: SampleKind = SampleKind.ARRAYS
     # Only images have preprocessing.
-    recipe: Preprocessing | None = None
+    preprocessing: Preprocessing | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     texts: Texts | None = None
     tokenizer: Tokenizer | None = None
@@ -62,7 +62,7 @@ class Dataset:
     def digest(self) -> str:
         """Return a hash of the samples' contents."""
         digest = hashlib.sha256()
-        if self.recipe:
+        if self.preprocessing:
             # Hashing an image's file is far quicker than decoding it.
             for name in self.names:
                 digest.update(read_bytes(self.files[name]))
@@ -179,7 +179,7 @@ def _from_files(path: Path, config: DataConfig, model: ModelFacts, recorded: Pre
         chosen = limited(items, config.limit, config.seed)
         reader.unreadable.total = len(chosen)
         samples = batched(chosen, specs)
-        return Dataset(samples, kind=kind, recipe=preprocessing, files=used, skipped=reader.unreadable.files)
+        return Dataset(samples, kind=kind, preprocessing=preprocessing, files=used, skipped=reader.unreadable.files)
 
     # Clips often lie beside the arrays that were made from them, for a model whose features quantkit does not have.
     if clips and (len(clips) == len(files) or "sampling_rate" in model.processor()[1]):

@@ -11,7 +11,7 @@ from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.types import Array
 from quantkit.data.dataset import Dataset
 from quantkit.data.images import canvas_of, frame_of, upright_size
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.files.ledger import note_input
 from quantkit.files.text import read_lines
 
@@ -26,7 +26,7 @@ def label_files(folder: Path, dataset: Dataset, suffixes: Sequence[str]) -> dict
 
     The file has the image's name with another suffix. It lies in the same subfolder, or directly in `folder`.
     """
-    if not folder.is_dir() or dataset.recipe is None:
+    if not folder.is_dir() or dataset.preprocessing is None:
         raise QuantkitError(
             f"{folder}: this task needs images as --data, and as --labels a folder with a {suffixes[0]} file for each."
         )

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError, features
 
 from quantkit.core.errors import UsageError, one_line
 from quantkit.core.types import Array, Feed, InputSpec
-from quantkit.data.recipe import Preprocessing, image_input, is_pixel_mask
+from quantkit.data.preprocessing import Preprocessing, image_input, is_pixel_mask
 from quantkit.data.unreadable import Unreadable
 
 # These formats are not decoded. Such a photo counts as unreadable, so that it is not passed over unseen.

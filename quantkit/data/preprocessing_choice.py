@@ -11,8 +11,8 @@ from quantkit.core.events import note
 from quantkit.core.types import InputSpec
 from quantkit.data.config import ImageConfig
 from quantkit.data.facts import ModelFacts
+from quantkit.data.preprocessing import PRESETS, Preprocessing, image_input, pair
 from quantkit.data.processor_config import hugging_face_preprocessing
-from quantkit.data.recipe import PRESETS, Preprocessing, image_input, pair
 from quantkit.report.figures import shape_text
 
 # RT-DETR has a few hundred queries, while a YOLO head has thousands of anchors.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.recipe import Preprocessing, pair
+from quantkit.data.preprocessing import Preprocessing, pair
 from quantkit.options.catalog import Interpolation
 
 # The config names a filter by Pillow's number for it.

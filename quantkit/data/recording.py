@@ -85,13 +85,13 @@ class Recording:
     is_complete: bool
     # This maps the digest of each model that was opened to its file name. One that was given as bytes has none.
     names: Mapping[str, str | None]
-    stretches: Sequence[CallSequence]
+    sequences: Sequence[CallSequence]
     faults: Sequence[str]
 
     def calls_of(self, model: str) -> list[RecordedCall]:
         """Return every call of the model that has this digest, without the arrays."""
         calls = []
-        for sequence in self.stretches:
+        for sequence in self.sequences:
             calls += [call for call in sequence.calls if call.model == model]
         return calls
 
@@ -105,7 +105,7 @@ class Recording:
         Where a model has several owners, its call sequences are repeated, once for each owner.
         """
         sequences = []
-        for sequence in self.stretches:
+        for sequence in self.sequences:
             owned_models = {call.model for call in sequence.calls} & owners.keys()
             copies = max((len(owners[model]) for model in owned_models), default=1)
             for copy in range(copies):
@@ -116,14 +116,14 @@ class Recording:
         for model, name in self.names.items():
             for digest in owners.get(model, [model]):
                 names[digest] = name
-        return replace(self, names=names, stretches=sequences)
+        return replace(self, names=names, sequences=sequences)
 
 
 def is_recording(path: Path | None) -> bool:
     return path is not None and (path / layout.MANIFEST).is_file()
 
 
-def stretch_files(folder: Path) -> list[Path]:
+def sequence_files(folder: Path) -> list[Path]:
     """Return the files of the call sequences, by model, and then in the order in which the program began them."""
 
     def sort_key(path: Path) -> tuple[str, str, str]:
@@ -131,7 +131,7 @@ def stretch_files(folder: Path) -> list[Path]:
         serial_number = path.stem.partition("-")[2].zfill(12)
         return path.parent.name, serial_number, path.name
 
-    return sorted(current_take(folder).glob(f"[!.]*/*{layout.STRETCH_SUFFIX}"), key=sort_key)
+    return sorted(current_take(folder).glob(f"[!.]*/*{layout.SEQUENCE_SUFFIX}"), key=sort_key)
 
 
 def current_take(folder: Path) -> Path:
@@ -182,7 +182,7 @@ def read_recording(given: Path) -> Recording:
             name = json.loads(read_bytes(path))["name"]
             names[path.parent.name] = name and str(name)
     sequences = []
-    for path in stretch_files(folder):
+    for path in sequence_files(folder):
         calls = _read_calls(path, with_arrays=False)
         if calls:
             sequences.append(CallSequence(path, calls))

@@ -168,7 +168,7 @@ def _mask_labels(folder: Path, dataset: Dataset, reduces: bool) -> Labels:
     files = {name: file for name, file in found.items() if file}
     if missing := next((name for name in found if name not in files), None):
         raise QuantkitError(f"{folder}: has no mask for {missing!r}. Give each image one under its own name.")
-    preprocessing = dataset.recipe
+    preprocessing = dataset.preprocessing
     assert preprocessing is not None
 
     def read(name: str) -> Array:
@@ -184,7 +184,7 @@ def _mask_labels(folder: Path, dataset: Dataset, reduces: bool) -> Labels:
 def _yolo_labels(folder: Path, dataset: Dataset, kind: LabelKind, numbers: Mapping[int, int | None]) -> Labels:
     """Return a reader of each image's boxes from YOLO's text files. `numbers` maps their classes to the model's."""
     files = label_files(folder, dataset, (".txt",))
-    preprocessing = dataset.recipe
+    preprocessing = dataset.preprocessing
     assert preprocessing is not None
 
     def read(name: str) -> Boxes:

@@ -16,7 +16,7 @@ from quantkit.backend.plan.targets import TARGETS, Target
 from quantkit.calibration.methods import RangeMethod
 from quantkit.core.modes import Mode
 from quantkit.core.version import VERSION
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.report.models import Fitting
 
 _VERSION_KEY = "quantkit.version"

@@ -18,6 +18,9 @@ _NORMS = ("GroupNormalization", "InstanceNormalization", "LpNormalization", "Sof
 def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Value, set[ir.Node]]:
     """Return the tensors that hold raw features, each with the table lookups that it comes from.
 
+    A feature is raw while it has the unit that it came in, as an age or an income has. Such tensors may need
+    standardising before they are quantized.
+
     Raw features are the model's inputs and the results of lookups, until a layer or a norm turns them into hidden
     units. A tensor that comes only from the inputs has no lookups.
     """

@@ -124,19 +124,19 @@ def _reconciled(declared: ir.Shape | None, inferred: ir.Shape | None) -> ir.Shap
     return ir.Shape(sizes)
 
 
-def _annotations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    """Yield the type and shape annotations of a graph and of its subgraphs."""
+def _inferred_annotations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    """Yield what shape inference wrote into a graph and its subgraphs, so that it can be copied to the model."""
     yield from (*graph.value_info, *graph.output)
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _annotations(attribute.g)
+                yield from _inferred_annotations(attribute.g)
 
 
 def _copy_annotations(proto: onnx.ModelProto, model: ir.Model) -> None:
     """Copy the inferred types and shapes of node outputs from a protobuf to the model, by name."""
     values = {value.name: value for value in all_values(model) if value.producer()}
-    for info in _annotations(proto.graph):
+    for info in _inferred_annotations(proto.graph):
         value = values.get(info.name)
         tensor_type = info.type.tensor_type
         if value is None or not tensor_type.elem_type:

@@ -13,7 +13,7 @@ from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.calibration.tables.table import Table
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note, warn
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
 from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
 from quantkit.graph.trained import trained_qparams
@@ -45,8 +45,8 @@ class Ranges:
         return self.stored is not None and (self.calibration is None or self.calibration.real_data)
 
     @property
-    def recipe(self) -> Preprocessing | None:
-        return recipe_of(self.calibration)
+    def preprocessing(self) -> Preprocessing | None:
+        return preprocessing_of(self.calibration)
 
     def statistics_for(self, part: str, context: ModelContext, plan: Plan) -> Statistics | None:
         """Return the part's stored statistics, or None where the data has to be run to get them."""
@@ -61,7 +61,7 @@ class Ranges:
         return {}
 
 
-def recipe_of(recorded: Calibration | None) -> Preprocessing | None:
+def preprocessing_of(recorded: Calibration | None) -> Preprocessing | None:
     """Return the preprocessing that a calibration file records, if it records any."""
     return Preprocessing.from_json(recorded.preprocessing) if recorded and recorded.preprocessing else None
 

@@ -13,7 +13,7 @@ RUNNING = ".running"
 # Each model has a folder under its hash, with this description and a file for each call sequence.
 MODEL_FOLDER = r"[0-9a-f]{32}(-[0-9a-f]{16})?"
 DESCRIPTION = "model.json"
-STRETCH_SUFFIX = ".calls"
+SEQUENCE_SUFFIX = ".calls"
 # A process claims the seed of its draw by creating an empty file with this prefix.
 SEED_PREFIX = ".seed-"
 # This matches every file that is written in a model's folder, including drafts of the description.

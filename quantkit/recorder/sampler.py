@@ -182,7 +182,7 @@ class Sampler:
         """
         if name > self._cutoffs.get(model, _NO_CUTOFF):
             return None
-        path = self._folder / model / (name + layout.STRETCH_SUFFIX)
+        path = self._folder / model / (name + layout.SEQUENCE_SUFFIX)
         path.touch(exist_ok=False)
         self._use_room(model, 1 / self._limit)
         return path
@@ -224,7 +224,7 @@ def evict(folder: Path, limit: int) -> list[str]:
     """Delete a model's sequences of the highest ranks until the rest fit its limits, and return their names."""
     evicted = []
     size = 0
-    for index, path in enumerate(sorted(folder.glob("*" + layout.STRETCH_SUFFIX), key=str)):
+    for index, path in enumerate(sorted(folder.glob("*" + layout.SEQUENCE_SUFFIX), key=str)):
         with suppress(FileNotFoundError):  # Another process may be evicting too.
             size += path.stat().st_size
             # The first sequence is kept whatever its size.

@@ -58,7 +58,7 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Contest:
+class EffortComparison:
     """This holds the SQNR that each --effort reached on the samples held out from fitting."""
 
     held_out_samples: int
@@ -112,7 +112,7 @@ class Fitting:
     steps: Mapping[str, int] = field(default_factory=dict)
     # How many attentions, norms and GELUs became one operator each.
     fused: Mapping[str, int] = field(default_factory=dict)
-    high_effort: Contest | None = None
+    high_effort: EffortComparison | None = None
     budget: Budget | None = None
     repair: Repair | None = None
     search: Sequence[TradeOff] | None = None

@@ -15,7 +15,7 @@ from quantkit.core.events import note, track
 from quantkit.core.types import Array, Feed, Outputs, Runner, Sample
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.data.recording import CallSequence, RecordedCall, RecordedInput, Recording
 from quantkit.data.samples import Item, limited
 from quantkit.evaluate.config import EvaluationConfig
@@ -129,7 +129,7 @@ class Recorded(Workload):
     def _sequences_in(self, recording: Recording) -> list[CallSequence]:
         """Return the recording's call sequences that run at least one part of this model."""
         sequences = []
-        for sequence in recording.stretches:
+        for sequence in recording.sequences:
             if any(call.model in self._parts for call in sequence.calls):
                 sequences.append(sequence)
         return sequences

@@ -11,7 +11,7 @@ from quantkit.core.types import Feed, InputSpec, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.generated import generated_samples
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.data.recording import CallSequence, is_recording
 from quantkit.data.samples import Item, batched, limited
 from quantkit.evaluate.config import EvaluationConfig
@@ -55,7 +55,7 @@ class SinglePass(Workload):
         model = self.entry.digest()
         specs = data_specs(self.entry, data.input_shape)
         items: list[Item] = []
-        for sequence in recording_of(path, self.bundle).stretches:
+        for sequence in recording_of(path, self.bundle).sequences:
             for index, call in enumerate(sequence.calls):
                 if call.model == model:
                     items.append(Item(f"call {len(items)}", partial(_recorded_feed, sequence, index), is_row=False))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.runners import open_runner

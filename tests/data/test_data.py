@@ -108,7 +108,7 @@ def test_normalisation_is_never_guessed(cli, project):
 
 def test_ultralytics_metadata_sets_the_preprocessing(project):
     metadata = {"stride": "32", "names": "{0: 'cat'}", "imgsz": "[32, 64]"}
-    recipe = dataset(project / "photos", spec(1, 3, None, None), metadata=metadata).recipe
+    recipe = dataset(project / "photos", spec(1, 3, None, None), metadata=metadata).preprocessing
     assert (recipe.resize, recipe.size, recipe.mean) == ("letterbox", (32, 64), (0,))
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import quantkit
 from quantkit.data.image_labels import read_outlines
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.evaluate.tasks.boxes import AveragePrecision, Boxes, overlaps, to_corners
 from quantkit.evaluate.tasks.choose import choose_task
 from quantkit.evaluate.tasks.task import Evidence

@@ -19,7 +19,7 @@ import streams
 from awkward import with_external_data
 
 import quantkit
-from quantkit.data.recording import read_recording, stretch_files
+from quantkit.data.recording import read_recording, sequence_files
 from quantkit.recorder import sampler
 from quantkit.recorder.identity import side_locations
 
@@ -54,7 +54,7 @@ def home(tmp_path, monkeypatch):
 
 def recorded(folder="run"):
     """The first value of each call's input."""
-    stretches = read_recording(Path(folder)).stretches
+    stretches = read_recording(Path(folder)).sequences
     return sorted(float(call.inputs["x"].array.flat[0]) for stretch in stretches for call in stretch.load())
 
 
@@ -123,15 +123,15 @@ def test_a_block_that_raises_is_incomplete_and_replaces_nothing():
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_recording_is_whole_at_every_step_of_its_replacement(monkeypatch, version):
     shutil.copytree(FIXTURES / f"v{version}.recording", "run")
-    notes = stretch_files(Path("run"))[0].with_name("notes.txt")
+    notes = sequence_files(Path("run"))[0].with_name("notes.txt")
     notes.write_text("mine")
-    earlier = [each.calls for each in read_recording(Path("run")).stretches]
+    earlier = [each.calls for each in read_recording(Path("run")).sequences]
     seen = []
 
     def watched(function):
         def call(*arguments, **options):
             function(*arguments, **options)
-            calls = [each.calls for each in read_recording(Path("run")).stretches]
+            calls = [each.calls for each in read_recording(Path("run")).sequences]
             seen.append("earlier" if calls == earlier else recorded())
 
         return call
@@ -248,7 +248,7 @@ def test_an_input_that_overrides_its_default_is_recorded():
     with quantkit.record("run"):
         session = ort.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
         session.run(None, {"x": np.ones(2, "f"), "t": np.array(3, "f")})
-    assert read_recording(Path("run")).stretches[0].load()[0].inputs["t"].array == 3
+    assert read_recording(Path("run")).sequences[0].load()[0].inputs["t"].array == 3
 
 
 def save_twins():
@@ -321,7 +321,7 @@ def test_state_is_calibrated_as_it_really_is_and_judged_fed_back():
 def test_a_long_stream_is_cut_into_stretches_that_start_from_real_states():
     with quantkit.record("run"):
         streams.stream(ort.InferenceSession("stream.onnx"), clips=1, frames=600)
-    stretches = [each.load() for each in read_recording(Path("run")).stretches]
+    stretches = [each.load() for each in read_recording(Path("run")).sequences]
     assert list(map(len, stretches)) == [256, 256, 88] and stretches[1][0].inputs["state"].array.max() > 3
     assert quantkit.compare("stream.onnx", "stream.onnx", data="run", min_sqnr=199).report["gates"][0]["passed"]
 
@@ -366,7 +366,7 @@ def test_a_chain_is_judged_whole_and_a_part_that_never_ran_is_named():
 def test_a_damaged_recording_or_one_of_another_model_gets_one_line(cli, damage, message):
     with quantkit.record("run"):
         ort.InferenceSession("part.onnx").run(None, row(1))
-    damage(stretch_files(Path("run"))[0])
+    damage(sequence_files(Path("run"))[0])
     error = cli("quantize-static part.onnx -o q.onnx --data run", code=1).err
     assert message in error and error.count("\n") == 1
 

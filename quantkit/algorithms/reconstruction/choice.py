@@ -13,7 +13,7 @@ from quantkit.pipeline.build import Builder, Reconstructor
 from quantkit.pipeline.config import PipelineConfig
 from quantkit.pipeline.protocol import BuildAlgorithm, RunAlgorithm
 from quantkit.pipeline.state import State
-from quantkit.report.models import Contest
+from quantkit.report.models import EffortComparison
 from quantkit.report.verdict import Check
 
 # A search reconstructs several times, so it fits on fewer samples than high effort. Its plan replays on the same ones.
@@ -66,7 +66,7 @@ class HighEffort(RunAlgorithm):
         is_better = self._is_better(after, before)
         if not is_better:
             note("Fitting did no better than the default on held-out samples, so the default is kept.")
-        comparison = Contest(
+        comparison = EffortComparison(
             len(held_out.samples), closeness_db(before), closeness_db(after), "high" if is_better else "default"
         )
         # Whichever is kept, a saved plan says "high", so that replaying it makes the same comparison.

@@ -136,7 +136,10 @@ def _reorder_columns(weight: ir.Value, order: Array) -> None:
 
 
 def _split(editor: Editor, packed: ir.Value, gathers: list[ir.Node]) -> None:
-    """Cut the packed result into consecutive pieces, and put each in the place of one Gather's output."""
+    """Cut the packed result into consecutive pieces, and put each in the place of one Gather's output.
+
+    The caller has put the weights in the order of the Gathers' indices, so one cheap Split can replace them all.
+    """
     widths = editor.constant(np.array([dims(input_of(node, 1))[0] for node in gathers]), f"{packed.name}_widths")
     split = editor.node("Split", [packed, widths], f"{packed.name}_split", {"axis": -1}, outputs=len(gathers))
     insert(gathers[0], split)

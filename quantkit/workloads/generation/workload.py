@@ -13,7 +13,7 @@ from quantkit.core.types import Feed, InputSpec, Runner
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.facts import ModelFacts
-from quantkit.data.recipe import Preprocessing
+from quantkit.data.preprocessing import Preprocessing
 from quantkit.data.tokenizer import Tokenizer
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import Evaluator, require_measurable
