@@ -129,7 +129,10 @@ def save_bundle(
 
 
 def save_companions(bundle: Bundle, destination: Path | None, companions: Mapping[Path, bytes]) -> None:
-    """Write the page or the plan without a model. Those in the output folder join its list of files."""
+    """Write the page or the plan of a run that writes no model, because it missed a gate or has no output.
+
+    Those in the output folder join its list of files.
+    """
     files = dict(companions)
     if bundle.folder and destination:
         inside = _companions_inside(destination, files)

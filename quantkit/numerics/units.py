@@ -69,7 +69,8 @@ class FeatureStats:
 def imbalance(weight_norms: Array) -> float:
     """Return by what factor one shared scale raises the features' relative rounding error.
 
-    This is the root mean square of the largest norm over each norm, so it is 1 where all are equal.
+    This is the root mean square of the largest norm over each norm, so it is 1 where all are equal. A large
+    factor shows that a layer's input features have different units, and need standardising.
     """
     norms = weight_norms[weight_norms > 0].astype(np.float64)
     if not norms.size:

@@ -137,7 +137,10 @@ def _report_rescue(rescued: _Rescued, samples: Dataset, before_db: float) -> Sta
 
 
 def _candidates_by_part(state: State, samples: Dataset) -> dict[str, list[Candidate]]:
-    """For each part, list ever more precise candidates, which end with nearly all of it in float."""
+    """For each part, list ever more precise candidates, which end with nearly all of it in float.
+
+    The rescue of a model that is close to noise takes the first that is good enough.
+    """
     workload = state.workload
     by_part = {}
     for name, part_samples in workload.part_feeds(samples, cache(state.open_float)).items():

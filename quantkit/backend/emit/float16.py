@@ -110,7 +110,10 @@ def _takes_only_float32(node: ir.Node, slot: int) -> bool:
 
 
 def _drop_cast(cast: ir.Node) -> None:
-    """Remove a Cast that changes nothing. Before a graph output, its producer must be able to take over the name."""
+    """Remove a Cast that changes nothing, as many do once the model is narrowed back to float16.
+
+    Before a graph output, its producer must be able to take over the name.
+    """
     source = input_of(cast)
     result = cast.outputs[0]
     if not result.is_graph_output():

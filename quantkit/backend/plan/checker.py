@@ -133,7 +133,7 @@ def is_outside_qdq(node: ir.Node) -> bool:
 
 
 def _qvalue_type(node: ir.Node) -> ir.DataType | None:
-    """Return the quantized type that a QuantizeLinear writes or a DequantizeLinear reads."""
+    """Return the type that a QuantizeLinear writes or a DequantizeLinear reads, which a target must allow."""
     zero_point = optional_input(node, 2)
     if zero_point is not None:
         return zero_point.dtype
