@@ -36,7 +36,7 @@ def raw_features(model: ir.Model, layers: Mapping[ir.Node, Layer]) -> dict[ir.Va
         elif reaching and _keeps_units(node) and not is_mixed:
             still_raw = list(node.outputs)
             for body in subgraphs_of(node):
-                still_raw += body.inputs
+                still_raw += list(body.inputs)
             lookups |= dict.fromkeys(still_raw, set[ir.Node]().union(*reaching))
         elif (reaching or reads_hidden) and not operator_of(node).reads_shape_only:
             hidden.update(node.outputs)
