@@ -110,9 +110,12 @@ class Smoothing:
 
     gains: Array
     shift: Array
-    noise: float  # For each source, this is how much less noise per-token scales give than one static scale does.
+    noise: float
+    # For each source, this is how much less noise per-token scales give than one static scale does.
     # It is infinite where no static range is known.
     saved_by_tokens: Sequence[float]
+    # This is the largest such saving against the range of the samples alone. It shows how uneven the tokens still are.
+    unevenness: float = 0.0
 
 
 def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: float) -> Iterator[Smoothing]:
@@ -152,14 +155,21 @@ def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: floa
                 continue
             # A token's squared step, times this, is the noise that it adds to the output.
             sensitivity = token_weights * float(weight_energy @ gains**-2) / 12
-            token_noise = sensitivity * _squared_token_steps(values * gains)
+            smoothed = values * gains
+            token_noise = sensitivity * _squared_token_steps(smoothed)
             savings = []
+            unevenness = 0.0
             for source, tokens in zip(sources, np.split(np.arange(len(values)), source_ends), strict=True):
+                own_noise = float(token_noise[tokens].sum())
+                own_signal = float(token_weights[tokens].sum()) * signal
+                own_values = smoothed[tokens[0] : tokens[-1] + 1]
+                sample_step = float(own_values.max(initial=0) - own_values.min(initial=0)) / 255
+                sample_noise = sample_step**2 * float(sensitivity[tokens].sum())
+                unevenness = max(unevenness, (sample_noise - own_noise) / own_signal)
                 static_noise = _fixed_step(source, shift, gains) ** 2 * float(sensitivity[tokens].sum())
-                saved_noise = static_noise - float(token_noise[tokens].sum())
-                savings.append(saved_noise / float(token_weights[tokens].sum()) / signal)
+                savings.append((static_noise - own_noise) / own_signal)
             total_noise = weight_noise + float(token_noise.sum())
-            yield Smoothing(gains, shift, total_noise / signal, savings)
+            yield Smoothing(gains, shift, total_noise / signal, savings, unevenness)
 
 
 def _gains_for_each_alpha(weight_energy: Array, activation_power: Array) -> Iterator[Array]:

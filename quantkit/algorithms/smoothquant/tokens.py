@@ -276,7 +276,8 @@ def _cost(group: _Group, smoothing: Smoothing) -> float:
     # A shift needs a bias to undo it. Without token scales, the kernel adds that bias by itself.
     if is_shifted and not any(layer.bias_site() for layer in layers):
         with_token_scales += _price_of_node(sum(layer.weight.rows for layer in layers))
-    without_token_scales = group.importance * max(smoothing.saved_by_tokens)
+    # Evening out the tokens counts even where they will get scales of their own, since it also centres the channels.
+    without_token_scales = group.importance * smoothing.unevenness
     return group.importance * smoothing.noise + price_of_nodes + min(without_token_scales, with_token_scales)
 
 
