@@ -19,7 +19,6 @@ from quantkit.backend.plan.plan import Plan
 from quantkit.core.events import track
 from quantkit.core.modes import Mode
 from quantkit.core.types import Array
-from quantkit.data.generated import is_cache
 from quantkit.graph.editor import Editor, set_constant
 from quantkit.graph.layers import Layer, Site, Weight, norm_sites
 from quantkit.graph.nodes import array_of, dims, input_of, leading_to, name_of, op, readers, sole_reader, tensor_array
@@ -145,8 +144,7 @@ def _find_groups(plan: Plan) -> list[_Group]:
     layer_by_result = {layer.result: layer for layer in plan.layers.values() if layer.is_linear}
     feeds_a_layer = leading_to(plan.layers, plan.model.graph.all_nodes())
     has_table = any(layer.family is Family.TABLE for layer in plan.layers.values())
-    decodes = any(is_cache(name_of(value)) for value in plan.model.graph.inputs)
-    model_importance = _TEXT_ENCODER_IMPORTANCE if has_table and not decodes else 1
+    model_importance = _TEXT_ENCODER_IMPORTANCE if has_table and not plan.decodes else 1
     if find_routers(plan.model):
         model_importance = _MIXTURE_OF_EXPERTS_IMPORTANCE
     groups = []

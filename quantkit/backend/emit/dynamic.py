@@ -9,8 +9,8 @@ import onnx_ir as ir
 from quantkit.backend.emit.row_scales import write_quantized_rows
 from quantkit.backend.emit.wiring import Wiring
 from quantkit.backend.plan.input_scaling import InputScaling, input_scaling
+from quantkit.backend.plan.plan import Plan
 from quantkit.core.types import Array
-from quantkit.data.generated import is_cache
 from quantkit.graph.editor import insert
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, attribute, dims, input_of, is_convolution, name_of, opset_of, optional_input
@@ -89,7 +89,7 @@ def _write_fused_product(wiring: Wiring, layer: Layer, activations: _QuantizedIn
     row_factors = activations.row_factors
     # The bias must be added after the rows get their scales back.
     kernel_bias = _plain_bias(wiring, layer) if row_factors is None else None
-    if row_factors is not None and _has_several_rows(wiring.editor.model, layer):
+    if row_factors is not None and _has_several_rows(wiring.plan, layer):
         # The kernel multiplies its result by a scale that is not a scalar, which spares a node.
         input_scale = row_factors
         row_factors = None
@@ -111,13 +111,12 @@ def _write_fused_product(wiring: Wiring, layer: Layer, activations: _QuantizedIn
     node.name = None
 
 
-def _has_several_rows(model: ir.Model, layer: Layer) -> bool:
+def _has_several_rows(plan: Plan, layer: Layer) -> bool:
     """Return whether the layer always reads several rows at once, which a decoder with a cache does not.
 
     The kernel rounds a single row's scale in another order, so a row alone would differ from one in a batch.
     """
-    decodes = any(is_cache(name_of(value)) for value in model.graph.inputs)
-    return layer.reads_tokens and not decodes
+    return layer.reads_tokens and not plan.decodes
 
 
 def _write_standard_product(wiring: Wiring, layer: Layer, activations: _QuantizedInput) -> None:

@@ -11,6 +11,7 @@ from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.weight_formats import choose_formats
 from quantkit.core.modes import Mode
 from quantkit.core.types import Range
+from quantkit.data.generated import is_cache
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
     all_values,
@@ -98,6 +99,11 @@ class Plan:
                 placement = replace(placement, fused=copies[placement.fused])
             placements[copies[node]] = placement
         return Plan(model, self.scheme, self.assignment, placements)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether the model reads a cache, and so often runs on a single token."""
+        return any(is_cache(name_of(value)) for value in self.model.graph.inputs)
 
     def precision(self, node: ir.Node) -> Precision:
         return self.placements[node].precision
