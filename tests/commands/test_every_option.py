@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import nets
@@ -26,10 +27,54 @@ KINDS = {
 }
 NO_DATA = {"data": None, "preset": None}
 GATED = {"min_sqnr": 3}
-# Stands for the samples that the kind of model is fitted on.
-OWN_DATA = object()
 LETTERBOX = {"resize": "letterbox"}
-# For each option: its value, and the other options beside which it is tried.
+# A library with no operators, which leaves a file behind when a session loads it.
+LIBRARY = """
+#include <stdio.h>
+void *RegisterCustomOps(void *options, const void *api) { fclose(fopen("out.loaded", "w")); return NULL; }
+"""
+
+
+def arguments_of(kind):
+    model, data = KINDS[kind]
+    return {"model": model, "size": 16 if kind == "cnn" else None} | data
+
+
+def own_data(kind):
+    return KINDS[kind][1]["data"]
+
+
+def own_reader(kind):
+    return {"cnn": "hooks.py:pictures", "encoder-decoder": "hooks.py:sounds"}.get(kind, "hooks.py:texts")
+
+
+def some_layers(kind):
+    return ["head" if kind == "cnn" else "matmul*[13579]"]
+
+
+def task_to_decode_for(kind):
+    return {} if "decoder" in kind else {"task": "embed"}
+
+
+def own_plan(kind):
+    quantkit.quantize_static(**arguments_of(kind), save_plan=f"{kind}.json", exclude=some_layers(kind))
+    return f"{kind}.json"
+
+
+def own_calibration(kind):
+    quantkit.calibrate(**arguments_of(kind), output=f"{kind}.calib")
+    return f"{kind}.calib"
+
+
+def compiled_library(kind):
+    if not shutil.which("cc"):
+        pytest.skip("an operator library needs a C compiler")
+    if not Path("ops.so").exists():
+        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "ops.so"], input=LIBRARY, text=True, check=True)
+    return ["ops.so"]
+
+
+# For each option: its value, and the other options beside which it is tried. A function makes either for a kind.
 TRIALS = {
     "preset": ("imagenet", {}),
     "size": (12, {}),
@@ -43,21 +88,21 @@ TRIALS = {
     "layout": ("nhwc", {}),
     "color": ("bgr", {}),
     "random": (3, NO_DATA),
-    "reader": ("hooks.py:reader", NO_DATA | {"random": 3}),
+    "reader": (own_reader, NO_DATA | {"random": 3}),
     "limit": (3, {}),
     "seed": (5, {}),
     "input_shape": ({"input_ids": (1, 7)}, {}),
     "tokenizer": ("other/tokenizer.json", {}),
     "text_column": (["other"], {}),
     "label_column": ("absent", {}),
-    "task": ("segment", {}),
-    "postprocess": ("hooks.py:decode", {}),
+    "task": ("embed", {}),
+    "postprocess": ("hooks.py:decode", task_to_decode_for),
     "labels": ("labels.csv", {}),
     "class_names": ("labels.csv", {}),
     "loader": ("transformers.js", {}),
     "vocabulary": ("labels.csv", {}),
     "metric": ("hooks.py:metric", {}),
-    "max_drop": (1, {}),
+    "max_drop": (1, {"metric": "hooks.py:metric"}),
     "max_kl": (9, {}),
     "min_sqnr": (3, {}),
     "min_agreement": (3, {}),
@@ -67,24 +112,25 @@ TRIALS = {
     "per_channel": (False, {}),
     "reduce_range": (True, {}),
     "op_types": (["Gemm", "Gather"], {}),
-    "include": (["matmul*", "stem"], {}),
+    "include": (some_layers, {}),
     "exclude": (["*"], {}),
     "dry_run": (True, {}),
     "force": (True, {"exclude": ["*"]}),
-    "custom_ops": ("absent.so", {}),
-    "provider": ("absent", {}),
+    "custom_ops": (compiled_library, {}),
+    # The plain runtime computes on no other provider, so this one is tried in place of a missing one.
+    "provider": ("cpu", {"provider": "absent"}),
     "provider_option": ({"use_arena": "0"}, {}),
     "threads": (3, {}),
     "effort": ("high", {}),
     "html": ("out.html", {}),
     "search": (True, GATED),
     "save_plan": ("out.json", {}),
-    "plan": ("labels.csv", {}),
-    "eval_reader": ("hooks.py:reader", {}),
-    "eval_data": (OWN_DATA, {}),
+    "plan": (own_plan, {}),
+    "eval_reader": (own_reader, {}),
+    "eval_data": (own_data, {}),
     "method": ("minmax", {}),
     "percentile": (90, {}),
-    "calibration": ("absent.calib", NO_DATA | {"random": 3}),
+    "calibration": (own_calibration, NO_DATA | {"random": 3}),
     "quant_format": ("qoperator", {}),
     "max_float": (50, GATED),
     "weight_only": (True, {}),
@@ -94,7 +140,6 @@ TRIALS = {
 ALWAYS_ACTS = "acts acts acts acts acts"
 FOR_PICTURES = "acts idle idle idle idle"
 ALWAYS_IDLE = "idle idle idle idle idle"
-ALWAYS_REFUSED = "refused refused refused refused refused"
 OUTCOMES = {
     **dict.fromkeys(["--preset", "--size", "--resize", "--pad-side", "--pad-value", "--interpolation"], FOR_PICTURES),
     **dict.fromkeys(["--scale", "--mean", "--std", "--color"], FOR_PICTURES),
@@ -109,9 +154,10 @@ OUTCOMES = {
     "--labels": "acts refused refused refused refused",
     # The test's encoder has no task, and so no answers to compare.
     **dict.fromkeys(["--max-kl", "--min-agreement"], "acts refused refused acts acts"),
-    # These values are wrong for every kind, which shows that the option is read. Other files test their right use.
-    **dict.fromkeys(["--reader", "--eval-reader", "--plan", "--calibration", "--custom-ops"], ALWAYS_REFUSED),
-    **dict.fromkeys(["--provider", "--task", "--postprocess", "--loader", "--max-drop", "--include"], ALWAYS_REFUSED),
+    # A model that generates text has that task and no other.
+    **dict.fromkeys(["--task", "--postprocess"], "acts acts acts refused refused"),
+    # Transformers.js loads only folders, and only those whose config names the model's type.
+    "--loader": "refused refused acts acts refused",
     **dict.fromkeys(["--skip bias-correction", "--skip equalize"], FOR_PICTURES),
     **dict.fromkeys(["--skip token-scales", "--skip fuse"], "idle acts acts acts acts"),
 }
@@ -121,11 +167,20 @@ SKIPPED = ["pair-limit", "bias-correction", "equalize", "smooth", "range-search"
 # What quantize-dynamic does in its own way.
 OF_DYNAMIC = ["weight_only", "block_size", "effort", "html", "random", "limit"]
 HOOKS = """
-def reader():
-    return []
+import numpy as np
+
+def pictures():
+    return [{"x": x} for x in np.random.default_rng(0).standard_normal((3, 1, 3, 16, 16), "f")]
+
+def texts():
+    rows = np.random.default_rng(0).integers(0, 64, (3, 1, 8))
+    return [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in rows]
+
+def sounds():
+    return [{"input_features": x} for x in np.random.default_rng(0).standard_normal((3, 1, 16, 100), "f")]
 
 def decode(outputs):
-    return outputs
+    return next(iter(outputs.values())).ravel()[:4]
 
 def metric(results):
     return len(list(results))
@@ -137,9 +192,10 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kinds")
     onnx.save(nets.classifier(("batch", 3, "height", "width")), folder / "cnn.onnx")
     save_photos(folder / "photos", 5)
-    save_configs(folder / "encoder")
+    save_configs(folder / "encoder", model_type="bert")
     onnx.save(nets.encoder(outlier=30, heads=2), folder / "encoder/model.onnx")
     save_language_model(folder / "lm", blocks=1)
+    save_configs(folder / "lm", model_type="llama")
     save_speech_model(folder / "asr")
     for spare in ("asr/decoder_model_merged.onnx", *(f"clips/{index}.wav" for index in range(5, 10))):
         (folder / spare).unlink()
@@ -166,13 +222,12 @@ def run(home, monkeypatch):
 
     def run(command, kind, options):
         """What the run did, and what it said."""
-        model, data = KINDS[kind]
         runtimes.clear()
         shutil.rmtree("out", ignore_errors=True)
         for path in Path().glob("out*"):
             path.unlink()
         try:
-            report = command(model, "out", **data | {"size": 16 if kind == "cnn" else None} | options).report
+            report = command(output="out", **arguments_of(kind) | options).report
         except quantkit.GateError as error:
             report = error.report
         except quantkit.QuantkitError as error:
@@ -194,11 +249,11 @@ BASELINES = {}
 
 def outcome_of(run, command, kind, key, value, beside, flag):
     """Return what adding one option does to a run: "acts", "idle" or "refused"."""
+    value, beside = (each(kind) if callable(each) else each for each in (value, beside))
     known = (command.__name__, kind, repr(beside))
     if known not in BASELINES:
         BASELINES[known] = run(command, kind, beside)
     before, said_before = BASELINES[known]
-    value = KINDS[kind][1]["data"] if value is OWN_DATA else value
     after, said = run(command, kind, beside | {"random": None} | {key: value})
     if after == "refused":
         assert said != said_before, "the run is refused for another reason than this option"
