@@ -26,6 +26,7 @@ class Fusion(RunAlgorithm):
     """Fusion makes one operator of each attention, norm and GELU. A part that is not fused has its shapes folded."""
 
     name = "fuse"
+    label = "Simplifying the graph"
 
     def why_not(self, state: State) -> str | None:
         # GenAI needs fused attention, so `apply` has to refuse a model that cannot get it.

@@ -26,7 +26,7 @@ class SteadyInputs(RunAlgorithm):
     def why_not(self, state: State) -> str | None:
         # A recording is the real use, so what is steady there stays so.
         samples = state.samples.real
-        if samples is None or samples.kind is not SampleKind.ARRAYS or state.workload.samples_itself:
+        if samples is None or samples.kind is not SampleKind.ARRAYS or state.workload.derives_inputs:
             return "the samples are not arrays that the user made"
         return None
 

@@ -19,6 +19,7 @@ class Terminal(Listener):
         self._shown = {"warning": True, "note": not quiet, "detail": verbose}
         self._quiet = quiet
         self._bar: Progress | None = None
+        self._step: str | None = None
         self._last_line_time = 0.0
         self._start_times: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -41,11 +42,27 @@ class Terminal(Listener):
                 self._last_line_time = time.monotonic()
                 tell(self._progress_line(label, done, total))
         elif done >= total:
-            self.close()
-        elif done and self._bar:
+            self._show_step()
+        elif done and self._bar and self._bar.tasks[0].total is not None:
             self._bar.update(self._bar.task_ids[0], completed=done)
         else:
             self._start_bar(label, done, total)
+
+    def step(self, label: str | None) -> None:
+        if self._quiet:
+            return
+        self._step = label
+        if sys.stderr.isatty():
+            self._show_step()
+        elif label:
+            tell(label)
+
+    def _show_step(self) -> None:
+        """Show the current step, if there is one, in place of any bar."""
+        if self._step:
+            self._start_bar(self._step, 0, None)
+        else:
+            self.close()
 
     def _progress_line(self, label: str, done: int, total: int) -> str:
         """Announce a task and note when it began, or say how far it is and how long it will still take."""
@@ -56,17 +73,17 @@ class Terminal(Listener):
         seconds_left = spent * (total - done) / done
         return f"{label}: {done} of {total}, about {seconds_left:.0f} s left"
 
-    def _start_bar(self, label: str, done: int, total: int) -> None:
+    def _start_bar(self, label: str, done: int, total: int | None) -> None:
+        """Show a new bar. One without a total pulses, and gives the time spent so far."""
         from rich import progress
         from rich.console import Console
 
         self.close()
-        columns = (
-            progress.TextColumn(label),
-            progress.BarColumn(),
-            progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
-        )
+        columns: list[progress.ProgressColumn] = [progress.TextColumn(label), progress.BarColumn()]
+        if total is None:
+            columns.append(progress.TimeElapsedColumn())
+        else:
+            columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
         self._bar = progress.Progress(
             *columns,
             console=Console(stderr=True),

@@ -121,10 +121,9 @@ def _role(name: str) -> tuple[PurePosixPath, str]:
 def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
     """Build an evaluator on the user's samples, or on synthetic ones where none were given."""
     open_float = cache(workload.open_float)
-    if not workload.samples_itself:
-        workload.data.require_samples()
-        if config.needs_real_samples and not workload.data.is_real:
-            raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
+    workload.require_samples()
+    if config.needs_real_samples and not workload.has_real_samples:
+        raise UsageError("Gates and labels need real samples. Pass --data PATH in place of --random.")
     given = given_samples(workload, has_labels=bool(config.labels))
     if given:
         samples = samples_to_check(workload, given, config, open_float)

@@ -189,17 +189,16 @@ def _require_samples(
     workload: Workload, scheme: Scheme, options: StaticOptions, evaluation: EvaluationConfig, ranges: Ranges
 ) -> None:
     """Refuse a run whose options need samples that were not given."""
-    data = workload.data
-    is_high_effort = options.get("effort") == "high"
-    if is_high_effort and not (data.is_real or (workload.samples_itself and not ranges.stored)):
+    # A run on stored ranges generates no samples to fit on.
+    can_refit = workload.data.is_real if ranges.stored else workload.has_real_samples
+    if options.get("effort") == "high" and not can_refit:
         raise UsageError(
             "--effort high reads real samples again. Pass --data or --reader, in place of --calibration or --random."
         )
-    if workload.samples_itself:
-        return
     if scheme.is_static and not (ranges.stored or ranges.only_trained or options.get("dry_run")):
-        data.require_samples(", --calibration PATH")
-    if evaluation.needs_real_samples and not (data.is_real or "eval_data" in options or "eval_reader" in options):
+        workload.require_samples(", --calibration PATH")
+    has_evaluation_data = "eval_data" in options or "eval_reader" in options
+    if evaluation.needs_real_samples and not (workload.has_real_samples or has_evaluation_data):
         raise UsageError("Gates and labels need real samples to measure on. Pass --eval-data PATH, or --data PATH.")
 
 
@@ -244,7 +243,7 @@ def _fits_on_samples(
     """Return whether the samples are used to fit the model, and not only to check it."""
     if "calibration" in options:
         return False
-    if scheme.is_static or workload.samples_itself:
+    if scheme.is_static or workload.is_always_fitted:
         return True
     data = given.data
     if data is None or not data.real:

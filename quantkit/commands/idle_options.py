@@ -32,9 +32,9 @@ def warn_of_idle_options(options: StaticOptions, state: State) -> None:
     warn_of_idle_data_options(workload, datasets, has_labels=bool(config.evaluation.labels))
     if "seed" in options and not _uses_seed(workload, config):
         warn_of_no_effect(["seed"], "no samples are drawn, generated or held out")
-    if "random" in options and not (state.scheme.is_static or workload.samples_itself):
+    if "random" in options and not (state.scheme.is_static or workload.is_always_fitted):
         warn_of_no_effect(["random"], "run-time scales need no ranges, and random samples cannot guide the rounding")
-    if not any(dataset.real for dataset in datasets) and not workload.samples_itself:
+    if not (workload.has_real_samples or any(dataset.real for dataset in datasets)):
         idle = [key for key in _FOR_JUDGING if options.get(key, "auto") not in ("auto", "none")]
         warn_of_no_effect(idle, "there are no real samples to judge on")
     for name in dict.fromkeys(options.get("skip", ())):
@@ -45,12 +45,10 @@ def warn_of_idle_options(options: StaticOptions, state: State) -> None:
 
 def _uses_seed(workload: Workload, config: PipelineConfig) -> bool:
     """Return whether the run draws, generates or holds out any samples."""
-    data = workload.data
     has_evaluation_data = bool(config.given.evaluation)
     holds_out_for_gates = bool(config.evaluation.gates) and not has_evaluation_data
     holds_out = config.fits and (holds_out_for_gates or config.effort == "high")
-    generates = not data.is_real and (workload.samples_itself or not has_evaluation_data)
-    return bool(data.limit or data.random or holds_out or generates)
+    return holds_out or workload.uses_seed(has_evaluation_data)
 
 
 def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], has_labels: bool = False) -> None:
@@ -61,12 +59,12 @@ def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], h
         warn_of_no_effect(data.images.given(), "only images are prepared, and the samples are none")
     if SampleKind.TEXTS not in kinds:
         given = {
-            "tokenizer": data.tokenizer and not workload.samples_itself,
+            "tokenizer": data.tokenizer and not workload.detokenizes,
             "text_column": data.text_column,
             "label_column": data.label_column and not has_labels,
         }
         warn_of_no_effect([key for key, value in given.items() if value], "the samples are no texts")
-    if data.limit and not (data.is_given or workload.samples_itself):
+    if data.limit and not (data.is_given or workload.has_real_samples):
         warn_of_no_effect(["limit"], "it limits --data, --reader and --random, and none was given")
 
 

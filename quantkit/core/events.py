@@ -18,6 +18,9 @@ class Listener:
     def progress(self, label: str, done: int, total: int) -> None:
         pass
 
+    def step(self, label: str | None) -> None:
+        """Take note that a step of unknown length has begun, or with None that it has ended."""
+
 
 class Journal(Listener):
     """A journal keeps each distinct message for the report, and passes it on once to the listener before it."""
@@ -33,6 +36,9 @@ class Journal(Listener):
 
     def progress(self, label: str, done: int, total: int) -> None:
         self._outer.progress(label, done, total)
+
+    def step(self, label: str | None) -> None:
+        self._outer.step(label)
 
 
 _SILENCE = Listener()
@@ -66,6 +72,17 @@ def note(text: str) -> None:
 def detail(text: str) -> None:
     """Announce something that only --verbose shows."""
     _listener.get().message("detail", text)
+
+
+@contextmanager
+def working_on(label: str | None) -> Iterator[None]:
+    """Announce the block as a step, if it has a label. Steps do not nest, but `track` may run inside one."""
+    listener = _listener.get()
+    listener.step(label)
+    try:
+        yield
+    finally:
+        listener.step(None)
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:

@@ -39,6 +39,7 @@ class Calibrate(RunAlgorithm):
     """This step gives each part a draft, which holds its plan, its statistics and rows of its layers' inputs."""
 
     name = "calibrate"
+    label = "Measuring the float model"
 
     def apply(self, state: State) -> State:
         parts = {}

@@ -32,9 +32,16 @@ class Algorithm:
 class RunAlgorithm(Algorithm, ABC):
     """A run algorithm acts once, on the state of the whole run, unless `why_not` gives a reason."""
 
+    # An algorithm that takes time has this progress line, which is shown while it acts.
+    label: str | None = None
+
     def is_wanted(self, config: PipelineConfig) -> bool:
         """Return whether the options call for this algorithm."""
         return True
+
+    def left_out(self, state: State, reason: str) -> State:
+        """Return the state with which the run goes on, where the options call for the algorithm but it cannot act."""
+        return state
 
     @abstractmethod
     def apply(self, state: State) -> State:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from quantkit.backend.context import ModelContext
-from quantkit.core.events import detail, note
+from quantkit.core.events import detail, note, working_on
 from quantkit.pipeline.algorithms import AFTER_CALIBRATION, UP_TO_CALIBRATION, builder_for
 from quantkit.pipeline.config import PipelineConfig
 from quantkit.pipeline.protocol import Algorithm, RunAlgorithm
@@ -42,7 +42,10 @@ def run_up_to_calibration(state: State) -> State:
 
 def run_after_calibration(state: State) -> State:
     """Return the state with a quantized model for each part. The calibrated state can be used again."""
-    return _run(AFTER_CALIBRATION, state).built()
+    state = _run(AFTER_CALIBRATION, state)
+    is_built = all(part.built for part in state.parts.values())
+    with working_on(None if is_built else "Quantizing"):
+        return state.built()
 
 
 def _run_all(state: State) -> State:
@@ -58,7 +61,9 @@ def _run(algorithms: Iterable[Algorithm], state: State) -> State:
         reason = algorithm.why_not(state)
         if reason is None:
             detail(f"The step {algorithm.name} runs.")
-            state = algorithm.apply(state)
+            with working_on(algorithm.label):
+                state = algorithm.apply(state)
         else:
             detail(f"The step {algorithm.name} does not run, because {reason}.")
+            state = algorithm.left_out(state, reason)
     return state

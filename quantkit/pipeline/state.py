@@ -99,7 +99,7 @@ class State:
     @property
     def fits_layers_on_rows(self) -> bool:
         """Return whether any layer is fitted on rows of its input, and there are real samples to give those."""
-        has_samples = self.workload.samples_itself or (self.config.fits and self.workload.data.is_real)
+        has_samples = self.config.fits and self.workload.has_real_samples
         return has_samples and any(plan.fitted_on_rows() for plan in self.plans)
 
     def reporting(self, **facts: Any) -> "State":

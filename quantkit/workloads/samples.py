@@ -15,8 +15,6 @@ from quantkit.workloads.workload import OpenPart, Workload
 
 # A gate, labels or a metric hold this share of the data out of fitting, as the usual 80/20 split does.
 _HELD_OUT_SHARE = 0.2
-# Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
-_MOST_COMPLETED = 128
 
 
 @dataclass(frozen=True)
@@ -66,15 +64,12 @@ def draw_samples(
     split = _split(workload, given, config, fits)
     to_fit = split.to_fit
     if to_fit:
-        to_fit = workload.affordable(to_fit)
-        if workload.samples_itself:
-            to_fit = to_fit.subsample(_MOST_COMPLETED)
-        to_fit = workload.completed(to_fit, open_part)
+        to_fit = workload.completed(workload.affordable_to_fit(to_fit), open_part)
     to_check = split.to_check
     if to_check:
         to_check = samples_to_check(workload, to_check, config, open_part)
 
-    fits_on_synthetic = fits and to_fit is None and workload.samples_itself
+    fits_on_synthetic = fits and to_fit is None and workload.is_always_fitted
     if to_check is None or fits_on_synthetic:
         synthetic_to_fit, synthetic_to_check = workload.synthetic_samples(open_part, given.shapes, fits_on_synthetic)
         to_fit = to_fit or synthetic_to_fit
@@ -83,7 +78,8 @@ def draw_samples(
     evaluator = replace(workload.evaluator(to_check, config), fitted_on=split.overlaps)
     # A check can draw more samples from --data only if it was not held out of fitting.
     can_draw_more = given.evaluation is None and split.overlaps == fits
-    if given.data and can_draw_more and not (evaluator.labels or workload.samples_itself):
+    # A reserve is run as it was read, so its samples have to hold every input.
+    if given.data and can_draw_more and not (evaluator.labels or workload.derives_inputs):
         evaluator = replace(evaluator, reserve=_reserve(given.data, to_check))
     part_feeds = workload.part_feeds(to_fit, open_part) if to_fit else {}
     return Samples(to_fit, part_feeds, evaluator)
@@ -120,7 +116,9 @@ def _split(workload: Workload, given: GivenSamples, config: EvaluationConfig, fi
     if config.reads_everything:
         to_fit, to_check = data.split(held_out, workload.data.seed)
         return _Split(to_fit, to_check)
-    if data.texts and (data.texts.labels or data.texts.annotations) and not workload.samples_itself:
+    has_labels = data.texts and (data.texts.labels or data.texts.annotations)
+    # Labels do not apply to a model whose outputs are text.
+    if has_labels and not workload.detokenizes:
         # Labels that come with the texts are scored unasked, so that check stays as quick as any other.
         to_fit, to_check = data.split(min(held_out, UNGATED_SAMPLES), workload.data.seed)
         return _Split(to_fit, replace(to_check, left_out=len(to_fit.names)))

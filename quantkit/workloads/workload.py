@@ -58,8 +58,14 @@ class Workload(ABC):
     A sample is one whole use of the model, such as an image or a text. A feed is what one part gets in one run.
     """
 
-    # This is true if the model can generate samples that are as good as real ones.
-    samples_itself: ClassVar[bool] = False
+    # This is true if its layers are fitted on samples under every scheme, however few of its weights that concerns.
+    is_always_fitted: ClassVar[bool] = False
+    # This is true if the SQNR of its outputs on real samples says how good the model is.
+    is_judged_by_sqnr: ClassVar[bool] = True
+    # This is true if it adds inputs that no sample holds, such as a decoder's cache and positions.
+    derives_inputs: ClassVar[bool] = False
+    # This is true if it shows its outputs as text, and so uses a tokenizer even where the samples are no texts.
+    detokenizes: ClassVar[bool] = False
     # This is true if the shapes of its tensors follow from those of its inputs, as an NPU needs.
     has_static_shapes: ClassVar[bool] = True
     # This is true if one feed shows where the time of a whole use goes.
@@ -78,6 +84,21 @@ class Workload(ABC):
     def entry(self) -> Source:
         """Return the part that samples are fed to."""
         return next(iter(self.bundle.parts.values()))
+
+    @property
+    def has_real_samples(self) -> bool:
+        """Return whether there are samples that stand for real use, be they the user's or the model's own."""
+        return self.data.is_real
+
+    def require_samples(self, also: str = "") -> None:
+        """Refuse to go on with no samples at all. `also` adds a command's own source to the message."""
+        if not self.has_real_samples:
+            self.data.require_samples(also)
+
+    def uses_seed(self, has_evaluation_data: bool) -> bool:
+        """Return whether any samples are drawn from the user's at random, or generated."""
+        generates = not self.data.is_real and (self.is_always_fitted or not has_evaluation_data)
+        return bool(self.data.limit or self.data.random or generates)
 
     def open_float(self, name: str) -> Runner:
         """Open a session of the named part as it was loaded, before any quantization."""
@@ -118,6 +139,10 @@ class Workload(ABC):
     def affordable(self, samples: Dataset) -> Dataset:
         """Return as many of the user's samples as are read where no gate asks for all."""
         return samples
+
+    def affordable_to_fit(self, samples: Dataset) -> Dataset:
+        """Return as many of the user's samples as are fitted on."""
+        return self.affordable(samples)
 
     def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
         """Add all that a runner needs to follow the user's samples. Long ones are cut short, unless `in_full`."""

@@ -1,5 +1,6 @@
 """One list decides which algorithms run, and each of them says why it cannot act."""
 
+import sys
 from dataclasses import replace
 from typing import get_args
 
@@ -17,6 +18,7 @@ from quantkit.algorithms.smoothquant.algorithm import FeatureStandardisation, Sm
 from quantkit.algorithms.steady_inputs import SteadyInputs
 from quantkit.algorithms.weight_rounding import CarefulRounding, GptqRounding, PairLimit
 from quantkit.backend.plan.scheme import choose_scheme
+from quantkit.cli.terminal import Terminal
 from quantkit.commands.config import resolve
 from quantkit.core.events import Journal, listening
 from quantkit.options.catalog import Step
@@ -112,6 +114,28 @@ def test_skipping_changes_the_scheme_or_the_builder_or_leaves_a_step_out(name):
     is_run_step = any(isinstance(algorithm, RunAlgorithm) for algorithm in ALGORITHMS if algorithm.name == name)
     assert builder_for(scheme) == builder_for(scheme)
     assert is_run_step or scheme_without(scheme, [name]) != scheme or builder_for(scheme, [name]) != builder_for(scheme)
+
+
+def test_high_effort_that_cannot_act_warns_with_its_reason():
+    journal = Journal()
+    with listening(journal):
+        state = state_of(CNN, "qdq", {"data": IMAGES["data"][:1], "effort": "high"})
+        report = run_after_calibration(run_up_to_calibration(state)).report()
+    warning = "--effort high has no effect: it needs at least two samples, one of them to check on."
+    assert warning in journal.messages["warning"]
+    assert (report.effort, report.high_effort) == ("high", None)
+
+
+@pytest.mark.parametrize("on_a_terminal", [False, True])
+def test_a_step_is_shown_beside_its_finer_bar(on_a_terminal, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: on_a_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with listening(Terminal(quiet=False, verbose=False)):
+        run_up_to_calibration(state_of(*RUNS["dynamic"]))
+    shown = capsys.readouterr().err
+    assert shown.index(Fusion.label) < shown.index("Fusing")
+    # On a terminal, the step comes back once the finer bar has ended.
+    assert (shown.rindex(Fusion.label) > shown.rindex("Fusing")) == on_a_terminal
 
 
 def test_one_calibration_serves_several_runs():

@@ -13,6 +13,7 @@ class MixedBits(RunAlgorithm):
     """The layers of a 4-bit model that rounding disturbs most keep 8 bits."""
 
     name = "mixed-bits"
+    label = "Choosing the layers that keep 8 bits"
 
     def is_wanted(self, config: PipelineConfig) -> bool:
         return config.plan is None
@@ -28,6 +29,7 @@ class PrecisionRepair(RunAlgorithm):
     """Where a few quantizers cause most of the error, their layers get more precision if that costs little speed."""
 
     name = "repair"
+    label = "Looking for layers that need more precision"
 
     def is_wanted(self, config: PipelineConfig) -> bool:
         return not config.has_fixed_precisions
@@ -43,6 +45,7 @@ class PrecisionRescue(RunAlgorithm):
     """A model that is close to noise gets more precision, whatever that costs in speed."""
 
     name = "repair"
+    label = "Trying out the quantized model"
 
     def is_wanted(self, config: PipelineConfig) -> bool:
         # A search goes on to float by itself, as far as its gates need.
@@ -50,7 +53,7 @@ class PrecisionRescue(RunAlgorithm):
 
     def why_not(self, state: State) -> str | None:
         has_synthetic_inputs = state.drawn is not None and not state.drawn.evaluator.dataset.real
-        if state.workload.samples_itself and not has_synthetic_inputs:
+        if not (state.workload.is_judged_by_sqnr or has_synthetic_inputs):
             return "generated text is not judged by its SQNR"
         return None
 
@@ -62,6 +65,7 @@ class PrecisionSearch(RunAlgorithm):
     """The search moves layers towards float until the model meets the user's gates."""
 
     name = "search"
+    label = "Searching for a model that meets the gates"
 
     def is_wanted(self, config: PipelineConfig) -> bool:
         return config.searches

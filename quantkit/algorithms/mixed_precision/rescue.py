@@ -73,7 +73,7 @@ def _samples_to_judge_on(state: State) -> Dataset | None:
         # Generated inputs do not fit ranges that were calibrated on real data.
         return None if config.ranges.are_from_real_data else evaluator.dataset
     # Generated text and sound have measures of their own. Whoever asks for 4 bits expects a low SQNR.
-    has_own_measure = state.workload.samples_itself or bool(evaluator.task and evaluator.task.error)
+    has_own_measure = not state.workload.is_judged_by_sqnr or bool(evaluator.task and evaluator.task.error)
     if has_own_measure or state.scheme.weight_type == "int4":
         return None
     if state.samples.real:

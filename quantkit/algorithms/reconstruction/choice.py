@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from quantkit.algorithms.reconstruction.layers import refit, refittable_layers
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import UsageError
-from quantkit.core.events import note, warn
+from quantkit.core.events import note
 from quantkit.evaluate.evaluator import closeness_db
 from quantkit.evaluate.fidelity import decibels
 from quantkit.options.declaration import warn_of_no_effect
@@ -31,12 +31,10 @@ class Reconstruction(BuildAlgorithm):
 
 @dataclass(frozen=True)
 class HighEffort(RunAlgorithm):
-    """High effort reconstructs the layers, and keeps the result only if it beats the default on held-out samples.
-
-    The report names this effort even where it cannot act, so `apply` gives those reasons itself, as warnings.
-    """
+    """High effort reconstructs the layers, and keeps the result only if it beats the default on held-out samples."""
 
     name = "reconstruct"
+    label = "Reconstructing the layers"
     # One sample in this many is held out, up to a limit, which leaves most of them to fit on.
     held_out_one_in: int = 8
     most_held_out: int = 16
@@ -47,16 +45,23 @@ class HighEffort(RunAlgorithm):
     def is_wanted(self, config: PipelineConfig) -> bool:
         return config.plan is None and config.effort == "high"
 
+    def why_not(self, state: State) -> str | None:
+        data = state.samples.real
+        if data is None or len(data.samples) < 2:
+            return "it needs at least two samples, one of them to check on"
+        if not any(refittable_layers(part.replanned().draft.plan) for part in state.parts.values()):
+            return "no layer runs on integers, outside a subgraph, with weights of its own"
+        return None
+
+    def left_out(self, state: State, reason: str) -> State:
+        warn_of_no_effect(["effort high"], reason)
+        # The report names the effort that was asked for.
+        return state.reporting(effort="high")
+
     def apply(self, state: State) -> State:
         default = state.built().reporting(effort="high")
         data = state.samples.real
-        if data is None or len(data.samples) < 2:
-            warn("--effort high needs at least two samples, one of them to check on; the default result is kept.")
-            return default
-        if not any(refittable_layers(part.replanned().draft.plan) for part in state.parts.values()):
-            warn_of_no_effect(["effort high"], "no layer runs on integers, outside a subgraph, with weights of its own")
-            return default
-
+        assert data is not None
         held_out_count = min(max(1, len(data.samples) // self.held_out_one_in), self.most_held_out)
         fit_on, held_out = data.split(held_out_count, state.workload.data.seed)
         fitted = default.refitted(fit_on, "high")
@@ -92,16 +97,27 @@ class PlannedReconstruction(RunAlgorithm):
     """A replayed plan reconstructs the layers as the run that saved it did."""
 
     name = "reconstruct"
+    label = HighEffort.label
 
     def is_wanted(self, config: PipelineConfig) -> bool:
         return config.plan is not None
 
-    def apply(self, state: State) -> State:
+    def why_not(self, state: State) -> str | None:
         if state.rounding == "default":
-            if state.config.effort == "high":
-                why = 'the plan says how weights are rounded; set its "rounding" to "high"'
-                warn_of_no_effect(["effort high"], why)
-            return state
+            return "the plan says how weights are rounded"
+        # With no real samples, `apply` has to refuse the run.
+        if state.rounding == "high" and state.samples.real is not None:
+            return HighEffort().why_not(state)
+        return None
+
+    def left_out(self, state: State, reason: str) -> State:
+        if state.rounding == "high":
+            return HighEffort().left_out(state, reason)
+        if state.config.effort == "high":
+            warn_of_no_effect(["effort high"], f'{reason}; set its "rounding" to "high"')
+        return state
+
+    def apply(self, state: State) -> State:
         data = state.samples.real
         if data is None:
             raise UsageError(

@@ -41,6 +41,8 @@ _SAMPLED_TO_FIT = 40
 _SAMPLED_TO_CHECK = 8
 # It samples this many where nothing is fitted, as for `compare`.
 _SAMPLED_TO_COMPARE = 16
+# Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
+_MOST_COMPLETED = 128
 _IDS = InputSpec("input_ids", np.dtype(np.int64), (None, None))
 # `bench` times a short prompt and a short answer, which together fit the smallest contexts.
 _PROMPT_TOKENS = 96
@@ -50,7 +52,10 @@ _DECODED_TOKENS = 16
 class Generation(Workload):
     """This workload generates text through a key-value cache. Each sample is one text."""
 
-    samples_itself = True
+    is_always_fitted = True
+    is_judged_by_sqnr = False
+    derives_inputs = True
+    detokenizes = True
     has_static_shapes = False
     is_one_run = False
     bench_runs = (10, 1)
@@ -63,6 +68,11 @@ class Generation(Workload):
     @property
     def entry(self) -> Source:
         return self.bundle.parts[self._chains[0].parts[0]]
+
+    @property
+    def has_real_samples(self) -> bool:
+        # Where the user gives none, the model samples texts that are as good.
+        return True
 
     @property
     def _facts(self) -> ModelFacts:
@@ -94,6 +104,9 @@ class Generation(Workload):
             others = [f"input_shape {name}" for name in data.input_shape if name != _IDS.name]
             warn_of_no_effect(others, f"a decoder's other inputs follow from {_IDS.name}")
         return open_dataset(data, self._facts, preprocessing) if data.is_real else None
+
+    def affordable_to_fit(self, samples: Dataset) -> Dataset:
+        return samples.subsample(_MOST_COMPLETED)
 
     def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
         return as_texts(samples, self._generator(open_part), self._length, in_full)
