@@ -47,7 +47,8 @@ def with_needed_ranges(stats: TensorStats, method: RangeMethod) -> TensorStats:
 
 def as_activation(stats: TensorStats, scale_indices: Array) -> Activation:
     """Describe a quantized tensor for the noise model."""
-    # Behind a Relu, the first two moments tell roughly what share of the values is not zero.
+    # Behind a Relu, the share of values that are not zero is a factor times mean² / mean square. That factor is π/2 if
+    # those values are half-normal, and 2 if they are exponential. The 1.8 between them is an estimate.
     mean_square = np.maximum(stats.variance + stats.mean**2, 1e-300)
     share_behind_relu = np.clip(1.8 * stats.mean**2 / mean_square, 0.05, 1)
     nonzero_share = np.where(stats.low == 0, share_behind_relu, 1.0)

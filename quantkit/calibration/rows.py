@@ -18,7 +18,7 @@ from quantkit.graph.taps import Taps
 from quantkit.numerics.subsampling import evenly
 from quantkit.numerics.tokens import Rows, RowSource
 from quantkit.runtime.providers import Runtime
-from quantkit.runtime.session import RunFailure, Settings
+from quantkit.runtime.session import Settings, first_accepted
 
 # GPTQ's Hessian needs a few times as many rows as a wide layer has columns.
 _MOST_ROWS = 8192
@@ -119,9 +119,5 @@ def _as_rows(array: Array) -> Array:
 
 def _first_run(taps: Taps, feeds: Iterable[Feed]) -> dict[str, list[Array]]:
     """Return the tapped tensors for the first feed that the model runs on, or nothing if it runs on none."""
-    for feed in feeds:
-        try:
-            return taps.run(feed)
-        except RunFailure:
-            continue
-    return {}
+    _, tapped = first_accepted(taps.run, feeds) or (None, {})
+    return tapped

@@ -52,7 +52,7 @@ def _why_float(product: Product) -> str:
     following = [op(reader) for reader in readers(node.outputs[0])]
     if product.family is Family.CONVOLUTION and (following != ["QuantizeLinear"] or node.outputs[0].is_graph_output()):
         if following in (["Relu"], ["Clip"]):
-            return f"a {following[0]} stands between it and its output's grid, which does not start at zero"
+            return f"a {following[0]} stands between it and its output's quantizer, whose range does not start at zero"
         return "its output is not quantized, or is also read in float"
     bias = optional_input(node, 2)
     if op(node) == "Gemm" and bias is not None:

@@ -8,7 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array
-from quantkit.graph.nodes import all_values, attribute, inherit_names, inherit_type, input_of, name_of, opset_of
+from quantkit.graph.nodes import (
+    all_values,
+    attribute,
+    inherit_names,
+    inherit_type,
+    input_of,
+    name_of,
+    reduces_by_attribute,
+)
 from quantkit.graph.trained import TRAINED
 
 
@@ -77,8 +85,8 @@ class Editor:
         return insert(anchor, self.node(op_type, inputs, name, attributes))
 
     def reduced(self, anchor: ir.Node, op_type: str, value: ir.Value, axis: int, name: str) -> ir.Value:
-        """Add a reduction such as ReduceMax over one axis. The axes are an input from opset 18 on."""
-        if opset_of(self.model) < 18:
+        """Add a reduction such as ReduceMax over one axis."""
+        if reduces_by_attribute(self.model):
             return self.before(anchor, op_type, [value], name, axes=[axis])
         return self.before(anchor, op_type, [value, self.constant(np.array([axis]), f"{name}_axes")], name)
 

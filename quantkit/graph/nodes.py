@@ -305,3 +305,8 @@ def _spreads_nan(source: ir.Value) -> bool:
 def opset_of(model: ir.Model) -> int:
     """Return the model's opset in the standard domain, or 0 if it imports none."""
     return model.opset_imports.get("", 0)
+
+
+def reduces_by_attribute(model: ir.Model) -> bool:
+    """Return whether ReduceMax and its like take their axes as an attribute. From opset 18 on, they are an input."""
+    return opset_of(model) < 18

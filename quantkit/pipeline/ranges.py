@@ -106,6 +106,6 @@ def _from_table(table: Table, plan: Plan, label: str) -> Statistics:
     if missing:
         warn(
             f"The table has no range for {len(missing)} of the tensors, such as {missing[0]!r}; "
-            "the nodes around them get no static grid."
+            "the nodes around them are not quantized statically."
         )
     return {name: TensorStats.of_range(*bounds) for name, bounds in table.ranges.items()}

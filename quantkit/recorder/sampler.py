@@ -26,8 +26,9 @@ _SILVER = 0.4142135623730951
 _SLACK = 1 / 16
 # This many recent outputs are recognised when they come back, which is more than any decoder's step has.
 _REMEMBERED_OUTPUTS = 4096
-# A larger array is known by this many of its values, so that a long cache costs no time.
+# An array of up to this many values is hashed whole. A larger one is sampled, so that a long cache costs no time.
 _LARGEST_HASHED = 1 << 18
+# About this many of its values are then hashed. It is an estimate of enough to tell two arrays apart.
 _HASHED_VALUES = 4099
 # A fault may recur on every call, so the log of faults is bounded.
 _MOST_FAULTS = 20

@@ -4,10 +4,10 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -46,6 +46,19 @@ class LoadFailure(RuntimeFailure):
 
 class RunFailure(RuntimeFailure):
     """A session failed on the inputs that it was given."""
+
+
+_Result = TypeVar("_Result")
+
+
+def first_accepted(run: Callable[[Feed], _Result], feeds: Iterable[Feed]) -> tuple[Feed, _Result] | None:
+    """Return the first feed that a model runs on, with its result, or None if the model fails on them all."""
+    for feed in feeds:
+        try:
+            return feed, run(feed)
+        except RunFailure:
+            continue
+    return None
 
 
 @dataclass(frozen=True)

@@ -113,6 +113,7 @@ class Recorded(Workload):
                 "Pass recordings as both --data and --eval-data."
             )
         sequences = self._sequences_in(self._recordings[data.path])
+        # A calibration file stores a hash of these names, and shards merge only if it is the same in all.
         items = [Item(f"stretch {number}", partial(_load_calls, sequence)) for number, sequence in enumerate(sequences)]
         chosen = limited(items, data.limit, data.seed)
         samples = [Sample(index, (item.name,), item.load) for index, item in enumerate(chosen)]
@@ -289,6 +290,8 @@ def _joined(outputs: list[Any]) -> Any:
     if not all(isinstance(output, np.ndarray) for output in outputs):
         return outputs
     are_alike = len({output.shape[1:] for output in outputs}) == 1
+    # Rank 3 is taken for (batch, frames, features), where each frame is an answer of its own and so becomes a row.
+    # That is an assumption from the usual layout of sequence models, since a recording does not name its axes.
     if are_alike and outputs[0].ndim != 3:
         return np.concatenate([np.atleast_1d(output) for output in outputs])
     if len(outputs) == 1 and outputs[0].shape[1] > 1:

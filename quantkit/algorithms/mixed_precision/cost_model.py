@@ -17,6 +17,8 @@ from quantkit.graph.costs import count_elements, count_macs
 from quantkit.graph.nodes import input_of, is_constant, name_of
 from quantkit.runtime.providers import Runtime
 
+# These four factors are estimates for a CPU, with no timings on record. They rank fallbacks, and hold them to a
+# budget of time.
 # A float multiply-accumulate takes as long as this many integer ones.
 _FLOAT_MAC_TIME = 2.0
 # Reading or writing one element takes as long as this many.

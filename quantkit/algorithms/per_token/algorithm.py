@@ -53,6 +53,6 @@ def _reads_tokens(plan: Plan) -> bool:
 
 
 def _solve_input_ranges(problem: Problem) -> None:
-    fixed_inputs, row_skews = fit_input_ranges(problem.draft)
-    problem.parameters.fixed_inputs.update(fixed_inputs)
-    problem.parameters.row_skews.update(row_skews)
+    fitted = fit_input_ranges(problem.draft)
+    problem.parameters.fixed_inputs.update(fitted.fixed)
+    problem.parameters.row_skews.update(fitted.row_skews)

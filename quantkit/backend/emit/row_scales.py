@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.graph.layers import Layer
-from quantkit.graph.nodes import is_convolution, name_of, op, opset_of
+from quantkit.graph.nodes import is_convolution, name_of, op, reduces_by_attribute
 from quantkit.graph.roles import is_rectified
 from quantkit.numerics.qparams import QParams, fit_qparams
 
@@ -44,8 +44,7 @@ def write_quantized_rows(
         # With a negative slope, this is an Abs that weighs the two sides differently.
         magnitudes = add("LeakyRelu", source, alpha=-1 / skew)
     axes = list(range(1, len(layer.kernel) + 2)) if is_convolution(layer.node) else [-1]
-    # ReduceMax's axes became an input in opset 18.
-    if opset_of(model) < 18:
+    if reduces_by_attribute(model):
         peaks = add("ReduceMax", magnitudes, axes=axes)
     else:
         peaks = add("ReduceMax", magnitudes, np.array(axes))

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.types import Feed, Outputs
+from quantkit.core.types import Feed
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
-from quantkit.runtime.session import RunFailure, Session, Settings
+from quantkit.runtime.session import RunFailure, Settings, first_accepted
 
 # Fused kernels sum in another order, and float16 outputs round that to about 65 dB. A wrong fusion is under 30.
 _SAME_DB = 50.0
@@ -38,7 +38,7 @@ def require_same(original: ir.Model, rewritten: ir.Model, trials: Iterable[Trial
     rewritten_session = open_session(rewritten, runtime, "the fused model", settings)
     has_run = False
     for trial in trials:
-        accepted = _first_accepted(original_session, trial.feeds)
+        accepted = first_accepted(original_session.run, trial.feeds)
         if accepted is None:
             continue
         has_run = True
@@ -52,15 +52,6 @@ def require_same(original: ir.Model, rewritten: ir.Model, trials: Iterable[Trial
                 raise FusionFailure(f"the fused model's output {name!r} differs on {trial.description}")
     if not has_run:
         raise FusionFailure("it takes none of the inputs on which quantkit would check the fused model")
-
-
-def _first_accepted(session: Session, feeds: Iterable[Feed]) -> tuple[Feed, Outputs] | None:
-    for feed in feeds:
-        try:
-            return feed, session.run(feed)
-        except RunFailure:
-            continue
-    return None
 
 
 def _is_same(expected: Any, actual: Any) -> bool:

@@ -41,8 +41,11 @@ _SAMPLED_ANSWER = 48
 _MOST_CACHE_BYTES = 256 << 20
 # Tokenizers number their bytes and marks first, and their common words next.
 _COMMON_TOKENS = (300, 4000)
-# A synthetic spectrogram has this value where it is silent.
+# A synthetic spectrogram has these levels. They are estimates for speech on Whisper's log-mel scale, where a clip
+# spans two units at most.
 _SILENCE = -0.6
+_BURST_MEAN = 0.1
+_BURST_DEVIATION = 0.4
 
 
 def as_texts(given: Dataset, generator: Generator, length: int | None, in_full: bool) -> Dataset:
@@ -257,7 +260,7 @@ def synthetic_input(model: ModelFacts, ids: Array, rng: np.random.Generator, see
 def _noise_spectrogram(bands: int, frames: int, rng: np.random.Generator) -> Array:
     """Return bursts of noise for a quarter of the frames and then silence, on the scale of a log-mel spectrogram."""
     # Each burst has one level over 8 bands and 10 frames.
-    levels = rng.normal(0.1, 0.4, (bands // 8 + 1, frames // 40))
+    levels = rng.normal(_BURST_MEAN, _BURST_DEVIATION, (bands // 8 + 1, frames // 40))
     bursts = np.kron(levels, np.ones((8, 10)))[:bands]
     silent_frames = frames - bursts.shape[1]
     return np.pad(np.maximum(bursts, _SILENCE), ((0, 0), (0, silent_frames)), constant_values=_SILENCE)
