@@ -13,8 +13,6 @@ from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import dims, name_of
 from quantkit.numerics.blocks import quantize_blocks
 
-# This share of the block-wise weights keeps 8 bits, which makes the model about a tenth larger.
-_EIGHT_BIT_SHARE = 0.17
 # A ranking of the layers needs only this many rows of the weights, and of the input.
 _RANKING_WEIGHT_ROWS = 256
 _RANKING_INPUT_ROWS = 1024
@@ -28,7 +26,7 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
     for layer in layers:
         if layer.weight.value not in errors and name_of(layer.source) in draft.rows:
             errors[layer.weight.value] = _relative_error(layer, draft) / layer.weight.size
-    kept = _worst_within_budget(errors)
+    kept = _worst_within_budget(errors, plan.scheme.eight_bit_share)
     if not plan.scheme.target.dynamic_ops:
         return {}
     choices = {}
@@ -53,10 +51,10 @@ def _relative_error(layer: Layer, draft: Draft) -> float:
     return output_power(rounded - matrix) / (output_power(matrix) + 1e-30)
 
 
-def _worst_within_budget(errors: dict[ir.Value, float]) -> set[ir.Value]:
+def _worst_within_budget(errors: dict[ir.Value, float], share: float) -> set[ir.Value]:
     """Take weights in order of falling error, and pass over those that do not fit in what is left of the budget."""
     sizes = {weight: math.prod(dims(weight)) for weight in errors}
-    budget = _EIGHT_BIT_SHARE * sum(sizes.values())
+    budget = share * sum(sizes.values())
     kept = set()
     for weight in sorted(errors, key=lambda weight: -errors[weight]):
         if sizes[weight] <= budget:

@@ -34,6 +34,8 @@ class Scheme:
     block_size: int
     # This is true if the model is of float16, and stays so.
     in_float16: bool = False
+    # This share of 4-bit weights keeps 8 bits. The default makes the model about a tenth larger.
+    eight_bit_share: float = 0.17
     # The pipeline switches each of these off when it leaves out the algorithm that the setting belongs to.
     limits_pairs: bool = True
     allows_token_scales: bool = True
