@@ -5,6 +5,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from attention_blocks import AttentionBlock
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import quantkit
@@ -51,3 +52,17 @@ def test_an_npu_gets_a_layer_norm_only_where_one_is_spelled_out(square, axis, is
     result = quantkit.quantize_static(model, data=nets.feeds_for(model), target="qnn", activation_type="uint16")
     assert any(node.op_type == "LayerNormalization" for node in result.model.graph.node) == is_norm
     assert result.report["check"]["sqnr_db"] > 30
+
+
+def test_cross_attention_that_puts_out_its_keys_and_values_is_fused_by_head():
+    block = AttentionBlock(crosses=True)
+    model = block.model()
+    _, keys, values = [node.output[0] for node in model.graph.node if node.op_type == "Transpose"][:3]
+    model.graph.output.extend(nets.info(name, ["batch", 2, "keys", 8]) for name in (keys, values))
+    fused = quantkit.quantize_dynamic(model).model
+    [attention] = [node for node in fused.graph.node if node.op_type == "Attention"]
+    assert "q_num_heads" not in {each.name for each in attention.attribute}
+    feed = block.feed(3, 4, 7)
+    expected, got = (ort.InferenceSession(each.SerializeToString()).run(None, feed) for each in (model, fused))
+    for original, quantized in zip(expected, got, strict=True):
+        assert np.linalg.norm(quantized - original) < 0.05 * np.linalg.norm(original)
