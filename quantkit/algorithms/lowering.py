@@ -5,6 +5,7 @@ from quantkit.passes.lowering.biases import settle_matmul_biases
 from quantkit.passes.lowering.enclose import enclose
 from quantkit.passes.lowering.heads import lower_heads
 from quantkit.passes.lowering.lowering import lower_channel_arithmetic
+from quantkit.passes.lowering.multipliers import lower_multipliers
 from quantkit.passes.lowering.npu_forms import (
     clamp_masks,
     fuse_gelus,
@@ -37,4 +38,4 @@ class TargetLowering(BuildAlgorithm):
             return builder.with_passes(
                 fuse_gelus, plain_layer_norms, clamp_masks, split_tables, matmuls_as_gemms, enclose
             )
-        return builder.with_passes(lower_heads, expand_inner_softmaxes)
+        return builder.with_passes(lower_multipliers, lower_heads, expand_inner_softmaxes)

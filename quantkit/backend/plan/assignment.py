@@ -8,6 +8,7 @@ import onnx_ir as ir
 from quantkit.backend.plan.precision import IN_FLOAT, Precision, Reason
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.selection import Selection
+from quantkit.backend.plan.slow_convolutions import slow_convolutions
 from quantkit.core.modes import Mode
 from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import angle_layers, exact_tables, fragile_nodes
@@ -74,11 +75,15 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     protects = not selection.include and not is_trained(model)
     length_deciders = deciding_lengths(model) if protects else set()
     fragile = _fragile_reasons(model, layers, default) if protects else {}
+    avoids_slow_kernels = protects and default.mode is Mode.INTEGER and "Conv" not in selection.op_types
+    slow = slow_convolutions(model, layers, scheme.target) if avoids_slow_kernels else {}
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node) or fragile.get(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
         elif node in length_deciders and node in layers:
             choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)
+        elif node in slow:
+            choices[name_of(node)] = Choice(default.stored(), slow[node])
         elif default.mode is Mode.DYNAMIC and is_convolution(node) and node.op_type not in selection.op_types:
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
         elif scales_tokens and node in layers and layers[node].family is Family.MATRIX:

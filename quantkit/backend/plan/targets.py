@@ -70,6 +70,10 @@ class Target:
     spares_output_quantization: bool = False
     # If true, a Softmax along an inner axis is written out as arithmetic, which the runtime runs faster.
     expands_inner_softmax: bool = False
+    # If true, an integer convolution that is grouped and not plainly depthwise runs its groups one at a time.
+    loops_over_groups: bool = False
+    # The fast integer convolutions work on this many channels at once. It is given where the others have been timed.
+    channel_block: int | None = None
     conv_ranks: tuple[int, ...] = (3, 4, 5)
     largest_matmul_rank: int | None = None
     # A convolution's window may have this many taps in fp8.
@@ -116,6 +120,8 @@ _CPU = Target(
     # ORT: MLAS multiplies uint8 by int8 with vpmaddubsw, which saturates, unless the CPU has VNNI or AMX.
     weight_limit="pairs",
     spares_output_quantization=True,
+    # ORT: providers/cpu/quantization/qlinearconv.cc.
+    loops_over_groups=True,
     scales_tokens=True,
     has_fused_operators=True,
     dynamic_ops=_MATRIX | {"LSTM", microsoft("Attention")},
@@ -124,7 +130,8 @@ _CPU = Target(
     qoperator=True,
     weight_only=True,
 )
-_X86 = replace(_CPU, expands_inner_softmax=True, runs_on_cpu_provider=True)
+# ORT: MlasConvSymPackWSize, in mlas/lib/convsym.cpp, has the same block for AVX2 and AVX-512.
+_X86 = replace(_CPU, expands_inner_softmax=True, channel_block=16, runs_on_cpu_provider=True)
 
 TARGETS: dict[TargetName, Target] = {
     target.name: target
