@@ -39,7 +39,7 @@ def _render(result: Compared, verbose: bool) -> list[Block]:
     for index, advice in enumerate(result.advice or ()):
         lead = "Try next" if index == 0 else "Or try"
         blocks.append(f"{lead} ({advice.why}):")
-        blocks.append(Code(shlex.join(["quantkit", "quantize-static", "...", *advice.flags])))
+        blocks.append(Code(shlex.join(["quantkit", advice.command, "...", *advice.flags])))
     return blocks
 
 

@@ -142,7 +142,8 @@ def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
 static = Command(
     "quantize-static",
     "Quantize weights and activations, from samples.",
-    "The fastest and most accurate choice. The result is loaded, run and compared with float before it is written.",
+    "Activations get calibrated scales, which suit most convolutional networks. On a CPU, the tokens of a text or "
+    "speech model are scaled at run time. The result is loaded, run and compared with float before it is written.",
     [
         "quantkit quantize-static model.onnx -o int8.onnx \\\n  --data photos/ --preset imagenet",
         "quantkit quantize-static yolo.onnx -o int8.onnx --data photos/ \\\n  --preset yolo --min-agreement 85",

@@ -58,7 +58,7 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         open_part(name)  # Even a part that no sample runs must load.
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
-    verdict = _with_ruin(verdict)
+    verdict = _with_ruin(verdict, options.get("layers", False))
     # The sessions are freed before the steps below open their own.
     del runners, open_part
     evaluator.reference.release()
@@ -73,8 +73,9 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         warn("No layer could be matched: the two models share no tensor names, or the samples are too few.")
     advice = None
     if layers is not None:
+        has_integer_kernels = census is None or any(kernel.integer for kernel in census)
         # No flag helps where the data is at fault.
-        advice = [] if fault_of_the_data(verdict) else _advice(first, target)
+        advice = [] if fault_of_the_data(verdict) else _advice(first, target, has_integer_kernels)
     result = Compared(
         model=original.label,
         quantized_model=quantized.label,
@@ -136,7 +137,7 @@ def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:
     return evaluator
 
 
-def _with_ruin(verdict: Verdict) -> Verdict:
+def _with_ruin(verdict: Verdict, shows_layers: bool) -> Verdict:
     """Warn of each sign that the model is ruined. These fail the comparison only where a gate makes it a test."""
     for sign in verdict.ruined:
         warn(f"The quantized model is ruined: {sign}.")
@@ -149,6 +150,8 @@ def _with_ruin(verdict: Verdict) -> Verdict:
         remedy = verdict.remedy
     elif verdict.check.task == "generate":
         remedy = "Quantize it again with --data of text like this, or with more bits"
+    elif shows_layers:
+        remedy = "Quantize it again with the flags that are advised"
     else:
         remedy = "--layers shows where the error arises, and what to try"
     return replace(verdict, failures=failures, remedy=remedy)
@@ -165,14 +168,19 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
             )
 
 
-def _advice(quantized: Source, target: Target) -> list[Advice]:
-    """Suggest flags for `quantize-static` that may give a better model, the most promising first."""
+def _advice(quantized: Source, target: Target, has_integer_kernels: bool) -> list[Advice]:
+    """Suggest flags that may give a better model, the most promising first, for the command that made this one."""
+    recorded = recorded_options(quantized.model)
+    # Only quantize-static records a method. A model from another tool records nothing.
+    command = "quantize-dynamic" if recorded and "method" not in recorded else "quantize-static"
     advice = []
     if any(violation.rule in (Rule.PAIRS, Rule.SEVEN_BITS) for violation in check_target(quantized.model, target)):
-        advice.append(Advice([], "these weights saturate on x86 without VNNI, and quantize-static's own do not"))
-    if recorded_options(quantized.model).get("effort") != "high":
-        advice.append(Advice(["--effort", "high"], "fits each layer to the data, at no cost in speed"))
-    return [
-        *advice,
-        Advice(["--search"], "with a gate, measures what each rounding costs the output, and repairs the worst"),
-    ]
+        advice.append(Advice([], "these weights saturate on x86 without VNNI, and quantkit's own do not", command))
+    if recorded.get("method") not in (None, "auto") and "range-search" not in (recorded.get("skip") or ()):
+        advice.append(Advice(["--method", "auto"], "usually finds better ranges than the method that was used"))
+    has_layers_to_fit = has_integer_kernels or recorded.get("format") == "weight-only"
+    if has_layers_to_fit and recorded.get("effort") != "high":
+        why = "with real samples as --data, fits each layer to them, at no cost in speed"
+        advice.append(Advice(["--effort", "high"], why, command))
+    why = "with a gate, measures what each rounding costs the output, and repairs the worst"
+    return [*advice, Advice(["--search"], why, command)]

@@ -20,6 +20,7 @@ from quantkit.commands.inputs import (
     runtime_of,
     static_shapes,
 )
+from quantkit.commands.scale_choice import note_choice_of_scales
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.data.config import DataConfig
@@ -101,6 +102,7 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
     )
     initial = initial_state(workload, contexts, pipeline_config)
     warn_of_idle_options(options, initial)
+    note_choice_of_scales(initial, [key for key in _CALIBRATED if key in options])
     return Config(initial, selection, outputs, dry_run, options.get("force", False))
 
 

@@ -12,6 +12,7 @@ from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.runners import is_simulated
 from quantkit.evaluate.speed import speed_against_float, warn_if_slower
 from quantkit.graph.weighted import has_weights
+from quantkit.pipeline.advice import remedy_for_missed_gates
 from quantkit.pipeline.state import State
 from quantkit.report.verdict import Basis, Check, Verdict
 from quantkit.runtime.session import LoadFailure
@@ -108,7 +109,7 @@ def _concluded(verdict: Verdict, state: State, force: bool) -> Verdict:
     elif verdict.remedy:
         remedy = verdict.remedy
     elif verdict.failures:
-        remedy = _remedy_for_missed_gates(verdict, state)
+        remedy = remedy_for_missed_gates(verdict, state)
     else:
         remedy = "--force writes it anyway"
     return replace(verdict, ruined=ruin, failures=failures, remedy=remedy)
@@ -124,22 +125,3 @@ def _nothing_quantized(state: State) -> list[str]:
     if not any(part.has_quantized_nodes for part in built):
         warn("The model has no weights, and none of its nodes was put on integers. --dry-run shows why.")
     return []
-
-
-def _remedy_for_missed_gates(verdict: Verdict, state: State) -> str:
-    """Name the most promising options that this run has not used yet."""
-    config = state.config
-    has_real_data = state.workload.data.is_real
-    if any(gate.cause for gate in verdict.gates):
-        return "Use a gate that these outputs allow, or judge them with --task or --metric"
-    if config.max_float is not None:
-        return "Try a larger --max-float" if config.max_float < 100 else "Try a looser gate, or more samples"
-    if config.search:
-        return "That is the closest that the search came. Try a looser gate, or more samples"
-    if state.scheme.weight_type == "int4":
-        return "Try --data to guide the rounding, a smaller --block-size, --search, or --weight-type int8"
-    if not (has_real_data or config.ranges.stored):
-        return "Try --data with samples like those of real use, or --search"
-    if has_real_data and config.effort != "high":
-        return "Try --effort high, or --search"
-    return "Try --search"

@@ -164,6 +164,8 @@ class LayerError:
 class Advice:
     flags: Sequence[str]
     why: str
+    # This is the command that takes the flags.
+    command: str = "quantize-static"
 
 
 @dataclass(frozen=True)

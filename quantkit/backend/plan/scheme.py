@@ -13,7 +13,7 @@ from quantkit.options.catalog import ActivationType, QuantOptions, WeightType
 
 Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
 # ONNX Runtime's MatMulNBits kernels take these block sizes.
-_BLOCK_SIZES = (16, 32, 64, 128, 256)
+BLOCK_SIZES = (16, 32, 64, 128, 256)
 _DEFAULT_BLOCK_SIZE = 32
 # Q/DQ took a scale for each channel in this opset.
 _PER_CHANNEL_OPSET = 13
@@ -140,8 +140,8 @@ def _check_block_options(scheme: Scheme, options: QuantOptions, block_size: int 
     kind = scheme.kind
     if block_size is not None and kind != "weight-only":
         raise UsageError("--block-size is for block-wise weights. Add --weight-only.")
-    if scheme.block_size not in _BLOCK_SIZES:
-        raise UsageError(f"--block-size must be one of {', '.join(map(str, _BLOCK_SIZES))}.")
+    if scheme.block_size not in BLOCK_SIZES:
+        raise UsageError(f"--block-size must be one of {', '.join(map(str, BLOCK_SIZES))}.")
     if kind == "weight-only" and (scheme.reduce_range or not scheme.per_channel or "activation_type" in options):
         raise UsageError(
             "--weight-only has float activations and a scale for each block. "

@@ -133,11 +133,11 @@ def _advice(page: Page) -> str:
     """Say what to try next, if there is a remedy or any advice."""
     result = page.result
     advice = result.advice if isinstance(result, Compared) else None
-    steps = [(shlex.join(step.flags), step.why) for step in advice or ()]
+    steps = [(shlex.join([step.command, *step.flags]), step.why) for step in advice or ()]
     if not steps and not result.verdict.remedy:
         return ""
-    lead = f"{result.verdict.remedy or 'These are flags of quantize-static, most promising first'}."
-    return _section("What to try", lead, _table(("Flags", "Why"), steps) if steps else "")
+    lead = f"{result.verdict.remedy or 'The most promising comes first'}."
+    return _section("What to try", lead, _table(("Command", "Why"), steps) if steps else "")
 
 
 def _trade_offs(page: Page) -> str:
