@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         export_table,
         inspect,
         preprocess,
+        quantize,
         quantize_dynamic,
         quantize_static,
     )
@@ -32,6 +33,7 @@ __all__ = [
     "export_table",
     "inspect",
     "preprocess",
+    "quantize",
     "quantize_dynamic",
     "quantize_static",
     "record",

@@ -31,7 +31,7 @@ def steady_clock(monkeypatch):
     """Every quantized model is twice as fast as float, so that no warning and no search depends on this machine."""
 
     def timed(models, runs, warmup):
-        return np.full_like(time_in_turns(models, runs, warmup), [2.0, 1.0])
+        return np.full_like(time_in_turns(models, runs, warmup), [2.0] + [1.0] * (len(models) - 1))
 
     monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", timed)
 

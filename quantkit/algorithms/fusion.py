@@ -69,9 +69,12 @@ def _can_fuse(context: ModelContext) -> bool:
     if not context.scheme.target.has_fused_operators or is_random(context.base):
         return False
     # A replayed plan fuses whatever the run that saved it did.
-    assignment = context.assignment.unplanned or context.assignment
+    assignments = [context.assignment.unplanned or context.assignment]
+    # All the schemes that a run chooses from share one float model, and so one calibration.
+    assignments += [alternative.assignment for alternative in context.alternatives.values()]
     for node, layer in find_layers(context.base).items():
-        if layer.reads_tokens and assignment.of(node).precision.mode in (Mode.DYNAMIC, Mode.BLOCKS):
+        modes = {assignment.of(node).precision.mode for assignment in assignments}
+        if layer.reads_tokens and modes & {Mode.DYNAMIC, Mode.BLOCKS}:
             return has_attention(context.base)
     return False
 

@@ -14,11 +14,12 @@ from quantkit.commands import compare as comparing
 from quantkit.commands import export_table as exporting
 from quantkit.commands import inspection
 from quantkit.commands import preprocess as preprocessing
+from quantkit.commands import quantize as quantizing
 from quantkit.commands.config import resolve
-from quantkit.commands.quantize import quantize
 from quantkit.graph.load import ModelSource
 from quantkit.options.catalog import (
     TABLE_FORMAT,
+    AutoOptions,
     BenchOptions,
     CalibrateOptions,
     CalibrationSource,
@@ -33,11 +34,17 @@ from quantkit.options.catalog import (
 )
 
 
+@command(AutoOptions)
+def quantize(model: ModelSource, output: StrPath | None = None, **options: Unpack[AutoOptions]) -> Result:
+    """Measure the schemes that suit the model, and make the fastest one that meets the gates."""
+    return result_of(quantizing.quantize(resolve(model, output, None, options)))
+
+
 @command(StaticOptions)
 def quantize_static(model: ModelSource, output: StrPath | None = None, **options: Unpack[StaticOptions]) -> Result:
     """Quantize weights and activations, from data or a calibration, and check the result against float."""
     scheme = choose_scheme(options.get("quant_format", "qdq"), options)
-    return result_of(quantize(resolve(model, output, scheme, options)))
+    return result_of(quantizing.quantize(resolve(model, output, scheme, cast(AutoOptions, options))))
 
 
 @command(DynamicOptions)
@@ -46,7 +53,7 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
     scheme = choose_scheme(
         "weight-only" if options.get("weight_only") else "dynamic", options, options.get("block_size")
     )
-    return result_of(quantize(resolve(model, output, scheme, cast(StaticOptions, options))))
+    return result_of(quantizing.quantize(resolve(model, output, scheme, cast(AutoOptions, options))))
 
 
 @command(CompareOptions)

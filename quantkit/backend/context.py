@@ -1,8 +1,9 @@
 """A model context holds one normalised model, with all that is needed to plan its quantization."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import onnx_ir as ir
 
@@ -11,7 +12,7 @@ from quantkit.backend.plan.kernels import Obstacle
 from quantkit.backend.plan.placement import make_plan
 from quantkit.backend.plan.plan import Plan
 from quantkit.backend.plan.precision import Reason
-from quantkit.backend.plan.scheme import WIDE_OPSET, Scheme
+from quantkit.backend.plan.scheme import WIDE_OPSET, Form, Scheme
 from quantkit.backend.plan.selection import Selection
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.errors import QuantkitError
@@ -26,6 +27,14 @@ from quantkit.runtime.providers import Runtime
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """An alternative is one of the schemes that `quantize` chooses from, with the precisions that it asks for."""
+
+    scheme: Scheme
+    assignment: Assignment
+
+
+@dataclass(frozen=True)
 class ModelContext:
     """The context pairs a model with the scheme, the precision asked of each node, and the runtime."""
 
@@ -36,6 +45,8 @@ class ModelContext:
     assignment: Assignment
     runtime: Runtime
     is_fused: bool = False
+    # Where a run chooses among schemes, these are all of them, and the model is calibrated for the first.
+    alternatives: Mapping[Form, Alternative] = field(default_factory=dict)
 
     def plan(self, statistics: Statistics | None = None) -> Plan:
         """Decide how each node runs. Without statistics, assume that every tensor can be quantized."""
@@ -46,6 +57,26 @@ class ModelContext:
     @cached_property
     def _unmeasured_plan(self) -> Plan:
         return make_plan(self.base, self.scheme, self.assignment)
+
+    def with_alternatives(self, others: Sequence[Scheme], selection: Selection) -> "ModelContext":
+        """Return a context that can switch from its own scheme to any of these."""
+        alternatives = {self.scheme.kind: Alternative(self.scheme, self.assignment)}
+        for other in others:
+            scheme = replace(other, in_float16=self.scheme.in_float16)
+            alternatives[scheme.kind] = Alternative(scheme, assign_from_flags(self.base, scheme, selection))
+        return replace(self, alternatives=alternatives)
+
+    def switched_to(self, form: Form) -> "ModelContext":
+        """Return the context under the alternative of this form."""
+        alternative = self.alternatives[form]
+        return replace(self, scheme=alternative.scheme, assignment=alternative.assignment)
+
+    def with_settings(self, **settings: Any) -> "ModelContext":
+        """Return a context with these fields changed in its scheme, and in each alternative."""
+        alternatives = {}
+        for form, alternative in self.alternatives.items():
+            alternatives[form] = replace(alternative, scheme=replace(alternative.scheme, **settings))
+        return replace(self, scheme=replace(self.scheme, **settings), alternatives=alternatives)
 
     def reassigned(self, choices: Mapping[str, Choice]) -> "ModelContext":
         """Return a context in which these nodes have new precisions, at a higher opset if 16 bits need one."""

@@ -22,8 +22,8 @@ class Draft:
     method: RangeMethod = field(default_factory=RangeMethod)
     # These are sampled from the inputs of the layers that are scaled at run time.
     rows: Mapping[str, RowSource] = field(default_factory=dict)
-    # These cover every layer that reads tokens. They cost another pass, so they wait until a fallback needs them.
-    token_rows: Callable[[], Mapping[str, RowSource]] = dict
+    # These cover the layers that a fallback or another scheme may fit. They cost another pass, so they wait for that.
+    more_rows: Callable[[], Mapping[str, RowSource]] = dict
     # These replace `rows` where there is no data. They show how skewed a tensor is, and nothing is fitted on them.
     synthetic_rows: Mapping[str, RowSource] = field(default_factory=dict)
     # All the builds from this draft share what SmoothQuant has chosen for each set of tensors.

@@ -19,8 +19,8 @@ _ALL_SOURCES = (*_SAMPLE_SOURCES, "calibration")
 
 
 def rival_sources(command: str) -> tuple[str, ...]:
-    """Return the options that displace each other. Only quantize-static takes a calibration in place of samples."""
-    return _ALL_SOURCES if command == "quantize-static" else _SAMPLE_SOURCES
+    """Return the options that displace each other. Only two commands take a calibration in place of samples."""
+    return _ALL_SOURCES if command in ("quantize", "quantize-static") else _SAMPLE_SOURCES
 
 
 def read_config(path: Path, commands: Mapping[str, click.Command], name: str) -> dict[str, Any]:

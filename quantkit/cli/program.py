@@ -26,6 +26,7 @@ class _Program(click.Group):
 program = _Program(
     "quantkit",
     commands=[
+        quantize.auto,
         quantize.static,
         quantize.dynamic,
         record.command,
@@ -37,8 +38,7 @@ program = _Program(
         preprocess.command,
     ],
     help="Quantize ONNX models to int8: accurate, fast, and checked before they are written.",
-    epilog="\b\nExample:\n  quantkit quantize-static model.onnx -o int8.onnx \\\n"
-    "    --data photos/ --preset imagenet\n\n"
+    epilog="\b\nExample:\n  quantkit quantize model.onnx -o int8.onnx --data photos/ --preset imagenet\n\n"
     "\b\nExit codes: 0 done, 1 bad input, 2 wrong usage, 3 a gate was missed,\n130 interrupted.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": WIDTH},
 )

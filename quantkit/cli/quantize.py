@@ -1,4 +1,4 @@
-"""This module declares `quantkit quantize-static` and `quantize-dynamic`, and lays out their result."""
+"""This module declares the three quantize commands, and lays out their result."""
 
 import shlex
 from collections import Counter
@@ -17,17 +17,16 @@ from quantkit.cli.summary import (
     size_row,
 )
 from quantkit.core.modes import Mode
-from quantkit.options.catalog import DynamicOptions, StaticOptions
+from quantkit.options.catalog import AutoOptions, DynamicOptions, StaticOptions
+from quantkit.report.choices import TRADE_OFF_HEADER, trade_off_rows
 from quantkit.report.figures import counted, decibel_text
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
-    TRADE_OFF_HEADER,
     batch_dependence_text,
     by_reason,
     scheme_text,
     timing_text,
-    trade_off_cells,
 )
 
 
@@ -46,7 +45,9 @@ def _outcome_row(result: Quantized) -> tuple[str, str]:
     """Return the summary's first row, which says whether a model was written and how far it was checked."""
     verdict = result.verdict
     if not result.plan.output:
-        cause = "it is ruined" if verdict.ruined else "a gate was missed"
+        cause = "a gate was missed" if not all(gate.passed for gate in verdict.gates) else "it is slower than float"
+        if verdict.ruined:
+            cause = "it is ruined"
         return "FAILED", f"{cause}, so nothing was written"
     if verdict.ruined:
         standing = "RUINED, and written only because of --force"
@@ -75,9 +76,16 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
 
 
 def _mixed_precision_blocks(fitting: Fitting) -> list[Block]:
-    """Show the models that a search tried, or the flags that repeat what --max-float chose."""
+    """Show the models that a search tried and what it chose, or the flags that repeat what --max-float chose."""
+    blocks: list[Block] = []
     if fitting.search:
-        return [Table(TRADE_OFF_HEADER, list(map(trade_off_cells, fitting.search)), "rrrrl")]
+        blocks.append(Table(TRADE_OFF_HEADER, trade_off_rows(fitting.search), "lrrrl"))
+    if choice := fitting.choice:
+        if len(choice.schemes) > 1:
+            blocks.append(Table(("Model", "Scheme"), list(choice.schemes.items()), "ll"))
+        blocks.append(choice.verdict)
+    if blocks:
+        return blocks
     if fitting.budget and fitting.budget.exclude and not fitting.repair:
         flags = " ".join(f"--exclude {shlex.quote(name)}" for name in fitting.budget.exclude)
         return ["These flags, in place of --max-float, repeat it:", Code(f"--skip repair {flags}")]
@@ -139,6 +147,25 @@ def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
     return rows + listed("Float", float_lines)
 
 
+auto = Command(
+    "quantize",
+    "Find the fastest model that still does its job.",
+    "It tries the schemes that suit the model, checks each on held-out samples, and times them in turns. It needs "
+    "neither data nor a gate. A flag that names a method, such as --weight-type int4, narrows the choice.",
+    [
+        "quantkit quantize model.onnx -o int8.onnx --data photos/ --preset imagenet",
+        "quantkit quantize bert/ -o bert-int8/ --data texts.txt --min-agreement 99",
+        "quantkit quantize llm/ -o llm-4bit/ --weight-type int4 --max-kl 0.1",
+    ],
+    [
+        options.model_argument(),
+        options.output("the model", required=False),
+        *options.flags(AutoOptions),
+        options.markdown(),
+    ],
+    _render,
+)
+
 static = Command(
     "quantize-static",
     "Quantize weights and activations, from samples.",
@@ -148,7 +175,12 @@ static = Command(
         "quantkit quantize-static model.onnx -o int8.onnx \\\n  --data photos/ --preset imagenet",
         "quantkit quantize-static yolo.onnx -o int8.onnx --data photos/ \\\n  --preset yolo --min-agreement 85",
     ],
-    [options.model_argument(), options.output("the model", required=False), *options.flags(StaticOptions)],
+    [
+        options.model_argument(),
+        options.output("the model", required=False),
+        *options.flags(StaticOptions),
+        options.markdown(),
+    ],
     _render,
 )
 
@@ -161,6 +193,11 @@ dynamic = Command(
         "quantkit quantize-dynamic bert.onnx -o int8.onnx",
         "quantkit quantize-dynamic bert.onnx -o 4.onnx --weight-only --weight-type int4",
     ],
-    [options.model_argument(), options.output("the model", required=False), *options.flags(DynamicOptions)],
+    [
+        options.model_argument(),
+        options.output("the model", required=False),
+        *options.flags(DynamicOptions),
+        options.markdown(),
+    ],
     _render,
 )

@@ -6,7 +6,15 @@ from quantkit.cli.layout import Block, Table
 from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.verdict import Basis, Check, Gate, Verdict
-from quantkit.report.wording import agreement_text, answers_text, basis_text, gate_figure, score_tables, task_text
+from quantkit.report.wording import (
+    agreement_text,
+    answers_text,
+    basis_text,
+    gate_figure,
+    gate_flag,
+    score_tables,
+    task_text,
+)
 
 FactRows = list[tuple[str, str]]
 
@@ -54,11 +62,11 @@ def check_rows(check: Check) -> FactRows:
 
 
 def gate_rows(gates: Sequence[Gate]) -> FactRows:
-    """Say of each accuracy or speed gate whether it was met, and with what figure."""
+    """Say of each gate whether it was met, and with what figure."""
     lines = []
     for gate in gates:
         outcome = "met" if gate.passed else "MISSED"
-        lines.append(f"--{gate.gate} {gate.limit:g}: {outcome} ({gate_figure(gate, with_standard_error=True)})")
+        lines.append(f"{gate_flag(gate)}: {outcome} ({gate_figure(gate, with_standard_error=True)})")
     return listed("Gates", lines)
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from quantkit.backend.context import ModelContext, open_context
 from quantkit.backend.plan.assignment import suits_run_time_scales, with_run_time_scales
-from quantkit.backend.plan.plan import Plan
+from quantkit.backend.plan.plan import Plan, is_worth_fitting
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.selection import Selection
+from quantkit.backend.plan.targets import TARGETS, Target
 from quantkit.calibration.file import Calibration
 from quantkit.calibration.methods import RangeMethod
 from quantkit.commands.idle_options import warn_of_idle_options
@@ -21,6 +22,7 @@ from quantkit.commands.inputs import (
     static_shapes,
 )
 from quantkit.commands.scale_choice import note_choice_of_scales
+from quantkit.commands.schemes import CALIBRATED_OPTIONS, schemes_to_try
 from quantkit.core.errors import UsageError
 from quantkit.core.events import warn
 from quantkit.data.config import DataConfig
@@ -31,8 +33,9 @@ from quantkit.export.loaders import for_loader
 from quantkit.export.output import writable_like
 from quantkit.graph.load import ModelSource
 from quantkit.graph.trained import is_trained
-from quantkit.options.catalog import StaticOptions, StrPath, TaskName
+from quantkit.options.catalog import AutoOptions, StaticOptions, StrPath, TaskName
 from quantkit.options.declaration import picked
+from quantkit.options.kinds import size_in_bytes
 from quantkit.passes.prepare.fake_quantize import has_trained_scales
 from quantkit.pipeline.algorithms import scheme_without
 from quantkit.pipeline.config import PipelineConfig
@@ -43,11 +46,6 @@ from quantkit.workloads.bundle import open_bundle
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.samples import GivenSamples
 from quantkit.workloads.workload import Workload
-
-# Where less of a model's weights can be fitted, its samples are better spent on checking it.
-_WORTH_FITTING = 0.1
-# Each of these asks for calibrated ranges.
-_CALIBRATED = ("calibration", "method", "percentile", "activation_type", "quant_format")
 
 
 @dataclass(frozen=True)
@@ -71,19 +69,22 @@ class Config:
     force: bool
 
 
-def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options: StaticOptions) -> Config:
-    """Check the options against each other and the model. Those of quantize-dynamic are read as the same keys."""
+def resolve(model: ModelSource, output: StrPath | None, named: Scheme | None, options: AutoOptions) -> Config:
+    """Check the options against each other and the model. With no scheme named, the run chooses among several."""
     dry_run = options.get("dry_run", False)
     skip = frozenset(options.get("skip", ()))
-    scheme = scheme_without(scheme, skip)
     outputs = Destinations() if dry_run else _outputs(model, output, options)
     evaluation = EvaluationConfig.of(options)
     _refuse_conflicts(options, evaluation)
-    workload, checked_on = _workload(model, scheme, options, evaluation.task)
+    workload, checked_on = _workload(model, TARGETS[options.get("target", "cpu")], options, evaluation.task)
+    schemes = [named] if named else schemes_to_try(options, workload)
+    scheme, *others = (scheme_without(scheme, skip) for scheme in schemes)
     ranges = _ranges(workload, scheme, options)
     _require_samples(workload, scheme, options, evaluation, ranges)
     selection = picked(Selection, options)
     contexts = _open_contexts(workload, scheme, selection, _asks_for_ranges(options, scheme))
+    if named is None:
+        contexts = {name: context.with_alternatives(others, selection) for name, context in contexts.items()}
     plans = [context.plan() for context in contexts.values()]
     given = GivenSamples(None, None) if dry_run else _given_samples(workload, checked_on, ranges)
     if any(plan.quantized_inputs for plan in plans) and not _has_real_data(given.data, ranges):
@@ -99,6 +100,8 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
         has_fixed_precisions="plan" in options or bool(selection.include) or has_trained_part,
         skip=skip,
         plan=Path(options["plan"]) if "plan" in options else None,
+        chooses_scheme=named is None,
+        max_bytes=size_in_bytes(options["max_size"], workload.bundle.size) if "max_size" in options else None,
     )
     initial = initial_state(workload, contexts, pipeline_config)
     warn_of_idle_options(options, initial)
@@ -108,7 +111,7 @@ def resolve(model: ModelSource, output: StrPath | None, scheme: Scheme, options:
 
 def _asks_for_ranges(options: StaticOptions, scheme: Scheme) -> bool:
     """Return whether any option makes sense only with calibrated ranges."""
-    if any(key in options for key in _CALIBRATED):
+    if any(key in options for key in CALIBRATED_OPTIONS):
         return True
     return not scheme.allows_token_scales or not scheme.searches_ranges
 
@@ -145,14 +148,14 @@ def _refuse_conflicts(options: StaticOptions, evaluation: EvaluationConfig) -> N
 
 
 def _workload(
-    model: ModelSource, scheme: Scheme, options: StaticOptions, task: TaskName
+    model: ModelSource, target: Target, options: StaticOptions, task: TaskName
 ) -> tuple[Workload, DataConfig]:
     """Open the model. Also return the config of the samples to check on, which are prepared as the others are."""
     data = DataConfig.of(options)
     runtime = runtime_of(options)
     bundle = open_bundle(model, nested=is_recording(data.path))
     if "loader" in options:
-        bundle = for_loader(bundle, options["loader"], scheme)
+        bundle = for_loader(bundle, options["loader"], target)
     checked_on = replace(
         data, data=options.get("eval_data"), reader=options.get("eval_reader"), random=None, limit=None
     )
@@ -162,13 +165,11 @@ def _workload(
     has_only_ranges = "calibration" in options and not checked_on.is_real
     has_whole_feeds = whole_data or whole_checks or has_only_ranges
     workload = choose_workload(bundle, runtime, data, task, has_whole_feeds, checked_on)
-    if not scheme.target.static_shapes:
+    if not target.static_shapes:
         return workload, checked_on
     if not workload.has_static_shapes:
-        raise UsageError(
-            f"The {scheme.target.name} target needs static shapes, and a decoder's grow. Use another target."
-        )
-    shapes = static_shapes(workload.entry, data.input_shape, scheme.target)
+        raise UsageError(f"The {target.name} target needs static shapes, and a decoder's grow. Use another target.")
+    shapes = static_shapes(workload.entry, data.input_shape, target)
     workload.data = replace(data, input_shape=shapes)
     return workload, replace(checked_on, input_shape=shapes)
 
@@ -255,9 +256,4 @@ def _fits_on_samples(
         return False
     if options.get("effort") == "high":
         return True
-    fitted_weights = 0
-    all_weights = 0
-    for plan in plans:
-        fitted_weights += sum(layer.weight.size for layer in plan.fitted_on_rows())
-        all_weights += sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear)
-    return fitted_weights > _WORTH_FITTING * all_weights
+    return is_worth_fitting(plans)

@@ -17,6 +17,7 @@ _FOR_JUDGING = ("task", "postprocess", "metric", "class_names")
 _NOT_FOR_A_DRY_RUN = (
     *declared(EvaluationOptions).keys() - {"input_shape", "task"},
     *("eval_data", "eval_reader", "effort", "search", "max_float", "save_plan", "html", "force"),
+    *("min_speedup", "max_size"),
 )
 
 
@@ -38,15 +39,15 @@ def warn_of_idle_options(options: StaticOptions, state: State) -> None:
         idle = [key for key in _FOR_JUDGING if options.get(key, "auto") not in ("auto", "none")]
         warn_of_no_effect(idle, "there are no real samples to judge on")
     for name in dict.fromkeys(options.get("skip", ())):
-        reason = why_none_acts(name, state)
-        if reason is not None:
-            warn_of_no_effect([f"skip {name}"], reason)
+        reasons = [why_none_acts(name, state.switched_to(form)) for form in state.forms]
+        if all(reasons):
+            warn_of_no_effect([f"skip {name}"], str(reasons[0]))
 
 
 def _uses_seed(workload: Workload, config: PipelineConfig) -> bool:
     """Return whether the run draws, generates or holds out any samples."""
     has_evaluation_data = bool(config.given.evaluation)
-    holds_out_for_gates = bool(config.evaluation.gates) and not has_evaluation_data
+    holds_out_for_gates = bool(config.evaluation.gates or config.chooses_scheme) and not has_evaluation_data
     holds_out = config.fits and (holds_out_for_gates or config.effort == "high")
     return holds_out or workload.uses_seed(has_evaluation_data)
 

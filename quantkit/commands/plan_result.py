@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.plan.plan import Placement
+from quantkit.backend.plan.scheme import Form
 from quantkit.core.modes import Mode
 from quantkit.export.provenance import written_form
 from quantkit.graph.layers import find_layers
@@ -21,8 +23,8 @@ def plan_result(
     dry_run: bool = False,
 ) -> Planned:
     """Say how each node runs. Except on a dry run, the float nodes without weights are only counted, by reason."""
-    first_context, _ = parts[0]
-    scheme = first_context.scheme
+    # Where the parts have different schemes, the one that quantizes most stands for the whole.
+    scheme = min((context.scheme for context, _ in parts), key=lambda scheme: get_args(Form).index(scheme.kind))
     nodes: list[PlannedNode] = []
     all_placements: list[Placement] = []
     for context, placements in parts:
@@ -35,7 +37,7 @@ def plan_result(
         output=str(destination) if destination else None,
         target=scheme.target.name,
         format=form,
-        activation_type={"weight-only": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
+        activation_type={"weight-only": None, "stored": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
         weight_type=scheme.weight_type,
         dry_run=dry_run,
         nodes=[node for node in nodes if dry_run or node.weighted],

@@ -1,4 +1,4 @@
-"""This module carries out `quantkit quantize-static` and `quantkit quantize-dynamic`."""
+"""This module carries out `quantkit quantize`, `quantize-static` and `quantize-dynamic`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +12,7 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.page import page_bytes
 from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
+from quantkit.core.events import note
 from quantkit.export.card import model_card
 from quantkit.export.loaders import FolderLayout, layout_of
 from quantkit.export.output import save_bundle, save_companions
@@ -21,19 +22,21 @@ from quantkit.graph.save import saved_size
 from quantkit.pipeline.build import Built
 from quantkit.pipeline.calibration import plan_after_calibration
 from quantkit.pipeline.coverage import check_against_target, count_weight_bytes
-from quantkit.pipeline.plan_file import FollowPlan, plan_bytes
-from quantkit.pipeline.run import run_pipeline
+from quantkit.pipeline.plan_file import FollowChosenPlan, FollowPlan, plan_bytes
+from quantkit.pipeline.run import run_after_calibration, run_pipeline
 from quantkit.pipeline.state import State
 from quantkit.pipeline.verification import examine
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Sides, Verdict
+from quantkit.search.engine import search
 
 
 def quantize(config: Config) -> CommandResult:
     """Run the pipeline, check its result, and write that unless a check has failed."""
     if config.dry_run:
         return CommandResult(_dry_run(config.initial))
-    state = run_pipeline(config.initial)
+    asked = config.initial.config
+    state = run_pipeline(config.initial, search if asked.searches or asked.chooses_scheme else run_after_calibration)
     bundle = state.workload.bundle
     destinations = config.outputs
     built = {name: part.built for name, part in state.parts.items() if part.built}
@@ -91,7 +94,7 @@ def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> 
     loader = state.config.loader
     if bundle.folder is None:
         return FolderLayout({})
-    weight_bits = 4 if state.scheme.weight_type == "int4" else 8
+    weight_bits = 4 if any(scheme.weight_type == "int4" for scheme in state.schemes) else 8
     layout = layout_of(bundle, models, loader, weight_bits)
     readme = bundle.folder / "README.md"
     original_card = readme.read_text("utf-8-sig", "surrogateescape") if readme.is_file() else ""
@@ -103,6 +106,10 @@ def _dry_run(state: State) -> Planned:
     """Return how each node would be quantized, as far as that is known without reading a sample."""
     if state.config.plan:
         state = FollowPlan().apply(state)
+        if state.config.chooses_scheme:
+            state = FollowChosenPlan().apply(state)
+    elif len(state.forms) > 1:
+        note("This is the first of the schemes that `quantize` would measure.")
     ranges = state.config.ranges
     placements = []
     for name, part in state.parts.items():

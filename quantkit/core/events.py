@@ -41,6 +41,27 @@ class Journal(Listener):
         self._outer.step(label)
 
 
+class Postponed(Listener):
+    """This listener passes progress on, and holds messages back until they are delivered, which may be never."""
+
+    def __init__(self, earlier: "Postponed | None" = None) -> None:
+        self._outer = _listener.get()
+        self._messages: list[tuple[Level, str]] = list(earlier._messages) if earlier else []
+
+    def message(self, level: Level, text: str) -> None:
+        self._messages.append((level, text))
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        self._outer.progress(label, done, total)
+
+    def step(self, label: str | None) -> None:
+        self._outer.step(label)
+
+    def deliver(self) -> None:
+        for level, text in self._messages:
+            self._outer.message(level, text)
+
+
 _SILENCE = Listener()
 _listener: ContextVar[Listener] = ContextVar("listener", default=_SILENCE)
 

@@ -33,6 +33,8 @@ from quantkit.report.wording import gate_failures
 
 # With no gate to meet, a check only has to show gross damage, for which a few samples are enough.
 UNGATED_SAMPLES = 8
+# A choice between schemes has to tell apart models that are a dB or two from each other, which takes this many.
+CHOOSING_SAMPLES = 24
 # The task is recognised from the float model's outputs on this many samples.
 _EVIDENCE_SAMPLES = 4
 # A classifier of two classes gives this many samples the same one once in 30,000 times.

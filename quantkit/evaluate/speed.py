@@ -1,6 +1,6 @@
 """This module times a quantized model against float quickly, in turns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, runtime_checkable
@@ -13,12 +13,12 @@ from quantkit.evaluate.latency import Contender, clock_for, summarise, time_in_t
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
 from quantkit.report.figures import shape_text
-from quantkit.report.verdict import Sides, Speed
+from quantkit.report.verdict import Clock, Sides, Speed
 
-# A quick timing takes about this long, within these numbers of turns.
+# A quick timing takes about this long. The number of turns has these bounds.
 _SECONDS = 0.4
 _FEWEST_TURNS = 3
-_MOST_TURNS = 25
+_MOST_TURNS_A_SECOND = 64
 # A turn of this many seconds is steady enough by itself.
 _LONG_TURN = 0.5
 # Below this, a run is mostly the call into the runtime.
@@ -43,7 +43,7 @@ class CompositeRunner(Protocol):
     def timed_run(self, feed: Feed) -> TimedRun: ...
 
 
-def _timed_run(runner: Runner, feed: Feed) -> TimedRun:
+def timed_run(runner: Runner, feed: Feed) -> TimedRun:
     """Return the call to time for one feed, with a phrase that describes it."""
     if isinstance(runner, CompositeRunner):
         return runner.timed_run(feed)
@@ -55,30 +55,44 @@ def _timed_run(runner: Runner, feed: Feed) -> TimedRun:
 def speed_against_float(reference: Reference, runner: Runner) -> Speed | None:
     """Time both models on the first sample. Return None for a model that is too small to time."""
     feed = reference.first()[1]
-    clock = clock_for(reference.runtime)
-    runs = [_timed_run(reference.runner, feed), _timed_run(runner, feed)]
+    runs = [timed_run(reference.runner, feed), timed_run(runner, feed)]
+    (speed,) = speeds_in_turns(runs, clock_for(reference.runtime), _SECONDS)
+    return speed if speed.median_ms.float >= _SHORTEST_MS else None
+
+
+def speeds_in_turns(runs: Sequence[TimedRun], clock: Clock, seconds: float) -> list[Speed]:
+    """Time the runs in turns for about this long. Return the speed of each later one against the first."""
     contenders = [Contender([run.call], clock) for run in runs]
+    batches = [1] * len(runs)
     with listening():
         times = time_in_turns(contenders, 1, warmup=0)
         turn_seconds = times.sum() / 1000
-        is_long_turn = turn_seconds > _LONG_TURN
+        is_long_turn = turn_seconds > max(_LONG_TURN, seconds / 2)
         if not is_long_turn:
             # A turn calls each model twice, first to warm the caches.
-            turns = int(np.clip(_SECONDS / (2 * turn_seconds), _FEWEST_TURNS, _MOST_TURNS))
+            turns = int(np.clip(seconds / (2 * turn_seconds), _FEWEST_TURNS, seconds * _MOST_TURNS_A_SECOND))
             times = time_in_turns(contenders, turns, warmup=0)
-        float_timing, timing = summarise(times, [1, 1])
-        if float_timing.median_ms < _SHORTEST_MS:
-            return None
-        if timing.speedup < _SLOWER and (is_long_turn or timing.speedup_interval[1] >= _SLOWER):
-            # It may be noise, so time it for longer before anyone is warned.
+        float_timing, *timings = summarise(times, batches)
+        slower = [timing for timing in timings if timing.speedup < _SLOWER]
+        if any(is_long_turn or timing.speedup_interval[1] >= _SLOWER for timing in slower):
+            # It may be noise, so time it for longer before anything is concluded.
             more = time_in_turns(contenders, _SECOND_LOOK * len(times), warmup=0)
-            float_timing, timing = summarise(np.concatenate([times, more]), [1, 1])
-    median_ms = Sides(float_timing.median_ms, timing.median_ms)
-    return Speed(timing.speedup, timing.speedup_interval, median_ms, clock, runs[0].description)
+            float_timing, *timings = summarise(np.concatenate([times, more]), batches)
+    speeds = []
+    for timing in timings:
+        median_ms = Sides(float_timing.median_ms, timing.median_ms)
+        speeds.append(Speed(timing.speedup, timing.speedup_interval, median_ms, clock, runs[0].description))
+    return speeds
+
+
+def is_slower(speed: Speed) -> bool:
+    """Return whether a model is slower than float by more than noise, and than the cost of a call, could explain."""
+    added_ms = speed.median_ms.quantized - speed.median_ms.float
+    return speed.speedup < _SLOWER and added_ms > (1 / _SLOWER - 1) * _SHORTEST_MS
 
 
 def warn_if_slower(speed: Speed | None) -> None:
-    if speed and speed.speedup < _SLOWER:
+    if speed and is_slower(speed):
         warn(
             f"The quantized model is slower than float on this machine: {speed.speedup:.2f} times its speed. "
             f"`quantkit bench --profile` shows where the time goes."

@@ -14,6 +14,7 @@ from quantkit.report.wording import (
     basis_text,
     batch_dependence_text,
     gate_figure,
+    gate_flag,
     scheme_text,
     score_tables,
 )
@@ -69,7 +70,7 @@ def _table_rows(result: Quantized, source: str, loader: str | None) -> Iterator[
         for name, float_score, quantized_score in scores:
             yield _escaped(name), f"{quantized_score}; float has {float_score}"
     for gate in verdict.gates:
-        yield "Gate", f"--{gate.gate} {gate.limit:g} is met, at {gate_figure(gate)}"
+        yield "Gate", f"{gate_flag(gate)} is met, at {gate_figure(gate)}"
 
 
 def _escaped(text: str) -> str:

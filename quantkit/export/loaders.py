@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from quantkit.backend.plan.scheme import Scheme
+from quantkit.backend.plan.targets import Target
 from quantkit.core.errors import UsageError
 from quantkit.graph.nodes import attribute, input_specs, name_of, size_along
 from quantkit.graph.save import needs_side_file
@@ -35,11 +35,11 @@ class FolderLayout:
     files: Mapping[str, str] = field(default_factory=dict)
 
 
-def for_loader(bundle: Bundle, loader: Loader, scheme: Scheme) -> Bundle:
+def for_loader(bundle: Bundle, loader: Loader, target: Target) -> Bundle:
     """Return the bundle with only the parts that the library loads. What it cannot load is refused before any work."""
     if bundle.folder is None:
         raise UsageError(f"--loader writes a folder, and {bundle.label} is a file. Pass the folder that holds it.")
-    if not scheme.target.has_fused_operators:
+    if not target.has_fused_operators:
         raise UsageError(f"--loader {loader} writes for ONNX Runtime's CPU kernels. Use --target cpu, vnni or arm.")
     if loader == "genai":
         _require_genai_decoder(bundle)

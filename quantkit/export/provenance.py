@@ -62,7 +62,7 @@ def stamp(
     }
     if scheme.kind == "weight-only":
         recorded["block_size"] = scheme.block_size
-    else:
+    elif scheme.kind != "stored":
         recorded["activation_type"] = scheme.activation_type
     if scheme.is_static:
         recorded["method"] = fitting.method

@@ -146,7 +146,9 @@ class QuantOptions(TypedDict, total=False):
     activation_type: Annotated[ActivationType, _quantization(choice(ActivationType, "TYPE"), "Default: the target's.")]
     weight_type: Annotated[
         WeightType,
-        _quantization(choice(WeightType, "TYPE"), "Default: int8. int4 needs --weight-only, and fp8 tensorrt."),
+        _quantization(
+            choice(WeightType, "TYPE"), "Default: int8. int4 is for block-wise weights, and fp8 for tensorrt."
+        ),
     ]
     per_channel: Annotated[
         bool, _quantization(FLAG, "A weight scale for each output channel (the default), or one.", "per_tensor")
@@ -245,6 +247,13 @@ class DynamicOptions(QuantizeOptions, total=False):
         ),
     ]
     block_size: Annotated[int, _quantization(COUNT, "Weights that share a scale: 16 to 256. Default: 32.")]
+
+
+class AutoOptions(StaticOptions, DynamicOptions, total=False):
+    min_speedup: Annotated[float, _gates(number("X", 0), "The least speed, as a multiple of float's on this machine.")]
+    max_size: Annotated[
+        int | str, _gates(kinds.FILE_SIZE, "The most that the model may take, as in 30MB, or as in 25% of float.")
+    ]
 
 
 class PreprocessOptions(LibraryOptions, total=False):

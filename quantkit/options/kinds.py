@@ -160,3 +160,30 @@ TYPES = _listed(text("TYPE"), "TYPE,...", "Conv,MatMul", _ANY_LENGTH)
 SHARD = _listed(NATURAL, "I/N", "2/4", range(2, 3), "/")
 SHAPES = _named(_listed(COUNT, "SHAPE", "1x3", _ANY_LENGTH, "x"), "NAME=SHAPE", "images=1x3x640x640", str.rpartition)
 SETTINGS = _named(Kind("VALUE", "text", str), "KEY=VALUE", "device_id=1", str.partition)
+
+
+_SIZE_TEXT = re.compile(r"(\d+\.?\d*|\.\d+) *(%|[kmg]i?b?|b?)")
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3}
+
+
+def size_in_bytes(size: int | str, whole: int) -> int:
+    """Return the bytes that a size such as 30MB or 2GiB stands for. A percentage is a share of `whole`."""
+    found = _SIZE_TEXT.fullmatch(str(size).strip().lower())
+    if found is None:
+        raise ValueError
+    amount = float(found[1])
+    unit = found[2].removesuffix("b")
+    if unit == "%":
+        return int(whole * amount / 100)
+    # A fraction with no unit was probably meant as a share.
+    _require(unit or amount.is_integer())
+    base = 1024 if unit.endswith("i") else 1000
+    return int(amount * base ** _POWERS[unit.removesuffix("i")])
+
+
+def _file_size(value: Any) -> Any:
+    _require(size_in_bytes(value, whole=1_000_000) > 0)
+    return value
+
+
+FILE_SIZE = Kind("SIZE", "a size such as 30MB, or a share such as 25%", _file_size, _file_size)

@@ -11,7 +11,7 @@ from quantkit.algorithms.bias_correction import BiasCorrection
 from quantkit.algorithms.equalization.algorithm import Equalization
 from quantkit.algorithms.fusion import Fusion
 from quantkit.algorithms.lowering import LayerLowering, TargetLowering
-from quantkit.algorithms.mixed_precision.algorithm import MixedBits, PrecisionRepair, PrecisionRescue, PrecisionSearch
+from quantkit.algorithms.mixed_precision.algorithm import MixedBits, PrecisionRepair, PrecisionRescue
 from quantkit.algorithms.per_token.algorithm import InputRanges, InputScaleChoice, TokenScales
 from quantkit.algorithms.reconstruction.choice import HighEffort, PlannedReconstruction, Reconstruction
 from quantkit.algorithms.smoothquant.algorithm import FeatureStandardisation, SmoothQuant, TableStandardisation
@@ -20,7 +20,7 @@ from quantkit.algorithms.weight_rounding import CarefulRounding, GptqRounding, P
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.pipeline.build import Builder
 from quantkit.pipeline.calibration import Calibrate, DrawSamples
-from quantkit.pipeline.plan_file import FollowPlan
+from quantkit.pipeline.plan_file import FollowChosenPlan, FollowPlan
 from quantkit.pipeline.protocol import Algorithm, BuildAlgorithm
 from quantkit.pipeline.state import State
 
@@ -32,6 +32,7 @@ UP_TO_CALIBRATION: tuple[Algorithm, ...] = (
     Calibrate(),
 )
 AFTER_CALIBRATION: tuple[Algorithm, ...] = (
+    FollowChosenPlan(),
     # In each build, these rewrite a copy of the float model so that it computes the same and quantizes better.
     TableStandardisation(),
     LayerLowering(),
@@ -57,7 +58,6 @@ AFTER_CALIBRATION: tuple[Algorithm, ...] = (
     PrecisionRescue(),
     PlannedReconstruction(),
     HighEffort(),
-    PrecisionSearch(),
 )
 ALGORITHMS = (*UP_TO_CALIBRATION, *AFTER_CALIBRATION)
 

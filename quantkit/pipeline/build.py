@@ -130,11 +130,11 @@ class Builder:
 
 
 def planned_for(context: ModelContext, draft: Draft) -> Draft:
-    """Return the draft with a plan for the context's assignment, which may have changed since calibration."""
-    if draft.plan.assignment is context.assignment:
+    """Return the draft with a plan for the context's scheme and assignment, which may differ from calibration's."""
+    if draft.plan.assignment is context.assignment and draft.plan.scheme is context.scheme:
         return draft
     draft = replace(draft, model=context.base, planned=context.plan(draft.statistics))
     lacks_rows = any(name_of(layer.source) not in draft.rows for layer in draft.plan.fitted_on_rows())
     if lacks_rows:
-        return replace(draft, rows={**draft.token_rows(), **draft.rows})
+        return replace(draft, rows={**draft.more_rows(), **draft.rows})
     return draft

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 
+import onnx_ir as ir
+
 from quantkit.backend.context import ModelContext, obstacles
 from quantkit.backend.draft import Draft
-from quantkit.backend.plan.plan import Plan
+from quantkit.backend.plan.plan import Plan, is_worth_fitting
 from quantkit.backend.plan.precision import Reason
 from quantkit.calibration.collect import collect
 from quantkit.calibration.rows import collect_rows, collect_synthetic_rows
@@ -31,7 +33,15 @@ class DrawSamples(RunAlgorithm):
 
     def apply(self, state: State) -> State:
         config = state.config
-        samples = draw_samples(state.workload, config.given, config.evaluation, config.fits, cache(state.open_float))
+        open_part = cache(state.open_float)
+        samples = draw_samples(
+            state.workload,
+            config.given,
+            config.evaluation,
+            config.fits,
+            open_part,
+            always_holds_out=config.chooses_scheme,
+        )
         return replace(state, drawn=samples)
 
 
@@ -78,8 +88,18 @@ def calibrated_draft(
     stress = list(stress_feeds) if has_dynamic_layers else []
     rows_of = partial(collect_rows, context.base, data=data, stress=stress, runtime=context.runtime, label=label)
     fitted_inputs = dict.fromkeys(layer.source for layer in draft.plan.fitted_on_rows())
-    token_inputs = dict.fromkeys(layer.source for layer in draft.plan.layers.values() if layer.reads_tokens)
-    return replace(draft, rows=rows_of(list(fitted_inputs)), token_rows=cache(partial(rows_of, list(token_inputs))))
+    more_rows = cache(lambda: rows_of(_inputs_fitted_later(context, draft.plan)))
+    return replace(draft, rows=rows_of(list(fitted_inputs)), more_rows=more_rows)
+
+
+def _inputs_fitted_later(context: ModelContext, plan: Plan) -> list[ir.Value]:
+    """Return the inputs of the layers that a fallback, or one of the part's other schemes, would fit on rows."""
+    layers = [layer for layer in plan.layers.values() if layer.reads_tokens]
+    for form in context.alternatives:
+        other_plan = context.switched_to(form).plan()
+        if is_worth_fitting([other_plan]):
+            layers += other_plan.fitted_on_rows()
+    return list(dict.fromkeys(layer.source for layer in layers))
 
 
 def plan_after_calibration(context: ModelContext, plan: Plan, statistics: Statistics) -> Plan:

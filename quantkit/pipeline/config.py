@@ -26,6 +26,16 @@ class PipelineConfig:
     max_float: float | None = None
     plan: Path | None = None
     loader: Loader | None = None
+    # This is true for `quantize`, which chooses among the parts' schemes.
+    chooses_scheme: bool = False
+    min_speedup: float | None = None
+    # This is --max-size, in bytes.
+    max_bytes: int | None = None
+
+    @property
+    def must_outrun_float(self) -> bool:
+        """Return whether a model that is slower than float fails, though no gate says so."""
+        return self.chooses_scheme and self.min_speedup is None and self.max_bytes is None and self.plan is None
 
     @property
     def searches(self) -> bool:

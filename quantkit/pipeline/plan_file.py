@@ -23,6 +23,8 @@ from quantkit.report.models import Rounding
 
 _FORMAT = "quantkit-plan"
 _VERSION = 1
+# A plan of `quantize` has this version, which adds each part's `scheme`.
+_CHOSEN_VERSION = 2
 # This is room for a plan of a million layers.
 _MOST_BYTES = 1 << 26
 
@@ -39,23 +41,50 @@ class FollowPlan(RunAlgorithm):
         path = state.config.plan
         assert path is not None
         content = _read_content(path)
+        entries = {name: _entry_for(path, content, name, part.context) for name, part in state.parts.items()}
+        if state.config.chooses_scheme:
+            # The plan has been checked before any work, and is followed after calibration.
+            return state
         parts = {}
         for name, part in state.parts.items():
-            entry = _entry_for(path, content, name, part.context)
-            context = part.context.reassigned(_pinned_choices(path, entry["nodes"], part.context))
+            context = part.context.reassigned(_pinned_choices(path, entries[name]["nodes"], part.context))
             assignment = replace(context.assignment, unplanned=part.context.assignment)
             parts[name] = Part(replace(context, assignment=assignment))
         return replace(state, parts=parts, rounding=content["rounding"])
 
 
+class FollowChosenPlan(RunAlgorithm):
+    """For `quantize`, this step gives each part its planned scheme and precisions.
+
+    It comes after calibration, as the choice did, so that both go by the very same statistics.
+    """
+
+    name = "plan"
+
+    def is_wanted(self, config: PipelineConfig) -> bool:
+        return config.plan is not None and config.chooses_scheme
+
+    def apply(self, state: State) -> State:
+        path = state.config.plan
+        assert path is not None
+        content = _read_content(path)
+        parts = {}
+        for name, part in state.parts.items():
+            entry = _entry_for(path, content, name, part.context)
+            switched = part.switched_to(entry.get("scheme", content["form"])).replanned()
+            parts[name] = switched.reassigned(_pinned_choices(path, entry["nodes"], switched.context)).replanned()
+        return replace(state, parts=parts, rounding=content["rounding"])
+
+
 def plan_bytes(contexts: Mapping[str, ModelContext], rounding: Rounding) -> bytes:
     """Return the file that --save-plan writes for these parts."""
-    scheme = next(iter(contexts.values())).scheme
+    first = next(iter(contexts.values()))
     content: dict[str, object] = {
         "format": _FORMAT,
-        "version": _VERSION,
-        "target": scheme.target.name,
-        "form": scheme.kind,
+        "version": _CHOSEN_VERSION if first.alternatives else _VERSION,
+        "target": first.scheme.target.name,
+        # A replay has to calibrate for the same scheme, whichever one the parts end up with.
+        "form": next(iter(first.alternatives), first.scheme.kind),
         "rounding": rounding,
     }
     entries = {name: _entry_of(context) for name, context in contexts.items()}
@@ -89,7 +118,8 @@ def _entry_of(context: ModelContext) -> dict[str, object]:
         # The flags alone decide the precision of attention's products.
         if is_listed and choice.reason is not Reason.ATTENTION:
             nodes[name_of(node)] = next(word for word, precision in precisions.items() if precision == choice.precision)
-    return {"fingerprint": fingerprint(context.source.model), "nodes": nodes}
+    scheme = {"scheme": context.scheme.kind} if context.alternatives else {}
+    return {"fingerprint": fingerprint(context.source.model), **scheme, "nodes": nodes}
 
 
 def _read_content(path: Path) -> dict[str, Any]:
@@ -97,9 +127,9 @@ def _read_content(path: Path) -> dict[str, Any]:
     content = read_json(path, _MOST_BYTES)
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise QuantkitError(f"{path}: is not a plan. Make one with --save-plan.")
-    if content.get("version") != _VERSION:
+    if content.get("version") not in (_VERSION, _CHOSEN_VERSION):
         raise QuantkitError(
-            f"{path}: has format version {content.get('version')!r}, and this quantkit reads {_VERSION}. "
+            f"{path}: has format version {content.get('version')!r}, and this quantkit reads up to {_CHOSEN_VERSION}. "
             "Upgrade quantkit."
         )
     return content
@@ -112,9 +142,17 @@ def _entry_for(path: Path, content: dict[str, Any], part: str, context: ModelCon
         raise QuantkitError(
             f"{path}: is the plan of another model than {context.source.label}. Make one for this very file."
         )
+    forms = list(context.alternatives)
+    if content["version"] == _CHOSEN_VERSION and not forms:
+        raise UsageError(f"{path}: was saved by `quantkit quantize`. Replay it with that command.")
     if content.get("target") != context.scheme.target.name or content.get("form") != context.scheme.kind:
         raise UsageError(
             f"{path}: is a {content.get('form')} plan for {content.get('target')}. "
+            "Replay it with the options that made it."
+        )
+    if "scheme" in entry and entry["scheme"] not in forms:
+        raise UsageError(
+            f"{path}: asks for the scheme {entry['scheme']!r}, which these options rule out. "
             "Replay it with the options that made it."
         )
     if content.get("rounding") not in get_args(Rounding):

@@ -1,6 +1,6 @@
 """A run takes the state through the list of algorithms, from float parts to built ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from quantkit.backend.context import ModelContext
 from quantkit.core.events import detail, note, working_on
@@ -22,9 +22,12 @@ def initial_state(workload: Workload, contexts: Mapping[str, ModelContext], conf
     return State(workload, config, builder_for(scheme, config.skip), parts, facts)
 
 
-def run_pipeline(initial: State) -> State:
-    """Run the algorithms, and run them again with 7-bit weights if the result saturates this CPU's kernels."""
-    state = _run_all(initial)
+def run_pipeline(initial: State, finish: Callable[[State], State]) -> State:
+    """Run the algorithms, and run them again with 7-bit weights if the result saturates this CPU's kernels.
+
+    `finish` turns the calibrated state into a built one. It is `run_after_calibration`, or a search that calls that.
+    """
+    state = finish(run_up_to_calibration(initial))
     if not may_saturate(state):
         return state
     state = state.opened()
@@ -32,7 +35,7 @@ def run_pipeline(initial: State) -> State:
         return state
     note("Some sums of 8-bit weights overflow on this CPU, so the model is built again with 7-bit weights.")
     del state  # Two sets of models and sessions would double the memory.
-    return _run_all(with_seven_bits(initial))
+    return finish(run_up_to_calibration(with_seven_bits(initial)))
 
 
 def run_up_to_calibration(state: State) -> State:
@@ -42,14 +45,10 @@ def run_up_to_calibration(state: State) -> State:
 
 def run_after_calibration(state: State) -> State:
     """Return the state with a quantized model for each part. The calibrated state can be used again."""
-    state = _run(AFTER_CALIBRATION, state)
+    state = _run(AFTER_CALIBRATION, state.replanned())
     is_built = all(part.built for part in state.parts.values())
     with working_on(None if is_built else "Quantizing"):
         return state.built()
-
-
-def _run_all(state: State) -> State:
-    return run_after_calibration(run_up_to_calibration(state))
 
 
 def _run(algorithms: Iterable[Algorithm], state: State) -> State:

@@ -1,18 +1,20 @@
 """The pair limit relies on how the runtime packs weights, so the result is checked against exact kernels."""
 
-from dataclasses import replace
-
+from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import QuantkitError
 from quantkit.evaluate.runners import can_show_saturation, saturates
-from quantkit.pipeline.state import Part, State
+from quantkit.pipeline.state import State
 
 
 def may_saturate(state: State) -> bool:
     """Return whether its weights rely on the pair limit, and this CPU would show if that failed."""
-    scheme = state.scheme
-    has_pairs = scheme.target.weight_limit == "pairs" and scheme.weight_type == "int8" and not scheme.reduce_range
     models = [part.built.model for part in state.parts.values() if part.built]
-    return has_pairs and scheme.kind != "weight-only" and can_show_saturation(models, state.workload.runtime)
+    return any(map(_has_pairs, state.schemes)) and can_show_saturation(models, state.workload.runtime)
+
+
+def _has_pairs(scheme: Scheme) -> bool:
+    is_limited = scheme.target.weight_limit == "pairs" and scheme.weight_type == "int8" and not scheme.reduce_range
+    return is_limited and scheme.kind not in ("weight-only", "stored")
 
 
 def shows_saturation(state: State) -> bool:
@@ -33,8 +35,4 @@ def shows_saturation(state: State) -> bool:
 
 def with_seven_bits(state: State) -> State:
     """Return the initial state with a scheme of 7-bit weights, whose sums fit in 16 bits in any order."""
-    parts = {
-        name: Part(replace(part.context, scheme=replace(part.context.scheme, reduce_range=True)))
-        for name, part in state.parts.items()
-    }
-    return replace(state, parts=parts)
+    return state.with_settings(reduce_range=True)

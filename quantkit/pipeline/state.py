@@ -12,7 +12,7 @@ from quantkit.backend.context import ModelContext
 from quantkit.backend.draft import Draft
 from quantkit.backend.plan.assignment import Choice
 from quantkit.backend.plan.plan import Plan
-from quantkit.backend.plan.scheme import Scheme
+from quantkit.backend.plan.scheme import Form, Scheme
 from quantkit.core.types import Runner
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.runners import open_quantized, open_runner
@@ -20,6 +20,7 @@ from quantkit.passes.fusion.fuse import with_fixed_sizes
 from quantkit.pipeline.build import Builder, Built, Solved, planned_for
 from quantkit.pipeline.config import PipelineConfig
 from quantkit.report.models import Fitting, Repair, Rounding
+from quantkit.report.verdict import Speed
 from quantkit.workloads.samples import Samples
 from quantkit.workloads.workload import Workload
 
@@ -52,9 +53,17 @@ class Part:
             return self
         return Part(self.context.reassigned(choices), self.measured)
 
+    def switched_to(self, form: Form) -> "Part":
+        """Return the part under another of its schemes, with the statistics that it has."""
+        if form == self.context.scheme.kind:
+            return self
+        # What SmoothQuant chose for one scheme's layers does not suit another's.
+        measured = replace(self.measured, smoothings={}) if self.measured else None
+        return Part(self.context.switched_to(form), measured)
+
     def replanned(self) -> "Part":
-        """Return the part with a draft whose plan is that of the part's assignment."""
-        return replace(self, measured=planned_for(self.context, self.draft))
+        """Return the part with a draft whose plan is that of the part's assignment, if it has a draft yet."""
+        return replace(self, measured=planned_for(self.context, self.measured)) if self.measured else self
 
 
 # These are keyed by the name of a part, and then by that of a node.
@@ -76,6 +85,8 @@ class State:
     rounding: Rounding = "default"
     # These are the nodes that were given more precision unasked, and what that gained.
     repair: Repair | None = None
+    # This is the built model's speed, where a search has measured it.
+    speed: Speed | None = None
 
     @property
     def samples(self) -> Samples:
@@ -84,7 +95,18 @@ class State:
 
     @property
     def scheme(self) -> Scheme:
-        return next(iter(self.parts.values())).context.scheme
+        """Return the first part's scheme. All the parts have its target."""
+        return self.schemes[0]
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [part.context.scheme for part in self.parts.values()]
+
+    @property
+    def forms(self) -> list[Form]:
+        """Return the forms of the schemes that the run chooses from. The parts are calibrated for the first."""
+        context = next(iter(self.parts.values())).context
+        return list(context.alternatives) or [context.scheme.kind]
 
     @property
     def plans(self) -> list[Plan]:
@@ -117,6 +139,27 @@ class State:
     def reassigned(self, choices: Choices) -> "State":
         """Return the state with these precisions for some nodes. The parts that change have to be built again."""
         return replace(self, parts={name: part.reassigned(choices.get(name, {})) for name, part in self.parts.items()})
+
+    def replanned(self) -> "State":
+        """Return the state with a plan for each part's present scheme and assignment."""
+        return replace(self, parts={name: part.replanned() for name, part in self.parts.items()})
+
+    def switched_to(self, form: Form) -> "State":
+        """Return the state with every part under another of its schemes."""
+        return replace(self, parts={name: part.switched_to(form) for name, part in self.parts.items()})
+
+    def with_settings(self, **settings: Any) -> "State":
+        """Return the state with these fields of every scheme changed. The parts have to be built again."""
+        parts = {name: Part(part.context.with_settings(**settings), part.measured) for name, part in self.parts.items()}
+        return replace(self, parts=parts)
+
+    def unbuilt(self) -> "State":
+        """Return the state without its quantized models."""
+        return replace(self, parts={name: Part(part.context, part.measured) for name, part in self.parts.items()})
+
+    def closed(self) -> "State":
+        """Return the state without the sessions of its quantized models."""
+        return replace(self, parts={name: replace(part, session=None) for name, part in self.parts.items()})
 
     def open_float(self, name: str) -> Runner:
         """Load a float part, as the algorithms so far have left it."""

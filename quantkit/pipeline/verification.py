@@ -10,15 +10,20 @@ from quantkit.core.types import Runner
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.runners import is_simulated
-from quantkit.evaluate.speed import speed_against_float, warn_if_slower
+from quantkit.evaluate.speed import is_slower, speed_against_float, warn_if_slower
+from quantkit.graph.save import saved_size
 from quantkit.graph.weighted import has_weights
 from quantkit.pipeline.advice import remedy_for_missed_gates
 from quantkit.pipeline.state import State
-from quantkit.report.verdict import Basis, Check, Verdict
+from quantkit.report.verdict import Basis, Check, Gate, GateName, Verdict
+from quantkit.report.wording import gate_failures
 from quantkit.runtime.session import LoadFailure
+from quantkit.workloads.race import race
 
 # A usable model keeps far more than this, even on synthetic inputs.
 _RUINED_SMOKE_DB = 6.0
+# A speed that a gate is held to is timed for this many seconds.
+_GATE_TIMING = 2.0
 
 
 def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
@@ -27,7 +32,7 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     target = state.scheme.target
     evaluator = state.samples.evaluator
     simulated = is_simulated(target, workload.runtime)
-    can_run = _float_model_runs(evaluator)
+    can_run = float_model_runs(evaluator)
     if simulated and target.runs_on_cpu_provider:
         warn(
             "This CPU has neither VNNI nor AMX, so the model is not for this machine: its weights would saturate "
@@ -42,8 +47,15 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
 
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
-    speed = None if simulated else speed_against_float(evaluator.reference, runners[0])
-    warn_if_slower(speed)
+    speed = state.speed
+    # A replayed choice times nothing, unless a gate asks for that.
+    replays_choice = state.config.chooses_scheme and state.config.plan and state.config.min_speedup is None
+    if speed is None and not (simulated or replays_choice):
+        if state.config.chooses_scheme:
+            (lap,) = race(workload, evaluator.dataset, cache(workload.open_float), [open_part], _GATE_TIMING)
+            speed = lap.speed
+        else:
+            speed = speed_against_float(evaluator.reference, runners[0])
     evaluator.reference.release()
     if not evaluator.dataset.real:
         ruined = [] if state.config.ranges.are_from_real_data else _ruin_on_synthetic_inputs(verdict.check)
@@ -80,7 +92,7 @@ def _ruin_on_synthetic_inputs(check: Check) -> list[str]:
     return signs
 
 
-def _float_model_runs(evaluator: Evaluator) -> bool:
+def float_model_runs(evaluator: Evaluator) -> bool:
     """Run the float model on the first sample. Failing on a real one is an error, and on a synthetic one a warning."""
     try:
         sample, feed = evaluator.reference.first()
@@ -98,6 +110,7 @@ def _float_model_runs(evaluator: Evaluator) -> bool:
 
 def _concluded(verdict: Verdict, state: State, force: bool) -> Verdict:
     """Return the verdict with ruin counted as a failure, unless forced, and with advice on any failure."""
+    verdict = _held_to_speed_and_size(verdict, state, force)
     ruin = [*verdict.ruined, *_nothing_quantized(state)]
     failures = list(verdict.failures)
     if not force:
@@ -113,6 +126,32 @@ def _concluded(verdict: Verdict, state: State, force: bool) -> Verdict:
     else:
         remedy = "--force writes it anyway"
     return replace(verdict, ruined=ruin, failures=failures, remedy=remedy)
+
+
+def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verdict:
+    """Add the gates on speed and size to a verdict. With neither, `quantize` fails a model slower than float."""
+    config = state.config
+    speed = verdict.speed
+    gates = []
+    remedy = None
+    if config.min_speedup is not None:
+        gate = Gate.held(GateName.MIN_SPEEDUP, config.min_speedup, speed.speedup if speed else None)
+        gates.append(gate if speed else replace(gate, cause="the model cannot be timed on this machine"))
+        if not gate.passed:
+            remedy = "Try a lower --min-speedup" if speed else "Time it on its own device, with `quantkit bench`"
+    if config.max_bytes is not None:
+        size = sum(saved_size(part.built.model) for part in state.parts.values() if part.built)
+        gates.append(Gate.held(GateName.MAX_SIZE, config.max_bytes, size))
+        if size > config.max_bytes:
+            remedy = "Try a larger --max-size"
+    failures = gate_failures(gates)
+    if speed and is_slower(speed) and config.must_outrun_float and not force:
+        failures.append(f"the model has {speed.speedup:.2f} times float's speed")
+        remedy = "If size matters more than speed, say so with --max-size"
+    else:
+        warn_if_slower(speed)
+    all_failures = [*verdict.failures, *failures]
+    return replace(verdict, gates=[*verdict.gates, *gates], failures=all_failures, remedy=verdict.remedy or remedy)
 
 
 def _nothing_quantized(state: State) -> list[str]:

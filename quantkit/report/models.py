@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from quantkit.core.modes import Mode
 from quantkit.options.catalog import Effort
+from quantkit.report.choices import SchemeChoice, TradeOff
 from quantkit.report.serialise import INLINE
 from quantkit.report.verdict import Sides, Verdict
 
@@ -88,19 +89,6 @@ class Repair:
 
 
 @dataclass(frozen=True)
-class TradeOff:
-    """This holds the speed and accuracy of one model that a search tried."""
-
-    changed_nodes: int
-    fitted: bool
-    speedup: float | None
-    sqnr_db: float | None
-    agreement_percent: float | None
-    meets_gates: bool
-    chosen: bool
-
-
-@dataclass(frozen=True)
 class Fitting:
     """This says what data a model was fitted on, and what each accuracy step did."""
 
@@ -116,6 +104,7 @@ class Fitting:
     budget: Budget | None = None
     repair: Repair | None = None
     search: Sequence[TradeOff] | None = None
+    choice: SchemeChoice | None = None
 
 
 @dataclass(frozen=True)

@@ -167,11 +167,12 @@ class GateName(StrEnum):
     MAX_DROP = "max-drop"
     MAX_KL = "max-kl"
     MIN_SPEEDUP = "min-speedup"
+    MAX_SIZE = "max-size"
 
 
 @dataclass(frozen=True)
 class Gate:
-    """A gate is a limit that the user set on accuracy or speed, with the value that was measured for it."""
+    """A gate is a limit that the user set on accuracy, speed or size, with the value that was measured for it."""
 
     gate: GateName
     least: float | None
@@ -190,7 +191,7 @@ class Gate:
         """Hold a value against a limit. A value that is missing or not finite misses the gate."""
         if value is not None and not math.isfinite(value):
             value = None
-        if name in (GateName.MAX_DROP, GateName.MAX_KL):
+        if name in (GateName.MAX_DROP, GateName.MAX_KL, GateName.MAX_SIZE):
             passed = value is not None and value <= limit + ROUNDING
             return cls(name, least=None, most=limit, value=value, passed=passed, subject=subject)
         passed = value is not None and value >= limit - ROUNDING

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from quantkit.core.modes import Mode
-from quantkit.report.figures import counted, decibel_text, milliseconds_text
-from quantkit.report.models import Kernel, Planned, PlannedNode, TradeOff
+from quantkit.report.figures import counted, decibel_text, milliseconds_text, size_text
+from quantkit.report.models import Kernel, Planned, PlannedNode
 from quantkit.report.verdict import (
     Agreement,
     Basis,
@@ -41,6 +41,7 @@ _GATE_WORDS = {
     GateName.MAX_DROP: ("the drop", " points"),
     GateName.MAX_KL: ("KL", " nats"),
     GateName.MIN_SPEEDUP: ("speed-up", "x"),
+    GateName.MAX_SIZE: ("the size", ""),
 }
 
 
@@ -137,11 +138,19 @@ def gate_figure(gate: Gate, with_standard_error: bool = False) -> str:
     """Format the value that was measured for a gate."""
     if gate.value is None:
         return "not measurable"
+    if gate.gate is GateName.MAX_SIZE:
+        return size_text(gate.value)
     form = ".3g" if gate.gate is GateName.MAX_KL else ".2f"
     text = f"{gate.value:{form}}"
     if with_standard_error and gate.spread:
         text += f", with a standard error of {gate.spread:{form}}"
     return text
+
+
+def gate_flag(gate: Gate) -> str:
+    """Return a gate as the flag that sets it."""
+    limit = size_text(gate.limit).replace(" ", "") if gate.gate is GateName.MAX_SIZE else f"{gate.limit:g}"
+    return f"--{gate.gate} {limit}"
 
 
 def gate_failures(gates: Iterable[Gate]) -> list[str]:
@@ -152,7 +161,7 @@ def gate_failures(gates: Iterable[Gate]) -> list[str]:
             continue
         name, unit = _GATE_WORDS[gate.gate]
         subject = f" of {gate.subject!r}" if gate.subject else ""
-        flag = f"--{gate.gate} {gate.limit:g}"
+        flag = gate_flag(gate)
         if gate.value is None:
             cause = f", because {gate.cause}" if gate.cause else ""
             failures.append(f"{name}{subject} cannot be measured for {flag}{cause}")
@@ -214,22 +223,6 @@ def _score_text(score: Score) -> str:
     return f"{score.percent:.1f} ({low:.1f} to {high:.1f})"
 
 
-TRADE_OFF_HEADER = ("Nodes changed", "Speed-up", "SQNR", "Agreement", "Gates")
-
-
-def trade_off_cells(model: TradeOff) -> tuple[str, ...]:
-    """Return the row under TRADE_OFF_HEADER for one model that a search tried."""
-    changes = str(model.changed_nodes)
-    if model.fitted:
-        changes += ", fitted"
-    speedup = "-" if model.speedup is None else f"{model.speedup:.2f}x"
-    agreement = "-" if model.agreement_percent is None else f"{model.agreement_percent:.1f}"
-    gates = "met" if model.meets_gates else "missed"
-    if model.chosen:
-        gates += ", chosen"
-    return changes, speedup, decibel_text(model.sqnr_db), agreement, gates
-
-
 def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> str:
     """Warn that dynamic quantization in these layers lets the rows of a batch affect each other."""
     names = f" ({', '.join(layers)})" if with_names else ""
@@ -242,7 +235,7 @@ def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> st
 
 def scheme_text(plan: Planned) -> str:
     """Describe a model's format, its target, and the types of its weights and activations."""
-    form = _FORMATS.get(plan.format, plan.format)
+    form = "float kernels" if plan.format == "stored" else _FORMATS.get(plan.format, plan.format)
     activations = plan.activation_type or "float"
     if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
         form = f"{form} and dynamic"

@@ -127,6 +127,21 @@ class Recorded(Workload):
         call_count = sum(len(sequence.calls) for sequence in sequences)
         return samples.subsample(max(len(sequences) * _MOST_CALLS // call_count, 1))
 
+    def timed_feeds(self, samples: Dataset) -> list[Feed]:
+        """Return a call sequence of each set of parts, or a few where the program runs that set more often."""
+        by_models: defaultdict[frozenset[str], list[Feed]] = defaultdict(list)
+        counts: Counter[frozenset[str]] = Counter()
+        for _, feed in feeds(samples.samples):
+            models = frozenset(call.model for call in feed[_CALLS])
+            counts[models] += 1
+            if len(by_models[models]) < _TIMED_SEQUENCES:
+                by_models[models].append(feed)
+        rarest = min(counts.values())
+        timed = []
+        for models, sequences in by_models.items():
+            timed += sequences[: round(counts[models] / rarest)]
+        return timed
+
     def _sequences_in(self, recording: Recording) -> list[CallSequence]:
         """Return the recording's call sequences that run at least one part of this model."""
         sequences = []

@@ -8,7 +8,7 @@ from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import ENOUGH_ANSWERS
-from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
+from quantkit.evaluate.evaluator import CHOOSING_SAMPLES, UNGATED_SAMPLES, Evaluator
 from quantkit.numerics.subsampling import evenly
 from quantkit.options.catalog import Shapes
 from quantkit.workloads.workload import OpenPart, Workload
@@ -54,14 +54,19 @@ class _Split:
 
 
 def draw_samples(
-    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, open_part: OpenPart
+    workload: Workload,
+    given: GivenSamples,
+    config: EvaluationConfig,
+    fits: bool,
+    open_part: OpenPart,
+    always_holds_out: bool = False,
 ) -> Samples:
     """Divide the user's samples between fitting and checking, and generate those that are missing.
 
     `fits` says whether the run fits anything on data. `open_part` opens the float parts, in any form that computes
-    the same.
+    the same. With `always_holds_out`, the same samples are held out with a gate and without one.
     """
-    split = _split(workload, given, config, fits)
+    split = _split(workload, given, config, fits, always_holds_out)
     to_fit = split.to_fit
     if to_fit:
         to_fit = workload.completed(workload.affordable_to_fit(to_fit), open_part)
@@ -101,7 +106,9 @@ def _reserve(data: Dataset, checked: Dataset) -> list[Sample]:
     return evenly(others, max(ENOUGH_ANSWERS - len(seen), 0))
 
 
-def _split(workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool) -> _Split:
+def _split(
+    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, always_holds_out: bool
+) -> _Split:
     """Choose the samples to fit on and the real ones to check on. Gates and labels get samples that are held out."""
     data = given.data
     if given.evaluation or data is None or not data.real:
@@ -116,6 +123,10 @@ def _split(workload: Workload, given: GivenSamples, config: EvaluationConfig, fi
     if config.reads_everything:
         to_fit, to_check = data.split(held_out, workload.data.seed)
         return _Split(to_fit, to_check)
+    if always_holds_out:
+        to_fit, to_check = data.split(held_out, workload.data.seed)
+        # A text has a figure for each of its tokens, so fewer texts say as much.
+        return _Split(to_fit, to_check.subsample(CHOOSING_SAMPLES if workload.is_judged_by_sqnr else UNGATED_SAMPLES))
     has_labels = data.texts and (data.texts.labels or data.texts.annotations)
     # Labels do not apply to a model whose outputs are text.
     if has_labels and not workload.detokenizes:

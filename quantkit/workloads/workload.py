@@ -152,6 +152,10 @@ class Workload(ABC):
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """Make samples where there is no data. Return those to fit on, if any, and those to check on."""
 
+    def timed_feeds(self, samples: Dataset) -> list[Feed]:
+        """Return a few of these samples that run every part between them."""
+        return [next(feeds(samples.samples))[1]]
+
     def stress_feeds(self, part: str) -> Iterator[Feed]:
         """Generate alternative inputs that drive a part about as far as any could, if that can be done."""
         return iter(())

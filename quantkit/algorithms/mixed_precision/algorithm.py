@@ -1,9 +1,8 @@
-"""The four algorithms that give some layers more precision take their places in the pipeline here."""
+"""The three algorithms that give some layers more precision take their places in the pipeline here."""
 
 from quantkit.algorithms.mixed_precision.mixed_bits import sensitive_layers
 from quantkit.algorithms.mixed_precision.repair import repair
 from quantkit.algorithms.mixed_precision.rescue import rescue
-from quantkit.algorithms.mixed_precision.search import search
 from quantkit.pipeline.config import PipelineConfig
 from quantkit.pipeline.protocol import NOT_CALIBRATED, RunAlgorithm
 from quantkit.pipeline.state import State
@@ -59,16 +58,3 @@ class PrecisionRescue(RunAlgorithm):
 
     def apply(self, state: State) -> State:
         return rescue(state)
-
-
-class PrecisionSearch(RunAlgorithm):
-    """The search moves layers towards float until the model meets the user's gates."""
-
-    name = "search"
-    label = "Searching for a model that meets the gates"
-
-    def is_wanted(self, config: PipelineConfig) -> bool:
-        return config.searches
-
-    def apply(self, state: State) -> State:
-        return search(state)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,7 +23,12 @@ from quantkit.runtime.handover import hand_over
 # The runtime appends these to the name of a node, or of its output, when it fuses it or changes its layout.
 _SUFFIXES = re.compile(r"(_token_\d+|_nchwc|_nhwc|/MatMulAddFusion.*|_quant|_(de)?quantized(_\d+)?|/duplicated)+$")
 # A region has to lose by more than the profiler's noise.
-_CLEARLY_SLOWER = 1.2
+_SLOWER_REGION = 1.2
+# A single layer has to lose by more, since float adds a conversion on each side of it.
+_SLOWER_LAYER = 1.6
+# These shares of the model's time are worth changing one layer for, and building another model for.
+_LEAST_SAVING_OF_A_LAYER = 0.02
+_LEAST_SAVING = 0.06
 
 
 @dataclass(frozen=True)
@@ -75,18 +80,36 @@ def _tensor_owners(plan: Plan) -> dict[str, str]:
 
 
 def slower_in_integers(plan: Plan, times: NodeTimes) -> dict[str, Choice]:
-    """Choose float arithmetic for each integer region that, with the conversions at its edges, is slower than float."""
-    choices: dict[str, Choice] = {}
+    """Choose float arithmetic where integers are clearly slower, if that should save a noticeable share of the time.
+
+    That holds for whole integer regions, with the conversions at their edges, and for single layers within the others.
+    """
+
+    def saved_time(nodes: Sequence[ir.Node], least_ratio: float) -> float:
+        float_time = sum(times.floats.get(name_of(node), 0) for node in nodes)
+        integer_time = sum(times.integers.get(name_of(node), 0) for node in nodes)
+        return integer_time - float_time if integer_time > least_ratio * float_time else 0.0
+
+    slow_layers = []
+    saved = 0.0
     for region in _integer_regions(plan):
         layers = [node for node in region if node in plan.layers and node.doc_string != HELPER]
-        if any(name_of(node) not in times.floats for node in layers):
+        timed_layers = [node for node in layers if name_of(node) in times.floats]
+        if timed_layers == layers and (gain := saved_time(region, _SLOWER_REGION)):
+            slow_layers += layers
+            saved += gain
             continue
-        float_time = sum(times.floats.get(name_of(node), 0) for node in region)
-        integer_time = sum(times.integers.get(name_of(node), 0) for node in region)
-        if integer_time > _CLEARLY_SLOWER * float_time:
-            for node in layers:
-                choices[name_of(node)] = Choice(plan.precision(node).stored(), Reason.PLAN)
-    return choices
+        for node in timed_layers:
+            gain = saved_time([node], _SLOWER_LAYER)
+            if gain > _LEAST_SAVING_OF_A_LAYER * times.total:
+                slow_layers.append(node)
+                saved += gain
+    return in_float_arithmetic(plan, slow_layers) if saved > _LEAST_SAVING * times.total else {}
+
+
+def in_float_arithmetic(plan: Plan, layers: Sequence[ir.Node]) -> dict[str, Choice]:
+    """Choose float kernels for these layers, whose weights stay in 8 bits."""
+    return {name_of(node): Choice(plan.precision(node).stored(), Reason.PLAN) for node in layers}
 
 
 def _integer_regions(plan: Plan) -> Iterator[list[ir.Node]]:

@@ -88,7 +88,7 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
             choices[name_of(node)] = Choice(default.stored(), Reason.SLOW_DYNAMIC_CONVOLUTION)
         elif scales_tokens and node in layers and layers[node].family is Family.MATRIX:
             choices[name_of(node)] = Choice(default.dynamic(per_token=True))
-    if _quantizes_attention(scheme, selection):
+    if scheme.is_static and _quantizes_attention(scheme, selection):
         on_integers = Choice(Precision(Mode.INTEGER, default.activations), Reason.ATTENTION)
         for attention in find_attention(model):
             names = name_of(attention.scores), name_of(attention.context)

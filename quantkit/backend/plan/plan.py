@@ -1,6 +1,6 @@
 """The plan says how each node runs and why. Each tensor's quantizer and each weight's format follow from that."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -31,6 +31,8 @@ from quantkit.numerics.formats import TensorFormat
 
 # Quantization parameters are identified by the tensor whose range sets them, and by their format.
 QParamsId = tuple[ir.Value, TensorFormat]
+# Where a smaller share of a model's weights can be fitted, its samples are better spent on checking it.
+_WORTH_FITTING = 0.1
 
 
 @dataclass(frozen=True)
@@ -202,3 +204,13 @@ class Plan:
             is_exclusive = is_computed and self.owners[value] is value and sole_reader(value) is concat
             if is_exclusive and self.bounds.get(value) == self.bounds.get(output):
                 self.owners[value] = output
+
+
+def is_worth_fitting(plans: Sequence[Plan]) -> bool:
+    """Return whether enough of the weights are fitted on rows of their inputs to pay for a pass over the samples."""
+    fitted_weights = 0
+    all_weights = 0
+    for plan in plans:
+        fitted_weights += sum(layer.weight.size for layer in plan.fitted_on_rows())
+        all_weights += sum(layer.weight.size for layer in plan.layers.values() if layer.is_linear)
+    return fitted_weights > _WORTH_FITTING * all_weights

@@ -11,7 +11,8 @@ from quantkit.core.modes import Mode
 from quantkit.numerics.formats import NUMBER_TYPES, Granularity, TensorFormat
 from quantkit.options.catalog import ActivationType, QuantOptions, WeightType
 
-Form = Literal["qdq", "qoperator", "dynamic", "weight-only"]
+# "weight-only" has block-wise weights, and "stored" has float kernels whose weights are stored in 8 bits.
+Form = Literal["qdq", "qoperator", "dynamic", "weight-only", "stored"]
 # ONNX Runtime's MatMulNBits kernels take these block sizes.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 _DEFAULT_BLOCK_SIZE = 32
@@ -58,7 +59,9 @@ class Scheme:
         weights = TensorFormat(weight_type, granularity, symmetric=True)
         activations = TensorFormat(NUMBER_TYPES[self.activation_type], symmetric=self.target.symmetric)
         precision = Precision(Mode.INTEGER, activations, weights)
-        return precision if self.is_static else precision.dynamic()
+        if self.is_static:
+            return precision
+        return precision.stored() if self.kind == "stored" else precision.dynamic()
 
     @property
     def opset(self) -> int:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
+from quantkit.report.choices import TradeOff
 from quantkit.report.figures import decibel_text
-from quantkit.report.models import LayerError, TensorHistogram, TradeOff
+from quantkit.report.models import LayerError, TensorHistogram
 
 # A higher SQNR is drawn at this level, so that nearly exact layers do not squeeze the others.
 _TOP_DB = 60

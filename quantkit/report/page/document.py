@@ -10,23 +10,23 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from quantkit.core.version import VERSION
+from quantkit.report.choices import TRADE_OFF_HEADER, trade_off_rows
 from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.charts import depth_chart, histogram_chart, trade_off_chart
 from quantkit.report.page.content import Page, Sound
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
-    TRADE_OFF_HEADER,
     agreement_text,
     answers_text,
     basis_text,
     by_reason,
     gate_figure,
+    gate_flag,
     output_cells,
     score_tables,
     task_text,
     timing_text,
-    trade_off_cells,
 )
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
@@ -91,7 +91,7 @@ def _verdict(page: Page) -> str:
     basis = "no real samples were given"
     if is_measured:
         basis = f"compared on {basis_text(check)}. Task: {task_text(check)}"
-    met = [f"--{gate.gate} {gate.limit:g} is met, with {gate_figure(gate)}" for gate in verdict.gates if gate.passed]
+    met = [f"{gate_flag(gate)} is met, with {gate_figure(gate)}" for gate in verdict.gates if gate.passed]
     items = "".join(f"<li>{escape(line)}</li>" for line in (*problems, *met, *page.warnings))
     listing = f"<ul>{items}</ul>" if items else ""
     return f'<header class="{mood}"><h1>{title}</h1><p>{escape(names)}: {escape(basis)}.</p>{listing}</header>'
@@ -141,13 +141,13 @@ def _advice(page: Page) -> str:
 
 
 def _trade_offs(page: Page) -> str:
-    """Chart and tabulate the models that --search tried."""
+    """Chart and tabulate the models that a search tried."""
     seen = page.result.fitting.search if isinstance(page.result, Quantized) else None
     if not seen:
         return ""
     lead = "Up and to the left is better. Blue models met the gates, and the ringed one was chosen."
     return _section(
-        "Accuracy against time", lead, trade_off_chart(seen) + _table(TRADE_OFF_HEADER, map(trade_off_cells, seen))
+        "Accuracy against time", lead, trade_off_chart(seen) + _table(TRADE_OFF_HEADER, trade_off_rows(seen))
     )
 
 
