@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 from onnxruntime.quantization import CalibrationDataReader
 from PIL import Image
 
+from quantkit.algorithms.mixed_precision.node_times import NodeTimes
 from quantkit.cli.main import main
 from quantkit.evaluate.latency import time_in_turns
 
@@ -34,6 +35,9 @@ def steady_clock(monkeypatch):
         return np.full_like(time_in_turns(models, runs, warmup), [2.0] + [1.0] * (len(models) - 1))
 
     monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", timed)
+    # On a busy machine, the runtime's profile can show any node as slower on integers.
+    for module in ("layers", "proposals"):
+        monkeypatch.setattr(f"quantkit.search.{module}.node_times", lambda *given: NodeTimes({}, {}, total=1.0))
 
 
 @dataclass

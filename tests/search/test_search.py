@@ -15,6 +15,7 @@ from quantkit.algorithms.mixed_precision.node_times import NodeTimes, node_times
 from quantkit.backend.context import open_context
 from quantkit.backend.plan.scheme import choose_scheme
 from quantkit.backend.plan.selection import Selection
+from quantkit.evaluate.latency import time_in_turns
 from quantkit.graph.load import load
 from quantkit.runtime.providers import Runtime
 
@@ -63,9 +64,7 @@ def test_a_healthy_model_and_included_nodes_are_left_alone():
 
 
 @pytest.mark.parametrize(("line", "gate"), [("quantize-static", 34), ("quantize-dynamic --op-types Conv", 30)])
-def test_a_search_meets_its_gate_and_its_plan_gives_the_same_bytes(cli, monkeypatch, line, gate):
-    # On a busy machine, the runtime's profile can show any node as slower on integers.
-    monkeypatch.setattr("quantkit.algorithms.mixed_precision.search.slower_in_integers", lambda plan, times: {})
+def test_a_search_meets_its_gate_and_its_plan_gives_the_same_bytes(cli, line, gate):
     onnx.save(MODEL, "m.onnx")
     np.save("x.npy", np.concatenate([feed["x"] for feed in FEEDS]))
     line = f"{line} m.onnx --data x.npy --min-sqnr {gate}"
@@ -92,7 +91,7 @@ def test_a_plan_of_version_1_is_followed_and_checked(cli, project):
     assert [node["mode"] for node in cli(line, fixtures / "v1.plan.json").json["nodes"]] == ["stored", "integer"]
     for change, message in (
         ({"nodes": {"absent": "float"}}, "no node"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"fingerprint": "0"}, "another model"),
         ({"nodes": dict.fromkeys(plan["nodes"], "int3")}, "Choose from"),
     ):
@@ -142,11 +141,13 @@ def test_a_search_returns_to_float_what_is_slower_on_integers(monkeypatch):
     net = nets.Net()
     x = net.Softsign(net.conv(net.input("x", [1, 8, 8, 8]), 8, 8, name="slow"))
     model = net.model(net.conv(x, 8, 8, name="fast"))
-    times, speeds = NodeTimes({"slow": 1, "fast": 4}, {"slow": 3, "fast": 1}, 4), iter([1.2, 2.5])
-    monkeypatch.setattr("quantkit.algorithms.mixed_precision.search.node_times", lambda *given: times)
+    times = NodeTimes({"slow": 1, "fast": 4}, {"slow": 3, "fast": 1}, 4)
+    # Each model is timed for one turn, and then for more.
+    milliseconds = iter([2.5, 2.5, 1.2, 1.2])
+    monkeypatch.setattr("quantkit.search.layers.node_times", lambda *given: times)
     monkeypatch.setattr(
-        "quantkit.algorithms.mixed_precision.trials.speed_against_float",
-        lambda *_: SimpleNamespace(speedup=next(speeds)),
+        "quantkit.evaluate.speed.time_in_turns",
+        lambda models, runs, warmup: np.full_like(time_in_turns(models, runs, warmup), [3.0, next(milliseconds)]),
     )
     result = quantkit.quantize_static(model, data=nets.feeds_for(model, 40), min_sqnr=10, search=True)
     assert modes(result) == {"slow": "stored"}
