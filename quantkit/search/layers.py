@@ -40,6 +40,8 @@ _SAME_SLOWDOWN = 0.03
 _REPEATED_GAIN = 0.9
 # Reconstruction that gains less than this, in points or dB, is not tried again.
 _LEAST_GAIN = 0.25
+# Where less than this share of its first gain is left, it was mending what the fallbacks mend too.
+_LASTING_GAIN = 0.5
 # This bounds a margin, in dB, before it is turned into a power of noise.
 _LARGEST_MARGIN = 60.0
 
@@ -158,6 +160,8 @@ class _Ladder:
         position = self.cheapest(needed_margin=decibels(1, 1 + _REPEATED_GAIN * removed_noise))
         if self._can_meet_gates(position):
             return True
+        if self._gain(position) < _LASTING_GAIN * gain:
+            return False
         # The estimate was too hopeful, so the second guess goes by the gain that was just measured.
         return self._can_meet_gates(self.cheapest(needed_margin=-self._gain(position)))
 

@@ -99,7 +99,13 @@ def _lower_prediction_bound(margins: Sequence[_GateMargin]) -> float:
     samples = _sample_count(margins)
     standard_error = math.hypot(*(measured.samples * measured.standard_error for measured in margins)) / samples
     with_new_samples = standard_error * math.sqrt(1 + min(samples / _NEW_SAMPLES, 1))
-    return _pooled_mean(margins) - _Z_95 * with_new_samples
+    return _pooled_mean(margins) - _student_t(margins[0].samples) * with_new_samples
+
+
+def _student_t(held_out_samples: int) -> float:
+    """Return Student's 95% quantile for a standard error from so few samples, by the first term of its series."""
+    degrees_of_freedom = max(held_out_samples - 1, 1)
+    return _Z_95 + (_Z_95**3 + _Z_95) / (4 * degrees_of_freedom)
 
 
 def _sample_count(margins: Sequence[_GateMargin]) -> int:

@@ -247,7 +247,7 @@ def test_config_files(cli, project, encoding, suffix):
     ("text", "message"),
     [
         ("presets = 'yolo'", "'presets' is not an option. Nearest: 'preset'"),
-        ("[bench]\neffort = 'high'", "belongs under [quantize-static]"),
+        ("[bench]\neffort = 'high'", "belongs under [quantize] or [quantize-static]"),
         ("force = 'no'", "true or false"),
         ("limit = 'many'", "--limit"),
     ],

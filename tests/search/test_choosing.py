@@ -119,10 +119,12 @@ def test_a_speed_gate_is_met_missed_or_not_measurable(speeds):
         quantkit.quantize(CNN, data=FEEDS, min_speedup=1, target="tensorrt")
 
 
-def test_a_gate_is_met_by_giving_some_layers_more_precision(speeds, tmp_path):
-    first = quantkit.quantize(CNN, data=FEEDS, method="auto").report["check"]["sqnr_db"]
-    found = assert_replays(CNN, tmp_path, data=FEEDS, min_sqnr=first + 5)
-    assert chosen(found.report)["changed_nodes"] and chosen(found.report)["speedup"] > 1.1
+def test_a_gate_is_met_on_new_samples_by_refining_the_fastest_scheme(speeds, tmp_path):
+    # About one sample in fifty is far out of the others' range, so fewer could not show what it costs.
+    feeds = nets.feeds_for(CNN, 150)
+    first = quantkit.quantize(CNN, data=feeds, method="auto").report["check"]["sqnr_db"]
+    found = assert_replays(CNN, tmp_path, data=feeds, min_sqnr=first + 5)
+    assert chosen(found.report)["scheme"] == "calibrated scales" and not found.report["search"][0]["meets_gates"]
     assert oracles.sqnr(CNN, found.model, nets.feeds_for(CNN, 50, seed=1)) > first + 5
 
 
@@ -206,4 +208,6 @@ def test_a_gate_counts_as_met_only_with_room_for_the_error_of_both_sets_of_sampl
         gate = Gate(GateName.MIN_SQNR, least=30, most=None, value=31.0, passed=True, spread=0.5)
         return margins_of([Verdict(Check("real", samples=samples), gates=[gate])], are_default_gates=False).expected
 
-    assert expected(50) == pytest.approx(1 - 1.645 * 0.5 * 2**0.5) and expected(5) > expected(50)
+    # Tables of Student's t give 1.677 for 49 degrees of freedom, and 1.833 for 9.
+    assert expected(50) == pytest.approx(1 - 1.677 * 0.5 * 2**0.5, abs=0.01)
+    assert expected(10) == pytest.approx(1 - 1.833 * 0.5 * 1.2**0.5, abs=0.02)
