@@ -105,7 +105,8 @@ def resolve(model: ModelSource, output: StrPath | None, named: Scheme | None, op
     )
     initial = initial_state(workload, contexts, pipeline_config)
     warn_of_idle_options(options, initial)
-    note_choice_of_scales(initial, [key for key in _CALIBRATED if key in options])
+    if len(schemes) == 1:
+        note_choice_of_scales(initial, [key for key in CALIBRATED_OPTIONS if key in options])
     return Config(initial, selection, outputs, dry_run, options.get("force", False))
 
 

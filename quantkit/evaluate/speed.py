@@ -91,9 +91,10 @@ def is_slower(speed: Speed) -> bool:
     return speed.speedup < _SLOWER and added_ms > (1 / _SLOWER - 1) * _SHORTEST_MS
 
 
-def warn_if_slower(speed: Speed | None) -> None:
+def warn_if_slower(speed: Speed | None, may_be_faster: bool) -> None:
+    """Warn of a model that is slower than float. `may_be_faster` says that no other scheme has been tried."""
     if speed and is_slower(speed):
-        warn(
-            f"The quantized model is slower than float on this machine: {speed.speedup:.2f} times its speed. "
-            f"`quantkit bench --profile` shows where the time goes."
-        )
+        advice = "`quantkit bench --profile` shows where the time goes."
+        if may_be_faster:
+            advice = "`quantkit quantize` looks for a scheme that is faster."
+        warn(f"The quantized model is slower than float on this machine: {speed.speedup:.2f} times its speed. {advice}")

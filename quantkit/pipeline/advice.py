@@ -13,7 +13,9 @@ def remedy_for_missed_gates(verdict: Verdict, state: State) -> str:
         return "Use a gate that these outputs allow, or judge them with --task or --metric"
     if config.max_float is not None:
         return "Try a larger --max-float" if config.max_float < 100 else "Try a looser gate, or more samples"
-    if config.search:
+    if config.chooses_scheme and config.plan:
+        return "Leave --plan out, to choose again"
+    if config.search or config.chooses_scheme:
         return "That is the closest that the search came. Try a looser gate, or more samples"
     search = "--search in place of --plan" if config.plan else "--search"
     *first, last = [*_better_ranges(state), *_better_fitting(state), *_finer_weights(state), search]

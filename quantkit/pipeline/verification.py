@@ -149,7 +149,7 @@ def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verd
         failures.append(f"the model has {speed.speedup:.2f} times float's speed")
         remedy = "If size matters more than speed, say so with --max-size"
     else:
-        warn_if_slower(speed)
+        warn_if_slower(speed, may_be_faster=not config.chooses_scheme)
     all_failures = [*verdict.failures, *failures]
     return replace(verdict, gates=[*verdict.gates, *gates], failures=all_failures, remedy=verdict.remedy or remedy)
 

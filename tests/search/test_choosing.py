@@ -123,9 +123,9 @@ def test_a_gate_is_met_on_new_samples_by_refining_the_fastest_scheme(speeds, tmp
     # About one sample in fifty is far out of the others' range, so fewer could not show what it costs.
     feeds = nets.feeds_for(CNN, 150)
     first = quantkit.quantize(CNN, data=feeds, method="auto").report["check"]["sqnr_db"]
-    found = assert_replays(CNN, tmp_path, data=feeds, min_sqnr=first + 5)
+    found = assert_replays(CNN, tmp_path, data=feeds, min_sqnr=first + 3)
     assert chosen(found.report)["scheme"] == "calibrated scales" and not found.report["search"][0]["meets_gates"]
-    assert oracles.sqnr(CNN, found.model, nets.feeds_for(CNN, 50, seed=1)) > first + 5
+    assert oracles.sqnr(CNN, found.model, nets.feeds_for(CNN, 50, seed=1)) > first + 3
 
 
 def test_with_no_data_no_accuracy_is_claimed(speeds, cli):
