@@ -49,16 +49,23 @@ _LARGEST_MARGIN = 60.0
 def spare_slow_layers(trials: Trials, start: Trial) -> Trial:
     """Try float arithmetic for the layers that the profiler shows to be slower on integers. Return the faster trial."""
     state = trials.state_of(start)
-    if state.workload.runtime.provider != CPU or state.config.max_float is not None:
+    config = state.config
+    if state.workload.runtime.provider != CPU or config.max_float is not None or config.has_fixed_precisions:
         return start
     choices = {}
+    integer_layers = 0
     for name, part in state.parts.items():
         plan = part.replanned().draft.plan
+        integer_layers += len(plan.integer_layers())
         part_samples = feeds_of_part(state, name, 1) if plan.integer_layers() else None
         if part_samples and part.built:
             _, feed = next(feeds(part_samples.samples))
             choices[name] = slower_in_integers(plan, node_times(part.context, plan, part.built, feed))
-    fastest = _faster(trials, start, Proposal(choices))
+    proposal = Proposal(choices)
+    if len(proposal.nodes) == integer_layers and "stored" in state.forms:
+        # That is the model of weights only, which is tried as a scheme.
+        return start
+    fastest = _faster(trials, start, proposal)
     if fastest.lap and is_slower(fastest.lap.speed) and "stored" not in state.forms:
         everywhere = {}
         for name, part in state.parts.items():

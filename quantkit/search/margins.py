@@ -62,16 +62,23 @@ def margins_of(verdicts: Sequence[Verdict], are_default_gates: bool) -> Margins:
     held_out = verdicts[0]
     if held_out.ruined or any(output.new_non_finite for output in held_out.check.outputs):
         return Margins(-math.inf, -math.inf)
-    gates = list(held_out.gates)
     if are_default_gates:
-        gates = [gate for gate in gates if gate.value is not None][:1]
-    held_out_margin = min((margin(gate)[0] for gate in gates), default=0.0)
-    bounds = [held_out_margin]
-    for gate in gates:
+        return _default_margins(verdicts)
+    held_out_margin = min(margin(gate)[0] for gate in held_out.gates)
+    bounds = [_lower_prediction_bound(_gate_margins(gate.gate, verdicts)) for gate in held_out.gates]
+    return Margins(held_out_margin, min(held_out_margin, *bounds))
+
+
+def _default_margins(verdicts: Sequence[Verdict]) -> Margins:
+    """Go by the first default gate that every set of samples can measure. It has its allowance for chance built in."""
+    for gate in verdicts[0].gates:
         measured = _gate_margins(gate.gate, verdicts)
-        # A default gate is only a guide, and has its allowance for chance built in.
-        bounds.append(_pooled_mean(measured) if are_default_gates else _lower_prediction_bound(measured))
-    return Margins(held_out_margin, min(bounds))
+        if all(math.isfinite(found.value) for found in measured):
+            return Margins(measured[0].value, min(measured[0].value, _pooled_mean(measured)))
+    # Some outputs differ in length and the model has no task, so the others have to stand for it.
+    sqnr_db = verdicts[0].check.sqnr_db if verdicts[0].gates else None
+    room = 0.0 if sqnr_db is None else sqnr_db - _DEFAULT_SQNR_DB
+    return Margins(room, room)
 
 
 def _gate_margins(name: GateName, verdicts: Sequence[Verdict]) -> list[_GateMargin]:

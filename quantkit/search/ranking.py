@@ -18,6 +18,8 @@ _CONTENDING_SPEED = 0.85
 _MOST_CONTENDERS = 3
 # Of two models that are equally fast, the smaller wins if the other is this many times its size.
 _CLEARLY_LARGER = 1.1
+# Where no model meets the default gate, this much accuracy, in points or dB, is not worth any speed.
+_SAME_ACCURACY = 0.5
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,11 @@ def best_of(trials: Sequence[Trial], config: PipelineConfig) -> Trial:
     if passing := [trial for trial in allowed if trial.is_accurate]:
         return _fastest(passing, trials)
     if allowed:
-        return max(allowed, key=lambda trial: (trial.margins.held_out >= 0, trial.margins.expected))
+        closest = max(allowed, key=lambda trial: (trial.margins.held_out >= 0, trial.margins.expected))
+        if config.evaluation.gates:
+            return closest
+        least_margin = closest.margins.expected - _SAME_ACCURACY
+        return _fastest([trial for trial in allowed if trial.margins.expected >= least_margin], trials)
     if small_enough := [trial for trial in trials if not is_too_large(trial, config)]:
         return max(small_enough, key=lambda trial: (trial.is_accurate, trial.speedup))
     return min(trials, key=lambda trial: trial.bytes)

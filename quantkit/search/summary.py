@@ -129,7 +129,7 @@ def _verdict(best: Trial, seen: Sequence[Trial], state: State, guide: str | None
         return f"No model that was tried meets every gate, and {name} came closest."
     if not passes(best, config):
         if guide:
-            return f"Chose {name}, the most accurate, since no model that is as fast as float meets {gates}."
+            return f"Chose {name}, which comes closest, since no model that is as fast as float meets {gates}."
         return f"Chose {name}, which meets the gates, but too narrowly to be sure of on other samples."
     is_judged = bool(guide or config.evaluation.gates)
     if best.lap is None:
