@@ -15,7 +15,7 @@ from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.passes.fusion.fuse import Fused, fused, has_attention
 from quantkit.passes.fusion.grouped_attention import GroupedAttention
-from quantkit.passes.fusion.standard_attention import StandardAttention
+from quantkit.passes.fusion.multi_head_attention import FastestOnCpu
 from quantkit.passes.fusion.trials import FusionFailure, Trial
 from quantkit.pipeline.protocol import RunAlgorithm
 from quantkit.pipeline.state import Part, State
@@ -108,7 +108,7 @@ def _fused(context: ModelContext, trials: Iterable[Trial]) -> Fused | None:
         return None
     label = context.source.label
     try:
-        result = fused(context.base, StandardAttention(), trials, context.runtime)
+        result = fused(context.base, FastestOnCpu(), trials, context.runtime)
     except FusionFailure as failure:
         note(f"{label} keeps the graph that it was exported with, because {failure}.")
         return None

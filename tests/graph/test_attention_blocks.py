@@ -13,6 +13,7 @@ import quantkit
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.save import to_proto
 from quantkit.passes.fusion.fuse import FUSED_OPSET, fuse_in_place
+from quantkit.passes.fusion.multi_head_attention import FastestOnCpu, MultiHeadAttention
 from quantkit.passes.fusion.standard_attention import StandardAttention
 from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.workloads.bundle import open_bundle
@@ -36,11 +37,11 @@ BLOCKS = st.builds(
 )
 
 
-def fuse(model):
+def fuse(model, lowering=StandardAttention):
     base = prepared(open_bundle(model).parts["model.onnx"].model)
     simplify(base)
     raise_opset(base, FUSED_OPSET)
-    return fuse_in_place(base, StandardAttention())
+    return fuse_in_place(base, lowering())
 
 
 def assert_same(model, fused, feeds):
@@ -60,11 +61,40 @@ def test_a_fused_block_computes_what_it_did_on_any_lengths_and_padding(block, qu
     assert_same(model, fused, [block.feed(3, queries, keys), block.feed(1, 1, keys), block.feed(2, queries, 1)])
 
 
-def test_keys_of_one_text_serve_a_batch_of_queries():
-    block = AttentionBlock(crosses=True, shares_batch_name=False)
+@settings(max_examples=40)
+@given(BLOCKS, st.integers(1, 40), st.integers(1, 40))
+def test_multi_head_attention_computes_the_same_and_leaves_a_capped_layer_alone(block, queries, keys):
+    model = block.model()
+    fused = fuse(model, MultiHeadAttention)
+    masks_compete = block.hidden_value == -1e4 and {block.causal, block.padding} == {"filled", "added"}
+    written = oracles.operators(to_proto(fused.model))["MultiHeadAttention"]
+    assert written == (0 if masks_compete or block.cap else 1), fused.unfused_attention
+    assert_same(model, fused, [block.feed(3, queries, keys), block.feed(1, 1, keys), block.feed(2, queries, 1)])
+
+
+@pytest.mark.parametrize(
+    ("block", "operator"),
+    [
+        (AttentionBlock(padding=None), "MultiHeadAttention"),
+        (AttentionBlock(), "Attention"),
+        (AttentionBlock(padding=None, group=2), "Attention"),
+        (AttentionBlock(padding=None, cap=2.0), "Attention"),
+    ],
+)
+def test_a_cpu_gets_multi_head_attention_only_where_that_runs_in_blocks(block, operator):
+    model = block.model()
+    result = quantkit.quantize_dynamic(model).model
+    assert oracles.operators(result)[operator] == 1
+    assert oracles.sqnr(model, result, [block.feed(2, 300, 300)]) > 25
+
+
+@pytest.mark.parametrize("lowering", [StandardAttention, MultiHeadAttention])
+@pytest.mark.parametrize("group", [1, 2])
+def test_keys_of_one_text_serve_a_batch_of_queries(lowering, group):
+    block = AttentionBlock(crosses=True, shares_batch_name=False, group=group)
     feed = block.feed(3, 4, 6)
     feed["memory"] = feed["memory"][:1]
-    fused = fuse(block.model())
+    fused = fuse(block.model(), lowering)
     assert fused.counts["attention"] == 1
     assert_same(block.model(), fused, [feed])
 
@@ -93,13 +123,13 @@ def test_a_layer_that_does_not_match_is_kept_and_the_summary_says_why(block, rea
 
 def test_the_users_own_samples_can_refute_a_fusion(monkeypatch):
     block = AttentionBlock(padding=None)
-    real = StandardAttention.write_layer
+    real = FastestOnCpu.write_layer
 
     def with_a_cap_that_only_loud_samples_reach(self, writer):
         writer.layer = replace(writer.layer, scoring=replace(writer.layer.scoring, cap=300.0))
         real(self, writer)
 
-    monkeypatch.setattr(StandardAttention, "write_layer", with_a_cap_that_only_loud_samples_reach)
+    monkeypatch.setattr(FastestOnCpu, "write_layer", with_a_cap_that_only_loud_samples_reach)
     assert quantkit.quantize_dynamic(block.model()).report["fused"] == {"attention": 1}
     loud = [{"x": 30 * block.feed(1, 9, 9, seed)["x"]} for seed in range(4)]
     report = quantkit.quantize_dynamic(block.model(), data=loud, force=True).report
