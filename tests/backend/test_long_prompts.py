@@ -42,6 +42,11 @@ def test_a_prompt_whose_tokens_see_later_ones_is_taken_whole(monkeypatch):
     assert oracles.decibels(whole, logits(spelling, monkeypatch, _HIDDEN=np.inf)) < 30
 
 
+def test_four_bit_weights_take_a_prompt_whole():
+    model = quantkit.quantize_dynamic(Llama(blocks=1).model(), weight_type="int4", **OPTIONS).model
+    assert (oracles.operators(model)["Attention"], oracles.operators(model)["If"]) == (1, 0)
+
+
 def test_padding_that_sees_no_token_is_the_same_in_a_long_prompt():
     model = Llama(blocks=1).model()
     mask = np.int64(np.arange(300) >= np.array([[0], [200]]))

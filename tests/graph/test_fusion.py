@@ -14,6 +14,7 @@ from quantkit.data.config import DataConfig
 from quantkit.graph.save import to_proto
 from quantkit.passes.fusion import layer
 from quantkit.passes.fusion.fuse import fused
+from quantkit.passes.fusion.multi_head_attention import MultiHeadAttention
 from quantkit.passes.fusion.standard_attention import StandardAttention
 from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.runtime.providers import Runtime
@@ -38,12 +39,12 @@ def closeness(original, other):
     return min(oracles.decibels(*(logits_of(each, *way) for each in sessions)) for way in WAYS)
 
 
-def fused_float(model):
+def fused_float(model, lowering=StandardAttention):
     bundle = open_bundle(model)
     base = prepared(bundle.parts["model.onnx"].model)
     simplify(base)
     trials = choose_workload(bundle, Runtime(), DataConfig()).trials("model.onnx")
-    return to_proto(fused(base, StandardAttention(), trials, Runtime()).model)
+    return to_proto(fused(base, lowering(), trials, Runtime()).model)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -55,6 +56,15 @@ def test_the_fused_float_graph_computes_the_same(name):
     assert (kinds["Attention"], kinds["RMSNormalization"], kinds["Softmax"]) == (2, 5, 0)
     assert (kinds["RotaryEmbedding"], kinds["Gelu"]) == (4 * bool(spelling.rope), 2 * spelling.gelu)
     assert closeness(model, result) > (50 if name == "float16" else 100)
+    assert oracles.interface(result) == oracles.interface(model)
+
+
+@pytest.mark.parametrize("name", ["llama", "neox", "gpt-2"])
+def test_multi_head_attention_keeps_a_cache_with_and_without_grouped_heads(name):
+    model = SPELLINGS[name].model()
+    result = fused_float(model, MultiHeadAttention)
+    assert oracles.operators(result)["MultiHeadAttention"] == 2
+    assert closeness(model, result) > 100
     assert oracles.interface(result) == oracles.interface(model)
 
 
@@ -73,11 +83,11 @@ def test_another_layer_adds_no_mask_and_no_shape_arithmetic(name):
     }
 
 
-@pytest.mark.parametrize("options", [{}, {"weight_only": True}])
-def test_a_quantized_decoder_has_one_product_for_q_k_and_v_and_one_for_gate_and_up(options):
+@pytest.mark.parametrize(("options", "products"), [({}, 11), ({"weight_only": True}, 9)])
+def test_a_decoder_joins_q_k_and_v_and_joins_gate_and_up_unless_their_scale_is_fixed(options, products):
     model = SPELLINGS["gemma"].model()
     result, plain = (quantkit.quantize_dynamic(model, skip=skip, **FEW, **options) for skip in ([], ["fuse"]))
-    assert [each.report["integer_kernels"]["integer"] for each in (result, plain)] == [9, 15]
+    assert [each.report["integer_kernels"]["integer"] for each in (result, plain)] == [products, 15]
     assert result.report["fused"] == {"attention": 2, "norms": 5, "gelus": 2} and plain.report["fused"] == {}
     assert (result.report["oldest_onnxruntime"], plain.report["oldest_onnxruntime"]) == (
         "1.27",

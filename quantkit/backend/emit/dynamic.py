@@ -71,7 +71,8 @@ def _quantized_input(wiring: Wiring, layer: Layer) -> _QuantizedInput:
             constants = constants_of(wiring.parameters.fixed_inputs[name_of(source)])
             return _QuantizedInput(add("QuantizeLinear", source, *constants), *constants)
         case InputScaling.PER_ROW:
-            rows = write_quantized_rows(add, wiring.editor.model, layer, source, wiring.parameters)
+            has_several_rows = _has_several_rows(wiring.plan, layer)
+            rows = write_quantized_rows(add, wiring.editor.model, layer, source, wiring.parameters, has_several_rows)
             # A product with a vector of weights has no axis of channels.
             has_vector = len(layer.weight.shape) == 1
             factors = add("Squeeze", rows.row_factors, np.array([-1])) if has_vector else rows.row_factors
@@ -85,6 +86,9 @@ def _write_fused_product(wiring: Wiring, layer: Layer, activations: _QuantizedIn
     """Write the runtime's own kernel, which it would not find by itself behind a constant scale."""
     node = layer.node
     weights, weight_scale, weight_zero = _matrix_constants(wiring, layer)
+    is_signed = wiring.plan.formats[layer.weight.value].format.type.signed
+    # The kernel does more work for zero points by channel, even if they are all zero.
+    kernel_zero = None if is_signed else weight_zero
     input_scale = activations.scale
     row_factors = activations.row_factors
     # The bias must be added after the rows get their scales back.
@@ -98,7 +102,7 @@ def _write_fused_product(wiring: Wiring, layer: Layer, activations: _QuantizedIn
         scales = wiring.weight_scales(layer.weight) * constant_scale
         key = (layer.weight.value, float(constant_scale))
         weight_scale = wiring.constant(key, scales, f"{layer.weight.value.name}_scale")
-    inputs = [activations.qvalues, weights, input_scale, weight_scale, activations.zero_point, weight_zero, kernel_bias]
+    inputs = [activations.qvalues, weights, input_scale, weight_scale, activations.zero_point, kernel_zero, kernel_bias]
     product = wiring.editor.node("MatMulIntegerToFloat", inputs, f"{node.name}_scaled", domain=MICROSOFT)
     result = insert(node, product)
     if row_factors is not None:

@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, hand_on, insert, remove
-from quantkit.graph.nodes import input_of, name_of, op
+from quantkit.graph.nodes import attribute, input_of, name_of, op
+from quantkit.graph.operators import microsoft
 from quantkit.passes.fusion.standard_attention import MASK, is_masked_with_cache
 
 # Eight pieces are a tenth quicker on 1,000 tokens, and make the model slower to load.
@@ -42,6 +43,9 @@ def split_long_prompts(model: ir.Model) -> None:
     layers = [node for node in model.graph if op(node) == "Attention"]
     # A decoder that also attends to an encoder starts from a few tokens.
     if not all(map(is_masked_with_cache, layers)):
+        return
+    # 4-bit weights are chosen for their quick steps, of which the Ifs would take about a twentieth.
+    if any(op(node) == microsoft("MatMulNBits") and attribute(node, "bits") == 4 for node in model.graph):
         return
     writer = _Writer(Editor(model))
     cuts: dict[ir.Value, _Cuts] = {}

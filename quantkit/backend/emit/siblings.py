@@ -1,4 +1,4 @@
-"""Sibling products read one tensor in one way, as Q, K and V or gate and up do. They are joined into one.
+"""Sibling products read one tensor in one way, as Q, K and V or gate and up do. They are joined where that pays.
 
 Each output channel has its own scale, so this is done after the weights are quantized, and changes no number.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backend.plan.input_scaling import InputScaling, input_scaling
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.plan import Placement, Plan
 from quantkit.core.modes import Mode
@@ -17,6 +18,9 @@ from quantkit.graph.editor import Editor, hand_on, insert, prune
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, dims, name_of, op
 from quantkit.numerics.qparams import BlockWeight, QuantizedWeight
+
+# These are the queries, the keys and the values.
+_MOST_OF_A_STEP = 3
 
 
 def join_siblings(plan: Plan, parameters: Parameters) -> Plan:
@@ -27,6 +31,8 @@ def join_siblings(plan: Plan, parameters: Parameters) -> Plan:
     # The branches of a merged model share their weights, which must still be stored once.
     groups_by_weights: dict[tuple[ir.Value, ...], list[list[Layer]]] = defaultdict(list)
     for siblings in _sibling_groups(plan):
+        if not _pays(siblings, plan, parameters):
+            continue
         groups_by_weights[tuple(layer.weight.value for layer in siblings)].append(siblings)
     editor = Editor(plan.model)
     weights = parameters.weights
@@ -55,6 +61,22 @@ def _sibling_groups(plan: Plan) -> list[list[Layer]]:
             stored_as = plan.formats[layer.weight.value]
             groups[layer.source, node.graph, plan.precision(node), stored_as.format, stored_as.limit].append(layer)
     return [layers for layers in groups.values() if len(layers) > 1]
+
+
+def _pays(siblings: Sequence[Layer], plan: Plan, parameters: Parameters) -> bool:
+    """Return whether joining saves more than its Split costs, which copies the whole result.
+
+    It saves nodes, and those count where a model decodes a token at a time.
+    """
+    first = siblings[0]
+    # Each block-wise product rounds its input again.
+    if plan.mode(first.node) is Mode.BLOCKS:
+        return True
+    # A larger group makes the keys and values of every cross-attention, from all the tokens of an encoder.
+    if not plan.decodes or len(siblings) > _MOST_OF_A_STEP:
+        return False
+    # Two products alone are as many nodes as one and a Split. With token scales, each has a Mul behind it.
+    return len(siblings) > 2 or input_scaling(first, plan, parameters) is InputScaling.PER_ROW
 
 
 def _can_join(layer: Layer, plan: Plan) -> bool:
