@@ -21,12 +21,14 @@ from quantkit.graph.nodes import is_convolution
 
 # A layer that gathers no more windows than this in a run loses less than 0.1 ms, and is not worth an exception.
 _FEW_WINDOWS = 2048
-# A group of 8 inputs by 8 outputs runs at 0.5 to 0.7 of float's speed. One of 16 by 16 runs at 0.85, which is better
-# than going to float and back.
-_NARROWEST_GROUP = 8 * 8
+# A group of 4 inputs by 4 outputs runs at a third of float's speed. One of 8 by 8 runs at 0.5 to 0.7, which in a whole
+# network is no worse than going to float and back.
+_NARROWEST_GROUP = 4 * 8
 # A first layer with fewer weights than this, such as 16 filters of 3x3 on a grey image, runs at 0.1 to 0.2 of float's
 # speed. A colour stem has more, and loses little once the float output would have to be quantized in its place.
 _THINNEST_STEM = 200
+# With more inputs than an image has channels, so small a layer is a projection, which gathers no windows.
+_MOST_STEM_INPUTS = 4
 # A depthwise layer with a partial block loses about five times as much for each weight as a dense layer gains, and it
 # sits where the maps are large. Most mobile networks have 2% of their weights in such layers, or less.
 _MOST_IN_PARTIAL_BLOCKS = 0.1
@@ -83,8 +85,9 @@ def _thin_stem(model: ir.Model, layers: dict[ir.Node, Layer], block: int) -> lis
 
 
 def _is_thin_first_layer(layer: Layer) -> bool:
-    is_dense = is_convolution(layer.node) and layer.groups == 1
-    return is_dense and layer.weight.size < _THINNEST_STEM and _has_many_windows(layer)
+    if not is_convolution(layer.node) or layer.groups > 1 or layer.weight.shape[1] > _MOST_STEM_INPUTS:
+        return False
+    return layer.weight.size < _THINNEST_STEM and _has_many_windows(layer)
 
 
 def _is_below_a_block(layer: Layer, block: int) -> bool:
