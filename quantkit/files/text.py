@@ -3,6 +3,9 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +24,17 @@ LARGEST_TEXT = 1 << 29
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
     """Read a file, or its first `most` bytes, and note it as an input."""
+    with reading(path) as file:
+        return file.read(most)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[BufferedReader]:
+    """Open a file and note it as an input. A failure to read it becomes an error that names it."""
     note_input(path)
     try:
         with path.open("rb") as file:
-            return file.read(most)
+            yield file
     except OSError as error:
         raise QuantkitError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
 

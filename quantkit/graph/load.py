@@ -14,7 +14,10 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from quantkit.core.errors import QuantkitError, one_line
-from quantkit.files.text import read_bytes
+from quantkit.core.garbage import collection_paused
+from quantkit.core.types import Array
+from quantkit.files.text import read_bytes, reading
+from quantkit.graph.inline_weights import parse_model
 from quantkit.graph.nodes import all_values, name_of, opset_of, subgraphs_of, tensor_array
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
@@ -71,20 +74,24 @@ class Source:
     digest: Callable[[], str]
 
 
+@collection_paused()
 def load(source: ModelSource) -> Source:
     """Read, check and tidy a model from a path or a protobuf. Large external weights stay on disk."""
     if isinstance(source, onnx.ModelProto):
         path = None
         label = "the model"
         proto = source
+        weights: dict[str, Array] = {}
     else:
         path = Path(source)
         label = str(path)
-        proto = _parse(path)
+        proto, weights = _parse(path)
     if proto.graph.sparse_initializer:
         raise QuantkitError(f"{label}: has sparse initializers, which are not supported. Export it with dense weights.")
     try:
         model = deserialised(proto)
+        for name, array in weights.items():
+            model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
         _check_wiring(model)
         side_files = _detach_tensors(model, path, label)
         node_names = [name_of(node) for node in model.graph.all_nodes()]
@@ -103,22 +110,30 @@ def _digest(source: ModelSource) -> str:
     return digest_of(source.SerializeToString() if isinstance(source, onnx.ModelProto) else Path(source))
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    """Parse an ONNX file without its external data, or raise an error that says what the file is instead."""
+def _parse(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Parse an ONNX file without its external data, or raise an error that says what the file is instead.
+
+    The data of its large weights is returned apart, by name.
+    """
     if path.is_dir():
         raise QuantkitError(f"{path}: is a folder. Name the .onnx file itself.")
     if not path.exists():
         raise QuantkitError(f"{path}: no such file. Check the path.")
     proto = onnx.ModelProto()
+    weights: dict[str, Array] = {}
     failure = ""
     try:
-        if path.stat().st_size < _PROTOBUF_LIMIT:
+        if not path.is_file():
+            # A pipe can only be read from its start to its end.
             proto.ParseFromString(read_bytes(path))
+        elif path.stat().st_size < _PROTOBUF_LIMIT:
+            with reading(path) as file:
+                proto, weights = parse_model(file)
     except DecodeError as error:
         failure = str(error)
     if failure or not proto.graph.output or not proto.opset_import:
         raise QuantkitError(f"{path}: {_diagnose(path, failure).replace('{name}', path.name)}")
-    return proto
+    return proto, weights
 
 
 def _diagnose(path: Path, failure: str) -> str:
