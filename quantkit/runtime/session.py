@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 SIMULATED = {"session.disable_quant_qdq": "1"}
 # With this config, x86 uses slower integer kernels whose sums do not saturate.
 UNSATURATED = {"session.x64quantprecision": "1"}
+# With this config, a session keeps the weights as they are, and does not lay them out for its kernels beforehand.
+UNPACKED = {"session.disable_prepacking": "1"}
 # Packing weights holds a second copy of them, which a large model cannot afford.
 _LARGEST_PACKED = 1 << 30
 _OPTIMIZATION_LEVELS = {
@@ -86,6 +88,8 @@ class Session:
         # The count of runs tells those of a profile apart.
         self.runs = 0
         settings = settings or Settings()
+        if not isinstance(model, Path) and model.weight_bytes > _LARGEST_PACKED:
+            settings = replace(settings, config={**settings.config, **UNPACKED})
         options = _options(runtime, settings)
         source: str | bytes
         if isinstance(model, Path):
@@ -98,8 +102,6 @@ class Session:
                 options.add_external_initializers(list(model.arrays), weights)
             if model.folder is not None:
                 options.add_session_config_entry("session.model_external_initializers_file_folder_path", model.folder)
-            if model.weight_bytes > _LARGEST_PACKED:
-                options.add_session_config_entry("session.disable_prepacking", "1")
         load_libraries(runtime.name)
         device = chosen_device(runtime.provider, runtime.options) if runtime.is_plugin else None
         try:

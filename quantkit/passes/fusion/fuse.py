@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError, one_line
+from quantkit.core.garbage import collection_paused
 from quantkit.graph.editor import Editor, prune
 from quantkit.graph.nodes import is_constant, op
 from quantkit.graph.opset import raise_opset
@@ -56,9 +57,10 @@ def with_fixed_sizes(model: ir.Model) -> ir.Model:
 def fused(model: ir.Model, lowering: Lowering, trials: Iterable[Trial], runtime: Runtime) -> Fused:
     """Return a fused copy that no trial could tell from the model, or raise `FusionFailure`."""
     try:
-        result = model.clone()
-        raise_opset(result, FUSED_OPSET)
-        outcome = fuse_in_place(result, lowering)
+        with collection_paused():
+            result = model.clone()
+            raise_opset(result, FUSED_OPSET)
+            outcome = fuse_in_place(result, lowering)
         if not outcome.counts:
             return Fused(model, outcome.counts, outcome.unfused_attention)
         require_same(model, result, trials, runtime)

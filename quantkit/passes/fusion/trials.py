@@ -11,7 +11,7 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.types import Feed
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
-from quantkit.runtime.session import RunFailure, Settings, first_accepted
+from quantkit.runtime.session import UNPACKED, RunFailure, Settings, first_accepted
 
 # Fused kernels sum in another order, and float16 outputs round that to about 65 dB. A wrong fusion is under 30.
 _SAME_DB = 50.0
@@ -33,7 +33,8 @@ class Trial:
 
 
 def require_same(original: ir.Model, rewritten: ir.Model, trials: Iterable[Trial], runtime: Runtime) -> None:
-    settings = Settings("none", arena=False)
+    # Packing the weights takes longer than it would save in so few runs.
+    settings = Settings("none", UNPACKED, plan_memory=False)
     original_session = open_session(original, runtime, "the model", settings)
     rewritten_session = open_session(rewritten, runtime, "the fused model", settings)
     has_run = False
