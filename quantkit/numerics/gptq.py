@@ -14,9 +14,11 @@ from quantkit.numerics.qparams import Limit, as_fp8
 from quantkit.numerics.rounding import PAIR_SUM, error_feedback, largest_qvalue, tap_correlation
 
 # Errors pass on a column at a time within a block, and in one matrix product between blocks.
-_BLOCK = 32
+_BLOCK = 16
+# The errors of all earlier columns reach this many columns at once, since a product with few rows is slow.
+_PANEL = 128
 # This many rows of a Hessian are factored at a time, so that most of the work is in matrix products.
-_BAND = 128
+_BAND = 64
 # This many columns of a regression share a shrinkage factor, since one column gives too noisy an estimate of it.
 _REGRESSION_BLOCK = 64
 # The estimate of a regression's noise is itself noisy, so it is overweighted. A block of pure noise then shrinks to 0.
@@ -48,9 +50,10 @@ def factor(hessian: Array, samples: int, kernel: tuple[int, ...] = ()) -> Hessia
     _damp(hessian, samples, kernel)
     diagonal = np.arange(hessian.shape[1])
     order = np.argsort(-hessian[:, diagonal, diagonal].sum(0), kind="stable")
-    matrix = hessian.take(order, 1).take(order, 2).astype(np.float64)
+    # The taps of a kernel are damped as if correlated, which leaves too small an eigenvalue for float32.
+    matrix = hessian.take(order, 1).take(order, 2).astype(np.float64 if kernel else np.float32, copy=False)
     residual = _decompose(matrix)
-    return HessianFactor(order, matrix.astype(np.float32), residual.astype(np.float32))
+    return HessianFactor(order, matrix.astype(np.float32, copy=False), residual.astype(np.float32))
 
 
 def _damp(hessian: Array, samples: int, kernel: tuple[int, ...]) -> None:
@@ -82,14 +85,15 @@ def _decompose(matrix: Array) -> Array:
     """Factor a Hessian as F' D F. Overwrite it with the unit lower triangular F, and return the diagonal of D.
 
     This is a blocked LDL decomposition. It takes a band of rows at a time, from the bottom up, so that nearly all
-    the work is in matrix products.
+    the work is in matrix products. Those have the type of `matrix`, but each band is solved in float64.
     """
-    residual = np.empty(matrix.shape[:2])
+    residual = np.empty(matrix.shape[:2], matrix.dtype)
     for stop in range(matrix.shape[1], 0, -_BAND):
         band = slice(max(stop - _BAND, 0), stop)
         # Removing what the finished rows below account for leaves the band's rows of the Schur complement.
         finished = matrix[:, stop:, band] * residual[:, stop:, None]
         band_rows = matrix[:, band, :stop] - finished.swapaxes(1, 2) @ matrix[:, stop:, :stop]
+        band_rows = band_rows.astype(np.float64, copy=False)
         diagonal_block = error_feedback(band_rows[:, :, band])
         # Solving with the diagonal block of F turns them into the band's rows of D F.
         band_rows = np.linalg.inv(diagonal_block).swapaxes(1, 2) @ band_rows
@@ -151,7 +155,12 @@ def sweep(weights: Array, hessian: HessianFactor, quantize_column: Callable[[int
     output_error = np.zeros(weights.shape[:2], np.float32)
     for start in range(0, columns, _BLOCK):
         stop = min(start + _BLOCK, columns)
-        adjusted = errors[:, start:stop] + hessian.matrix[:, start:stop, :start] @ errors[:, :start]
+        first = start - start % _PANEL
+        if start == first:
+            panel = hessian.matrix[:, first : first + _PANEL, :first] @ errors[:, :first]
+            panel += errors[:, first : first + _PANEL]
+        adjusted = panel[:, start - first : stop - first]
+        adjusted += hessian.matrix[:, start:stop, first:start] @ errors[:, first:start]
         for step in range(start, stop):
             values = adjusted[:, step - start]
             values += (hessian.matrix[:, step : step + 1, start:step] @ errors[:, start:step])[:, 0]
