@@ -21,15 +21,16 @@ from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Settings, first_accepted
 
 # GPTQ's Hessian needs a few times as many rows as a wide layer has columns.
-_MOST_ROWS = 8192
+MOST_ROWS = 8192
 # A run's largest token is always among its rows, and must not be most of them.
 _FEWEST_ROWS_A_RUN = 8
 # This many are enough to show how skewed a tensor is.
 _SYNTHETIC_ROWS = 128
 _LARGEST_INT16 = 32767
+_ALL = slice(None)
 
 
-class _Store:
+class RowStore:
     """The store keeps rows as int16 with a scale each, which holds any magnitude in half the space of float32."""
 
     def __init__(self) -> None:
@@ -50,23 +51,54 @@ class _Store:
             high = np.maximum(earlier_high, high)
         self.extremes[name] = np.stack([low, high])
 
-    def add(self, name: str, rows: Array) -> None:
-        """Write one run's rows to disk, unless they hold NaN or values so large that they must be a mask."""
+    def widen_by_stress(self, taps: Taps, stress: Iterable[Feed]) -> None:
+        """Give extremes to the tensors that the first usable stress feed reaches."""
+        for name, arrays in _first_run(taps, stress).items():
+            for array in arrays:
+                self.widen(name, as_rows(array))
+
+    def add_share(self, tapped: dict[str, list[Array]], count: int) -> None:
+        """Keep about `count` rows of each tensor of one run. All its rows widen the extremes, where there are any."""
+        for name, arrays in tapped.items():
+            # A tensor in a loop comes once for each turn.
+            most_turns = max(1, count // _FEWEST_ROWS_A_RUN)
+            for array in evenly(arrays, most_turns):
+                rows = Rows(as_rows(array))
+                if name in self.extremes:
+                    self.widen(name, rows.values)
+                rows_per_turn = max(count // len(arrays), _FEWEST_ROWS_A_RUN)
+                self.add(name, rows.subsample(rows_per_turn).values)
+
+    def add(self, name: str, rows: Array) -> bool:
+        """Write one run's rows to disk, and return whether that was done.
+
+        It is not if they hold NaN, or values so large that they must be a mask.
+        """
         peaks = np.maximum(rows.max(1, keepdims=True, initial=1e-30), -rows.min(1, keepdims=True, initial=0))
         steps = peaks / _LARGEST_INT16
-        if len(rows) and steps.max() * _LARGEST_INT16 < LARGEST_SIGNAL:
-            scaled = rows * (1 / steps)
-            qvalues = np.rint(scaled, out=scaled).astype(np.int16)
-            self._runs[name].append(self._spool.put({"rows": qvalues, "steps": steps}))
+        is_signal = len(rows) > 0 and steps.max() * _LARGEST_INT16 < LARGEST_SIGNAL
+        if not is_signal:
+            return False
+        scaled = rows * (1 / steps)
+        qvalues = np.rint(scaled, out=scaled).astype(np.int16)
+        self._runs[name].append(self._spool.put({"rows": qvalues, "steps": steps}))
+        return True
 
     def sources(self) -> dict[str, RowSource]:
         """Return, for each tensor, a function that reads its rows back as float32."""
         return {name: partial(self._read, name) for name in self._runs}
 
-    def _read(self, name: str) -> Rows:
+    def sources_at(self, places: Array) -> dict[str, RowSource]:
+        """Return the sources of each tensor's rows at these places alone, and widen any extremes by those rows."""
+        for name in self._runs.keys() & self.extremes.keys():
+            self.widen(name, self._read(name, places).values)
+        return {name: partial(self._read, name, places) for name in self._runs}
+
+    def _read(self, name: str, places: Array | slice = _ALL) -> Rows:
         runs = [load() for load in self._runs[name]]
-        values = np.concatenate([run["rows"] for run in runs], dtype=np.float32)
-        values *= np.concatenate([run["steps"] for run in runs])
+        qvalues = np.concatenate([run["rows"] for run in runs])[places]
+        steps = np.concatenate([run["steps"] for run in runs])[places]
+        values = np.multiply(qvalues, steps, dtype=np.float32)
         extremes = self.extremes.get(name)
         is_usable = extremes is not None and np.abs(extremes).max() < LARGEST_SIGNAL
         return Rows(values, extremes if is_usable else None)
@@ -81,23 +113,12 @@ def collect_rows(
     """
     if not tensors:
         return {}
-    store = _Store()
+    store = RowStore()
     taps = Taps(model, map(name_of, tensors), runtime, label, Settings(plan_memory=False))
-    for name, arrays in _first_run(taps, stress).items():
-        for array in arrays:
-            store.widen(name, _as_rows(array))
-    samples = data.subsample(_MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
-    rows_per_sample = _MOST_ROWS // len(samples)
+    store.widen_by_stress(taps, stress)
+    samples = data.subsample(MOST_ROWS // _FEWEST_ROWS_A_RUN).samples
     for _, feed in feeds(track(samples, "Calibrating", len(samples))):
-        for name, arrays in taps.run(feed).items():
-            # A tensor in a loop comes once for each turn.
-            most_turns = max(1, rows_per_sample // _FEWEST_ROWS_A_RUN)
-            for array in evenly(arrays, most_turns):
-                rows = Rows(_as_rows(array))
-                if name in store.extremes:
-                    store.widen(name, rows.values)
-                rows_per_turn = max(rows_per_sample // len(arrays), _FEWEST_ROWS_A_RUN)
-                store.add(name, rows.subsample(rows_per_turn).values)
+        store.add_share(taps.run(feed), rows_for_each_sample(len(samples)))
     return store.sources()
 
 
@@ -105,15 +126,20 @@ def collect_synthetic_rows(
     model: ir.Model, tensors: Sequence[ir.Value], alternatives: Iterable[Feed], runtime: Runtime, label: str
 ) -> dict[str, RowSource]:
     """Return a few rows of each tensor, from the first of these generated feeds that the model runs on."""
-    store = _Store()
+    store = RowStore()
     taps = Taps(model, map(name_of, tensors), runtime, label, Settings("none", arena=False))
     for name, arrays in _first_run(taps, alternatives).items():
         for array in arrays[:1]:
-            store.add(name, Rows(_as_rows(array)).subsample(_SYNTHETIC_ROWS).values)
+            store.add(name, Rows(as_rows(array)).subsample(_SYNTHETIC_ROWS).values)
     return store.sources()
 
 
-def _as_rows(array: Array) -> Array:
+def rows_for_each_sample(samples: int) -> int:
+    """Return how many rows of a tensor are kept from each of this many samples."""
+    return MOST_ROWS // samples
+
+
+def as_rows(array: Array) -> Array:
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 

@@ -101,6 +101,15 @@ def feeds(samples: Iterable[Sample]) -> Iterator[tuple[Sample, Feed]]:
             yield sample, feed
 
 
+def feed_digest(feed: Feed) -> bytes:
+    """Return a hash of a feed of numbers, by which a repeated one is known."""
+    digest = hashlib.sha256()
+    for name, array in sorted(feed.items()):
+        digest.update(repr((name, array.dtype, array.shape)).encode())
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
 def open_dataset(config: DataConfig, model: ModelFacts, recorded: Preprocessing | None = None) -> Dataset | None:
     """Return the samples that the config names, or None if it names none.
 

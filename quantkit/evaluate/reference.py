@@ -23,6 +23,7 @@ class Reference:
         self.memory = memory
         self.runtime = runtime or Runtime()
         self._remembered: dict[int, Outputs] = {}
+        self._tried: dict[int, Outputs] = {}
         self._bytes = 0
         self._runner: Runner | None = None
 
@@ -35,7 +36,7 @@ class Reference:
         """Return the float model's outputs for a sample, from memory if they were kept."""
         if sample.index in self._remembered:
             return self._remembered[sample.index]
-        outputs = self.runner.run(feed)
+        outputs = self._tried.pop(sample.index, None) or self.runner.run(feed)
         size = sum(map(_bytes_of, outputs.values()))
         if self._bytes + size < self.memory:
             self._bytes += size
@@ -45,8 +46,15 @@ class Reference:
             }
         return outputs
 
+    def try_first(self) -> None:
+        """Run the first sample to see that the float model takes it, and hold its outputs until they are asked for."""
+        sample, feed = self.first()
+        if sample.index not in self._remembered:
+            self._tried = {sample.index: self.runner.run(feed)}
+
     def release(self) -> None:
         """Free the session's copy of the weights; it is opened again if it is needed."""
+        self._tried = {}
         self._runner = None
 
     def first(self) -> tuple[Sample, Feed]:

@@ -40,15 +40,18 @@ class Spool:
     def put(self, arrays: Feed, unchanging: bool = False) -> Callable[[], Feed]:
         """Store the arrays, and return a function that reads them back.
 
-        With `unchanging`, the caller promises not to modify them, so one that the next call repeats is stored once.
+        With `unchanging`, the caller promises not to modify them, so one that is put again by its name is stored once.
         """
         with self._lock:
             places = {name: self._write(name, array) for name, array in arrays.items()}
-            self._last = {name: (array, places[name]) for name, array in arrays.items()} if unchanging else {}
+            if unchanging:
+                self._last |= {name: (array, places[name]) for name, array in arrays.items()}
+            else:
+                self._last = {}
         return partial(self._read, places)
 
     def _write(self, name: str, array: Array) -> _Place:
-        """Append an array to the file, unless the last call stored this very object."""
+        """Append an array to the file, unless this very object is the last that was stored under its name."""
         if name in self._last and self._last[name][0] is array:
             return self._last[name][1]
         plain = array.astype(str) if array.dtype.hasobject else array

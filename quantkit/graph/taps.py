@@ -5,14 +5,14 @@ shape, and be empty in the branch that was not taken.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.types import Array, Feed
-from quantkit.graph.editor import Editor
+from quantkit.graph.editor import Editor, prune
 from quantkit.graph.nodes import all_values, default_feed, name_of, op, subgraphs_of
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
@@ -23,12 +23,22 @@ _INT64 = ir.DataType.INT64
 
 
 class Taps:
-    """A session that returns the named tensors: for each, an array for every time that it was computed."""
+    """A session that returns the named tensors: for each, an array for every time that it was computed.
+
+    Without `with_outputs`, the nodes that only the model's own outputs need are left out.
+    """
 
     def __init__(
-        self, model: ir.Model, names: Iterable[str], runtime: Runtime, label: str, settings: Settings | None = None
+        self,
+        model: ir.Model,
+        names: Iterable[str],
+        runtime: Runtime,
+        label: str,
+        settings: Settings | None = None,
+        with_outputs: bool = False,
     ) -> None:
         model = model.clone()
+        self._outputs = [name_of(value) for value in model.graph.outputs]
         editor = Editor(model)
         values = {name_of(value): value for value in all_values(model)}
         owners: dict[ir.Graph, ir.Node] = {}
@@ -53,18 +63,24 @@ class Taps:
                 self._direct.append(name)
                 if not value.is_graph_output():
                     model.graph.outputs.append(value)
-        self._session = open_session(model, runtime, label, settings)
         self._wanted = list(self._direct)
         for vector_names in self._nested.values():
             self._wanted += vector_names
+        if self._wanted and not with_outputs:
+            _keep_only(model, set(self._wanted))
+        self._session = open_session(model, runtime, label, settings)
 
-    def outputs(self, feed: Feed, names: Sequence[str]) -> dict[str, Any]:
-        """Run the model, and return these of its own outputs instead of the tapped tensors."""
-        return self._session.run(feed, names)
+    def run_with_outputs(self, feed: Feed) -> tuple[dict[str, Any], dict[str, list[Array]]]:
+        """Run the model, and return its own outputs and the tapped tensors. This needs `with_outputs`."""
+        results = self._session.run(feed)
+        return {name: results[name] for name in self._outputs}, self._tapped(results, feed)
 
     def run(self, feed: Feed) -> dict[str, list[Array]]:
         """Run the model, and return each tapped tensor's arrays. Sequences and maps are left out."""
-        results = self._session.run(feed, self._wanted) | self._defaults | feed
+        return self._tapped(self._session.run(feed, self._wanted), feed)
+
+    def _tapped(self, outputs: dict[str, Any], feed: Feed) -> dict[str, list[Array]]:
+        results = outputs | self._defaults | feed
         tapped = {}
         for name in (*self._fed, *self._direct):
             if isinstance(results[name], np.ndarray):
@@ -72,6 +88,33 @@ class Taps:
         for name, (data, shapes) in self._nested.items():
             tapped[name] = _unflattened(results[data], results[shapes])
         return tapped
+
+
+def _keep_only(model: ir.Model, outputs: Collection[str]) -> None:
+    """Drop a model's other outputs and what computes them, since the runtime runs every node whatever is asked for."""
+    for value in list(model.graph.outputs):
+        if value.name not in outputs:
+            model.graph.outputs.remove(value)
+    prune(model)
+    choices = [node for node in model.graph if op(node) == "If"]
+    for node in choices:
+        _drop_unread_outputs(node)
+    if choices:
+        prune(model)
+
+
+def _drop_unread_outputs(choice: ir.Node) -> None:
+    """Replace an If by one without the outputs that nothing reads. A merged decoder lies wholly within an If."""
+    slots = [slot for slot, value in enumerate(choice.outputs) if value.uses() or value.is_graph_output()]
+    for branch in subgraphs_of(choice):
+        kept = [branch.outputs[slot] for slot in slots]
+        branch.outputs.clear()
+        branch.outputs.extend(kept)
+    successor = ir.Node("", "If", choice.inputs, choice.attributes.values(), num_outputs=len(slots), name=choice.name)
+    assert choice.graph is not None
+    ir.convenience.replace_nodes_and_values(
+        choice.graph, choice, [choice], [successor], [choice.outputs[slot] for slot in slots], successor.outputs
+    )
 
 
 def _adder(editor: Editor, anchor: ir.Node | ir.Graph) -> Callable[..., ir.Value]:

@@ -1,7 +1,7 @@
 """Two steps draw the samples, and then run the float parts on them to collect statistics."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,16 +14,18 @@ from quantkit.backend.plan.precision import Reason
 from quantkit.calibration.collect import collect
 from quantkit.calibration.rows import collect_rows, collect_synthetic_rows
 from quantkit.calibration.statistics import Statistics
+from quantkit.calibration.watchers import FeedWatcher, SamplingWatcher, Watcher
 from quantkit.core.events import warn
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.data.dataset import Dataset
-from quantkit.graph.nodes import is_random
+from quantkit.graph.nodes import is_random, name_of
+from quantkit.numerics.tokens import RowSource
 from quantkit.pipeline.protocol import RunAlgorithm
 from quantkit.pipeline.ranges import Ranges
 from quantkit.pipeline.state import State
 from quantkit.report.figures import counted
-from quantkit.workloads.samples import draw_samples
+from quantkit.workloads.samples import draw_samples, samples_to_fit
 
 
 class DrawSamples(RunAlgorithm):
@@ -33,7 +35,8 @@ class DrawSamples(RunAlgorithm):
 
     def apply(self, state: State) -> State:
         config = state.config
-        open_part = cache(state.open_float)
+        watchers = _watchers(state)
+        open_part = cache(lambda name: watchers.get(name) or state.open_float(name))
         samples = draw_samples(
             state.workload,
             config.given,
@@ -42,7 +45,40 @@ class DrawSamples(RunAlgorithm):
             open_part,
             always_holds_out=config.chooses_scheme,
         )
-        return replace(state, drawn=samples)
+        rows = {}
+        for name, watcher in watchers.items():
+            stress = _stress_for(state.parts[name].context.plan(), state.workload.stress_feeds(name))
+            rows[name] = watcher.rows_for(samples.feeds[name], stress)
+        return replace(state, drawn=replace(samples, rows=rows))
+
+
+def _watchers(state: State) -> dict[str, Watcher]:
+    """Return a watcher for the part, if any, that drawing the samples runs on all that it will be calibrated on."""
+    workload = state.workload
+    config = state.config
+    given = samples_to_fit(workload, config.given, config.evaluation, config.fits, config.chooses_scheme)
+    name = workload.completing_part() if given else workload.sampling_part()
+    if name is None or not config.fits:
+        return {}
+    context = state.parts[name].context
+    tensors = _fitted_inputs(context.plan())
+    if not tensors or is_random(context.base):
+        return {}
+    label = context.source.label
+    if given:
+        return {name: FeedWatcher(context.base, tensors, len(given.samples), context.runtime, label)}
+    return {name: SamplingWatcher(context.base, tensors, context.runtime, label)}
+
+
+def _fitted_inputs(plan: Plan) -> list[ir.Value]:
+    """Return the inputs of the layers that are fitted on rows, each once."""
+    return list(dict.fromkeys(layer.source for layer in plan.fitted_on_rows()))
+
+
+def _stress_for(plan: Plan, stress_feeds: Iterable[Feed]) -> list[Feed]:
+    """Return the stress feeds if the plan has dynamic layers, since only those can use a fixed range."""
+    has_dynamic_layers = any(plan.mode(node) is Mode.DYNAMIC for node in plan.layers)
+    return list(stress_feeds) if has_dynamic_layers else []
 
 
 class Calibrate(RunAlgorithm):
@@ -55,7 +91,9 @@ class Calibrate(RunAlgorithm):
         parts = {}
         for name, part in state.parts.items():
             data = state.samples.feeds.get(name)
-            draft = calibrated_draft(part.context, state.config.ranges, name, data, state.workload.stress_feeds(name))
+            stress = state.workload.stress_feeds(name)
+            watched = state.samples.rows.get(name)
+            draft = calibrated_draft(part.context, state.config.ranges, name, data, stress, watched)
             if data is None or not data.real:
                 draft = _with_synthetic_rows(draft, state, name)
             parts[name] = replace(part, measured=draft)
@@ -67,9 +105,17 @@ class Calibrate(RunAlgorithm):
 
 
 def calibrated_draft(
-    context: ModelContext, ranges: Ranges, part: str, data: Dataset | None, stress_feeds: Iterable[Feed] = ()
+    context: ModelContext,
+    ranges: Ranges,
+    part: str,
+    data: Dataset | None,
+    stress_feeds: Iterable[Feed] = (),
+    watched_rows: Mapping[str, RowSource] | None = None,
 ) -> Draft:
-    """Return one part's draft, with stored statistics if there are any, and otherwise with those of the data."""
+    """Return one part's draft, with stored statistics if there are any, and otherwise with those of the data.
+
+    `watched_rows` are the rows on that data which are known already.
+    """
     plan = context.plan()
     label = context.source.label
     statistics = ranges.statistics_for(part, context, plan)
@@ -84,12 +130,15 @@ def calibrated_draft(
     if data is None or not data.real:
         return draft
 
-    has_dynamic_layers = any(draft.plan.mode(node) is Mode.DYNAMIC for node in draft.plan.layers)
-    stress = list(stress_feeds) if has_dynamic_layers else []
+    stress = _stress_for(draft.plan, stress_feeds)
     rows_of = partial(collect_rows, context.base, data=data, stress=stress, runtime=context.runtime, label=label)
-    fitted_inputs = dict.fromkeys(layer.source for layer in draft.plan.fitted_on_rows())
+    fitted_inputs = _fitted_inputs(draft.plan)
+    if watched_rows and watched_rows.keys() == set(map(name_of, fitted_inputs)):
+        rows = watched_rows
+    else:
+        rows = rows_of(fitted_inputs)
     more_rows = cache(lambda: rows_of(_inputs_fitted_later(context, draft.plan)))
-    return replace(draft, rows=rows_of(list(fitted_inputs)), more_rows=more_rows)
+    return replace(draft, rows=rows, more_rows=more_rows)
 
 
 def _inputs_fitted_later(context: ModelContext, plan: Plan) -> list[ir.Value]:

@@ -95,8 +95,7 @@ def _ruin_on_synthetic_inputs(check: Check) -> list[str]:
 def float_model_runs(evaluator: Evaluator) -> bool:
     """Run the float model on the first sample. Failing on a real one is an error, and on a synthetic one a warning."""
     try:
-        sample, feed = evaluator.reference.first()
-        evaluator.reference.outputs(sample, feed)
+        evaluator.reference.try_first()
     except QuantkitError as error:
         if evaluator.dataset.real or isinstance(error, LoadFailure):
             raise

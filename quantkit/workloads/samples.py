@@ -10,6 +10,7 @@ from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import ENOUGH_ANSWERS
 from quantkit.evaluate.evaluator import CHOOSING_SAMPLES, UNGATED_SAMPLES, Evaluator
 from quantkit.numerics.subsampling import evenly
+from quantkit.numerics.tokens import RowSource
 from quantkit.options.catalog import Shapes
 from quantkit.workloads.workload import OpenPart, Workload
 
@@ -36,6 +37,8 @@ class Samples:
     # This holds what each part is fed while those samples run.
     feeds: Mapping[str, Dataset]
     evaluator: Evaluator
+    # For a part that ran on its feeds while the samples were drawn, this holds the rows of its layers' inputs.
+    rows: Mapping[str, Mapping[str, RowSource]] = field(default_factory=dict)
 
     @property
     def real(self) -> Dataset | None:
@@ -71,7 +74,9 @@ def draw_samples(
     if to_fit:
         to_fit = workload.completed(workload.affordable_to_fit(to_fit), open_part)
     to_check = split.to_check
-    if to_check:
+    if to_check and to_fit and split.overlaps and not config.reads_everything:
+        to_check = workload.completed_again(workload.affordable(to_check), to_fit, open_part)
+    elif to_check:
         to_check = samples_to_check(workload, to_check, config, open_part)
 
     fits_on_synthetic = fits and to_fit is None and workload.is_always_fitted
@@ -88,6 +93,14 @@ def draw_samples(
         evaluator = replace(evaluator, reserve=_reserve(given.data, to_check))
     part_feeds = workload.part_feeds(to_fit, open_part) if to_fit else {}
     return Samples(to_fit, part_feeds, evaluator)
+
+
+def samples_to_fit(
+    workload: Workload, given: GivenSamples, config: EvaluationConfig, fits: bool, always_holds_out: bool
+) -> Dataset | None:
+    """Return those of the user's samples that `draw_samples` fits on, before they are completed."""
+    to_fit = _split(workload, given, config, fits, always_holds_out).to_fit
+    return workload.affordable_to_fit(to_fit) if to_fit else None
 
 
 def samples_to_check(workload: Workload, given: Dataset, config: EvaluationConfig, open_part: OpenPart) -> Dataset:

@@ -148,6 +148,18 @@ class Workload(ABC):
         """Add all that a runner needs to follow the user's samples. Long ones are cut short, unless `in_full`."""
         return samples
 
+    def completed_again(self, samples: Dataset, done: Dataset, open_part: OpenPart) -> Dataset:
+        """Complete these samples, which come from the same data as those that are `done`, and may be among them."""
+        return self.completed(samples, open_part)
+
+    def completing_part(self) -> str | None:
+        """Return the part, if any, that `completed` runs once for each sample, on the feed that calibrates it."""
+        return None
+
+    def sampling_part(self) -> str | None:
+        """Return the part, if any, that reads every token of its synthetic samples while it writes them."""
+        return None
+
     @abstractmethod
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """Make samples where there is no data. Return those to fit on, if any, and those to check on."""

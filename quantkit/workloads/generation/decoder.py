@@ -110,6 +110,10 @@ class Decoder:
     def has_cache(self) -> bool:
         return bool(self._cache)
 
+    def can_go_on_from(self, context: Context) -> bool:
+        """Return whether a context, which another export of this model may have left, holds just this one's cache."""
+        return context.cache.keys() == {spec.name for spec in self._cache}
+
     def cache_bytes(self, length: int) -> int:
         """Return the size of the cache of one text. For a decoder with no cache, return that of its float32 logits."""
         sizes = (math.prod(self._cache_shape(spec, 1, length)) * spec.dtype.itemsize for spec in self._cache)

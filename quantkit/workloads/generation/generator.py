@@ -32,6 +32,8 @@ STEPWISE = "quantkit.stepwise"
 _SINGLE_STEPS = 3
 # This many tokens are half a minute of speech, or a paragraph.
 USUAL_ANSWER = 96
+# Each step copies the cache of the texts that are written at once, so its size is bounded.
+MOST_CACHE_BYTES = 256 << 20
 # Logits are the same if they differ by at most this share of their power. That is more than float16 rounds, and less
 # than a missing mask changes.
 _SAME_SHARE = 1e-5
@@ -168,6 +170,11 @@ class Generator:
         """Return whether an answer's last token is an end-of-text token."""
         return answer[0, -1] in self._end_tokens
 
+    def up_to_end(self, text: Array) -> Array:
+        """Return a row of tokens without any that follow its first end-of-text token."""
+        ends = np.flatnonzero(np.isin(text, list(self._end_tokens)))
+        return text[: ends[0] + 1] if ends.size else text
+
     def timed_run(self, feed: Feed) -> TimedRun:
         """Return a run along the sample's tokens, for timing.
 
@@ -219,16 +226,18 @@ class Generator:
     ) -> Array:
         """Generate at most `length` tokens after a prompt, and show progress under `label` if there is one.
 
-        Without `rng`, decoding is greedy and stops at the end of the text. With it, the tokens are sampled, and the
-        text never ends early.
+        Without `rng`, decoding is greedy and stops once every text has ended. With it, the tokens are sampled, and no
+        text ends early.
         """
         pieces = [prompt]
+        has_ended = np.zeros(len(prompt), bool)
         steps = range(min(length, self.longest - prompt.shape[1]))
         for _ in track(steps, label, len(steps)) if label else steps:
             logits = self._suppressed(self.step(context, pieces[-1])[:, -1])
             tokens = self._sample_tokens(logits, rng) if rng else logits.argmax(1)
             pieces.append(tokens[:, None])
-            if not rng and tokens.item() in self._end_tokens:
+            has_ended |= np.isin(tokens, list(self._end_tokens))
+            if not rng and has_ended.all():
                 break
         return np.hstack(pieces[1:])
 

@@ -19,24 +19,28 @@ _MOST_STEPS = 64
 
 def follow_texts(bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_float: OpenPart) -> dict[str, Dataset]:
     """Run the float parts along each text, and return the feeds of each part, which are stored on disk."""
-    spools = {name: Spool() for name in bundle.parts}
+    spool = Spool()
     loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
     generators = [Generator(bundle, chain, open_float) for chain in chains]
     for _, sample in feeds(track(texts.samples, "Following", len(texts.samples))):
         fed: dict[str, list[Feed]] = {}
+        prompted: list[Context] = []
         for generator in generators:
             # A part that two chains share keeps the feeds from the first.
-            fed = _feeds_of(generator, sample) | fed
+            fed = _feeds_of(generator, sample, prompted) | fed
         for name, part_feeds in fed.items():
-            loads[name] += [spools[name].put(feed, unchanging=True) for feed in part_feeds]
+            loads[name] += [spool.put(feed, unchanging=True) for feed in part_feeds]
     datasets = {}
     for name, part_loads in loads.items():
         datasets[name] = Dataset([Sample(index, (f"step {index}",), load) for index, load in enumerate(part_loads)])
     return datasets
 
 
-def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
-    """Return the feeds that each part of a chain gets for one text."""
+def _feeds_of(generator: Generator, sample: Feed, prompted: list[Context]) -> dict[str, list[Feed]]:
+    """Return the feeds that each part of a chain gets for one text.
+
+    `prompted` holds the contexts in which earlier chains have read the text's prompt, and gains this chain's.
+    """
     chain = generator.chain
     tokens = sample[TOKENS]
     first = generator.decoders[chain.first_step]
@@ -51,7 +55,11 @@ def _feeds_of(generator: Generator, sample: Feed) -> dict[str, list[Feed]]:
     if first.takes_one_token or later is not first or later.has_branches:
         start = int(sample[PROMPT])
         rest = tokens[:, start : start + _MOST_STEPS]
-        generator.step(context, tokens[:, :start])
+        if prompted and later.can_go_on_from(prompted[0]):
+            context = prompted[0].fork()
+        else:
+            generator.step(context, tokens[:, :start])
+            prompted.append(context.fork())
         if rest.size and not later.takes_one_token and generator.takes_pieces(context, rest):
             fed[chain.later_steps].append(later.feed(context, rest))
         else:

@@ -17,8 +17,10 @@ from quantkit.data.facts import ModelFacts
 from quantkit.data.generated import generated_feed
 from quantkit.data.tokenizer import leading_marks
 from quantkit.files.spool import Spool
+from quantkit.workloads.generation.answers import answered
 from quantkit.workloads.generation.generator import (
     LIMIT,
+    MOST_CACHE_BYTES,
     PROMPT,
     SAMPLED,
     STATES,
@@ -37,8 +39,6 @@ _LONGEST_ANSWER = 512
 # Sampling takes a step for each token, so many short texts come far quicker than a few long ones.
 _SAMPLED_LENGTH = 64
 _SAMPLED_ANSWER = 48
-# Each step copies the cache of the texts that are sampled at once, so its size is bounded.
-_MOST_CACHE_BYTES = 256 << 20
 # Tokenizers number their bytes and marks first, and their common words next.
 _COMMON_TOKENS = (300, 4000)
 # A synthetic spectrogram has these levels. They are estimates for speech on Whisper's log-mel scale, where a clip
@@ -73,22 +73,16 @@ def _with_answers(given: Dataset, generator: Generator, limit: int) -> Dataset:
     samples = []
     spool = Spool()
     cut_answers = {}
-    for sample, feed in _read_with_progress(given):
-        context = generator.begin(feed)
-        states = context.encoded["encoder_hidden_states"]
-        if len(states) != 1:
-            raise QuantkitError(
-                f"{sample.names[0]}: holds a whole batch. Give a generative model one text or clip a sample."
-            )
-        prompt = generator.prompt(context)
-        answer = generator.generate(context, prompt, limit)
+    for question, answer in answered(_read_with_progress(given), generator, limit):
+        sample = question.sample
+        prompt = question.prompt
         if answer.size == limit and not generator.has_ended(answer):
             cut_answers[sample.names[0]] = limit
         text = {
             TOKENS: np.hstack([prompt, answer]),
             PROMPT: np.array(prompt.size),
             LIMIT: np.array(limit),
-            STATES: states,
+            STATES: question.states,
         }
         samples.append(replace(sample, load=partial(_with_text, sample, spool.put(text))))
     return replace(given, samples=samples, cut_texts=cut_answers | given.cut_texts)
@@ -222,7 +216,7 @@ def _sample_decoder(
 ) -> list[Feed]:
     """Sample `count` texts from a lone decoder, in as few equal batches as the bound on the cache allows."""
     tokenizer_path = model.beside("tokenizer.json")
-    largest_batch = max(_MOST_CACHE_BYTES // generator.decoder.cache_bytes(length or _SAMPLED_LENGTH), 1)
+    largest_batch = max(MOST_CACHE_BYTES // generator.decoder.cache_bytes(length or _SAMPLED_LENGTH), 1)
     rounds = math.ceil(count / largest_batch) if generator.decoder.takes_batches else count
     batch = math.ceil(count / rounds)
     special_tokens = leading_marks(tokenizer_path) if tokenizer_path else []
@@ -231,7 +225,10 @@ def _sample_decoder(
         beginnings = np.tile(np.array(special_tokens, np.int64), (batch, 1))
         prompt = np.hstack([beginnings, _random_words(generator, (batch, 1), rng)])
         new_length = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
-        generated = generator.generate(generator.begin({}, batch), prompt, new_length, rng, "Sampling text")
+        context = generator.begin({}, batch)
+        generated = generator.generate(context, prompt, new_length, rng, "Sampling text")
+        # The last token is read too, so that a watcher of the decoder sees the whole of each text.
+        generator.step(context, generated[:, -1:])
         for row in np.hstack([prompt, generated]):
             texts.append({TOKENS: row[None], PROMPT: np.array(1)})
     return texts[:count]

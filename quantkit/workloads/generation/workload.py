@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
+from quantkit.workloads.generation.shared_encoder import KeepingEncoder, RecallingEncoder
 from quantkit.workloads.generation.stress import stress_prompts
 from quantkit.workloads.generation.texts import as_texts, sampled_texts, synthetic_input
 from quantkit.workloads.generation.trials import decoder_trials
@@ -43,6 +45,8 @@ _SAMPLED_TO_CHECK = 8
 _SAMPLED_TO_COMPARE = 16
 # Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
 _MOST_COMPLETED = 128
+# A larger encoder's inner tensors would take too much memory while the decoders are open too.
+_LARGEST_WATCHED_ENCODER = 512 << 20
 _IDS = InputSpec("input_ids", np.dtype(np.int64), (None, None))
 # `bench` times a short prompt and a short answer, which together fit the smallest contexts.
 _PROMPT_TOKENS = 96
@@ -90,8 +94,21 @@ class Generation(Workload):
         """Return a generator for the usual chain, which is the first."""
         return Generator(self.bundle, self._chains[0], open_part)
 
+    def runner(self, open_part: OpenPart) -> Runner:
+        return self._generator(open_part)
+
     def runners(self, open_part: OpenPart) -> list[Runner]:
-        return [Generator(self.bundle, chain, open_part) for chain in self._chains]
+        if self._encoder is None or len(self._chains) == 1:
+            return [Generator(self.bundle, chain, open_part) for chain in self._chains]
+
+        def open_with(encoder: Runner, name: str) -> Runner:
+            return encoder if name == self._encoder else open_part(name)
+
+        first = KeepingEncoder(self._encoder, open_part)
+        runners: list[Runner] = [self._generator(partial(open_with, first))]
+        for chain in self._chains[1:]:
+            runners.append(Generator(self.bundle, chain, partial(open_with, RecallingEncoder(first))))
+        return runners
 
     def signal_outputs(self, part: str) -> list[str]:
         # The other outputs are the cache, which counts only through later logits.
@@ -110,6 +127,29 @@ class Generation(Workload):
 
     def completed(self, samples: Dataset, open_part: OpenPart, in_full: bool = False) -> Dataset:
         return as_texts(samples, self._generator(open_part), self._length, in_full)
+
+    def completed_again(self, samples: Dataset, done: Dataset, open_part: OpenPart) -> Dataset:
+        answered = {sample.index: sample for sample in done.samples}
+        if self._encoder is None or any(sample.index not in answered for sample in samples.samples):
+            return self.completed(samples, open_part)
+        names = set(samples.names)
+        cut_answers = {name: length for name, length in done.cut_texts.items() if name in names}
+        reused = [answered[sample.index] for sample in samples.samples]
+        return replace(samples, samples=reused, cut_texts=cut_answers | samples.cut_texts)
+
+    def completing_part(self) -> str | None:
+        if self._encoder and self.bundle.parts[self._encoder].size <= _LARGEST_WATCHED_ENCODER:
+            return self._encoder
+        return None
+
+    def sampling_part(self) -> str | None:
+        if len(self.bundle.parts) > 1:
+            return None
+        decoder = self._generator(self.open_float).decoder
+        # A merged decoder samples in one branch, and reads a whole text in the other.
+        if decoder.has_branches or decoder.takes_one_token or not (decoder.has_cache and decoder.takes_batches):
+            return None
+        return self._chains[0].first_step
 
     def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
         """Let the model sample texts itself. --random N sets their number, since random tokens would say nothing."""
