@@ -29,10 +29,18 @@ class AttentionBlock:
     guarded: bool = False
     biases_each_head: bool = False
     cap: float = 0.0
-    # "scores", "queries", or "by length" for a scale that grows on long inputs.
+    # "scores", "queries", "after the masks", or "by length" for a scale that grows on long inputs.
     scaled: str = "scores"
     # The queries are padded to a multiple of this.
     chunk: int | None = None
+    # Whether the scores get a bias that is computed from the tokens, as in DeBERTa and WavLM.
+    gates_a_bias: bool = False
+    # The layout of the projections: "batch first", "tokens first", or "channels first" for convolutions.
+    layout: str = "batch first"
+    # Whether each head's channels are normalised once the heads are in front of the tokens, as in Gemma 3.
+    normalises_heads: bool = False
+    # Whether the result's heads are joined with as many from another branch, as in ConvBERT.
+    joins_other_heads: bool = False
 
     def model(self):
         net = Net()
@@ -48,24 +56,47 @@ class AttentionBlock:
         keys, values = (self.in_heads(net, memory, self.heads, self.group) for _ in range(2))
         if self.scaled == "queries":
             queries = net.Mul(queries, self.head_size**-0.5)
-        scores = net.MatMul(queries, net.Transpose(keys, perm=[0, 2, 1] if self.merges_heads else [0, 1, 3, 2]))
-        weights = net.Softmax(self.masked(net, self.with_scale(net, scores, memory), x, memory))
+        swap = [0, 2, 1] if self.merges_heads else [0, 1, 3, 2]
+        scores = net.MatMul(queries, net.Transpose(keys, perm=swap))
+        scores = self.with_scale(net, scores, memory)
+        if self.gates_a_bias:
+            gate = net.Tanh(net.ReduceMean(queries, axes=[-1]))
+            places = net.ReduceMax(net.Transpose(keys, perm=swap), axes=[-2])
+            scores = net.Add(scores, net.Mul(gate, net.Tanh(places)))
+        scores = self.masked(net, scores, x, memory)
+        weights = net.Softmax(net.Div(scores, self.head_size**0.5) if self.scaled == "after the masks" else scores)
         if self.guarded:
             weights = net.Where(net.IsNaN(weights), 0.0, weights)
         context = net.MatMul(weights, values)
         if self.merges_heads:
             context = net.Reshape(context, self.shape(net, x, self.heads * self.group, x, self.head_size))
-        joined = net.Reshape(net.Transpose(context, perm=[0, 2, 1, 3]), net.Concat(net.Shape(x, end=2), [-1], axis=0))
-        return net.model(net.linear(joined, self.heads * self.group * self.head_size, WIDTH))
+        width = self.heads * self.group * self.head_size
+        if self.joins_other_heads:
+            context = net.Concat(self.in_heads(net, x, self.heads * self.group, 1), context, axis=1)
+            width *= 2
+        if self.layout == "channels first":
+            joined = net.Reshape(net.Transpose(context, perm=[0, 1, 3, 2]), [0, width, -1])
+            return net.model(net.conv(joined, width, WIDTH, size=1, rank=1))
+        order = [2, 0, 1, 3] if self.layout == "tokens first" else [0, 2, 1, 3]
+        by_token = net.Transpose(context, perm=order)
+        joined = net.Reshape(by_token, net.Concat(net.Shape(by_token, end=2), [-1], axis=0))
+        return net.model(net.linear(joined, width, WIDTH))
 
     def shape(self, net, batch_of, heads, *lengths):
         sizes = [[each] if isinstance(each, int) else net.Shape(each, start=1, end=2) for each in lengths]
         return net.Concat(net.Shape(batch_of, end=1), [heads], *sizes, axis=0)
 
     def in_heads(self, net, x, heads, repeats):
-        projected = net.linear(x, WIDTH, heads * self.head_size)
-        by_token = net.Reshape(projected, net.Concat(net.Shape(x, end=2), [-1, self.head_size], axis=0))
-        result = net.Transpose(by_token, perm=[0, 2, 1, 3])
+        if self.layout == "channels first":
+            projected = net.conv(net.Transpose(x, perm=[0, 2, 1]), WIDTH, heads * self.head_size, rank=1)
+            result = net.Transpose(net.Reshape(projected, [0, heads, self.head_size, -1]), perm=[0, 1, 3, 2])
+        else:
+            tokens = net.Transpose(x, perm=[1, 0, 2]) if self.layout == "tokens first" else x
+            projected = net.linear(tokens, WIDTH, heads * self.head_size)
+            by_token = net.Reshape(projected, net.Concat(net.Shape(tokens, end=2), [-1, self.head_size], axis=0))
+            result = net.Transpose(by_token, perm=[1, 2, 0, 3] if self.layout == "tokens first" else [0, 2, 1, 3])
+        if self.normalises_heads:
+            result = net.LayerNormalization(result, *net.rng.uniform(0.5, 1.5, (2, self.head_size)))
         if repeats > 1:
             repeated = net.Expand(net.Unsqueeze(result, [2]), [1, 1, repeats, 1, 1])
             result = net.Reshape(repeated, self.shape(net, x, heads * repeats, x, self.head_size))
@@ -75,7 +106,7 @@ class AttentionBlock:
         return net.Reshape(x, net.Concat([-1], net.Shape(x, start=2), axis=0)) if self.merges_heads else x
 
     def with_scale(self, net, scores, memory):
-        if self.scaled != "queries":
+        if self.scaled in ("scores", "by length"):
             scores = net.Div(scores, self.head_size**0.5)
         if self.scaled == "by length":
             length = net.Cast(net.Shape(memory, start=1, end=2), to=FLOAT)

@@ -32,6 +32,10 @@ class Llama:
     # A cache that drops all but this many tokens.
     forgets_after: int | None = None
     dtype: str = "float32"
+    # Whether the cached keys are put out through a Cast to their own type, as GPT-J's and GPT-Neo's are.
+    casts_keys: bool = False
+    # Whether the tables are scaled functions of `concat(angles, angles)`, as transformers writes them.
+    doubles_angles: bool = False
 
     @property
     def size(self):
@@ -72,7 +76,11 @@ class Llama:
 
     def tables(self, net):
         pairs = int(self.size * self.turned) // 2
-        angles = net.Mul(net.Cast(net.Unsqueeze("position_ids", [1, 3]), to=FLOAT), 0.3 ** np.arange(pairs))
+        new_axes = [2] if self.doubles_angles else [1, 3]
+        angles = net.Mul(net.Cast(net.Unsqueeze("position_ids", new_axes), to=FLOAT), 0.3 ** np.arange(pairs))
+        if self.doubles_angles:
+            doubled = net.Concat(angles, angles, axis=-1)
+            return [net.Unsqueeze(net.Mul(net.op(each, doubled), 1.1), [1]) for each in ("Cos", "Sin")]
         order = np.tile(np.arange(pairs), 2) if self.rope == "half" else np.repeat(np.arange(pairs), 2)
         return [net.Cast(net.op(each, net.Gather(angles, order, axis=-1)), to=self.kind) for each in ("Cos", "Sin")]
 
@@ -109,6 +117,9 @@ class Llama:
         whole = []
         for part, new in (("key", keys), ("value", values)):
             name = f"present.{block}.{part}"
+            if self.casts_keys and part == "key":
+                whole.append(net.Cast(net.Concat(f"past_key_values.{block}.key", new, axis=2), to=self.kind, out=name))
+                continue
             whole.append(
                 net.Concat(f"past_key_values.{block}.{part}", new, axis=2, out=None if self.forgets_after else name)
             )

@@ -33,7 +33,9 @@ BLOCKS = st.builds(
     guarded=st.booleans(),
     biases_each_head=st.booleans(),
     cap=st.sampled_from([0.0, 2.0]),
-    scaled=st.sampled_from(["scores", "queries"]),
+    scaled=st.sampled_from(["scores", "queries", "after the masks"]),
+    gates_a_bias=st.booleans(),
+    normalises_heads=st.booleans(),
 )
 
 
@@ -59,6 +61,46 @@ def test_a_fused_block_computes_what_it_did_on_any_lengths_and_padding(block, qu
     masks_compete = block.hidden_value == -1e4 and {block.causal, block.padding} == {"filled", "added"}
     assert fused.counts["attention"] == (0 if masks_compete else 1), fused.unfused_attention
     assert_same(model, fused, [block.feed(3, queries, keys), block.feed(1, 1, keys), block.feed(2, queries, 1)])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"scaled": "after the masks"},
+        {"scaled": "after the masks", "cap": 2.0, "causal": "filled"},
+        {"gates_a_bias": True},
+        {"gates_a_bias": True, "merges_heads": True},
+        {"layout": "tokens first", "gates_a_bias": True},
+        {"layout": "tokens first", "crosses": True, "group": 2},
+        {"layout": "channels first"},
+        {"joins_other_heads": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("padding", ["added", "filled"])
+def test_other_forms_of_attention_fuse_with_left_padding_and_an_empty_text(form, padding):
+    block = AttentionBlock(padding=padding, **form)
+    model = block.model()
+    fused = fuse(model)
+    assert fused.counts["attention"] == 1, fused.unfused_attention
+    assert not oracles.operators(to_proto(fused.model))["Softmax"]
+    # With as many texts as tokens, swapping the two would not show in any shape.
+    for sizes in [(3, 7, 5), (4, 4, 4), (1, 1, 6)]:
+        assert_same(model, fused, [block.feed(*sizes)])
+
+
+def test_a_norm_of_each_head_leaves_no_transposes():
+    block = AttentionBlock(normalises_heads=True)
+    fused = fuse(block.model())
+    assert not oracles.operators(to_proto(fused.model))["Transpose"]
+    assert_same(block.model(), fused, [block.feed(3, 7, 7)])
+
+
+def test_a_bias_for_each_head_is_not_copied_on_its_way_to_the_kernel():
+    block = AttentionBlock(gates_a_bias=True, merges_heads=True, padding=None)
+    kinds = oracles.operators(to_proto(fuse(block.model()).model))
+    # The one Mul is the model's own gate.
+    assert (kinds["Attention"], kinds["Expand"], kinds["Mul"]) == (1, 0, 1)
 
 
 @settings(max_examples=40)
@@ -112,6 +154,7 @@ def test_a_length_that_is_padded_to_whole_chunks_is_not_taken_as_fixed():
         # The scale is 1 on every input of up to 5,000 tokens, so no trial could tell.
         (AttentionBlock(scaled="by length"), "the scale of the scores is not a constant"),
         (AttentionBlock(causal="filled", hidden_value=-1e4), "compete with those that another mask lowers"),
+        (AttentionBlock(padding="filled", hidden_value=-1e3, scaled="after the masks"), "does not hide them"),
         (AttentionBlock(padding="filled", hidden_value=-5.0), "a value that does not hide them"),
     ],
 )

@@ -26,7 +26,8 @@ SPELLINGS = {
     "gemma": Llama(cap=2.0, window=6, gelu=True, kv_heads=1),
     "phi": Llama(packed="stacked", turned=0.5),
     "neox": Llama(packed="by head", kv_heads=4, turned=0.25),
-    "gpt-j": Llama(rope="interleaved", turned=0.5, kv_heads=4),
+    "gpt-j": Llama(rope="interleaved", turned=0.5, kv_heads=4, casts_keys=True),
+    "qwen": Llama(doubles_angles=True),
     "gpt-2": Llama(rope=None, packed="stacked", kv_heads=4, mask="filled", gelu=True),
     "float16": Llama(dtype="float16"),
 }
@@ -57,6 +58,12 @@ def test_the_fused_float_graph_computes_the_same(name):
     assert (kinds["RotaryEmbedding"], kinds["Gelu"]) == (4 * bool(spelling.rope), 2 * spelling.gelu)
     assert closeness(model, result) > (50 if name == "float16" else 100)
     assert oracles.interface(result) == oracles.interface(model)
+
+
+def test_angles_that_a_model_doubles_are_computed_once():
+    result = fused_float(SPELLINGS["qwen"].model())
+    producers = {node.output[0]: node.op_type for node in result.graph.node}
+    assert [producers[node.input[0]] for node in result.graph.node if node.op_type == "Cos"] == ["Mul"]
 
 
 @pytest.mark.parametrize("name", ["llama", "neox", "gpt-2"])

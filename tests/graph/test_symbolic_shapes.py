@@ -60,6 +60,18 @@ def test_a_padded_length_is_a_formula_that_holds():
     assert_shapes_hold(block.model(), [block.feed(2, length, 3) for length in (5, 16, 40)])
 
 
+@pytest.mark.parametrize(
+    ("settings", "keeps_length"),
+    [({"pads": [4, 0], "dilations": [2]}, True), ({"pads": [0, 1]}, False), ({"strides": [2]}, False)],
+)
+def test_the_length_behind_a_convolution_holds(settings, keeps_length):
+    net = Net()
+    proto = net.model(net.conv(net.input("x", ["batch", 2, "length"]), 2, 4, rank=1, **settings))
+    assert_shapes_hold(proto, [{"x": np.ones((2, 2, length), "f")} for length in (5, 8)])
+    model, facts = analysed(proto)
+    assert (facts.shape(model.graph.outputs[0])[2] == facts.shape(model.graph.inputs[0])[2]) == keeps_length
+
+
 def test_two_lengths_are_one_only_if_the_graph_says_so():
     model, facts = analysed(AttentionBlock(crosses=True).model())
     queries, memory, _ = map(facts.shape, model.graph.inputs)

@@ -221,13 +221,27 @@ def _windowed(facts: Facts, node: ir.Node) -> Shape:
     return shape[0], channels, *(facts.own_size(node.outputs[0], axis) for axis in range(2, len(shape)))
 
 
+def _conv(facts: Facts, node: ir.Node) -> Shape:
+    """A convolution without a stride changes each length by a fixed number."""
+    if set(attribute(node, "strides", [1])) != {1} or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return _windowed(facts, node)
+    batch, _, *lengths = facts.shape(node.inputs[0])
+    channels, _, *kernel = facts.shape(node.inputs[1])
+    pads = attribute(node, "pads", [0, 0] * len(kernel))
+    dilations = attribute(node, "dilations", [1] * len(kernel))
+    for axis, size in enumerate(kernel):
+        lengths[axis] += pads[axis] + pads[axis + len(kernel)] - dilations[axis] * (size - 1)
+    return batch, channels, *lengths
+
+
 _RULES: dict[str, Callable[[Facts, ir.Node], Shape]] = {
     **dict.fromkeys(_KEEP_THE_SHAPE, _same),
     **dict.fromkeys(_BROADCAST, _elementwise),
     **dict.fromkeys(_REDUCE, _reduce),
-    **dict.fromkeys(("Conv", *_POOL), _windowed),
+    **dict.fromkeys(_POOL, _windowed),
     "Concat": _concat,
     "ConstantOfShape": lambda facts, node: tuple(facts.sizes(node.inputs[0])),
+    "Conv": _conv,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,

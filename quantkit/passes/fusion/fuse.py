@@ -20,6 +20,12 @@ from quantkit.passes.fusion.pointwise import fuse_rms_norms, fuse_tanh_gelus
 from quantkit.passes.fusion.projections import fix_head_shapes, split_packed_products, unflatten_products
 from quantkit.passes.fusion.scores import find_score_path
 from quantkit.passes.fusion.sizes import SizeReader
+from quantkit.passes.fusion.tidying import (
+    drop_idle_cuts,
+    drop_idle_output_casts,
+    normalise_before_transposing,
+    share_equal_sizes,
+)
 from quantkit.passes.fusion.trials import FusionFailure, Trial, require_same
 from quantkit.passes.prepare.folding import fold_constants
 from quantkit.passes.prepare.index_litter import drop_idle_nodes, merge_unsqueezes
@@ -73,6 +79,7 @@ def fused(model: ir.Model, lowering: Lowering, trials: Iterable[Trial], runtime:
 
 def fuse_in_place(model: ir.Model, lowering: Lowering) -> Fused:
     """Rewrite a model of opset 23 or later, by what its graph says alone."""
+    drop_idle_output_casts(model)
     share_equal_nodes(model)
     editor = Editor(model)
     activations = find_activations(model)
@@ -81,12 +88,16 @@ def fuse_in_place(model: ir.Model, lowering: Lowering) -> Fused:
     unflatten_products(editor, analysis.facts)
     counts = Counter(norms=fuse_rms_norms(editor, analysis.facts), gelus=fuse_tanh_gelus(editor))
     prune(model)
+    normalise_before_transposing(editor, analysis.facts)
     attention = _fuse_attention(editor, analysis, [path.softmax for path in paths], lowering)
     counts["attention"] = attention.count
     _sort_and_prune(model)
     fix_head_shapes(editor, analysis.facts)
     split_packed_products(editor)
+    drop_idle_cuts(model, analysis.facts)
     _sort_and_prune(model)
+    share_equal_sizes(model, analysis.facts)
+    prune(model)
     try:
         lowering.finish(editor)
     except NoMatch as failure:
@@ -107,7 +118,7 @@ def _fuse_attention(editor: Editor, analysis: Analysis, softmaxes: list[ir.Node]
     def rewrite(softmax: ir.Node) -> None:
         path = find_score_path(softmax)
         assert path is not None
-        layer = describe_layer(analysis, path)
+        layer = describe_layer(editor, analysis, path)
         lowering.write_layer(OperandWriter(editor, analysis.facts, sizes, layer))
 
     return rewrite_each(softmaxes, rewrite)

@@ -1,5 +1,6 @@
 """How attention's queries, keys and values come from a projection."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,10 @@ class Heads:
     @property
     def width(self) -> int:
         return int(self.places.shape[1])
+
+    @property
+    def batch_axis(self) -> int:
+        return self.axis_order[0]
 
     @property
     def token_axis(self) -> int:
@@ -176,12 +181,15 @@ class _Layout:
 
     def heads(self) -> Heads:
         source_shape = self._facts.shape(self._source)
-        if len(source_shape) < 3 or source_shape[0] != self._operand.batch:
+        if len(source_shape) < 3:
             raise NoMatch(_NOT_HEADS)
         scale = self._scale()
-        for token_axis in reversed(range(1, len(source_shape))):
-            if source_shape[token_axis] == self._operand.tokens:
-                heads = self._guess(token_axis, scale)
+        # PyTorch's own attention module puts the tokens before the batch.
+        batch_axes = [axis for axis in (0, 1) if source_shape[axis] == self._operand.batch]
+        token_axes = [axis for axis, size in enumerate(source_shape) if size == self._operand.tokens]
+        for batch_axis, token_axis in itertools.product(batch_axes, reversed(token_axes)):
+            if batch_axis != token_axis:
+                heads = self._guess(batch_axis, token_axis, scale)
                 if heads is not None and self._is_confirmed(heads):
                     return _without_repeats(heads)
         raise NoMatch(_NOT_HEADS)
@@ -203,8 +211,8 @@ class _Layout:
             raise NoMatch(_NOT_HEADS)
         return float(result.flat[0])
 
-    def _guess(self, token_axis: int, scale: float) -> Heads | None:
-        channel_axes = [axis for axis in range(1, len(self._shape)) if axis != token_axis]
+    def _guess(self, batch_axis: int, token_axis: int, scale: float) -> Heads | None:
+        channel_axes = [axis for axis in range(len(self._shape)) if axis not in (batch_axis, token_axis)]
         sizes = [size if axis in channel_axes else 1 for axis, size in enumerate(self._shape)]
         channels = math.prod(sizes)
         # Counted from one, so that a sign shows.
@@ -218,7 +226,8 @@ class _Layout:
             rotation = rotation_of(self._facts, self._tables[0], self._tables[1], own[0], partners)
         places = own - 1
         is_whole = np.unique(places).size == channels
-        return Heads(self._source, self._nodes, (0, token_axis, *channel_axes), places, is_whole, scale, rotation)
+        axis_order = (batch_axis, token_axis, *channel_axes)
+        return Heads(self._source, self._nodes, axis_order, places, is_whole, scale, rotation)
 
     def _is_confirmed(self, heads: Heads) -> bool:
         rng = np.random.default_rng(0)

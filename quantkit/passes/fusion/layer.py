@@ -1,19 +1,18 @@
 """The one description of an attention layer, which each target's lowering writes in its own form."""
 
-import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from quantkit.graph.nodes import attribute, input_of, name_of, op, sole_reader
+from quantkit.graph.editor import Editor
+from quantkit.graph.nodes import attribute, input_of, name_of, op
 from quantkit.graph.symbolic.facts import Facts
-from quantkit.graph.symbolic.sizes import Dim, Unknown, exact_quotient, fixed_ratio
+from quantkit.graph.symbolic.sizes import Unknown, exact_quotient
+from quantkit.passes.fusion.endings import find_ending, joined_result
 from quantkit.passes.fusion.heads import Heads, Operand, factor_slots, find_heads, is_model_output, model_input_behind
 from quantkit.passes.fusion.matching import Analysis, NoMatch
-from quantkit.passes.fusion.replay import Replay
 from quantkit.passes.fusion.scores import ScorePath, Scoring, read_scoring
 
 
@@ -66,11 +65,13 @@ def leading_operands(paths: Iterable[ScorePath], activations: Collection[str]) -
     return leading | factor_slots(operands, activations)
 
 
-def describe_layer(analysis: Analysis, path: ScorePath) -> AttentionLayer:
+def describe_layer(editor: Editor, analysis: Analysis, path: ScorePath) -> AttentionLayer:
+    """Match a layer. Once it has matched, the graph gets a tensor for its joined heads if it has none."""
     facts = analysis.facts
-    ending, batch, head_count = _find_ending(facts, path.second_product.outputs[0])
+    ending = find_ending(facts, path.second_product.outputs[0])
+    head_count = ending.head_count
     query_count, key_count = facts.shape(path.first_product.outputs[0])[-2:]
-    scoring = read_scoring(analysis, path, (batch, head_count, query_count, key_count))
+    scoring = read_scoring(analysis, path, (ending.batch, head_count, query_count, key_count))
     queries = find_heads(analysis, _operand(facts, input_of(path.first_product), head_count))
     keys = _find_keys_or_values(analysis, _operand(facts, input_of(path.first_product, 1), head_count, True))
     values = _find_keys_or_values(analysis, _operand(facts, input_of(path.second_product, 1), head_count))
@@ -80,14 +81,16 @@ def describe_layer(analysis: Analysis, path: ScorePath) -> AttentionLayer:
         raise NoMatch("its values are scaled")
     if (keys.past is None) != (values.past is None):
         raise NoMatch("only one of its keys and values has a cache")
-    new_batches = {facts.shape(side.new.source)[0] for side in (keys, values) if side.past and side.new}
-    if new_batches - {facts.shape(queries.source)[0]}:
+    new_batches = {
+        facts.shape(side.new.source)[side.new.batch_axis] for side in (keys, values) if side.past and side.new
+    }
+    if new_batches - {facts.shape(queries.source)[queries.batch_axis]}:
         raise NoMatch("the graph does not show that its queries and its cached keys have one batch")
     operands = [queries, keys.read, keys.new, values.read, values.new]
-    replaced = [*path.nodes, *ending[:-1], *(node for heads in operands if heads for node in heads.nodes)]
+    replaced = [*path.nodes, *ending.nodes[:-1], *(node for heads in operands if heads for node in heads.nodes)]
     inner_tensors = [value for node in replaced for value in node.outputs]
     inner_tensors += [side.read.source for side in (keys, values) if side.past is not None]
-    result = ending[-1].outputs[0]
+    result = joined_result(editor, facts, ending)
     return AttentionLayer(name_of(path.second_product), queries, keys, values, scoring, result, inner_tensors)
 
 
@@ -97,32 +100,6 @@ def _operand(facts: Facts, value: ir.Value, head_count: int, is_transposed: bool
     if len(shape) not in (3, 4) or batch is None:
         raise NoMatch("its operands are not laid out as [batch, heads, tokens, channels]")
     return Operand(value, batch, shape[-1 if is_transposed else -2], is_transposed)
-
-
-def _find_ending(facts: Facts, context: ir.Value) -> tuple[list[ir.Node], Dim, int]:
-    """Return the nodes that join the heads again, the size of the batch and the number of heads."""
-    shape = facts.shape(context)
-    tokens = shape[-2]
-    nodes: list[ir.Node] = []
-    value = context
-    while (node := sole_reader(value)) and op(node) in ("Reshape", "Transpose"):
-        nodes.append(node)
-        value = node.outputs[0]
-        joined = facts.shape(value)
-        if len(joined) != 3 or joined[1] != tokens:
-            continue
-        batch = joined[0]
-        head_count = fixed_ratio(joined[2], shape[-1])
-        if head_count and _joins_heads(Replay(facts, nodes, context, batch, tokens), context, value):
-            return nodes, batch, head_count
-    raise NoMatch("its heads are not joined again as [batch, tokens, channels]")
-
-
-def _joins_heads(replay: Replay, context: ir.Value, joined: ir.Value) -> bool:
-    shape = replay.shape_of(context)
-    numbers = np.arange(math.prod(shape)).reshape(shape)
-    by_token = numbers.reshape(replay.batch, -1, *shape[-2:]).swapaxes(1, 2)
-    return np.array_equal(replay.run({context: numbers}, joined), by_token.reshape(replay.batch, replay.tokens, -1))
 
 
 def _find_keys_or_values(analysis: Analysis, operand: Operand) -> KeysOrValues:

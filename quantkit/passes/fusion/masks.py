@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from quantkit.graph.oldest_runtime import MASKS_EACH_GROUPED_HEAD
 from quantkit.passes.fusion.operands import OperandWriter
-from quantkit.passes.fusion.scores import MaskTerm
+from quantkit.passes.fusion.scores import MaskTerm, may_hide
 
 _LOWEST = np.finfo(np.float32).min
 _JUST_UNDER_ONE = np.nextafter(np.float32(1), np.float32(0))
@@ -31,13 +31,14 @@ def write_mask(writer: OperandWriter) -> KernelMask | None:
     is_grouped = writer.layer.keys.read.count < writer.layer.queries.count
     if is_grouped and not all(_is_same_for_all_heads(writer, term) for term in scoring.masks):
         writer.editor.model.graph.meta[MASKS_EACH_GROUPED_HEAD] = True
-    mask = _summed(writer)
+    # Softmax gives a row of the lowest float equal weights. The runtime's kernel takes that value for a sign to give
+    # zeros, so it is raised by one step. If it can only be a fill, that needs no pass over a bias for every head.
+    computes_lowest = scoring.is_clamped or any(term.fill is None and may_hide(term.tensor) for term in scoring.masks)
+    mask = _summed(writer, fill_factor=np.float32(1) if computes_lowest else _JUST_UNDER_ONE)
     if scoring.is_clamped:
         mask = writer.add("Max", mask, _LOWEST)
     row_factor = _row_factor(writer, mask) if scoring.zeroes_empty_rows and not scoring.is_clamped else None
-    # Softmax gives a row of the lowest float equal weights. The runtime's kernel takes that value for a sign to give
-    # zeros, so it is raised by one step.
-    bias = writer.add("Mul", mask, _JUST_UNDER_ONE)
+    bias = writer.add("Mul", mask, _JUST_UNDER_ONE) if computes_lowest else mask
     if row_factor is not None:
         # Older runtimes turn a row of -inf into NaN, which no factor would make zero.
         bias = writer.add("Max", bias, _LOWEST)
@@ -48,17 +49,19 @@ def write_mask(writer: OperandWriter) -> KernelMask | None:
     return KernelMask(bias, row_factor)
 
 
-def _summed(writer: OperandWriter) -> ir.Value:
+def _summed(writer: OperandWriter, fill_factor: np.float32) -> ir.Value:
     """Apply the masks, in their order, to scores of zero."""
     mask: ir.Value | None = None
     for term in writer.layer.scoring.masks:
         tensor = _by_head(writer, term)
         if term.fill is None:
             mask = tensor if mask is None else writer.add("Add", mask, tensor)
-            continue
-        kept = np.float32(0) if mask is None else mask
-        fill = np.float32(term.fill)
-        mask = writer.add("Where", tensor, *((fill, kept) if term.fills_where_true else (kept, fill)))
+        else:
+            kept = np.float32(0) if mask is None else mask
+            fill = np.float32(term.fill) * fill_factor
+            mask = writer.add("Where", tensor, *((fill, kept) if term.fills_where_true else (kept, fill)))
+        if term.factor_after != 1:
+            mask = writer.add("Mul", mask, np.float32(term.factor_after))
     assert mask is not None
     return mask
 
@@ -68,20 +71,33 @@ def _is_same_for_all_heads(writer: OperandWriter, term: MaskTerm) -> bool:
     return shape is not None and (len(shape) < 3 or shape[-3] == 1)
 
 
+def _is_reshaped_by_head(writer: OperandWriter, term: MaskTerm) -> bool:
+    return term.has_merged_heads and not _is_same_for_all_heads(writer, term)
+
+
 def _by_head(writer: OperandWriter, term: MaskTerm) -> ir.Value:
     """Give the batch and the heads an axis each, where a model keeps them on one."""
-    if not term.has_merged_heads or _is_same_for_all_heads(writer, term):
+    if not _is_reshaped_by_head(writer, term):
         return term.tensor
     head_count = writer.layer.queries.count
-    rows = writer.add("Mul", writer.batch.value, np.array([head_count]))
-    whole = writer.add("Expand", term.tensor, writer.add("Concat", np.array([1]), rows, np.array([1, 1]), axis=0))
+    shape = writer.facts.shape_or_none(term.tensor) or ()
+    if len(shape) == 3 and shape[0] == writer.batch.symbolic * head_count:
+        # An Expand would copy the tensor even though it has all its rows.
+        whole = writer.add("Unsqueeze", term.tensor, np.array([0]))
+    else:
+        rows = writer.add("Mul", writer.batch.value, np.array([head_count]))
+        whole = writer.add("Expand", term.tensor, writer.add("Concat", np.array([1]), rows, np.array([1, 1]), axis=0))
     return writer.add("Reshape", whole, np.array([-1, head_count, 0, 0]))
 
 
 def _covers_all_scores(writer: OperandWriter) -> bool:
-    shapes = (writer.facts.shape_or_none(term.tensor) or () for term in writer.layer.scoring.masks)
     wanted = (writer.query_count.symbolic, writer.key_count.symbolic)
-    return any(len(shape) == 4 and shape[2:] == wanted for shape in shapes)
+    for term in writer.layer.scoring.masks:
+        shape = writer.facts.shape_or_none(term.tensor) or ()
+        has_four_axes = len(shape) == 4 or _is_reshaped_by_head(writer, term)
+        if has_four_axes and shape[-2:] == wanted:
+            return True
+    return False
 
 
 def _row_factor(writer: OperandWriter, mask: ir.Value) -> ir.Value:

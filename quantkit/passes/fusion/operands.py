@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor
-from quantkit.graph.nodes import input_of, is_constant, op
+from quantkit.graph.nodes import attribute, input_of, is_constant, op, scalar_of
 from quantkit.graph.symbolic.facts import Facts
 from quantkit.passes.fusion.heads import Heads, model_input_behind
 from quantkit.passes.fusion.layer import AttentionLayer
@@ -35,7 +35,7 @@ class OperandWriter:
             self.key_count = sizes.sum(anchor, past_count, self.key_count)
 
     def _batch_of(self, heads: Heads) -> RunTimeSize:
-        return self._sizes.read(self.anchor, heads.source, 0)
+        return self._sizes.read(self.anchor, heads.source, heads.batch_axis)
 
     def _tokens_of(self, heads: Heads) -> RunTimeSize:
         return self._sizes.read(self.anchor, heads.source, heads.token_axis)
@@ -93,16 +93,39 @@ class OperandWriter:
     def _angles(self, heads: Heads, rotation: Rotation, table: AngleTable) -> ir.Value:
         """Write a table as [batch, tokens, pairs]."""
         columns = rotation.columns
-        bounds = (np.array([each]) for each in (columns.start, columns.stop, -1, columns.step))
-        angles = self.add("Slice", self._without_spare_axes(table), *bounds)
+        whole = self._without_spare_axes(table)
+        angles = self._before_doubling(whole, columns.stop) if columns.step == 1 else None
+        if angles is None:
+            bounds = (np.array([each]) for each in (columns.start, columns.stop, -1, columns.step))
+            angles = self.add("Slice", whole, *bounds)
         if table.batch_axis is not None and table.token_axis is None:
             angles = self.add("Unsqueeze", angles, np.array([1]))
         shape = self.add("Concat", self._batch_of(heads).value, self._tokens_of(heads).value, np.array([1]), axis=0)
         return self.add("Expand", angles, shape)
 
+    def _before_doubling(self, table: ir.Value, width: int) -> ir.Value | None:
+        """Compute the first columns of a table such as `cos(concat(angles, angles))` alone, if it has that form."""
+        node = table.producer()
+        if node is None:
+            return None
+        if op(node) == "Concat":
+            shape = self.facts.shape_or_none(input_of(node))
+            is_first_part = shape and shape[-1] == width and attribute(node, "axis") in (-1, len(shape) - 1)
+            return input_of(node) if is_first_part else None
+        is_scaling = op(node) == "Mul" and scalar_of(node.inputs[1]) is not None
+        if op(node) not in ("Cos", "Sin", "Cast") and not is_scaling:
+            return None
+        part = self._before_doubling(input_of(node), width)
+        if part is None:
+            return None
+        return self.add(node.op_type, part, *filter(None, node.inputs[1:]), **node.attributes)
+
     def _without_spare_axes(self, table: AngleTable) -> ir.Value:
         rank = len(self.facts.shape(table.value))
         spare_axes = [axis for axis in range(rank - 1) if axis not in (table.batch_axis, table.token_axis)]
+        if table.batch_axis is None and table.token_axis:
+            # The first axis has the size 1, and broadcasts over the batch.
+            spare_axes.remove(0)
         if not spare_axes:
             return table.value
         producer = table.value.producer()

@@ -1,16 +1,29 @@
 """What lies between attention's two products: the scale, any soft cap, the masks and the Softmax."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from quantkit.graph.attention import MASKING
-from quantkit.graph.nodes import array_of, attribute, input_of, is_constant, is_float, op, readers, scalar_of
+from quantkit.graph.nodes import (
+    array_of,
+    attribute,
+    input_of,
+    is_constant,
+    is_float,
+    op,
+    readers,
+    scalar_of,
+    subgraphs_of,
+)
 from quantkit.graph.symbolic.sizes import Shape, product
 from quantkit.passes.fusion.matching import Analysis, NoMatch
 
 _PASS_ON = ("Reshape", "Flatten", "Cast", "Identity")
 _ADJUST = ("Mul", "Div", "Add", "Sub", "Max", "Where", "Tanh")
+# However large their inputs are, the results of these are not.
+_BOUNDED = ("Shape", "Softmax", "Sigmoid", "Tanh", "LayerNormalization", "RMSNormalization")
 # No exporter puts more nodes than this between a product and the Softmax.
 _LONGEST_PATH = 16
 # Softmax gives a score this far below the others exactly nothing.
@@ -51,8 +64,12 @@ class MaskTerm:
     tensor: ir.Value
     # Whether the scores were [batch x heads, queries, keys] at this step.
     has_merged_heads: bool
+    # Whether it is computed from a layer's output, as a gated or a relative position bias is.
+    is_activation: bool
     fill: float | None = None
     fills_where_true: bool = False
+    # What the masked scores are multiplied by before the next step of masking, or before the Softmax.
+    factor_after: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -128,8 +145,10 @@ def read_scoring(analysis: Analysis, path: ScorePath, layout: Shape) -> Scoring:
         kind = op(step.node)
         if kind in ("Mul", "Div"):
             step_factor = _factor_of(analysis, step)
-            if masks and step_factor != 1:
-                raise NoMatch("the scores are scaled after the mask is added")
+            if is_clamped and step_factor != 1:
+                raise NoMatch("the scores are scaled after they are clipped")
+            if masks:
+                masks[-1] = replace(masks[-1], factor_after=masks[-1].factor_after * step_factor)
             factor *= step_factor
         elif kind == "Tanh":
             if masks or factor_inside_cap is not None:
@@ -143,7 +162,8 @@ def read_scoring(analysis: Analysis, path: ScorePath, layout: Shape) -> Scoring:
             is_clamped = True
         elif kind == "Sub":
             raise NoMatch("a term is subtracted from the scores")
-    if factor <= 0 or (factor_inside_cap is not None and factor_inside_cap <= 0):
+    factors = [factor, factor_inside_cap, *(term.factor_after for term in masks)]
+    if any(each is not None and each <= 0 for each in factors):
         raise NoMatch("the scale of the scores is not positive")
     zeroes_empty_rows = any(op(node) == "IsNaN" for node in path.after_softmax)
     if factor_inside_cap is None:
@@ -198,35 +218,42 @@ def _mask_terms(
 ) -> list[MaskTerm]:
     node = step.node
     tensor = input_of(node) if op(node) == "Where" else input_of(node, 1 - step.slot)
-    if analysis.is_activation(tensor):
-        raise NoMatch("the scores get a term that is computed from the tokens")
     has_merged_heads = len(analysis.facts.shape(node.outputs[0])) == 3
+    term = MaskTerm(tensor, has_merged_heads, analysis.is_activation(tensor))
     if op(node) == "Add":
-        return [] if analysis.facts.scalar(tensor) == 0 else [MaskTerm(tensor, has_merged_heads)]
+        return [] if analysis.facts.scalar(tensor) == 0 else [term]
     fill = analysis.facts.scalar(input_of(node, 3 - step.slot))
-    if fill is None or fill > _HIDING_FILL:
+    scalings = [later for later in later_steps if op(later.node) in ("Mul", "Div")]
+    later_factor = math.prod(_factor_of(analysis, later) for later in scalings)
+    if fill is None or max(fill, fill * later_factor) > _HIDING_FILL:
         raise NoMatch("some scores are replaced by a value that does not hide them")
     # The kernel can only add to the scores. In a row that is wholly masked, it shows if a fill was merely added.
     is_added_to_later = any(op(later.node) == "Add" for later in later_steps)
-    if not is_added_to_later and not any(term.fill is None and _may_hide(term.tensor) for term in earlier):
+    if not is_added_to_later and not any(each.fill is None and may_hide(each.tensor) for each in earlier):
         fill = min(fill, _STRONG_FILL)
     elif fill > _ABSORBING_FILL:
         raise NoMatch(f"masked scores are replaced by {fill:g}, and so compete with those that another mask lowers")
-    return [MaskTerm(tensor, has_merged_heads, fill, fills_where_true=step.slot == 2)]
+    return [replace(term, fill=fill, fills_where_true=step.slot == 2)]
 
 
-def _may_hide(addend: ir.Value) -> bool:
-    """Return whether an addend could be a mask, and not just a bias: whether a very negative number can reach it."""
+def may_hide(addend: ir.Value) -> bool:
+    """Return whether an addend could be a mask, and not just a bias: whether a very large number can reach it."""
     seen = {addend}
     pending = [addend]
     while pending:
         value = pending.pop()
         node = value.producer()
-        if is_constant(value) and is_float(value) and array_of(value).min(initial=0) <= MASKING:
+        if (value.dtype is not None and not is_float(value)) or op(node) in _BOUNDED:
+            continue
+        if is_constant(value):
+            numbers = array_of(value)
+            # A large positive number makes a mask too, as in `(mask - 1) * 1e9`.
+            if numbers.min(initial=0) <= MASKING or numbers.max(initial=0) >= -_HIDING_FILL:
+                return True
+            continue
+        if node is None or op(node) == "ConstantOfShape" or subgraphs_of(node):
             return True
-        if (value.is_graph_input() and is_float(value)) or op(node) == "ConstantOfShape":
-            return True
-        inputs = [] if node is None or op(node) == "Shape" else [each for each in node.inputs if each is not None]
+        inputs = [each for each in node.inputs if each is not None]
         pending += [each for each in inputs if each not in seen]
         seen.update(inputs)
     return False

@@ -41,6 +41,8 @@ class _Step:
 
 def read_window(model: ir.Model, facts: Facts, terms: Sequence[MaskTerm], longest_text: int) -> int | None:
     """Return how many tokens each token sees, or None if it sees all the earlier ones. Any other mask is no match."""
+    if any(term.is_activation for term in terms):
+        raise NoMatch("its scores get a term that is computed from the tokens")
     try:
         builder = _MaskBuilder(model, facts, terms)
         bounds = sorted(number for number in builder.numbers() if 1 < number < longest_text)
@@ -120,6 +122,7 @@ class _MaskBuilder:
         for term in self._terms:
             array = array_of(term.tensor) if is_constant(term.tensor) else computed[name_of(term.tensor)]
             mask = mask + array if term.fill is None else np.where(array == term.fills_where_true, term.fill, mask)
+            mask *= term.factor_after
         if mask[mask > MASKING].any():
             raise NoMatch("its attention adds a bias to the scores")
         return mask > MASKING
