@@ -9,6 +9,7 @@ from decoders import Decoder
 import quantkit
 from quantkit.algorithms.gptq import Gptq
 from quantkit.backend.context import open_context
+from quantkit.backend.emit import row_scales
 from quantkit.backend.plan.scheme import choose_scheme
 from quantkit.backend.plan.selection import Selection
 from quantkit.backend.plan.weight_formats import WeightFormat
@@ -40,6 +41,26 @@ def test_one_huge_token_does_not_cost_the_others_their_precision(opset):
         )
 
     assert sqnr() > 35 and sqnr(skip=["token-scales"]) < 10
+
+
+@pytest.mark.parametrize("is_rectified", [False, True])
+def test_wide_rows_get_the_same_scales_without_a_copy(is_rectified, monkeypatch):
+    net = nets.Net()
+    x = net.input("x", [2, 8, 1024])
+    model = net.model(net.MatMul(net.Gelu(x) if is_rectified else x, net.weights(1024, 16)), opset=20)
+    feeds = nets.feeds_for(model, 1)
+    feeds[0]["x"][0, 0] = -np.abs(feeds[0]["x"][0, 0])
+    feeds[0]["x"][0, 1] = 0
+    wide = quantkit.quantize_dynamic(model).model
+    monkeypatch.setattr(row_scales, "_WIDE_ROW", 2048)
+    narrow = quantkit.quantize_dynamic(model).model
+    assert [oracles.operators(each)["ReduceMin"] for each in (wide, narrow)] == [1, 0]
+    assert np.array_equal(oracles.run(wide, feeds), oracles.run(narrow, feeds))
+
+
+def test_an_encoder_keeps_its_products_for_q_k_and_v_apart():
+    result = quantkit.quantize_dynamic(nets.encoder(heads=4))
+    assert result.report["fused"]["attention"] and not oracles.operators(result.model)["Split"]
 
 
 def test_smoothing_across_rms_norm_gates_and_a_tied_table_keeps_what_the_model_computes(monkeypatch):

@@ -84,6 +84,7 @@ KINDS = {
     "8-bit blocks": ("1.22", DYNAMIC, UNFUSED | {"weight_only": True}, lambda: block(heads=4)),
     "encoder": ("1.23.1", DYNAMIC, {}, lambda: texts(nets.encoder(heads=4))),
     "cross-attention": ("1.23.1", DYNAMIC, {}, lambda: block(crosses=True, biases_each_head=True)),
+    "no mask": ("1.23", DYNAMIC, {}, lambda: block(crosses=True, padding=None)),
     "a bias for each grouped head": ("1.25", DYNAMIC, {}, lambda: block(group=2, biases_each_head=True)),
     "grouped heads": ("1.23.1", DYNAMIC, {"random": 4}, lambda: prompts(Llama(window=6))),
     "guarded rows": ("1.23.1", DYNAMIC, {"random": 4}, lambda: prompts(Llama(mask="guarded"))),
