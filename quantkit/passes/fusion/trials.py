@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.types import Feed
+from quantkit.core.types import Array, Feed
 from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import UNPACKED, RunFailure, Settings, first_accepted
@@ -17,6 +17,8 @@ from quantkit.runtime.session import UNPACKED, RunFailure, Settings, first_accep
 _SAME_DB = 50.0
 # Larger outputs are masks, such as those that a model puts on logits. They would drown the others.
 _LARGEST_SIGNAL = 1e15
+# Outputs are compared in chunks of this many values, which fit the cache.
+_CHUNK = 1 << 15
 
 
 class FusionFailure(QuantkitError):
@@ -63,8 +65,23 @@ def _is_same(expected: Any, actual: Any) -> bool:
         return list(expected) == list(actual) and _is_same(*numbers)
     if not isinstance(expected, np.ndarray) or expected.shape != actual.shape or expected.dtype.kind != "f":
         return np.array_equal(expected, actual)
-    # Where the original gives NaN, as it may for a row that is all padding, any answer is as good.
-    is_signal = np.abs(expected.astype(np.float32, copy=False)) < _LARGEST_SIGNAL
-    signal = expected[is_signal].astype(np.float64)
-    error = actual[is_signal] - signal
-    return bool(error @ error <= signal @ signal * 10 ** (-_SAME_DB / 10))
+    signal_energy, error_energy = _energies(expected.ravel(), actual.ravel())
+    return bool(error_energy <= signal_energy * 10 ** (-_SAME_DB / 10))
+
+
+def _energies(expected: Array, actual: Array) -> tuple[float, float]:
+    """Return the sum of the squares of a vector, and that of its error."""
+    signal_energy = 0.0
+    error_energy = 0.0
+    for start in range(0, len(expected), _CHUNK):
+        signal = expected[start : start + _CHUNK].astype(np.float64)
+        error = actual[start : start + _CHUNK].astype(np.float64)
+        # Where the original gives NaN, as it may for a row that is all padding, any answer is as good.
+        is_signal = np.abs(signal) < _LARGEST_SIGNAL
+        if not is_signal.all():
+            signal = signal[is_signal]
+            error = error[is_signal]
+        error -= signal
+        signal_energy += signal @ signal
+        error_energy += error @ error
+    return signal_energy, error_energy

@@ -33,6 +33,14 @@ class Context:
         return replace(self, cache=dict(self.cache))
 
 
+def _noise(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return noise of mean 0 and variance 1. It is uniform, which is several times quicker to draw than normal."""
+    values = rng.random(shape, np.float32)
+    values -= 0.5
+    values *= math.sqrt(12)
+    return values
+
+
 class Decoder:
     """A decoder knows the inputs and outputs of one exported part. It builds feeds, and runs nothing itself."""
 
@@ -133,7 +141,7 @@ class Decoder:
         if past_length:
             for spec in self._cache:
                 length = encoder_length if ".encoder." in spec.name else past_length
-                context.cache[spec.name] = rng.standard_normal(self._cache_shape(spec, batch, length), np.float32)
+                context.cache[spec.name] = _noise(self._cache_shape(spec, batch, length), rng)
         return context
 
     def _cache_shape(self, spec: InputSpec, batch: int, length: int) -> list[int]:
