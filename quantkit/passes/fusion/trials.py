@@ -66,7 +66,7 @@ def _is_same(expected: Any, actual: Any) -> bool:
     if not isinstance(expected, np.ndarray) or expected.shape != actual.shape or expected.dtype.kind != "f":
         return np.array_equal(expected, actual)
     signal_energy, error_energy = _energies(expected.ravel(), actual.ravel())
-    return bool(error_energy <= signal_energy * 10 ** (-_SAME_DB / 10))
+    return error_energy <= signal_energy * 10 ** (-_SAME_DB / 10)
 
 
 def _energies(expected: Array, actual: Array) -> tuple[float, float]:
@@ -82,6 +82,6 @@ def _energies(expected: Array, actual: Array) -> tuple[float, float]:
             signal = signal[is_signal]
             error = error[is_signal]
         error -= signal
-        signal_energy += signal @ signal
-        error_energy += error @ error
+        signal_energy += float(signal @ signal)
+        error_energy += float(error @ error)
     return signal_energy, error_energy
