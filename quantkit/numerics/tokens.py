@@ -112,7 +112,7 @@ class Smoothing:
     shift: Array
     noise: float
     # For each source, this is how much less noise per-token scales give than one static scale does.
-    # It is infinite where no static range is known.
+    # It is infinite where no static range is known, and for block-wise weights.
     saved_by_tokens: Sequence[float]
     # This is the largest such saving against the range of the samples alone. It shows how uneven the tokens still are.
     unevenness: float = 0.0
@@ -151,7 +151,8 @@ def smoothings(sources: Sequence[Rows], weights: Array, block: int, levels: floa
             weight_noise = _LEFT_BY_GPTQ * float(np.square(weight_steps).sum(0) @ block_power) / 12
             if block:
                 # The kernel scales each block of each token by itself, so the activations' noise is left out.
-                yield Smoothing(gains, shift, weight_noise / signal, [0.0] * len(sources))
+                # Nothing is then known of what a fixed range would cost a sibling that keeps 8 bits.
+                yield Smoothing(gains, shift, weight_noise / signal, [math.inf] * len(sources))
                 continue
             # A token's squared step, times this, is the noise that it adds to the output.
             sensitivity = token_weights * float(weight_energy @ gains**-2) / 12

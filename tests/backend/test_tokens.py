@@ -5,6 +5,7 @@ import numpy as np
 import oracles
 import pytest
 from decoders import Decoder
+from llama import Llama
 
 import quantkit
 from quantkit.algorithms.gptq import Gptq
@@ -56,6 +57,14 @@ def test_wide_rows_get_the_same_scales_without_a_copy(is_rectified, monkeypatch)
     narrow = quantkit.quantize_dynamic(model).model
     assert [oracles.operators(each)["ReduceMin"] for each in (wide, narrow)] == [1, 0]
     assert np.array_equal(oracles.run(wide, feeds), oracles.run(narrow, feeds))
+
+
+def test_an_eight_bit_sibling_of_four_bit_layers_keeps_its_token_scales():
+    result = quantkit.quantize_dynamic(Llama(blocks=4).model(), weight_only=True, weight_type="int4", random=4)
+    nodes = result.model.graph.node
+    block_inputs = {node.input[0] for node in nodes if node.op_type == "MatMulNBits"}
+    assert any(node.op_type == "Div" and node.input[0] in block_inputs for node in nodes)
+    assert not any(node.op_type == "QuantizeLinear" and node.input[0] in block_inputs for node in nodes)
 
 
 def test_an_encoder_keeps_its_products_for_q_k_and_v_apart():
