@@ -130,6 +130,13 @@ def test_a_cpu_gets_multi_head_attention_only_where_that_runs_in_blocks(block, o
     assert oracles.sqnr(model, result, [block.feed(2, 300, 300)]) > 25
 
 
+def test_ranks_are_still_known_behind_multi_head_attention():
+    fused = fuse(AttentionBlock(padding=None).model(), MultiHeadAttention)
+    [attention] = [node for node in fused.model.graph if node.op_type == "MultiHeadAttention"]
+    [reader] = attention.outputs[0].consumers()
+    assert reader.op_type == "Reshape" and len(reader.outputs[0].shape) == 3
+
+
 @pytest.mark.parametrize("lowering", [StandardAttention, MultiHeadAttention])
 @pytest.mark.parametrize("group", [1, 2])
 def test_keys_of_one_text_serve_a_batch_of_queries(lowering, group):

@@ -47,7 +47,11 @@ class MultiHeadAttention:
         inputs = [*operands, None, None, bias, *pasts]
         settings = {"num_heads": layer.queries.count, "scale": layer.scale}
         node = writer.editor.node("MultiHeadAttention", inputs, layer.name, settings, MICROSOFT, 1 + len(pasts))
-        result = insert(writer.anchor, node)
+        context = insert(writer.anchor, node)
+        # ONNX's shape inference does not know the operator. A Reshape that changes nothing tells it the rank again,
+        # by which later layers are seen to read tokens or not.
+        context.type = layer.result.type or ir.TensorType(ir.DataType.FLOAT)
+        result = writer.add("Reshape", context, np.array([0, 0, layer.queries.count * layer.values.read.width]))
         for side, present in zip(sides, node.outputs[1:], strict=False):
             hand_on(side.read.source, present)
         if mask and mask.row_factor:
