@@ -9,6 +9,7 @@ from llama import Llama
 
 import quantkit
 from quantkit.algorithms.gptq import Gptq
+from quantkit.algorithms.mixed_precision import mixed_bits
 from quantkit.backend.context import open_context
 from quantkit.backend.emit import row_scales
 from quantkit.backend.plan.scheme import choose_scheme
@@ -59,8 +60,15 @@ def test_wide_rows_get_the_same_scales_without_a_copy(is_rectified, monkeypatch)
     assert np.array_equal(oracles.run(wide, feeds), oracles.run(narrow, feeds))
 
 
-def test_an_eight_bit_sibling_of_four_bit_layers_keeps_its_token_scales():
-    result = quantkit.quantize_dynamic(Llama(blocks=4).model(), weight_only=True, weight_type="int4", random=4)
+def test_an_eight_bit_sibling_of_four_bit_layers_keeps_its_token_scales(monkeypatch):
+    def smallest(errors, share):
+        return {min(errors, key=lambda weight: weight.const_value.size)}
+
+    # The keys then keep 8 bits, beside queries that are larger and so decide the smoothing.
+    monkeypatch.setattr(mixed_bits, "_worst_within_budget", smallest)
+    # Fixed ranges are measured, as they are for a model whose output layer is tied.
+    monkeypatch.setattr("quantkit.pipeline.calibration._stress_for", lambda plan, feeds: list(feeds))
+    result = quantkit.quantize_dynamic(Llama(blocks=1).model(), weight_only=True, weight_type="int4", random=4)
     nodes = result.model.graph.node
     block_inputs = {node.input[0] for node in nodes if node.op_type == "MatMulNBits"}
     assert any(node.op_type == "Div" and node.input[0] in block_inputs for node in nodes)
