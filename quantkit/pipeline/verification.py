@@ -147,6 +147,8 @@ def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verd
     if speed and is_slower(speed) and config.must_outrun_float and not force:
         failures.append(f"the model has {speed.speedup:.2f} times float's speed")
         remedy = "If size matters more than speed, say so with --max-size"
+        if any(part.context.is_fused for part in state.parts.values()):
+            remedy = f"Try --skip fuse. {remedy}"
     else:
         warn_if_slower(speed, may_be_faster=not config.chooses_scheme)
     all_failures = [*verdict.failures, *failures]

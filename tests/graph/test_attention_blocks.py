@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import nets
 import numpy as np
 import oracles
 import pytest
@@ -184,3 +185,21 @@ def test_the_users_own_samples_can_refute_a_fusion(monkeypatch):
     loud = [{"x": 30 * block.feed(1, 9, 9, seed)["x"]} for seed in range(4)]
     report = quantkit.quantize_dynamic(block.model(), data=loud, force=True).report
     assert report["fused"] == {} and any("differs on one of the samples" in note for note in report["notes"])
+
+
+def test_heads_that_are_packed_behind_an_activation_are_picked_in_whole_runs():
+    """Each head holds its query, key and value side by side, and no product's columns can be reordered for them."""
+    net = nets.Net()
+    packed = net.Reshape(net.Tanh(net.linear(net.input("x", ["batch", "tokens", 16]), 16, 64)), [0, 0, 2, 32])
+    queries, keys, values = (
+        net.Transpose(net.Slice(packed, [start], [stop], [3]), perm=[0, 2, 1, 3])
+        for start, stop in ((0, 8), (8, 16), (16, 32))
+    )
+    weights = net.Softmax(net.MatMul(queries, net.Transpose(keys, perm=[0, 1, 3, 2])), axis=-1)
+    model = net.model(net.Reshape(net.Transpose(net.MatMul(weights, values), perm=[0, 2, 1, 3]), [0, 0, 32]))
+    base = prepared(open_bundle(model).parts["model.onnx"].model)
+    raise_opset(base, FUSED_OPSET)
+    fused = fuse_in_place(base, StandardAttention())
+    axes = [node.attributes["axis"].value for node in fused.model.graph if node.op_type == "Gather"]
+    assert fused.counts["attention"] == 1 and axes == [2, 2, 2]
+    assert oracles.sqnr(model, to_proto(fused.model), nets.feeds_for(model)) > 100

@@ -17,7 +17,12 @@ from quantkit.passes.fusion.lowering import Lowering
 from quantkit.passes.fusion.matching import Analysis, Matches, NoMatch, find_activations, nodes_of_type, rewrite_each
 from quantkit.passes.fusion.operands import OperandWriter
 from quantkit.passes.fusion.pointwise import fuse_rms_norms, fuse_tanh_gelus
-from quantkit.passes.fusion.projections import fix_head_shapes, split_packed_products, unflatten_products
+from quantkit.passes.fusion.projections import (
+    fix_head_shapes,
+    gather_in_runs,
+    split_packed_products,
+    unflatten_products,
+)
 from quantkit.passes.fusion.scores import find_score_path
 from quantkit.passes.fusion.sizes import SizeReader
 from quantkit.passes.fusion.tidying import (
@@ -94,6 +99,8 @@ def fuse_in_place(model: ir.Model, lowering: Lowering) -> Fused:
     _sort_and_prune(model)
     fix_head_shapes(editor, analysis.facts)
     split_packed_products(editor)
+    prune(model)
+    gather_in_runs(editor)
     drop_idle_cuts(model, analysis.facts)
     _sort_and_prune(model)
     share_equal_sizes(model, analysis.facts)

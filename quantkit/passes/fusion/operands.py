@@ -15,6 +15,9 @@ from quantkit.passes.fusion.layer import AttentionLayer
 from quantkit.passes.fusion.rotary import AngleTable, Rotation
 from quantkit.passes.fusion.sizes import RunTimeSize, SizeReader
 
+# This marks a Gather that picks some heads' channels out of [batch, tokens, channels].
+PICKS_HEADS = "quantkit.picks_heads"
+
 
 class OperandWriter:
     """Adds nodes for one layer. What several layers write alike is shared afterwards."""
@@ -59,6 +62,9 @@ class OperandWriter:
             value = self.add("Reshape", value, np.array([0, 0, -1]))
         if not heads.is_whole:
             value = self.add("Gather", value, heads.places.ravel(), axis=-1)
+            producer = value.producer()
+            assert producer is not None
+            producer.meta[PICKS_HEADS] = True
         if rotation := heads.rotation:
             tables = [self._angles(heads, rotation, table) for table in (rotation.cos, rotation.sin)]
             if rotation.width == heads.width:

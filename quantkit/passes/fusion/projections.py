@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -27,6 +28,7 @@ from quantkit.graph.nodes import (
 from quantkit.graph.operators import Family
 from quantkit.graph.symbolic.facts import Facts
 from quantkit.passes.fusion.matching import NoMatch, nodes_of_type, rewrite_each
+from quantkit.passes.fusion.operands import PICKS_HEADS
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,35 @@ def split_packed_products(editor: Editor) -> None:
             if layer.bias_site():
                 layer.write_bias(editor, layer.bias()[order])
             _split(editor, layer.result, product.gathers)
+
+
+def gather_in_runs(editor: Editor) -> None:
+    """Make each Gather that still picks heads out of [batch, tokens, channels] copy whole runs of channels.
+
+    Along the last axis, the runtime copies one value at a time, which can take longer than the attention itself.
+    """
+    for gather in nodes_of_type(editor.model, "Gather"):
+        if not gather.meta.get(PICKS_HEADS):
+            continue
+        channels = array_of(input_of(gather, 1))
+        breaks = np.flatnonzero(np.diff(channels) != 1) + 1
+        run_starts = channels[[0, *breaks]]
+        run_length = int(np.gcd.reduce([*run_starts, *breaks, len(channels)]))
+        if run_length == 1:
+            continue
+        name = name_of(gather)
+        used = int(channels.max()) + 1
+        steps: tuple[tuple[str, list[Any], dict[str, Any]], ...] = (
+            ("Slice", [[0], [used], [-1]], {}),
+            ("Reshape", [[0, 0, used // run_length, run_length]], {}),
+            ("Gather", [channels[::run_length] // run_length], {"axis": 2}),
+            ("Reshape", [[0, 0, len(channels)]], {}),
+        )
+        value = input_of(gather)
+        for op_type, operands, attributes in steps:
+            constants = [editor.constant(np.array(operand, np.int64), f"{name}_runs") for operand in operands]
+            value = editor.before(gather, op_type, [value, *constants], f"{name}_{op_type.lower()}", **attributes)
+        hand_on(gather.outputs[0], value)
 
 
 def _picks_channels(node: ir.Node) -> bool:
