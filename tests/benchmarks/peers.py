@@ -102,8 +102,9 @@ def nncf_quantized(entry, convert=lambda model: model):
 TOOLS = {
     "ONNX Runtime": with_onnxruntime,
     "NNCF": lambda entry, output: onnx.save(nncf_quantized(entry), output),
-    "quantkit": lambda entry, output: quantkit.quantize_static(entry["model"], output, **data_of(entry)),
-    "quantkit, high": lambda entry, output: quantkit.quantize_static(
+    "`quantize`": lambda entry, output: quantkit.quantize(entry["model"], output, **data_of(entry)),
+    "`quantize-static`": lambda entry, output: quantkit.quantize_static(entry["model"], output, **data_of(entry)),
+    "`quantize-static`, high": lambda entry, output: quantkit.quantize_static(
         entry["model"], output, **data_of(entry), effort="high"
     ),
 }
@@ -118,15 +119,15 @@ def checked(entry, quantized):
     return quantkit.compare(entry["model"], quantized, **eval_options(entry)).report["check"]
 
 
-def compare_tools(path, suite, folder):
+def compare_tools(path, suite, folder, tools):
     header("Model", "Tool", "SQNR, dB", "Agreement, %", "Speed over float", "MB", "Made in, s", "Peak MB")
     for name, entry in suite.items():
-        outputs = [folder / f"{index}.onnx" for index in range(len(TOOLS))]
+        outputs = [folder / f"{index}.onnx" for index in range(len(tools))]
         costs = [
-            cost(__file__, path, "--make", tool, name, output) for tool, output in zip(TOOLS, outputs, strict=True)
+            cost(__file__, path, "--make", tool, name, output) for tool, output in zip(tools, outputs, strict=True)
         ]
         timed = quantkit.bench([entry["model"], *outputs], **data_of(entry), runs=20, warmup=2).report["results"][1:]
-        for tool, output, (seconds, peak), timing in zip(TOOLS, outputs, costs, timed, strict=True):
+        for tool, output, (seconds, peak), timing in zip(tools, outputs, costs, timed, strict=True):
             check = checked(entry, output)
             agreement = f"{check['agreement']['percent']:.1f}" if check["agreement"] else "-"
             figures = f"{timing['speedup']:.2f}", f"{timing['bytes'] / 1e6:.1f}", f"{seconds:.0f}", f"{peak:.0f}"
@@ -152,6 +153,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", type=Path)
     parser.add_argument("--steps", action="store_true", help="measure what each accuracy step adds, in place of peers")
+    parser.add_argument("--tool", action="append", choices=TOOLS, help="run only this tool; repeatable")
     parser.add_argument("--make", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     models = read_suite(arguments.suite)
@@ -161,4 +163,4 @@ if __name__ == "__main__":
         compare_steps(models)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            compare_tools(arguments.suite, models, Path(scratch))
+            compare_tools(arguments.suite, models, Path(scratch), arguments.tool or list(TOOLS))
