@@ -147,7 +147,7 @@ class QuantOptions(TypedDict, total=False):
     weight_type: Annotated[
         WeightType,
         _quantization(
-            choice(WeightType, "TYPE"), "Default: int8. int4 is for block-wise weights, and fp8 for tensorrt."
+            choice(WeightType, "TYPE"), "Default: int8. int4 is block-wise, as with --weight-only. fp8 is for tensorrt."
         ),
     ]
     per_channel: Annotated[
