@@ -15,7 +15,7 @@ from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.passes.fusion.fuse import Fused, fused, has_attention
 from quantkit.passes.fusion.grouped_attention import GroupedAttention
-from quantkit.passes.fusion.multi_head_attention import FastestOnCpu
+from quantkit.passes.fusion.multi_head_attention import FastestOnCpu, MultiHeadAttention
 from quantkit.passes.fusion.trials import FusionFailure, Trial
 from quantkit.pipeline.protocol import RunAlgorithm
 from quantkit.pipeline.state import Part, State
@@ -65,9 +65,13 @@ def _can_fuse(context: ModelContext) -> bool:
     """Return whether the part has attention, and tokens that are scaled at run time or meet block-wise weights.
 
     Calibrated Q/DQ is left as it is: it is for other runtimes too, and on this one fusing does not make it faster.
+    A GPU provider computes attention in floats whatever the weights are, so there it is always fused.
     """
-    if not context.scheme.target.has_fused_operators or is_random(context.base):
+    target = context.scheme.target
+    if not (target.has_fused_operators or target.has_only_blocks) or is_random(context.base):
         return False
+    if target.has_only_blocks:
+        return has_attention(context.base)
     # A replayed plan fuses whatever the run that saved it did.
     assignments = [context.assignment.unplanned or context.assignment]
     # All the schemes that a run chooses from share one float model, and so one calibration.
@@ -107,8 +111,9 @@ def _fused(context: ModelContext, trials: Iterable[Trial]) -> Fused | None:
     if not _can_fuse(context):
         return None
     label = context.source.label
+    lowering = MultiHeadAttention() if context.scheme.target.has_only_blocks else FastestOnCpu()
     try:
-        result = fused(context.base, FastestOnCpu(), trials, context.runtime)
+        result = fused(context.base, lowering, trials, context.runtime)
     except FusionFailure as failure:
         note(f"{label} keeps the graph that it was exported with, because {failure}.")
         return None

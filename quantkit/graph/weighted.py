@@ -71,7 +71,7 @@ def float_weights(model: ir.Model) -> dict[ir.Value, int]:
 
 def _applies_scales(node: ir.Node) -> bool:
     """Return whether the float constants that this node reads are quantization scales."""
-    if operator_of(node).computes_on_integers or op(node) == "DequantizeLinear":
+    if operator_of(node).computes_on_integers or op(node) in ("DequantizeLinear", microsoft("GatherBlockQuantized")):
         return True
     # Dequantization may be written out as a Cast, perhaps a Sub of the zero point, and a Mul.
     return op(node) == "Mul" and op(input_of(node).producer()) in ("Cast", "Sub")

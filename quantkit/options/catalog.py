@@ -28,7 +28,7 @@ from quantkit.options.kinds import (
 StrPath = str | PathLike[str]
 
 Method = Literal["auto", "minmax", "entropy", "percentile", "mse"]
-TargetName = Literal["cpu", "vnni", "arm", "tensorrt", "directml", "openvino", "qnn"]
+TargetName = Literal["cpu", "vnni", "arm", "tensorrt", "directml", "openvino", "qnn", "webgpu", "cuda"]
 ActivationType = Literal["uint8", "int8", "uint16", "int16", "fp8"]
 WeightType = Literal["int8", "uint8", "int4", "fp8"]
 QuantFormat = Literal["qdq", "qoperator"]

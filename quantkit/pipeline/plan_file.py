@@ -11,6 +11,7 @@ from quantkit.backend.plan.assignment import Choice
 from quantkit.backend.plan.precision import IN_FLOAT, SIXTEEN_BITS, Precision, Reason
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
+from quantkit.core.modes import Mode
 from quantkit.files.text import read_json
 from quantkit.graph.fingerprint import fingerprint
 from quantkit.graph.layers import find_layers
@@ -99,6 +100,8 @@ def _precisions_by_word(scheme: Scheme) -> dict[str, Precision]:
     """Return the precisions that a plan may ask for under this scheme, by the words that the file has for them."""
     default = scheme.precision
     precisions = {"default": default, "float": IN_FLOAT, "stored": default.stored()}
+    if scheme.target.has_only_blocks and default.mode is Mode.BLOCKS:
+        precisions["8-bit"] = default.in_8_bit_blocks()
     if scheme.target.dynamic_ops:
         precisions["dynamic"] = default.dynamic()
         precisions["per-token"] = default.dynamic(per_token=True)

@@ -184,6 +184,9 @@ class Fallbacks:
         target = plan.scheme.target
         precision = plan.precision(node)
         if precision.mode is Mode.BLOCKS:
+            if target.has_only_blocks:
+                wider = precision.in_8_bit_blocks()
+                return {node: IN_FLOAT if wider == precision else wider}
             if target.dynamic_ops:
                 return {node: precision.dynamic(plan.layers[node].reads_tokens)}
             return {node: precision.stored()}

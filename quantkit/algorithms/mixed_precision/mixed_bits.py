@@ -11,6 +11,7 @@ from quantkit.backend.plan.precision import Reason
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import dims, name_of
+from quantkit.graph.operators import Family
 from quantkit.numerics.blocks import quantize_blocks
 
 # A ranking of the layers needs only this many rows of the weights, and of the input.
@@ -22,17 +23,24 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
     """Choose 8 bits for the layers with the largest 4-bit error for each weight."""
     plan = draft.plan
     layers = [layer for layer in plan.fitted_on_rows() if plan.formats[layer.weight.value].format.type.bits < 8]
+    target = plan.scheme.target
+    # An output layer that is tied to a table meets the logits directly, and its errors enter the model a second time.
+    tied = {layer.weight.value for layer in plan.layers.values() if layer.family is Family.TABLE}
     errors: dict[ir.Value, float] = {}
     for layer in layers:
-        if layer.weight.value not in errors and name_of(layer.source) in draft.rows:
-            errors[layer.weight.value] = _relative_error(layer, draft) / layer.weight.size
+        weight = layer.weight.value
+        if weight not in errors and weight not in tied and name_of(layer.source) in draft.rows:
+            errors[weight] = _relative_error(layer, draft) / layer.weight.size
     kept = _worst_within_budget(errors, plan.scheme.eight_bit_share)
-    if not plan.scheme.target.dynamic_ops:
+    if plan.scheme.eight_bit_share:
+        kept |= tied
+    if not (target.dynamic_ops or target.has_only_blocks):
         return {}
+    default = plan.assignment.default
     choices = {}
     for layer in layers:
         if layer.weight.value in kept:
-            precision = plan.assignment.default.dynamic(layer.reads_tokens)
+            precision = default.in_8_bit_blocks() if target.has_only_blocks else default.dynamic(layer.reads_tokens)
             choices[name_of(layer.node)] = Choice(precision, Reason.SENSITIVE)
     return choices
 

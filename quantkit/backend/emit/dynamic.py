@@ -1,4 +1,4 @@
-"""This module writes the layers that read and write float tensors: dynamic integer ones, and block-wise ones."""
+"""This module writes the dynamic integer layers, which read and write float tensors."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +15,8 @@ from quantkit.graph.editor import insert
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, attribute, dims, input_of, is_convolution, name_of, opset_of, optional_input
 from quantkit.graph.operators import MICROSOFT, Family
-from quantkit.numerics.qparams import BlockWeight, QParams
+from quantkit.numerics.qparams import QParams
 from quantkit.passes.fusion.fuse import FUSED_OPSET
-
-# MatMulNBits may round its activations to int8, block by block, which is several times faster.
-_INT8_COMPUTE = 4
 
 
 @dataclass(frozen=True)
@@ -219,40 +216,3 @@ def _write_lstm(wiring: Wiring, layer: Layer) -> None:
     attributes = {name: value for name, value in node.attributes.items() if name != "layout"}
     lstm = wiring.editor.node("DynamicQuantizeLSTM", inputs, name_of(node), attributes, MICROSOFT, len(node.outputs))
     wiring.take_over(node, lstm)
-
-
-def write_blocks(wiring: Wiring, layer: Layer) -> None:
-    """Replace a matrix product by MatMulNBits, whose weights have a scale and a zero point for each block."""
-    node = layer.node
-    weight = layer.weight
-    blocks = wiring.parameters.weights[weight.value]
-    assert isinstance(blocks, BlockWeight)
-    parts = {
-        "quantized": _packed(blocks.qvalues, blocks.bits),
-        "scale": blocks.scales,
-        "zero_point": _packed(blocks.zero_points, blocks.bits),
-    }
-    inputs = [layer.source]
-    for role, part in parts.items():
-        inputs.append(wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}"))
-    attributes = {
-        "K": weight.columns,
-        "N": weight.rows,
-        "bits": blocks.bits,
-        "block_size": blocks.qvalues.shape[-1],
-        "accuracy_level": _INT8_COMPUTE,
-    }
-    product = wiring.editor.node("MatMulNBits", inputs, name_of(node), attributes, MICROSOFT)
-    wiring.take_over(node, product)
-    if (bias := optional_input(node, 2)) is not None:
-        wiring.editor.after(product.outputs[0], "Add", [bias], "bias")
-
-
-def _packed(qvalues: Array, bits: int) -> Array:
-    """Pack two 4-bit integers into each byte, the first in the low half. 8-bit integers stay as they are."""
-    if bits == 8:
-        return qvalues
-    padding = [(0, 0)] * (qvalues.ndim - 1) + [(0, qvalues.shape[-1] % 2)]
-    even = np.pad(qvalues, padding)
-    packed: Array = even[..., 0::2] | (even[..., 1::2] << 4)
-    return packed

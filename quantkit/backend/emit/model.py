@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from quantkit.backend.emit.dynamic import write_blocks, write_dynamic
+from quantkit.backend.emit.blocks import write_blocks
+from quantkit.backend.emit.dynamic import write_dynamic
 from quantkit.backend.emit.float16 import restore_float16
 from quantkit.backend.emit.qdq import write_qdq
 from quantkit.backend.emit.qoperator import write_qoperator

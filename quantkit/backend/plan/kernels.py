@@ -1,6 +1,7 @@
 """Each weighted node runs as it was assigned, or else in the nearest way that the target has."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -36,6 +37,9 @@ def decide_layers(
     """Decide the precision of each layer. `obstacle` says why a layer's activations cannot be quantized."""
     decoded = _decoded_values(model, layers)
     matmul_weights = sum(math.prod(layer.weight.shape) for layer in layers.values() if not layer.has_bias_input)
+    readers_of: dict[ir.Value, list[Layer]] = defaultdict(list)
+    for layer in layers.values():
+        readers_of[layer.weight.value].append(layer)
 
     def decide(layer: Layer, choice: Choice) -> Placement:
         asked = choice.precision
@@ -45,6 +49,8 @@ def decide_layers(
             return Placement(IN_FLOAT, Reason.NON_FINITE_WEIGHTS)
         if layer.source in decoded and _is_formula(layer.weight):
             return Placement(IN_FLOAT, Reason.DECODES)
+        if target.has_only_blocks:
+            return _in_blocks_or_float(layer, choice, readers_of[layer.weight.value], assignment)
         if layer.family is Family.TABLE:
             return Placement(asked.stored(), Reason.TABLE)
         match asked.mode:
@@ -66,6 +72,24 @@ def decide_layers(
         return fallback(layer, asked, target, hindrance) if hindrance else Placement(asked, choice.reason)
 
     return {node: decide(layer, assignment.of(node)) for node, layer in layers.items()}
+
+
+def _in_blocks_or_float(layer: Layer, choice: Choice, sharers: list[Layer], assignment: Assignment) -> Placement:
+    """Place a layer on a target that has only block-wise kernels. `sharers` are all the layers that read its weight."""
+    if not _has_block_kernel(layer):
+        return Placement(IN_FLOAT, Reason.NO_BLOCK_KERNEL)
+    if not all(_has_block_kernel(other) and other.weight.order == layer.weight.order for other in sharers):
+        return Placement(IN_FLOAT, Reason.TIED)
+    # A tied weight is stored once, so it has 8 bits if any of its readers is to have more than the default.
+    for other in (layer, *sharers):
+        other_choice = assignment.of(other.node)
+        if other_choice.precision not in (assignment.default, IN_FLOAT):
+            return Placement(assignment.default.in_8_bit_blocks(), other_choice.reason)
+    return Placement(choice.precision, choice.reason)
+
+
+def _has_block_kernel(layer: Layer) -> bool:
+    return op(layer.node) == "Gather" or (layer.family is Family.MATRIX and layer.is_linear)
 
 
 def fallback(layer: Layer, asked: Precision, target: Target, reason: Reason) -> Placement:

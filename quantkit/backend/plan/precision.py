@@ -1,6 +1,6 @@
 """A precision says how one node computes, and a reason says why it may not do so as asked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from quantkit.core.modes import Mode
@@ -20,6 +20,11 @@ class Precision:
         if self.weights is None or self.weights.granularity is Granularity.BLOCK:
             return Precision(Mode.STORED, None, TensorFormat(INT8, Granularity.CHANNEL, symmetric=True))
         return Precision(Mode.STORED, None, self.weights)
+
+    def in_8_bit_blocks(self) -> "Precision":
+        """Return this block-wise precision with weights of 8 bits."""
+        assert self.weights is not None
+        return replace(self, weights=replace(self.weights, type=INT8))
 
     def dynamic(self, per_token: bool = False) -> "Precision":
         """Return the precision of an integer kernel whose input is quantized at run time."""

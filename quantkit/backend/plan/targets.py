@@ -84,6 +84,8 @@ class Target:
     weight_only: bool = False
     # If true, MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
     pads_blocks: bool = True
+    # If true, block-wise products and tables are the only quantized kernels. All else computes in floats.
+    has_only_blocks: bool = False
     # If true, ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
     # If true, a Shape may read a tensor's integers, and spare the DequantizeLinear.
@@ -132,6 +134,20 @@ _CPU = Target(
 )
 # ORT: MlasConvSymPackWSize, in mlas/lib/convsym.cpp, has the same block for AVX2 and AVX-512.
 _X86 = replace(_CPU, expands_inner_softmax=True, channel_block=16, runs_on_cpu_provider=True)
+# ORT: providers/cuda/ and providers/webgpu/ have no integer Conv, and run Q/DQ as it is written, around float kernels.
+_GPU_PROVIDER = Target(
+    "webgpu",
+    # These are the types of a Q/DQ model from elsewhere. quantkit writes none.
+    ("uint8", "int8"),
+    weighted_ops=frozenset(),
+    quantized_output_ops=frozenset(),
+    other_ops=frozenset(),
+    per_axis_activations=True,
+    weight_only=True,
+    # ORT: MatMulNBits and GatherBlockQuantized, in contrib_ops/cuda/quantization/ and contrib_ops/webgpu/quantization/.
+    has_only_blocks=True,
+    folds_casts=False,
+)
 
 TARGETS: dict[TargetName, Target] = {
     target.name: target
@@ -217,5 +233,8 @@ TARGETS: dict[TargetName, Target] = {
             # QNN: simple_op_builder.cc takes a Sum, a Min or a Max of exactly two inputs.
             copy_op=("Max", 2),
         ),
+        _GPU_PROVIDER,
+        # This row has not run on a GPU.
+        replace(_GPU_PROVIDER, name="cuda"),
     )
 }
