@@ -19,6 +19,8 @@ def schemes_to_try(options: AutoOptions, workload: Workload) -> list[Scheme]:
     target = TARGETS[options.get("target", "cpu")]
     static_form: Form = options.get("quant_format", "qdq")
     static_keys = [key for key in (*CALIBRATED_OPTIONS, "max_float") if key in options]
+    if target.has_only_blocks:
+        return [_scheme_of_blocks(options)]
     if options.get("weight_only") or options.get("weight_type") == "int4" or "block_size" in options:
         if static_keys:
             raise UsageError(
@@ -42,3 +44,13 @@ def schemes_to_try(options: AutoOptions, workload: Workload) -> list[Scheme]:
     if target.weight_only and not any(key in options for key in _EIGHT_BIT_OPTIONS):
         schemes.append(choose_scheme("weight-only", {"target": target.name, "weight_type": "int4"}))
     return schemes
+
+
+def _scheme_of_blocks(options: AutoOptions) -> Scheme:
+    """Return the one scheme of a target that has only block-wise kernels."""
+    for key in CALIBRATED_OPTIONS:
+        if key in options and key != "activation_type":
+            raise UsageError(
+                f"{flag_of(key)} is for calibrated scales, and block-wise weights have none. Leave it out."
+            )
+    return choose_scheme("weight-only", options, options.get("block_size"))

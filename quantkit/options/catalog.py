@@ -29,7 +29,7 @@ StrPath = str | PathLike[str]
 
 Method = Literal["auto", "minmax", "entropy", "percentile", "mse"]
 TargetName = Literal["cpu", "vnni", "arm", "tensorrt", "directml", "openvino", "qnn", "webgpu", "cuda"]
-ActivationType = Literal["uint8", "int8", "uint16", "int16", "fp8"]
+ActivationType = Literal["uint8", "int8", "uint16", "int16", "fp8", "float16", "float32"]
 WeightType = Literal["int8", "uint8", "int4", "fp8"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]

@@ -1,7 +1,7 @@
 """A scheme holds the options that shape a quantized model, with defaults filled in and checked against the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantkit.backend.plan.precision import Precision
@@ -74,6 +74,8 @@ class Scheme:
 def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:
     """Fill in the target's defaults, and raise UsageError for a combination that the target cannot run."""
     target = TARGETS[options.get("target", "cpu")]
+    if target.has_only_blocks:
+        return _scheme_of_blocks(kind, target, options, block_size)
     is_static = kind in ("qdq", "qoperator")
     # DynamicQuantizeLinear yields uint8 and nothing else.
     activation_types = target.activation_types if is_static else ("uint8",)
@@ -97,6 +99,28 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
     _check_type_pair(scheme)
     _check_block_options(scheme, options, block_size)
     return scheme
+
+
+def _scheme_of_blocks(kind: Form, target: Target, options: QuantOptions, block_size: int | None) -> Scheme:
+    """Return the scheme of a target whose only quantized kernels read block-wise weights and float activations."""
+    runner = f"The {target.name} target"
+    if kind in ("qdq", "qoperator"):
+        raise UsageError(
+            f"{runner} has no kernels for calibrated scales. "
+            f"Use quantize-dynamic --target {target.name}, whose --data guides the rounding."
+        )
+    weight_type = options.get("weight_type", "int8")
+    activation_type = options.get("activation_type", "float16")
+    if weight_type not in ("int8", "int4"):
+        raise UsageError(f"{runner} cannot run {weight_type} weights. Use --weight-type int8, int4 or float16.")
+    if activation_type not in ("float16", "float32"):
+        raise UsageError(
+            f"{runner} cannot run {activation_type} activations. Use --activation-type float16 or float32."
+        )
+    if options.get("reduce_range") or not options.get("per_channel", True):
+        raise UsageError(f"{runner} has a scale for each block of weights. Drop --reduce-range and --per-tensor.")
+    scheme = choose_scheme("weight-only", {"weight_type": weight_type}, block_size)
+    return replace(scheme, target=target, in_float16=activation_type == "float16")
 
 
 def _check_kind(scheme: Scheme) -> None:
