@@ -10,7 +10,7 @@ from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.export.loaders import genai_context_length, genai_refusal
+from quantkit.export.genai import genai_context_length, genai_refusal
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.passes.fusion.fuse import Fused, fused, has_attention

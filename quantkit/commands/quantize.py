@@ -94,8 +94,7 @@ def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> 
     loader = state.config.loader
     if bundle.folder is None:
         return FolderLayout({})
-    weight_bits = 4 if any(scheme.weight_type == "int4" for scheme in state.schemes) else 8
-    layout = layout_of(bundle, models, loader, weight_bits)
+    layout = layout_of(bundle, models, loader, state.schemes)
     readme = bundle.folder / "README.md"
     original_card = readme.read_text("utf-8-sig", "surrogateescape") if readme.is_file() else ""
     card = model_card(result, bundle.name, original_card, loader)

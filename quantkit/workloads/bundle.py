@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -64,6 +65,11 @@ _COPY_MARK = "-copy-"
 
 def is_folder(model: ModelSource) -> bool:
     return isinstance(model, str | PathLike) and Path(model).is_dir()
+
+
+def settings_of(bundle: Bundle, name: str) -> dict[str, Any]:
+    """Read the named JSON config that lies beside a bundle's models. A missing file gives an empty dict."""
+    return facts_of(next(iter(bundle.parts.values()))).settings(name)
 
 
 def plain_stem(name: str) -> str:
