@@ -16,8 +16,9 @@ from quantkit.backend.plan.scheme import WIDE_OPSET, Form, Scheme
 from quantkit.backend.plan.selection import Selection
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.errors import QuantkitError
+from quantkit.graph.layers import find_layers
 from quantkit.graph.load import Source
-from quantkit.graph.nodes import name_of, op, opset_of
+from quantkit.graph.nodes import IN_FLOAT32, name_of, op, opset_of
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.trained import is_trained, trained_qparams
 from quantkit.graph.weighted import find_products
@@ -61,8 +62,9 @@ class ModelContext:
     def with_alternatives(self, others: Sequence[Scheme], selection: Selection) -> "ModelContext":
         """Return a context that can switch from its own scheme to any of these."""
         alternatives = {self.scheme.kind: Alternative(self.scheme, self.assignment)}
+        stays_float16 = self.scheme.target.keeps_float16 and _has_float16_layers(self.source.model)
         for other in others:
-            scheme = replace(other, in_float16=self.scheme.in_float16)
+            scheme = replace(other, in_float16=other.in_float16 or stays_float16)
             alternatives[scheme.kind] = Alternative(scheme, assign_from_flags(self.base, scheme, selection))
         return replace(self, alternatives=alternatives)
 
@@ -99,9 +101,14 @@ def open_context(
     source: Source, scheme: Scheme, selection: Selection, runtime: Runtime, shapes: Shapes | None = None
 ) -> ModelContext:
     """Normalise a model, check that it can be quantized for the target, and assign each node its precision."""
-    if scheme.target.keeps_float16 and _has_float16_layers(source.model):
+    is_float16 = _has_float16_layers(source.model)
+    if scheme.target.keeps_float16 and is_float16:
         scheme = replace(scheme, in_float16=True)
     base = prepared(source.model, scheme.opset, shapes)
+    if not is_float16:
+        # A few float16 tensors in a float32 model do not show that its other nodes need float32.
+        for node in base.graph.all_nodes():
+            node.meta.pop(IN_FLOAT32, None)
     if opset_of(base) < scheme.opset:
         raise QuantkitError(
             f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. "
@@ -125,6 +132,8 @@ def _is_wholly_quantized(model: ir.Model, scheme: Scheme) -> bool:
     has_quantizers = any("Quantize" in op(node) for node in model.graph.all_nodes())
     if not (has_quantized_layers or has_quantizers) or is_trained(model):
         return False
+    if scheme.kind == "float16":
+        return not find_layers(model)
     return not make_plan(model, scheme, Assignment(scheme.precision)).layers
 
 

@@ -26,6 +26,8 @@ class Draft:
     more_rows: Callable[[], Mapping[str, RowSource]] = dict
     # These replace `rows` where there is no data. They show how skewed a tensor is, and nothing is fitted on them.
     synthetic_rows: Mapping[str, RowSource] = field(default_factory=dict)
+    # A model that is narrowed to float16 has the largest magnitude of each of its tensors here.
+    peaks: Mapping[str, float] = field(default_factory=dict)
     # All the builds from this draft share what SmoothQuant has chosen for each set of tensors.
     smoothings: dict[tuple[object, ...], Smoothing | None] = field(default_factory=dict)
 

@@ -135,7 +135,11 @@ def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
     weights = result.weight_bytes
     if weights and weights.total:
         share = 100 * (weights.total - weights.still_float) // weights.total
-        rows.append(("Weights", f"{share}% of their bytes are quantized"))
+        form = "in float16" if plan.format == "float16" else "quantized"
+        rows.append(("Weights", f"{share}% of their bytes are {form}"))
+    float32_rows = listed("Float32", reason_lines(result.float32_nodes or {}, verbose))
+    if plan.format == "float16":
+        return rows + float32_rows
     rows += kernel_rows(result)
     float_nodes = [node for node in plan.nodes if node.mode not in (Mode.DYNAMIC, Mode.INTEGER)]
     float_lines = reason_lines(by_reason(float_nodes), verbose)
@@ -144,7 +148,7 @@ def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
         rows += listed("Dynamic", reason_lines(by_reason(dynamic_nodes), verbose))
         for reason, count in plan.other_float_nodes.items():
             float_lines.append(f"{counted(count, 'other node')}: {reason}")
-    return rows + listed("Float", float_lines)
+    return rows + listed("Float", float_lines) + float32_rows
 
 
 auto = Command(

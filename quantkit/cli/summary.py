@@ -13,6 +13,7 @@ from quantkit.report.wording import (
     gate_figure,
     gate_flag,
     score_tables,
+    simulation_text,
     task_text,
 )
 
@@ -39,7 +40,7 @@ def kernel_rows(result: Quantized | Compared) -> FactRows:
 
 def check_rows(check: Check) -> FactRows:
     """Say how closely the model followed float, and on what samples that was checked."""
-    how = ", with Q/DQ simulated in float" if check.simulated else ""
+    how = f", with {simulation_text(check)}" if check.simulated else ""
     if check.kind is Basis.LOAD:
         return [("Check", "loads; it was not run")]
     if check.kind is Basis.SMOKE:

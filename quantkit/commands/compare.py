@@ -17,6 +17,7 @@ from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import fault_of_the_data
 from quantkit.evaluate.evaluator import Evaluator
+from quantkit.evaluate.float16 import computes_in_float16
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.runners import is_simulated, open_quantized
 from quantkit.export.overwriting import writable
@@ -50,14 +51,16 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     evaluator = _evaluator(workload, config)
     first = next(iter(counterparts.values()))
     target = recorded_target(first.model)
-    simulated = is_simulated(target, runtime)
-    if simulated:
+    in_float16 = any(computes_in_float16(part.model) for part in counterparts.values())
+    simulated = is_simulated(target, runtime, in_float16)
+    if simulated and not in_float16:
         note(f"{quantized.label} was made for {target.name}, so its Q/DQ is simulated in float.")
     open_part = cache(lambda name: open_quantized(counterparts[name].model, target, runtime, counterparts[name].label))
     for name in counterparts:
         open_part(name)  # Even a part that no sample runs must load.
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
+    verdict = replace(verdict, check=replace(verdict.check, rounds_float16=simulated and in_float16))
     verdict = _with_ruin(verdict, options.get("layers", False))
     # The sessions are freed before the steps below open their own.
     del runners, open_part
@@ -171,6 +174,9 @@ def _require_same_interface(original: Source, quantized: Source) -> None:
 def _advice(quantized: Source, target: Target, has_integer_kernels: bool) -> list[Advice]:
     """Suggest flags that may give a better model, the most promising first, for the command that made this one."""
     recorded = recorded_options(quantized.model)
+    if recorded.get("format") == "float16":
+        why = "keeps a layer in float32; name those whose own error is largest"
+        return [Advice(["--exclude", "NODE"], why, "quantize-dynamic")]
     # Only quantize-static records a method. A model from another tool records nothing.
     command = "quantize-dynamic" if recorded and "method" not in recorded else "quantize-static"
     advice = []

@@ -255,6 +255,6 @@ def _fits_on_samples(
     # A single sample is needed for the check.
     if len(data.samples) < 2 and not given.evaluation:
         return False
-    if options.get("effort") == "high":
+    if options.get("effort") == "high" or scheme.in_float16:
         return True
     return is_worth_fitting(plans)

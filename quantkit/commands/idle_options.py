@@ -33,7 +33,7 @@ def warn_of_idle_options(options: StaticOptions, state: State) -> None:
     warn_of_idle_data_options(workload, datasets, has_labels=bool(config.evaluation.labels))
     if "seed" in options and not _uses_seed(workload, config):
         warn_of_no_effect(["seed"], "no samples are drawn, generated or held out")
-    if "random" in options and not (state.scheme.is_static or workload.is_always_fitted):
+    if "random" in options and not (state.scheme.is_static or state.scheme.in_float16 or workload.is_always_fitted):
         warn_of_no_effect(["random"], "run-time scales need no ranges, and random samples cannot guide the rounding")
     if not (workload.has_real_samples or any(dataset.real for dataset in datasets)):
         idle = [key for key in _FOR_JUDGING if options.get(key, "auto") not in ("auto", "none")]

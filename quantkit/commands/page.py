@@ -14,6 +14,7 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.images import to_picture
 from quantkit.evaluate.comparison import ChangedSample, Comparison
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
+from quantkit.evaluate.float16 import computes_in_float16, with_float16_rounding
 from quantkit.evaluate.latency import machine
 from quantkit.evaluate.layer_errors import layer_errors
 from quantkit.evaluate.runners import QUANTIZED_LABEL, open_runner
@@ -28,6 +29,7 @@ from quantkit.report.models import Compared, LayerError, Quantized
 from quantkit.report.page.content import Page, SideBySide, Sound
 from quantkit.report.page.document import render_page
 from quantkit.report.verdict import Sides
+from quantkit.runtime.providers import CPU
 from quantkit.workloads.workload import Workload
 
 _PICTURES = 6  # A few inputs are enough to show a wrong crop or colour order.
@@ -45,7 +47,10 @@ def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], sampl
         original = prepared(workload.bundle.parts[name].model)
         simplify(original)
         inputs = [feed for _, feed in feeds(dataset.subsample(UNGATED_SAMPLES).samples)]
-        errors += layer_errors(original, quantized[name], inputs, workload.runtime)
+        model = quantized[name]
+        if workload.runtime.provider == CPU and computes_in_float16(model):
+            model = with_float16_rounding(model)
+        errors += layer_errors(original, model, inputs, workload.runtime)
     return errors
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.plan.plan import Placement
-from quantkit.backend.plan.scheme import Form
+from quantkit.backend.plan.scheme import Form, Scheme
 from quantkit.core.modes import Mode
 from quantkit.export.provenance import written_form
 from quantkit.graph.layers import find_layers
@@ -37,12 +37,19 @@ def plan_result(
         output=str(destination) if destination else None,
         target=scheme.target.name,
         format=form,
-        activation_type={"weight-only": None, "stored": None, "dynamic": "uint8"}.get(form, scheme.activation_type),
+        activation_type=_activation_type(scheme, form),
         weight_type=scheme.weight_type,
         dry_run=dry_run,
         nodes=[node for node in nodes if dry_run or node.weighted],
         other_float_nodes=dict(others.most_common()),
     )
+
+
+def _activation_type(scheme: Scheme, form: Form) -> str | None:
+    """Return the type in which the layers read their inputs, or None if that is float32."""
+    if form in ("weight-only", "stored"):
+        return "float16" if scheme.in_float16 else None
+    return "uint8" if form == "dynamic" else scheme.activation_type
 
 
 def _nodes(context: ModelContext, placements: Mapping[str, Placement]) -> Iterator[PlannedNode]:

@@ -85,7 +85,17 @@ def _summary(
     oldest = oldest_runtime(models) if state.scheme.target.has_fused_operators else None
     sizes = Sides(bundle.size, sum(map(saved_size, models)))
     weight_bytes = count_weight_bytes(state)
-    return Quantized(planned, fitting, sizes, kernels, verdict, oldest, weight_bytes, batch_dependent=batch_dependent)
+    in_float32 = _float32_nodes(state, built) if any(scheme.in_float16 for scheme in state.schemes) else None
+    return Quantized(planned, fitting, sizes, kernels, verdict, oldest, weight_bytes, batch_dependent, in_float32)
+
+
+def _float32_nodes(state: State, built: Mapping[str, Built]) -> dict[str, list[str]]:
+    """Name the nodes of a float16 model that stay in float32, under each reason."""
+    groups: dict[str, list[str]] = {}
+    for part in built.values():
+        for name, reason in part.in_float32.items():
+            groups.setdefault(reason.text(state.scheme.target.name), []).append(name)
+    return groups
 
 
 def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> FolderLayout:

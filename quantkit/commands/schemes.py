@@ -18,6 +18,8 @@ def schemes_to_try(options: AutoOptions, workload: Workload) -> list[Scheme]:
     """List the schemes that suit the options and the target, from the one that is usually fastest."""
     target = TARGETS[options.get("target", "cpu")]
     static_form: Form = options.get("quant_format", "qdq")
+    if options.get("weight_type") == "float16":
+        return [choose_scheme("float16", options)]
     static_keys = [key for key in (*CALIBRATED_OPTIONS, "max_float") if key in options]
     if target.has_only_blocks:
         return [_scheme_of_blocks(options)]

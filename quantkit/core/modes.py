@@ -12,6 +12,8 @@ class Mode(StrEnum):
     BLOCKS = "blocks"
     # It is a float kernel whose weights are stored in 8 bits.
     STORED = "stored"
+    # It computes in float16, with no integers.
+    FLOAT16 = "float16"
     FLOAT = "float"
     # It was already quantized in the model that was given.
     QUANTIZED = "quantized"

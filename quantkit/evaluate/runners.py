@@ -11,6 +11,7 @@ from quantkit.backend.plan.targets import Target
 from quantkit.core.events import note
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.evaluate.fidelity import decibels
+from quantkit.evaluate.float16 import computes_in_float16, with_float16_rounding
 from quantkit.graph.lengths import length_roundings, without_noise
 from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
 from quantkit.graph.weighted import find_products
@@ -56,9 +57,9 @@ def unseeded(runner: Runner) -> Runner:
     return runner.plain if isinstance(runner, _Seeded) else runner
 
 
-def is_simulated(target: Target, runtime: Runtime) -> bool:
+def is_simulated(target: Target, runtime: Runtime, in_float16: bool = False) -> bool:
     """Return whether the target's model must be simulated, because this CPU would not run it faithfully."""
-    return runtime.provider == CPU and not (target.runs_on_cpu_provider and fits_this_cpu(target))
+    return runtime.provider == CPU and (in_float16 or not (target.runs_on_cpu_provider and fits_this_cpu(target)))
 
 
 def fits_this_cpu(target: Target) -> bool:
@@ -67,12 +68,19 @@ def fits_this_cpu(target: Target) -> bool:
 
 
 def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str = QUANTIZED_LABEL) -> Runner:
-    """Open a quantized model. A simulated one runs its Q/DQ in float, and no kernel that could saturate."""
-    if not is_simulated(target, runtime):
+    """Open a quantized model. A simulated one runs its Q/DQ in float, and no kernel that could saturate.
+
+    On the CPU, its float16 tensors are rounded as a GPU rounds them.
+    """
+    in_float16 = computes_in_float16(model)
+    if not is_simulated(target, runtime, in_float16):
         return open_runner(model, runtime, label)
     types = _kernel_input_types(model)
     can_saturate = bool(types) and _SIGNED not in types
-    return open_runner(model, runtime, label, Settings(config=SIMULATED | (UNSATURATED if can_saturate else {})))
+    config = SIMULATED | (UNSATURATED if can_saturate else {})
+    if in_float16:
+        return open_runner(with_float16_rounding(model), runtime, label, Settings("none", config))
+    return open_runner(model, runtime, label, Settings(config=config))
 
 
 def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:

@@ -30,7 +30,7 @@ StrPath = str | PathLike[str]
 Method = Literal["auto", "minmax", "entropy", "percentile", "mse"]
 TargetName = Literal["cpu", "vnni", "arm", "tensorrt", "directml", "openvino", "qnn", "webgpu", "cuda"]
 ActivationType = Literal["uint8", "int8", "uint16", "int16", "fp8", "float16", "float32"]
-WeightType = Literal["int8", "uint8", "int4", "fp8"]
+WeightType = Literal["int8", "uint8", "int4", "fp8", "float16"]
 QuantFormat = Literal["qdq", "qoperator"]
 Effort = Literal["default", "high"]
 Step = Literal[
@@ -143,11 +143,18 @@ class QuantOptions(TypedDict, total=False):
     target: Annotated[
         TargetName, _quantization(choice(TargetName), "The runtime that will run the model. Default: cpu.")
     ]
-    activation_type: Annotated[ActivationType, _quantization(choice(ActivationType, "TYPE"), "Default: the target's.")]
+    activation_type: Annotated[
+        ActivationType,
+        _quantization(
+            choice(ActivationType, "TYPE"), "Default: the target's. float16 and float32 are for GPU targets."
+        ),
+    ]
     weight_type: Annotated[
         WeightType,
         _quantization(
-            choice(WeightType, "TYPE"), "Default: int8. int4 is block-wise, as with --weight-only. fp8 is for tensorrt."
+            choice(WeightType, "TYPE"),
+            "Default: int8. int4 is block-wise, as with --weight-only. fp8 is for tensorrt. "
+            "float16 halves the model, with no integers.",
         ),
     ]
     per_channel: Annotated[

@@ -11,6 +11,8 @@ def remedy_for_missed_gates(verdict: Verdict, state: State) -> str:
     config = state.config
     if any(gate.cause for gate in verdict.gates):
         return "Use a gate that these outputs allow, or judge them with --task or --metric"
+    if state.scheme.kind == "float16":
+        return "Try --exclude for the nodes that lose most, which `quantkit compare --layers` ranks, or a looser gate"
     if config.max_float is not None:
         return "Try a larger --max-float" if config.max_float < 100 else "Try a looser gate, or more samples"
     if config.chooses_scheme and config.plan:

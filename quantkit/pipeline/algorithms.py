@@ -9,6 +9,7 @@ from collections.abc import Collection
 from quantkit.algorithms.activation_ranges import ActivationRanges, RangeSearch
 from quantkit.algorithms.bias_correction import BiasCorrection
 from quantkit.algorithms.equalization.algorithm import Equalization
+from quantkit.algorithms.float16_peaks import Float16Peaks
 from quantkit.algorithms.fusion import Fusion
 from quantkit.algorithms.lowering import LayerLowering, TargetLowering
 from quantkit.algorithms.mixed_precision.algorithm import MixedBits, PrecisionRepair, PrecisionRescue
@@ -30,6 +31,7 @@ UP_TO_CALIBRATION: tuple[Algorithm, ...] = (
     DrawSamples(),
     SteadyInputs(),
     Calibrate(),
+    Float16Peaks(),
 )
 AFTER_CALIBRATION: tuple[Algorithm, ...] = (
     FollowChosenPlan(),

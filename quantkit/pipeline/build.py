@@ -10,12 +10,15 @@ import onnx_ir as ir
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.draft import Draft, Pass, run_passes
+from quantkit.backend.emit.float16 import narrow_to_float16
 from quantkit.backend.emit.long_prompts import split_long_prompts
 from quantkit.backend.emit.model import emit
 from quantkit.backend.emit.other_weights import store_other_weights
 from quantkit.backend.emit.siblings import join_siblings
+from quantkit.backend.plan.float16 import Peaks
 from quantkit.backend.plan.input_scaling import batch_dependent_layers
 from quantkit.backend.plan.parameters import Parameters
+from quantkit.backend.plan.placement import float_placement
 from quantkit.backend.plan.plan import Placement, Plan
 from quantkit.backend.plan.precision import Reason
 from quantkit.core.types import Sample
@@ -41,6 +44,8 @@ class Built:
     has_quantized_nodes: bool
     # These layers find one scale for a whole batch at run time.
     batch_dependent: Sequence[str] = ()
+    # In a model that was narrowed to float16, these nodes stay in float32.
+    in_float32: Mapping[str, Reason] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Solved:
     parameters: Parameters
     steps: Mapping[str, int]
     is_fused: bool = False
+    peaks: Peaks = field(default_factory=dict)
 
     def emitted(self) -> Built:
         """Turn the float model into the quantized one. This works in place, so it can be called only once."""
@@ -61,14 +67,27 @@ class Solved:
         has_quantized_weights = bool(plan.layers) or has_tables or is_trained(plan.model)
         if self.is_fused:
             plan = join_siblings(plan, self.parameters)
-        if store_other_weights(plan):
+        if plan.scheme.kind != "float16" and store_other_weights(plan):
             plan = plan.edited({})
             has_quantized_weights = True
         model = emit(plan, self.parameters)
         if self.is_fused:
             split_long_prompts(model)
         has_quantized_nodes = bool(self.plan.quantized_inputs)
-        return Built(model, placements, self.steps, has_quantized_weights, has_quantized_nodes, batch_dependent)
+        built = Built(model, placements, self.steps, has_quantized_weights, has_quantized_nodes, batch_dependent)
+        return self._narrowed(built) if plan.scheme.in_float16 else built
+
+    def _narrowed(self, built: Built) -> Built:
+        """Put a built model into float16, and note which of its nodes stay in float32."""
+        reasons = narrow_to_float16(built.model, self.plan.assignment, self.peaks)
+        built = replace(built, in_float32={name: reason for name, reason in reasons.items() if reason})
+        if self.plan.scheme.kind != "float16":
+            return built
+        placements = {name: float_placement(reason) for name, reason in reasons.items()}
+        has_halved_weights = any(
+            value.dtype == ir.DataType.FLOAT16 for value in built.model.graph.initializers.values()
+        )
+        return replace(built, placements=placements, has_quantized_weights=has_halved_weights)
 
 
 @dataclass(frozen=True)
@@ -116,7 +135,7 @@ class Builder:
             )
         # Reconstruction replaces biases too, so they are counted last.
         steps["bias-correction"] = len(parameters.biases)
-        return Solved(draft.plan, parameters, steps, context.is_fused)
+        return Solved(draft.plan, parameters, steps, context.is_fused, draft.peaks)
 
     def rewrite(self, calibrated: Draft) -> tuple[Draft, dict[str, int]]:
         """Run the passes on a copy of the draft. Return it, and how many places each algorithm changed."""

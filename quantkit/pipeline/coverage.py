@@ -31,16 +31,17 @@ def check_against_target(state: State) -> IntegerShare | None:
     Return how many of the user's weighted nodes run on integers, where the target's runtime can be asked.
     """
     target = state.scheme.target
+    counts_kernels = target.runs_on_cpu_provider and state.scheme.kind != "float16"
     census = []
     for part in state.parts.values():
         if not part.built:
             continue
         _check_rules(part.context, part.built)
-        if target.runs_on_cpu_provider:
+        if counts_kernels:
             census.extend(_kernels(part.built))
         elif not target.has_fused_operators:
             _warn_of_cpu_fallbacks(part.context, part.built)
-    return integer_share(census) if target.runs_on_cpu_provider else None
+    return integer_share(census) if counts_kernels else None
 
 
 def count_weight_bytes(state: State) -> WeightBytes:
@@ -50,7 +51,9 @@ def count_weight_bytes(state: State) -> WeightBytes:
     for part in state.parts.values():
         if part.built:
             total += sum(float_weights(part.context.base).values())
-            sizes_left.extend(float_weights(part.built.model).items())
+            for value, size in float_weights(part.built.model).items():
+                if part.context.scheme.kind != "float16" or value.dtype == ir.DataType.FLOAT:
+                    sizes_left.append((value, size))
     still_float = min(sum(size for _, size in sizes_left), total)
     # Where all of them stay float, the verdict says so.
     if total / 2 < still_float < total:

@@ -99,6 +99,8 @@ def plan_bytes(contexts: Mapping[str, ModelContext], rounding: Rounding) -> byte
 def _precisions_by_word(scheme: Scheme) -> dict[str, Precision]:
     """Return the precisions that a plan may ask for under this scheme, by the words that the file has for them."""
     default = scheme.precision
+    if scheme.kind == "float16":
+        return {"default": default, "float": IN_FLOAT}
     precisions = {"default": default, "float": IN_FLOAT, "stored": default.stored()}
     if scheme.target.has_only_blocks and default.mode is Mode.BLOCKS:
         precisions["8-bit"] = default.in_8_bit_blocks()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from quantkit.core.errors import QuantkitError
-from quantkit.core.events import warn
+from quantkit.core.events import note, warn
 from quantkit.core.types import Runner
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
@@ -31,9 +31,11 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     workload = state.workload
     target = state.scheme.target
     evaluator = state.samples.evaluator
-    simulated = is_simulated(target, workload.runtime)
+    simulated = is_simulated(target, workload.runtime, state.scheme.in_float16)
     can_run = float_model_runs(evaluator)
-    if simulated and target.runs_on_cpu_provider:
+    if state.scheme.in_float16 and target.runs_on_cpu_provider:
+        note("Most CPUs compute float16 in float32, so expect a smaller model there, and no faster one.")
+    elif simulated and target.runs_on_cpu_provider:
         warn(
             "This CPU has neither VNNI nor AMX, so the model is not for this machine: its weights would saturate "
             "here. It is checked with kernels that cannot saturate. For a model that runs anywhere, use --target cpu."
@@ -62,7 +64,8 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
         remedy = "Pass real samples, which may fare better, as --data. --force writes it anyway" if ruined else None
         # Figures from synthetic inputs say nothing more about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples), ruined=ruined, remedy=remedy)
-    return _concluded(replace(verdict, speed=speed), state, force), comparison
+    check = replace(verdict.check, rounds_float16=simulated and state.scheme.in_float16)
+    return _concluded(replace(verdict, check=check, speed=speed), state, force), comparison
 
 
 def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:

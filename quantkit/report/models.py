@@ -127,6 +127,8 @@ class Quantized:
     weight_bytes: WeightBytes | None = None
     # The layers that find one scale for a whole batch at run time.
     batch_dependent: Sequence[str] = ()
+    # In a model that was narrowed to float16, this names the nodes that stay in float32, under each reason.
+    float32_nodes: Mapping[str, Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ class Check:
     # The outputs that give no answers to agree on, though others do. Only SQNR judges them.
     without_agreement: Sequence[str] = ()
     coverage: Coverage | None = None
+    # Whether the CPU rounded each float16 tensor, as a GPU would.
+    rounds_float16: bool = False
 
     @property
     def agreements(self) -> Sequence[Agreement]:

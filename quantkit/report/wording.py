@@ -119,6 +119,11 @@ def basis_text(check: Check) -> str:
     return text
 
 
+def simulation_text(check: Check) -> str:
+    """Say what a simulated check did in place of the target's own kernels."""
+    return "float16 rounded as on a GPU" if check.rounds_float16 else "Q/DQ simulated in float"
+
+
 def timing_text(speed: Speed) -> str:
     before = milliseconds_text(speed.median_ms.float)
     after = milliseconds_text(speed.median_ms.quantized)
@@ -235,6 +240,8 @@ def batch_dependence_text(layers: Sequence[str], with_names: bool = False) -> st
 
 def scheme_text(plan: Planned) -> str:
     """Describe a model's format, its target, and the types of its weights and activations."""
+    if plan.format == "float16":
+        return f"float16 weights and activations for {plan.target}"
     form = "float kernels" if plan.format == "stored" else _FORMATS.get(plan.format, plan.format)
     activations = plan.activation_type or "float"
     if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):

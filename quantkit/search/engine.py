@@ -78,6 +78,8 @@ def _refine(trials: Trials, start: Trial) -> None:
     if start.is_accurate or is_too_large(start, trials.config):
         return
     state = trials.state_of(start)
+    if state.scheme.kind == "float16":
+        return
     # Whoever asks for 4 bits and sets no gate has chosen size over accuracy.
     wants_four_bits = trials.has_default_gates and any(scheme.weight_type == "int4" for scheme in state.schemes)
     if not wants_four_bits and state.samples.evaluator.dataset.real:

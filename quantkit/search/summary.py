@@ -28,6 +28,8 @@ def _scheme_name(part: Part) -> str:
     placements = [part.built.placements.get(name_of(node)) for node in find_layers(part.context.base)]
     modes = {placement.precision.mode for placement in placements if placement}
     scheme = part.context.scheme
+    if scheme.kind == "float16":
+        return "float16"
     if Mode.BLOCKS in modes:
         if scheme.weight_type != "int4":
             return "8-bit blocks"
@@ -131,6 +133,8 @@ def _verdict(best: Trial, seen: Sequence[Trial], state: State, guide: str | None
         if guide:
             return f"Chose {name}, which comes closest, since no model that is as fast as float meets {gates}."
         return f"Chose {name}, which meets the gates, but too narrowly to be sure of on other samples."
+    if state.forms == ["float16"]:
+        return "Chose float16, as asked."
     is_judged = bool(guide or config.evaluation.gates)
     if best.lap is None:
         reason = f"it is the first scheme to meet {gates}" if is_judged else "that is usually fastest"

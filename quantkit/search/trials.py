@@ -43,7 +43,8 @@ class Trials:
         self.config = calibrated.config
         self.seen: list[Trial] = []
         wants_timing = self.config.search or self.config.chooses_scheme
-        self.is_timed = wants_timing and not is_simulated(calibrated.scheme.target, workload.runtime)
+        scheme = calibrated.scheme
+        self.is_timed = wants_timing and not is_simulated(scheme.target, workload.runtime, scheme.in_float16)
         self.has_default_gates = not self.config.evaluation.gates
         # Every check and every timing uses these same sessions of the float parts.
         self._open_float = cache(workload.open_float)

@@ -51,6 +51,8 @@ class PrecisionRescue(RunAlgorithm):
         return not config.has_fixed_precisions and not config.searches
 
     def why_not(self, state: State) -> str | None:
+        if state.scheme.kind == "float16":
+            return "no layer is on integers"
         has_synthetic_inputs = state.drawn is not None and not state.drawn.evaluator.dataset.real
         if not (state.workload.is_judged_by_sqnr or has_synthetic_inputs):
             return "generated text is not judged by its SQNR"

@@ -1,61 +1,50 @@
-"""A float16 model is widened to float32 to be quantized. This module narrows the result again, with its scales."""
+"""This module narrows a model that computes in float32 to float16, with its weights and its scales."""
+
+from collections.abc import Mapping
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+from quantkit.backend.plan.assignment import Assignment
+from quantkit.backend.plan.float16 import LARGEST_SAFE, Peaks, float_types, is_attention_mask
+from quantkit.backend.plan.precision import Reason
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, absorb, bypass, prune, retype_attributes
-from quantkit.graph.nodes import IN_FLOAT32, all_values, array_of, attribute, input_of, is_constant, op, subgraphs_of
+from quantkit.graph.element_types import ElementTypes
+from quantkit.graph.float16_hazards import FLOAT16_LARGEST
+from quantkit.graph.nodes import array_of, attribute, input_of, is_constant, name_of, op
 from quantkit.graph.shapes import infer_shapes
 
 _HALF = ir.DataType.FLOAT16
 _FLOAT = ir.DataType.FLOAT
+# A mask this low hides a token, and leaves room for its score. A row of nothing but -inf would give NaN.
+_LOWEST_MASK = -LARGEST_SAFE
 
 
-def restore_float16(model: ir.Model) -> None:
-    """Put the model back into float16. What it computed in float32 to begin with, such as a norm, stays so."""
+def narrow_to_float16(model: ir.Model, assignment: Assignment, peaks: Peaks) -> Mapping[str, Reason | None]:
+    """Put a model into float16, in place. Its inputs and outputs keep their types.
+
+    Return, for each node that computes on floats, the reason that it stays in float32, or None if it does not.
+    """
     infer_shapes(model)
+    types = ElementTypes(model)
+    reasons = float_types(model, types, assignment, peaks)
+    by_name = {name_of(node): reason for node, reason in reasons.items()}
     converter = _Converter(Editor(model))
-    nodes = list(model.graph.all_nodes())
-    node_types = _compute_types(nodes)
-    body_types = {}
-    for node in nodes:
-        for body in subgraphs_of(node):
-            body_types[body] = node_types[node]
-    # These are noted first, because the types change below.
-    floats = {value for value in all_values(model) if value.dtype == _FLOAT and not is_constant(value)}
-    declared_types = {value: value.dtype for value in model.graph.outputs}
-    for body, body_type in body_types.items():
-        for value in floats.intersection(body.inputs):
-            value.dtype = body_type
-    for node in nodes:
-        _retype_node(node, node_types[node], floats, converter)
-    for graph in model.graphs():
-        for index, value in enumerate(graph.outputs):
-            if value not in floats:
-                continue
-            dtype = body_types.get(graph) or declared_types[value] or _FLOAT
-            if value.dtype != dtype:
-                result = converter.converted(value, dtype, graph)
-                graph.outputs[index] = result
-                # The output keeps its name.
-                value.name, result.name = result.name, value.name
-    for node in nodes:
+    for node, reason in reasons.items():
+        if reason is None:
+            _narrow_outputs(node, types)
+    for node, reason in reasons.items():
+        # A Cast reads either type.
+        if op(node) != "Cast":
+            _convert_inputs(node, reason is None, types, converter)
+    for graph in list(model.graphs()):
+        _widen_outputs(graph, types, converter)
+    for node in reasons:
         if op(node) == "Cast" and input_of(node).dtype == attribute(node, "to"):
             _drop_cast(node)
     prune(model)
-
-
-def _compute_types(nodes: list[ir.Node]) -> dict[ir.Node, ir.DataType]:
-    """Return the float type in which each node is to compute. A Q or DQ node has that of its first reader."""
-    types: dict[ir.Node, ir.DataType] = {}
-    for node in reversed(nodes):
-        if op(node) in ("QuantizeLinear", "DequantizeLinear") and node.outputs[0].consumers():
-            types[node] = types[node.outputs[0].consumers()[0]]
-        else:
-            types[node] = _FLOAT if node.meta.get(IN_FLOAT32) else _HALF
-    return types
+    return by_name
 
 
 class _Converter:
@@ -64,15 +53,16 @@ class _Converter:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._copies: dict[tuple[ir.Value, ir.DataType, object], ir.Value] = {}
+        self._masks: dict[tuple[ir.Value, object], ir.Value] = {}
 
     def converted(self, value: ir.Value, dtype: ir.DataType, anchor: ir.Node | ir.Graph) -> ir.Value:
         """Return the value in this type. A new Cast goes before the anchor, or at the end of it if that is a graph."""
+        if (value.dtype or _FLOAT) == dtype:
+            return value
         graph = anchor if isinstance(anchor, ir.Graph) else anchor.graph
         key = (value, dtype, None if is_constant(value) else graph)
         if key in self._copies:
             return self._copies[key]
-        if value.dtype == dtype:
-            return value
         if is_constant(value):
             copy = self._editor.constant(_as_float16(array_of(value)), f"{value.name}_float16")
         else:
@@ -82,35 +72,65 @@ class _Converter:
         self._copies[key] = copy
         return copy
 
+    def clipped(self, mask: ir.Value, attention: ir.Node) -> ir.Value:
+        """Return a float32 mask with its enormous values raised to one that float16 can add a score to."""
+        key = (mask, attention.graph)
+        name = f"{mask.name}_clipped"
+        if key in self._masks:
+            return self._masks[key]
+        if is_constant(mask):
+            self._masks[key] = self._editor.constant(np.maximum(array_of(mask), np.float32(_LOWEST_MASK)), name)
+        else:
+            lowest = self._editor.constant(np.float32(_LOWEST_MASK), f"{name}_lowest")
+            self._masks[key] = self._editor.before(attention, "Clip", [mask, lowest], name)
+        return self._masks[key]
 
-def _retype_node(node: ir.Node, dtype: ir.DataType, floats: set[ir.Value], converter: _Converter) -> None:
-    """Make a node read and write this float type. `floats` holds the activations that were float32."""
-    for slot, value in enumerate(node.inputs):
-        if value is not None and (value in floats or value.dtype == _FLOAT) and op(node) != "Cast":
-            input_type = _FLOAT if _takes_only_float32(node, slot) else dtype
-            node.replace_input_with(slot, converter.converted(value, input_type, node))
-    if dtype == _HALF:
-        retype_attributes(node, _FLOAT, _HALF)
-        for output in floats.intersection(node.outputs):
-            output.dtype = _HALF
+
+def _narrow_outputs(node: ir.Node, types: ElementTypes) -> None:
+    """Make a node put out float16."""
+    retype_attributes(node, _FLOAT, _HALF)
+    if op(node) == "ConstantOfShape" and "value" not in node.attributes:
+        node.attributes.add(ir.AttrTensor("value", ir.Tensor(np.zeros(1, np.float16))))
+    if op(node) == "EyeLike":
+        node.attributes.add(ir.AttrInt64("dtype", _HALF))
+    if attribute(node, "mask_filter_value", 0.0) < _LOWEST_MASK:
+        node.attributes.add(ir.AttrFloat32("mask_filter_value", _LOWEST_MASK))
+    for slot, value in types.float32_outputs(node).items():
+        if types.gives_float16(node, slot):
+            value.type = ir.TensorType(_HALF)
+
+
+def _convert_inputs(node: ir.Node, in_float16: bool, types: ElementTypes, converter: _Converter) -> None:
+    """Give each float input of a node the type in which the node reads it."""
+    for slot, value in types.float32_inputs(node).items():
+        dtype = _HALF if in_float16 and types.takes_float16(node, slot) else _FLOAT
+        needs_clipping = dtype == _HALF and value.dtype != _HALF and is_attention_mask(node, slot, types)
+        source = converter.clipped(value, node) if needs_clipping else value
+        node.replace_input_with(slot, converter.converted(source, dtype, node))
+
+
+def _widen_outputs(graph: ir.Graph, types: ElementTypes, converter: _Converter) -> None:
+    """Cast each output of a graph that was float32 back to that, under its own name."""
+    narrowed = [value for value in graph.outputs if types.of(value) == _FLOAT and value.dtype == _HALF]
+    for value in dict.fromkeys(narrowed):
+        result = converter.converted(value, _FLOAT, graph)
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = result
+        value.name, result.name = result.name, value.name
 
 
 def _as_float16(array: Array) -> Array:
     """Convert to float16. A finite value that is too large saturates, and does not become infinite."""
-    largest = np.finfo(np.float16).max
-    return np.where(np.isfinite(array), np.clip(array, -largest, largest), array).astype(np.float16)
-
-
-def _takes_only_float32(node: ir.Node, slot: int) -> bool:
-    """Return whether the operator's schema allows nothing but float32 for this input."""
-    if not onnx.defs.has(node.op_type, node.domain):
-        return False
-    inputs = onnx.defs.get_schema(node.op_type, node.domain).inputs
-    return inputs[min(slot, len(inputs) - 1)].type_str == "tensor(float)"
+    with np.errstate(over="ignore"):
+        narrow = np.array(array, np.float16)
+    overflowed = np.isinf(narrow) & np.isfinite(array)
+    narrow[overflowed] = np.copysign(FLOAT16_LARGEST, array[overflowed])
+    return narrow
 
 
 def _drop_cast(cast: ir.Node) -> None:
-    """Remove a Cast that changes nothing, as many do once the model is narrowed back to float16.
+    """Remove a Cast that changes nothing, as many do once a float16 model is narrowed again.
 
     Before a graph output, its producer must be able to take over the name.
     """

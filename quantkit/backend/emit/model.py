@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from quantkit.backend.emit.blocks import write_blocks
 from quantkit.backend.emit.dynamic import write_dynamic
-from quantkit.backend.emit.float16 import restore_float16
 from quantkit.backend.emit.qdq import write_qdq
 from quantkit.backend.emit.qoperator import write_qoperator
 from quantkit.backend.emit.stored import write_stored
@@ -43,8 +42,6 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
             write_layer = _WEIGHT_WRITERS[plan.mode(node)]
             write_layer(wiring, plan.layers[node])
     prune(model)
-    if plan.scheme.in_float16:
-        restore_float16(model)
     return model
 
 

@@ -72,7 +72,7 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     layers = find_layers(model)
     scales_tokens = default.mode is Mode.DYNAMIC and scheme.allows_token_scales
     # What --include names, and what was trained with quantizers, is quantized as asked and not protected.
-    protects = not selection.include and not is_trained(model)
+    protects = not selection.include and not is_trained(model) and default.mode is not Mode.FLOAT16
     length_deciders = deciding_lengths(model) if protects else set()
     fragile = _fragile_reasons(model, layers, default) if protects else {}
     avoids_slow_kernels = protects and default.mode is Mode.INTEGER and "Conv" not in selection.op_types

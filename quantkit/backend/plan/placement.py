@@ -10,13 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backend.plan.assignment import Assignment
+from quantkit.backend.plan.float16 import float_types
 from quantkit.backend.plan.kernels import Obstacle, decide_layers
 from quantkit.backend.plan.plan import Placement, Plan
-from quantkit.backend.plan.precision import Precision, Reason
+from quantkit.backend.plan.precision import IN_FLOAT16, Precision, Reason
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.targets import Target
 from quantkit.core.modes import Mode
 from quantkit.graph.affine import channel_scaling, prelu_slopes
+from quantkit.graph.element_types import ElementTypes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.nodes import (
     array_of,
@@ -44,6 +46,9 @@ _LARGEST_CONSTANT = 1e4
 
 def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle: Obstacle = lambda value: None) -> Plan:
     """Decide how each node runs: first the layers, then the nodes between them. Give a reason for each of the rest."""
+    if scheme.kind == "float16":
+        reasons = float_types(model, ElementTypes(model), assignment, {})
+        return Plan(model, scheme, assignment, {node: float_placement(reason) for node, reason in reasons.items()})
 
     def tensor_obstacle(value: ir.Value) -> Reason | None:
         # The ranges of constants, and of multipliers that lie in 0..1, are known without calibration.
@@ -66,6 +71,11 @@ def make_plan(model: ir.Model, scheme: Scheme, assignment: Assignment, obstacle:
     _Placer(model, placements, scheme.target, assignment, tensor_obstacle).place()
     _explain_the_rest(model, placements, weighted, scheme, assignment)
     return Plan(model, scheme, assignment, placements)
+
+
+def float_placement(reason: Reason | None) -> Placement:
+    """Place a node of a float16 model, given the reason that it stays in float32, if it has one."""
+    return Placement(reason=reason) if reason else Placement(IN_FLOAT16)
 
 
 def needs_quantized_output(node: ir.Node, target: Target) -> bool:

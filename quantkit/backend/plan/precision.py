@@ -34,6 +34,7 @@ class Precision:
 
 
 IN_FLOAT = Precision(Mode.FLOAT)
+IN_FLOAT16 = Precision(Mode.FLOAT16)
 SIXTEEN_BITS = TensorFormat(UINT16)
 
 
@@ -85,6 +86,23 @@ class Reason(Enum):
     ENCLOSED = "{target} runs it inside Q/DQ"
     AFTER_LAST_LAYER = "it follows the last weighted node"
     BETWEEN_FLOATS = "it lies between float nodes"
+    # These say why a node of a float16 model stays in float32.
+    NO_FLOAT16_FORM = "its operator has no float16 form, or the types of its tensors are unknown"
+    CONTROL_FLOW = "an If, Loop or Scan hands its values on in float32"
+    GIVEN_IN_FLOAT32 = "the float16 model that was given computes it in float32"
+    DRAWS_NUMBERS = "it draws random numbers"
+    LARGE_CONSTANT = "it meets a constant that is too large for float16, such as a mask's"
+    TINY_CONSTANT = "it has a constant that is too small for float16, such as an epsilon"
+    NEEDS_DIGITS = "it works on angles, indices or coordinates, which need more digits"
+    STEEP = "it is part of a norm, or of another root, division or logarithm"
+    UNBOUNDED_SUM = "it is a sum or an exponential, which may overflow"
+    RESIDUAL_STREAM = "it adds up the residual stream, which grows from layer to layer"
+    RAW_FEATURES = "its features lie far from zero, where float16 is too coarse"
+    LARGE_VALUES = "its values were measured near or past float16's largest"
+    TINY_VALUES = "its values were measured below float16's smallest"
+    PREPARES_INPUTS = "it prepares inputs, masks or positions for the layers"
+    DECODES_OUTPUTS = "it turns the last layers' results into the outputs"
+    SAVES_CASTS = "it lies among float32 nodes, where float16 would only add Casts"
 
     def text(self, target: str) -> str:
         return self.value.format(target=target)

@@ -1,18 +1,20 @@
 """A scheme holds the options that shape a quantized model, with defaults filled in and checked against the target."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from quantkit.backend.plan.precision import Precision
+from quantkit.backend.plan.precision import IN_FLOAT16, Precision
 from quantkit.backend.plan.targets import TARGETS, Target
 from quantkit.core.errors import UsageError
 from quantkit.core.modes import Mode
 from quantkit.numerics.formats import NUMBER_TYPES, Granularity, TensorFormat
 from quantkit.options.catalog import ActivationType, QuantOptions, WeightType
+from quantkit.options.declaration import flag_of
 
 # "weight-only" has block-wise weights, and "stored" has float kernels whose weights are stored in 8 bits.
-Form = Literal["qdq", "qoperator", "dynamic", "weight-only", "stored"]
+# "float16" has no integers at all.
+Form = Literal["qdq", "qoperator", "dynamic", "weight-only", "stored", "float16"]
 # ONNX Runtime's MatMulNBits kernels take these block sizes.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 _DEFAULT_BLOCK_SIZE = 32
@@ -22,6 +24,10 @@ _PER_CHANNEL_OPSET = 13
 WIDE_OPSET = 21
 # Q/DQ took fp8, and scales of float16, in this opset.
 _FLOAT_OPSET = 19
+# A GPU target's layers with block-wise weights compute in one of these.
+_FLOAT_ACTIVATIONS = ("float16", "float32")
+# These options are about scales and integers, of which a float16 model has none.
+_NOT_FOR_FLOAT16 = ("per_channel", "reduce_range", "block_size", "quant_format", "calibration", "method", "percentile")
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Scheme:
     per_channel: bool
     reduce_range: bool
     block_size: int
-    # This is true if the model is of float16, and stays so.
+    # If true, the emitted model is narrowed to float16, but for the nodes that need float32.
     in_float16: bool = False
     # This share of 4-bit weights keeps 8 bits. The default makes the model about a tenth larger.
     eight_bit_share: float = 0.17
@@ -51,6 +57,8 @@ class Scheme:
     @property
     def precision(self) -> Precision:
         """Return the precision that a layer gets unless it is assigned another."""
+        if self.kind == "float16":
+            return IN_FLOAT16
         weight_type = NUMBER_TYPES[self.weight_type]
         if self.kind == "weight-only":
             blocks = TensorFormat(weight_type, Granularity.BLOCK, symmetric=False, block_size=self.block_size)
@@ -66,7 +74,9 @@ class Scheme:
     @property
     def opset(self) -> int:
         """Return the lowest opset in which this scheme can be written."""
-        if NUMBER_TYPES[self.activation_type].bits > 8 or self.target.npu_ops:
+        if self.kind == "float16":
+            return _PER_CHANNEL_OPSET
+        if self.activation_type in ("uint16", "int16") or self.target.npu_ops:
             return WIDE_OPSET
         return _FLOAT_OPSET if self.in_float16 or self.activation_type == "fp8" else _PER_CHANNEL_OPSET
 
@@ -74,6 +84,13 @@ class Scheme:
 def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = None) -> Scheme:
     """Fill in the target's defaults, and raise UsageError for a combination that the target cannot run."""
     target = TARGETS[options.get("target", "cpu")]
+    if options.get("activation_type") in _FLOAT_ACTIVATIONS and not target.has_only_blocks:
+        raise UsageError(
+            f"--activation-type {options['activation_type']} is for the GPU targets, and not for {target.name}. "
+            "Leave it out. For a model in float16, use --weight-type float16."
+        )
+    if options.get("weight_type") == "float16":
+        return _float16_scheme(target, options)
     if target.has_only_blocks:
         return _scheme_of_blocks(kind, target, options, block_size)
     is_static = kind in ("qdq", "qoperator")
@@ -113,7 +130,7 @@ def _scheme_of_blocks(kind: Form, target: Target, options: QuantOptions, block_s
     activation_type = options.get("activation_type", "float16")
     if weight_type not in ("int8", "int4"):
         raise UsageError(f"{runner} cannot run {weight_type} weights. Use --weight-type int8, int4 or float16.")
-    if activation_type not in ("float16", "float32"):
+    if activation_type not in _FLOAT_ACTIVATIONS:
         raise UsageError(
             f"{runner} cannot run {activation_type} activations. Use --activation-type float16 or float32."
         )
@@ -121,6 +138,28 @@ def _scheme_of_blocks(kind: Form, target: Target, options: QuantOptions, block_s
         raise UsageError(f"{runner} has a scale for each block of weights. Drop --reduce-range and --per-tensor.")
     scheme = choose_scheme("weight-only", {"weight_type": weight_type}, block_size)
     return replace(scheme, target=target, in_float16=activation_type == "float16")
+
+
+def _float16_scheme(target: Target, options: Mapping[str, object]) -> Scheme:
+    """Return the scheme of --weight-type float16, and raise UsageError for an option that it has no use for."""
+    if not target.runs_float16:
+        raise UsageError(f"The {target.name} target cannot run a float16 model. Leave --weight-type out.")
+    if options.get("activation_type", "float16") != "float16":
+        raise UsageError("float16 weights meet float16 activations. Leave --activation-type out.")
+    given = {key: value for key, value in options.items() if value is not False or key == "per_channel"}
+    for key in _NOT_FOR_FLOAT16:
+        if key in given:
+            flag = "--per-tensor" if given[key] is False else flag_of(key)
+            raise UsageError(f"{flag} is for integers and their scales, and a float16 model has none. Leave it out.")
+    if options.get("effort") == "high":
+        raise UsageError("--effort high fits integer weights, and a float16 model has none. Leave it out.")
+    for key in ("search", "max_float"):
+        if key in given:
+            raise UsageError(
+                f"{flag_of(key)} chooses among integer precisions, and a float16 model has none. "
+                "Leave it out: --data shows which nodes need float32, and --exclude keeps more."
+            )
+    return Scheme("float16", target, "float16", "float16", True, False, _DEFAULT_BLOCK_SIZE, in_float16=True)
 
 
 def _check_kind(scheme: Scheme) -> None:

@@ -99,6 +99,8 @@ class Target:
     folds_casts: bool = True
     # If true, a float16 model stays so between its quantized layers.
     keeps_float16: bool = False
+    # If true, it runs a model of plain float16.
+    runs_float16: bool = True
     static_shapes: bool = False
     # If true, a Q or DQ node with a scale for each channel must state its axis.
     explicit_axis: bool = False
@@ -224,6 +226,8 @@ TARGETS: dict[TargetName, Target] = {
             weighted_ops=_MATRIX | {"ConvTranspose"},
             quantized_output_ops=_MATRIX | {"ConvTranspose"},
             folds_casts=False,
+            # The NPU has no float32 in which to keep what float16 cannot hold.
+            runs_float16=False,
             # QNN: docs/execution_providers/QNN-ExecutionProvider.md.
             static_shapes=True,
             forbidden_ops=(*_RUNTIME_ONLY, *_DYNAMIC, "Loop", "If", "Scan"),

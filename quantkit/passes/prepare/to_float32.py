@@ -15,13 +15,13 @@ def compute_in_float32(model: ir.Model) -> int:
     # A float32 model may use float64 for a few values on purpose, so only float64 weights make it a float64 model.
     weights = (product.weight for product in find_products(model))
     has_double_weights = any(weight is not None and weight.dtype == ir.DataType.DOUBLE for weight in weights)
-    converted = _retype(model, ir.DataType.FLOAT16)
+    converted = widen(model, ir.DataType.FLOAT16)
     if has_double_weights:
-        converted += _retype(model, ir.DataType.DOUBLE)
+        converted += widen(model, ir.DataType.DOUBLE)
     return converted
 
 
-def _retype(model: ir.Model, dtype: ir.DataType) -> int:
+def widen(model: ir.Model, dtype: ir.DataType) -> int:
     """Turn every tensor of this type into float32, with Casts at the model's inputs and outputs."""
     values = [value for value in all_values(model) if value.dtype == dtype]
     if not values:
@@ -54,4 +54,7 @@ def _retype(model: ir.Model, dtype: ir.DataType) -> int:
         # Only the output is cast back. The nodes that read it go on in float32.
         for node, index in uses:
             node.replace_input_with(index, value)
+    for node in model.graph.all_nodes():
+        # Only the Casts at the model's ends have no mark yet.
+        node.meta.setdefault(IN_FLOAT32, False)
     return len(values)
