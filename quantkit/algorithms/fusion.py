@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from quantkit.backend.context import ModelContext
+from quantkit.backend.plan.targets import Target
 from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
@@ -15,7 +16,9 @@ from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.passes.fusion.fuse import Fused, fused, has_attention
 from quantkit.passes.fusion.grouped_attention import GroupedAttention
+from quantkit.passes.fusion.lowering import Lowering
 from quantkit.passes.fusion.multi_head_attention import FastestOnCpu, MultiHeadAttention
+from quantkit.passes.fusion.plain_attention import PlainAttention
 from quantkit.passes.fusion.trials import FusionFailure, Trial
 from quantkit.pipeline.protocol import RunAlgorithm
 from quantkit.pipeline.state import Part, State
@@ -111,15 +114,20 @@ def _fused(context: ModelContext, trials: Iterable[Trial]) -> Fused | None:
     if not _can_fuse(context):
         return None
     label = context.source.label
-    lowering = MultiHeadAttention() if context.scheme.target.has_only_blocks else FastestOnCpu()
     try:
-        result = fused(context.base, lowering, trials, context.runtime)
+        result = fused(context.base, _lowering_for(context.scheme.target), trials, context.runtime)
     except FusionFailure as failure:
         note(f"{label} keeps the graph that it was exported with, because {failure}.")
         return None
     for reason, count in result.unfused_attention.items():
         note(f"{label} keeps {counted(count, 'attention layer')} unfused, because {reason}.")
     return result
+
+
+def _lowering_for(target: Target) -> Lowering:
+    if not target.has_only_blocks:
+        return FastestOnCpu()
+    return MultiHeadAttention() if target.trusts_fused_attention else PlainAttention()
 
 
 def _needs_shared_cache(context: ModelContext, state: State) -> bool:

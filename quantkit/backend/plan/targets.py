@@ -86,6 +86,8 @@ class Target:
     pads_blocks: bool = True
     # If true, block-wise products and tables are the only quantized kernels. All else computes in floats.
     has_only_blocks: bool = False
+    # If false, such a target's attention is written as products and a Softmax, and not as MultiHeadAttention.
+    trusts_fused_attention: bool = True
     # If true, ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
     # If true, a Shape may read a tensor's integers, and spare the DequantizeLinear.
@@ -237,7 +239,9 @@ TARGETS: dict[TargetName, Target] = {
             # QNN: simple_op_builder.cc takes a Sum, a Min or a Max of exactly two inputs.
             copy_op=("Max", 2),
         ),
-        _GPU_PROVIDER,
+        # On Vulkan, plugin 0.4 computes MultiHeadAttention wrongly from 32 queries on: its compiled shader starts each
+        # block of scores from the block before, and not from zero. `make test-webgpu` fails once that is mended.
+        replace(_GPU_PROVIDER, trusts_fused_attention=False),
         # This row has not run on a GPU.
         replace(_GPU_PROVIDER, name="cuda"),
     )

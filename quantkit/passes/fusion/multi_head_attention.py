@@ -96,7 +96,7 @@ def _with_four_axes(writer: OperandWriter, bias: ir.Value) -> ir.Value:
 def _operands_by_head(writer: OperandWriter, queries: ir.Value) -> Sequence[ir.Value]:
     """Return the queries by token, and all the keys and values as [batch, heads, tokens, channels]."""
     layer = writer.layer
-    by_head = [_repeated(writer, _all_tokens(writer, side), side.read) for side in (layer.keys, layer.values)]
+    by_head = [_repeated(writer, all_tokens(writer, side), side.read) for side in (layer.keys, layer.values)]
     # An axis is added for the time of the broadcast, so that the three have one rank.
     axis = np.array([1])
     lifted = writer.add("Unsqueeze", queries, axis)
@@ -106,7 +106,7 @@ def _operands_by_head(writer: OperandWriter, queries: ir.Value) -> Sequence[ir.V
     return [queries, *by_head]
 
 
-def _all_tokens(writer: OperandWriter, side: KeysOrValues) -> ir.Value:
+def all_tokens(writer: OperandWriter, side: KeysOrValues) -> ir.Value:
     """Write the cached and the new tokens as [batch, heads, tokens, channels], and put out any cache from there."""
     if side.new is None:
         return side.read.source if side.is_given else writer.apart(writer.joined(side.read), side.read)
