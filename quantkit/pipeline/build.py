@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantkit.backend.context import ModelContext
 from quantkit.backend.draft import Draft, Pass, run_passes
 from quantkit.backend.emit.float16 import narrow_to_float16
+from quantkit.backend.emit.gpu_opset import lower_opset_for_gpu
 from quantkit.backend.emit.long_prompts import split_long_prompts
 from quantkit.backend.emit.model import emit
 from quantkit.backend.emit.other_weights import store_other_weights
@@ -20,7 +21,7 @@ from quantkit.backend.plan.input_scaling import batch_dependent_layers
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.placement import float_placement
 from quantkit.backend.plan.plan import Placement, Plan
-from quantkit.backend.plan.precision import Reason
+from quantkit.backend.plan.precision import IN_FLOAT16, Reason
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset
 from quantkit.graph.layers import Layer
@@ -75,15 +76,25 @@ class Solved:
             split_long_prompts(model)
         has_quantized_nodes = bool(self.plan.quantized_inputs)
         built = Built(model, placements, self.steps, has_quantized_weights, has_quantized_nodes, batch_dependent)
-        return self._narrowed(built) if plan.scheme.in_float16 else built
+        if plan.scheme.in_float16:
+            built = self._narrowed(built)
+        if plan.scheme.target.gpu_kernels:
+            lower_opset_for_gpu(built.model)
+        return built
 
     def _narrowed(self, built: Built) -> Built:
         """Put a built model into float16, and note which of its nodes stay in float32."""
         reasons = narrow_to_float16(built.model, self.plan.assignment, self.peaks)
         built = replace(built, in_float32={name: reason for name, reason in reasons.items() if reason})
-        if self.plan.scheme.kind != "float16":
+        if self.plan.scheme.kind == "float16":
+            placements = {name: float_placement(reason) for name, reason in reasons.items()}
+        elif self.plan.scheme.target.has_only_blocks:
+            placements = dict(built.placements)
+            for name, placement in built.placements.items():
+                if placement.reason in (Reason.NO_BLOCK_KERNEL, Reason.TIED) and name not in built.in_float32:
+                    placements[name] = Placement(IN_FLOAT16, placement.reason)
+        else:
             return built
-        placements = {name: float_placement(reason) for name, reason in reasons.items()}
         has_halved_weights = any(
             value.dtype == ir.DataType.FLOAT16 for value in built.model.graph.initializers.values()
         )

@@ -34,7 +34,11 @@ _PACKAGES = {
     "openvino": "onnxruntime-openvino",
 }
 # Each of these comes as a plugin, which is installed beside the runtime.
-_PLUGINS = {"qnn": "onnxruntime-qnn", "nvtensorrtrtx": "onnxruntime-ep-nv-tensorrt-rtx"}
+_PLUGINS = {
+    "qnn": "onnxruntime-qnn",
+    "webgpu": "onnxruntime-ep-webgpu",
+    "nvtensorrtrtx": "onnxruntime-ep-nv-tensorrt-rtx",
+}
 
 
 def short_name(provider: str) -> str:

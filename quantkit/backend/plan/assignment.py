@@ -14,7 +14,7 @@ from quantkit.graph.attention import find_attention
 from quantkit.graph.fragile import angle_layers, exact_tables, fragile_nodes
 from quantkit.graph.layers import Layer, find_layers
 from quantkit.graph.lengths import deciding_lengths
-from quantkit.graph.nodes import input_specs, is_convolution, name_of
+from quantkit.graph.nodes import input_specs, is_convolution, name_of, op
 from quantkit.graph.operators import Family
 from quantkit.graph.raw_features import layers_with_hidden_offsets
 from quantkit.graph.routers import find_routers
@@ -77,9 +77,14 @@ def assign_from_flags(model: ir.Model, scheme: Scheme, selection: Selection) -> 
     fragile = _fragile_reasons(model, layers, default) if protects else {}
     avoids_slow_kernels = protects and default.mode is Mode.INTEGER and "Conv" not in selection.op_types
     slow = slow_convolutions(model, layers, scheme.target) if avoids_slow_kernels else {}
+    # In float16 a GPU provider would leave these to the CPU.
+    gpu_kernels = scheme.target.gpu_kernels
+    only_float32 = gpu_kernels.only_float32 if gpu_kernels and scheme.in_float16 else ()
     for node in model.graph.all_nodes():
         if refusal := selection.refusal(node) or fragile.get(node):
             choices[name_of(node)] = Choice(IN_FLOAT, refusal)
+        elif op(node) in only_float32:
+            choices[name_of(node)] = Choice(IN_FLOAT, Reason.NO_FLOAT16_FORM)
         elif node in length_deciders and node in layers:
             choices[name_of(node)] = Choice(default.stored(), Reason.DECIDES_A_LENGTH)
         elif node in slow:

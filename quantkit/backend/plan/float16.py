@@ -95,7 +95,8 @@ class _Analysis:
         for node in self._reasons:
             refusal = self._assignment.refusal(node)
             # Between quantized layers, the other flags only say that a node is not to be on integers.
-            if refusal and (is_plain_float16 or (refusal is Reason.EXCLUDED and not _was_float16(node))):
+            is_excluded = refusal is Reason.EXCLUDED and not _was_float16(node)
+            if refusal and (is_plain_float16 or is_excluded or refusal is Reason.NO_FLOAT16_FORM):
                 self._force([node], refusal)
             elif not self._types.has_float16_form(node):
                 self._force([node], Reason.CONTROL_FLOW if subgraphs_of(node) else Reason.NO_FLOAT16_FORM)

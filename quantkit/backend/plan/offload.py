@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from quantkit.backend.plan.checker import Rule, check_target
+from quantkit.backend.plan.gpu_kernels import left_to_cpu
 from quantkit.backend.plan.targets import Target
 from quantkit.graph.nodes import KEPT_FLOAT, attribute, input_of, is_constant, name_of, op, operator_of, rank_of
 from quantkit.graph.operators import MICROSOFT
@@ -38,6 +39,8 @@ def offload(model: ir.Model, target: Target, macs: Mapping[str, int] | None) -> 
 
 def _fallback_reasons(model: ir.Model, target: Target) -> dict[ir.Node, str]:
     """Return the nodes that are left to the CPU, each with its reason. A node that breaks a rule counts as one."""
+    if target.gpu_kernels:
+        return left_to_cpu(model, target.gpu_kernels, target.name)
     violations = check_target(model, target)
     broken_rules = {violation.where: violation.text for violation in violations}
     # The device starts on none of a model whose shapes it cannot fix.

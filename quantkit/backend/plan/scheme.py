@@ -74,7 +74,7 @@ class Scheme:
     @property
     def opset(self) -> int:
         """Return the lowest opset in which this scheme can be written."""
-        if self.kind == "float16":
+        if self.kind == "float16" or self.target.has_only_blocks:
             return _PER_CHANNEL_OPSET
         if self.activation_type in ("uint16", "int16") or self.target.npu_ops:
             return WIDE_OPSET

@@ -7,6 +7,7 @@ operator builders lie in `onnxruntime/core/providers/qnn/builder/`.
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from quantkit.backend.plan.gpu_kernels import CUDA_KERNELS, WEBGPU_KERNELS, GpuKernels
 from quantkit.graph.operators import OPERATORS, microsoft
 from quantkit.options.catalog import ActivationType, TargetName, WeightType
 
@@ -84,8 +85,8 @@ class Target:
     weight_only: bool = False
     # If true, MatMulNBits may have a short last block, and an odd number of 4-bit zero points in a row.
     pads_blocks: bool = True
-    # If true, block-wise products and tables are the only quantized kernels. All else computes in floats.
-    has_only_blocks: bool = False
+    # This is given for a GPU provider of ONNX Runtime, whose only quantized kernels are block-wise.
+    gpu_kernels: GpuKernels | None = None
     # If false, such a target's attention is written as products and a Softmax, and not as MultiHeadAttention.
     trusts_fused_attention: bool = True
     # If true, ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
@@ -119,6 +120,11 @@ class Target:
     # This operator returns its input when given this many copies of it, and no optimiser removes it.
     copy_op: tuple[str, int] = ("Sum", 1)
 
+    @property
+    def has_only_blocks(self) -> bool:
+        """Whether block-wise products and tables are the only quantized kernels, so that all else is in floats."""
+        return self.gpu_kernels is not None
+
 
 _CPU = Target(
     "cpu",
@@ -147,9 +153,8 @@ _GPU_PROVIDER = Target(
     quantized_output_ops=frozenset(),
     other_ops=frozenset(),
     per_axis_activations=True,
-    weight_only=True,
     # ORT: MatMulNBits and GatherBlockQuantized, in contrib_ops/cuda/quantization/ and contrib_ops/webgpu/quantization/.
-    has_only_blocks=True,
+    weight_only=True,
     folds_casts=False,
 )
 
@@ -241,8 +246,8 @@ TARGETS: dict[TargetName, Target] = {
         ),
         # On Vulkan, plugin 0.4 computes MultiHeadAttention wrongly from 32 queries on: its compiled shader starts each
         # block of scores from the block before, and not from zero. `make test-webgpu` fails once that is mended.
-        replace(_GPU_PROVIDER, trusts_fused_attention=False),
-        # This row has not run on a GPU.
-        replace(_GPU_PROVIDER, name="cuda"),
+        replace(_GPU_PROVIDER, gpu_kernels=WEBGPU_KERNELS, trusts_fused_attention=False),
+        # This row has not run on a GPU. ORT: contrib_ops/cuda/quantization/matmul_nbits.cc pads a short last block.
+        replace(_GPU_PROVIDER, name="cuda", gpu_kernels=CUDA_KERNELS),
     )
 }
