@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backend.emit.float16_masks import LOWEST_MASK, MaskFitter
 from quantkit.backend.plan.assignment import Assignment
-from quantkit.backend.plan.float16 import LARGEST_SAFE, Peaks, float_types, is_attention_mask
+from quantkit.backend.plan.float16 import Peaks, float_types, is_attention_mask
 from quantkit.backend.plan.precision import Reason
 from quantkit.core.types import Array
 from quantkit.graph.editor import Editor, absorb, bypass, prune, retype_attributes
@@ -17,8 +18,6 @@ from quantkit.graph.shapes import infer_shapes
 
 _HALF = ir.DataType.FLOAT16
 _FLOAT = ir.DataType.FLOAT
-# A mask this low hides a token, and leaves room for its score. A row of nothing but -inf would give NaN.
-_LOWEST_MASK = -LARGEST_SAFE
 
 
 def narrow_to_float16(model: ir.Model, assignment: Assignment, peaks: Peaks) -> Mapping[str, Reason | None]:
@@ -30,14 +29,16 @@ def narrow_to_float16(model: ir.Model, assignment: Assignment, peaks: Peaks) -> 
     types = ElementTypes(model)
     reasons = float_types(model, types, assignment, peaks)
     by_name = {name_of(node): reason for node, reason in reasons.items()}
-    converter = _Converter(Editor(model))
+    editor = Editor(model)
+    converter = _Converter(editor)
+    masks = MaskFitter(editor)
     for node, reason in reasons.items():
         if reason is None:
             _narrow_outputs(node, types)
     for node, reason in reasons.items():
         # A Cast reads either type.
         if op(node) != "Cast":
-            _convert_inputs(node, reason is None, types, converter)
+            _convert_inputs(node, reason is None, types, converter, masks)
     for graph in list(model.graphs()):
         _widen_outputs(graph, types, converter)
     for node in reasons:
@@ -53,7 +54,6 @@ class _Converter:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
         self._copies: dict[tuple[ir.Value, ir.DataType, object], ir.Value] = {}
-        self._masks: dict[tuple[ir.Value, object], ir.Value] = {}
 
     def converted(self, value: ir.Value, dtype: ir.DataType, anchor: ir.Node | ir.Graph) -> ir.Value:
         """Return the value in this type. A new Cast goes before the anchor, or at the end of it if that is a graph."""
@@ -72,19 +72,6 @@ class _Converter:
         self._copies[key] = copy
         return copy
 
-    def clipped(self, mask: ir.Value, attention: ir.Node) -> ir.Value:
-        """Return a float32 mask with its enormous values raised to one that float16 can add a score to."""
-        key = (mask, attention.graph)
-        name = f"{mask.name}_clipped"
-        if key in self._masks:
-            return self._masks[key]
-        if is_constant(mask):
-            self._masks[key] = self._editor.constant(np.maximum(array_of(mask), np.float32(_LOWEST_MASK)), name)
-        else:
-            lowest = self._editor.constant(np.float32(_LOWEST_MASK), f"{name}_lowest")
-            self._masks[key] = self._editor.before(attention, "Clip", [mask, lowest], name)
-        return self._masks[key]
-
 
 def _narrow_outputs(node: ir.Node, types: ElementTypes) -> None:
     """Make a node put out float16."""
@@ -93,19 +80,21 @@ def _narrow_outputs(node: ir.Node, types: ElementTypes) -> None:
         node.attributes.add(ir.AttrTensor("value", ir.Tensor(np.zeros(1, np.float16))))
     if op(node) == "EyeLike":
         node.attributes.add(ir.AttrInt64("dtype", _HALF))
-    if attribute(node, "mask_filter_value", 0.0) < _LOWEST_MASK:
-        node.attributes.add(ir.AttrFloat32("mask_filter_value", _LOWEST_MASK))
+    if attribute(node, "mask_filter_value", 0.0) < LOWEST_MASK:
+        node.attributes.add(ir.AttrFloat32("mask_filter_value", LOWEST_MASK))
     for slot, value in types.float32_outputs(node).items():
         if types.gives_float16(node, slot):
             value.type = ir.TensorType(_HALF)
 
 
-def _convert_inputs(node: ir.Node, in_float16: bool, types: ElementTypes, converter: _Converter) -> None:
+def _convert_inputs(
+    node: ir.Node, in_float16: bool, types: ElementTypes, converter: _Converter, masks: MaskFitter
+) -> None:
     """Give each float input of a node the type in which the node reads it."""
     for slot, value in types.float32_inputs(node).items():
         dtype = _HALF if in_float16 and types.takes_float16(node, slot) else _FLOAT
-        needs_clipping = dtype == _HALF and value.dtype != _HALF and is_attention_mask(node, slot, types)
-        source = converter.clipped(value, node) if needs_clipping else value
+        needs_fitting = dtype == _HALF and value.dtype != _HALF and is_attention_mask(node, slot, types)
+        source = masks.fitted(node, slot) if needs_fitting else value
         node.replace_input_with(slot, converter.converted(source, dtype, node))
 
 
