@@ -3,12 +3,17 @@ PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
 .PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm benchmark benchmark-devices benchmark-language
+.PHONY: tensorrt test-tensorrt
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
 
 # The two builds of the runtime share their files, so the CPU build goes before the other comes.
 gpu: .venv-gpu/ready
+
+# The GPU build links TensorRT 10, for CUDA 13. pip fetches its libraries from NVIDIA's own index.
+tensorrt: .venv-gpu/ready
+	.venv-gpu/bin/pip install -q --disable-pip-version-check 'tensorrt-cu13-libs>=10,<11'
 
 test: .venv/ready
 	.venv/bin/pytest $(PYTEST_FLAGS)
@@ -39,6 +44,10 @@ test-loaders: .venv-loaders/ready
 	npm install --silent --ignore-scripts --no-package-lock --prefix tests/loaders
 	.venv-loaders/bin/pytest -s -m loaders tests/loaders
 
+# Needs no GPU.
+test-tensorrt: .venv-tensorrt/ready
+	.venv-tensorrt/bin/pytest -m tensorrt_builder tests/runtime/test_tensorrt_builder.py
+
 # Needs qemu-user.
 test-arm:
 	tests/arm.sh $(CURDIR)/.venv-arm
@@ -59,6 +68,7 @@ benchmark-language: .venv-peers/ready
 .venv-oldest/ready: PACKAGES = -e '.[dev]' onnxruntime==1.24.1 'tokenizers<1'
 .venv-consumers/ready: PACKAGES = -e '.[dev]' openvino apache-tvm
 .venv-loaders/ready: PACKAGES = -e '.[dev]' optimum-onnx 'sentence-transformers<5.2' onnxruntime-genai
+.venv-tensorrt/ready: PACKAGES = -e '.[dev,tensorrt-rtx]'
 .venv-peers/ready: PACKAGES = -e '.[text,audio]' nncf openvino
 .venv-plugins/ready: PACKAGES = -e '.[dev]' onnxruntime-qnn onnxruntime-extensions
 .venv-provider/ready: PACKAGES = -e '.[dev]'

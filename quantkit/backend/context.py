@@ -69,9 +69,13 @@ class ModelContext:
         return replace(self, alternatives=alternatives)
 
     def switched_to(self, form: Form) -> "ModelContext":
-        """Return the context under the alternative of this form."""
+        """Return the context under the alternative of this form, at a higher opset if that needs one."""
         alternative = self.alternatives[form]
-        return replace(self, scheme=alternative.scheme, assignment=alternative.assignment)
+        base = self.base
+        if opset_of(base) < alternative.scheme.opset:
+            base = base.clone()
+            raise_opset(base, alternative.scheme.opset)
+        return replace(self, base=base, scheme=alternative.scheme, assignment=alternative.assignment)
 
     def with_settings(self, **settings: Any) -> "ModelContext":
         """Return a context with these fields changed in its scheme, and in each alternative."""

@@ -7,9 +7,13 @@ from quantkit.options.catalog import TABLE_FORMAT, TableOptions
 from quantkit.report.calibrations import ExportedTable
 from quantkit.report.figures import counted
 
+_VARIANTS = {"nvidia": "NVIDIA's algorithm", "quantkit": "quantkit's variant; --format trt has NVIDIA's"}
+
 
 def _render(report: ExportedTable, verbose: bool) -> list[Block]:
     method = f", by {report.method}" if report.method else ""
+    if report.entropy_variant:
+        method += f" ({_VARIANTS[report.entropy_variant]})"
     return [Facts([("Wrote", f"{report.output} ({report.format}): {counted(report.tensors, 'range')}{method}")])]
 
 

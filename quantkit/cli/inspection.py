@@ -38,6 +38,13 @@ def _device_rows(report: InspectedModel, device: Offload, verbose: bool) -> Fact
         if node.reason not in broken:
             on_cpu[node.reason].append(node.name)
     verdict = f"{'BREAKS' if broken else 'keeps'} the rules of {report.target}"
+    if report.engine:
+        engine = report.engine
+        shapes = ", ".join(f"{name} {_shape(shape)}" for name, shape in engine.input_shapes.items())
+        verdict = f"{engine.builder} was asked, and {'built an engine' if engine.built else 'REFUSED'} at {shapes}"
+        if engine.built:
+            # The rules' forecast of what is left to the CPU has been overruled.
+            return [("Target", verdict)]
     takes = "nothing" if not device.pieces else f"the model in {counted(device.pieces, 'piece')}"
     if device.pieces and device.percent is not None:
         quantized = f"{device.quantized_percent:.1f}% are quantized"

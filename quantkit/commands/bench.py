@@ -61,12 +61,16 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     warmup = options.get("warmup", default_warmup)
     rows: list[Timed] = []
     with scratch_folder() as folder:
+        runtimes = [runtime] * len(workloads)
         if "calibration" in options:
-            runtime = with_tensorrt_table(runtime, options["calibration"], folder)
+            # The first of several models is the baseline, which must stay float.
+            first_in_int8 = 1 if len(workloads) > 1 else 0
+            in_int8 = with_tensorrt_table(runtime, options["calibration"], folder)
+            runtimes[first_in_int8:] = [in_int8] * (len(workloads) - first_in_int8)
         models = [_TimedModel(workload, folder / f"{index}.onnx") for index, workload in enumerate(workloads)]
         for threads in _sweep(options.get("threads")):
             for batch in _sweep(options.get("batch_size")):
-                threaded = replace(runtime, threads=threads)
+                threaded = [replace(own, threads=threads) for own in runtimes]
                 rows += _measure(models, threaded, batch, runs, warmup, options.get("profile", False))
     gates = []
     if "min_speedup" in options:
@@ -176,15 +180,16 @@ class _TimedModel:
 
 
 def _measure(
-    models: list[_TimedModel], runtime: Runtime, batch: int | None, runs: int, warmup: int, profile: bool
+    models: list[_TimedModel], runtimes: list[Runtime], batch: int | None, runs: int, warmup: int, profile: bool
 ) -> list[Timed]:
     """Time the models at one setting. Return every model's row for the first phase, then those for the next."""
-    prepared = [model.prepare(runtime, batch, profile) for model in models]
+    prepared = [model.prepare(runtime, batch, profile) for model, runtime in zip(models, runtimes, strict=True)]
+    clock = clock_for(runtimes[0])
     if len({len(phases) for phases in prepared}) > 1:
         raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
     rows: list[Timed] = []
     for same_phase in zip(*prepared, strict=True):
-        times = time_in_turns([Contender(phase.calls, clock_for(runtime)) for _, phase in same_phase], runs, warmup)
+        times = time_in_turns([Contender(phase.calls, clock) for _, phase in same_phase], runs, warmup)
         timings = summarise(times, [phase.count for _, phase in same_phase])
         rows += map(Timed, (footprint for footprint, _ in same_phase), timings)
     return rows

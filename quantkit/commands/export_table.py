@@ -13,8 +13,9 @@ from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.export.overwriting import writable
 from quantkit.files.atomic import write_bytes
+from quantkit.numerics.ranges import nvidia_entropy_range
 from quantkit.options.catalog import CalibrationSource, StrPath, TableFormat, TableOptions
-from quantkit.report.calibrations import ExportedTable
+from quantkit.report.calibrations import EntropyVariant, ExportedTable
 from quantkit.report.figures import counted
 
 # TensorRT refuses a scale of zero, which a tensor that was always zero would get.
@@ -40,7 +41,9 @@ def export_table(
     if destination:
         write_bytes(destination, content)
     written = str(destination) if destination else None
-    return CommandResult(ExportedTable(written, format, table.method, len(table.ranges), len(content)), content=content)
+    variant = _entropy_variant(method, symmetric) if isinstance(found, Calibration) else None
+    report = ExportedTable(written, format, table.method, len(table.ranges), len(content), variant)
+    return CommandResult(report, content=content)
 
 
 def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> Table:
@@ -58,11 +61,22 @@ def table_of(calibration: Calibration, method: RangeMethod, symmetric: bool) -> 
         )
     # Symmetric int8 runs from -127 to 127, which is one step fewer.
     steps = 254 if symmetric else 255
+    variant = _entropy_variant(method, symmetric)
     ranges = {}
     for name, stats in own.items():
         if not stats.usable:
             continue
-        low, high = choose_range(stats, method, steps, symmetric)
+        if variant == "nvidia" and stats.histogram is not None:
+            low, high = nvidia_entropy_range(stats.histogram, stats.extremes)
+        else:
+            low, high = choose_range(stats, method, steps, symmetric)
         is_wide_enough = not symmetric or max(-low, high) >= _LEAST_AMAX
         ranges[name] = (low, high) if is_wide_enough else (0.0, _LEAST_AMAX)
     return Table(ranges, method.name)
+
+
+def _entropy_variant(method: RangeMethod, symmetric: bool) -> EntropyVariant | None:
+    """Return whose entropy method a table gets. The symmetric formats are TensorRT's, and so get NVIDIA's."""
+    if method.name != "entropy":
+        return None
+    return "nvidia" if symmetric else "quantkit"

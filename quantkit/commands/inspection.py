@@ -16,6 +16,7 @@ from quantkit.calibration.file import is_calibration_file, read_calibration
 from quantkit.commands.calibrate import describe
 from quantkit.commands.record import describe_recording
 from quantkit.commands.result import CommandResult
+from quantkit.commands.tensorrt_verdict import with_tensorrt_verdict
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import warn
 from quantkit.core.types import InputSpec
@@ -65,6 +66,8 @@ def inspect(model: ModelSource | bytes, options: InspectOptions) -> CommandResul
         f"{bundle.label}: {counted(broken, 'violation')} of the rules of {target}. "
         f"Quantize the float model with --target {target}."
     )
+    if any(part.engine and not part.engine.built for part in parts):
+        missed += " If the builder objects to a shape, give those that the model runs on with --input-shape."
     return CommandResult(outcome, missed=missed)
 
 
@@ -76,12 +79,13 @@ def _describe_model(source: Source, target: Target | None, shapes: Shapes, runti
         assert value.const_value is not None
         bytes_by_type[_type_name(value.const_value.dtype)] += value.const_value.nbytes
     countable = _without_einsums(source.model)
-    costs = _costs(source, countable, data_specs(source, shapes), target or recorded_target(source.model), runtime)
+    specs = data_specs(source, shapes)
+    costs = _costs(source, countable, specs, target or recorded_target(source.model), runtime)
     macs = None if costs.macs is None else {node.runs_as.name: node.macs or 0 for node in costs.nodes}
     violations = []
     if target:
         violations = [BrokenRule(broken.where, broken.text) for broken in check_target(source.model, target)]
-    return InspectedModel(
+    report = InspectedModel(
         model=source.label,
         bytes=source.size,
         opset=opset_of(source.model),
@@ -96,6 +100,7 @@ def _describe_model(source: Source, target: Target | None, shapes: Shapes, runti
         violations=violations,
         device=offload(source.model, target, macs) if target else None,
     )
+    return with_tensorrt_verdict(report, source, specs) if target and target.built_by_tensorrt else report
 
 
 def _without_einsums(model: ir.Model) -> ir.Model:

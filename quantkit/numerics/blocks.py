@@ -11,15 +11,18 @@ from quantkit.numerics.qparams import SMALLEST_SCALE, BlockWeight
 _CLIP_RATIOS = {4: (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0,)}
 
 
-def quantize_blocks(matrix: Array, bits: int, block_size: int, hessian: HessianFactor | None = None) -> BlockWeight:
-    """Quantize asymmetrically, with a scale and a zero point for each `block_size` weights of a row.
+def quantize_blocks(
+    matrix: Array, bits: int, block_size: int, hessian: HessianFactor | None = None, symmetric: bool = False
+) -> BlockWeight:
+    """Quantize with a scale and a zero point for each `block_size` weights of a row.
 
+    If `symmetric`, every zero point is the middle of the range, so that the integers can be stored signed.
     The weights are rounded by GPTQ if a Hessian is given, and to nearest otherwise. The last block is zero-padded.
     """
     rows, columns = matrix.shape
     blocks = np.pad(matrix, ((0, 0), (0, -columns % block_size))).reshape(rows, -1, block_size)
     qmax = (1 << bits) - 1
-    scales, zero_points = _search_qparams(blocks, qmax, _CLIP_RATIOS[bits])
+    scales, zero_points = _search_qparams(blocks, qmax, _CLIP_RATIOS[bits], symmetric)
     qvalues = np.clip(np.rint(blocks / scales[..., None]) + zero_points[..., None], 0, qmax)
     if hessian is not None:
         # GPTQ reads one block's parameters for all rows at a time, so these copies keep them contiguous.
@@ -39,10 +42,16 @@ def quantize_blocks(matrix: Array, bits: int, block_size: int, hessian: HessianF
     return BlockWeight(qvalues.astype(np.uint8), scales, zero_points.astype(np.uint8), bits)
 
 
-def _search_qparams(blocks: Array, qmax: int, clip_ratios: tuple[float, ...]) -> tuple[Array, Array]:
+def _search_qparams(blocks: Array, qmax: int, clip_ratios: tuple[float, ...], symmetric: bool) -> tuple[Array, Array]:
     """Return each block's scale and zero point, at the clip ratio that gives it the least squared error."""
     low = np.minimum(blocks.min(-1), 0)
     high = np.maximum(blocks.max(-1), 0)
+    if symmetric:
+        # The range is widened until zero lies at its middle integer, which has one step more below it than above.
+        middle = (qmax + 1) // 2
+        step = np.maximum(-low / middle, high / (qmax - middle))
+        low = -step * middle
+        high = step * (qmax - middle)
     best_error = np.full(low.shape, np.inf, np.float32)
     best_scales = np.ones_like(low)
     best_zero_points = np.zeros_like(low)
@@ -50,6 +59,8 @@ def _search_qparams(blocks: Array, qmax: int, clip_ratios: tuple[float, ...]) ->
         scales = np.maximum((high - low) * np.float32(ratio / qmax), np.float32(SMALLEST_SCALE))
         # The zero point centres the clipped range on the block's own, so that both ends lose alike.
         zero_points = np.clip(np.rint(qmax / 2 - (high + low) / (2 * scales)), 0, qmax)
+        if symmetric:
+            zero_points[:] = middle
         error_in_steps = blocks / scales[..., None] + zero_points[..., None]
         error_in_steps -= np.clip(np.rint(error_in_steps), 0, qmax)
         error = np.einsum("rbk,rbk->rb", error_in_steps, error_in_steps) * np.square(scales)

@@ -8,6 +8,8 @@ from quantkit.numerics.responses import Response
 
 # Symmetric int8 has this many magnitudes.
 _ENTROPY_LEVELS = 128
+# NVIDIA's calibrator divides the magnitudes up to the largest into this many bins.
+_NVIDIA_BINS = 2048
 # An empty level gets this count, because the divergence needs its logarithm.
 _EMPTY_BIN = 1e-4
 # These shares of each extreme are tried as bounds. They are densest near 1, where the best bound usually lies.
@@ -24,7 +26,7 @@ def percentile_range(histogram: Histogram, extremes: Range, percentile: float) -
 
 
 def entropy_range(histogram: Histogram, extremes: Range) -> Range:
-    """Return the extremes, clipped to the threshold on |x| with the least KL divergence, as TensorRT does."""
+    """Return the extremes, clipped to the threshold on |x| with the least KL divergence."""
     counts = np.trim_zeros(histogram.magnitudes(), "b")
     if len(counts) <= _ENTROPY_LEVELS:
         return extremes
@@ -61,6 +63,54 @@ def divergences(counts: Array) -> Array:
     p_log_q = (level_mass * np.log(q)).sum(1)
     # Q is not renormalised: mass that the threshold clips is lost, and has to show as a cost.
     divergence: Array = (p_log_p - p_log_q) / total
+    return divergence
+
+
+def nvidia_entropy_range(histogram: Histogram, extremes: Range) -> Range:
+    """Return the extremes, clipped as by the entropy calibrator that NVIDIA publishes in pytorch-quantization."""
+    counts = np.trim_zeros(histogram.magnitudes(), "b")
+    if len(counts) <= _ENTROPY_LEVELS:
+        return extremes
+    amax = max(-extremes[0], extremes[1])
+    # The result depends on the bins, so the counts move into NVIDIA's. Whole counts leave a sparse tail its gaps.
+    old_edges = np.append(np.arange(len(counts)) * histogram.width, amax)
+    edges = np.linspace(0, amax, _NVIDIA_BINS + 1)
+    mass_below = np.rint(np.interp(edges, old_edges, _prefix_sums(counts)))
+    # Values that lie exactly on the last edge belong to the last bin.
+    mass_below[-1] = counts.sum()
+    counts = np.diff(mass_below)
+    # The spike at zero, which a Relu leaves, is cut down to the height of its neighbour.
+    counts[0] = counts[1]
+    divergence = nvidia_divergences(counts)
+    kept = len(counts) - int(np.argmin(divergence[::-1]))
+    return _clip_range(extremes, float(edges[kept]))
+
+
+def nvidia_divergences(counts: Array) -> Array:
+    """Return KL(P || Q) for each threshold, as `divergences` does, but by NVIDIA's conventions.
+
+    Q is normalised, so the mass that is clipped costs less. A threshold whose last bin is empty is ruled out.
+    """
+    mass_below = _prefix_sums(counts)
+    occupied_below = _prefix_sums(counts > 0)
+    p_log_p_below = _prefix_sums(_x_log_x(counts))
+    total = mass_below[-1]
+
+    divergence = np.full(len(counts) + 1 - _ENTROPY_LEVELS, np.inf)
+    is_possible = counts[_ENTROPY_LEVELS - 1 :] > 0
+    # From here on, the first axis of each array runs over the possible thresholds.
+    kept = np.flatnonzero(is_possible) + _ENTROPY_LEVELS
+    clipped = total - mass_below[kept]
+    # A bin belongs to the level in which its lower edge lies, so the levels' edges are rounded up.
+    level_edges = -(-kept[:, None] * np.arange(_ENTROPY_LEVELS + 1) // _ENTROPY_LEVELS)
+    level_mass = np.diff(mass_below[level_edges])
+    level_bins = np.diff(occupied_below[level_edges])
+    # An empty level has no mass in P, so any finite logarithm will do for it.
+    q = np.where(level_bins > 0, level_mass / np.maximum(level_bins, 1), 1)
+    level_mass[:, -1] += clipped
+    p_log_p = p_log_p_below[kept - 1] + _x_log_x(counts[kept - 1] + clipped)
+    p_log_q = (level_mass * np.log(q)).sum(1)
+    divergence[is_possible] = (p_log_p - p_log_q) / total + np.log(mass_below[kept] / total)
     return divergence
 
 

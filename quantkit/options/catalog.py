@@ -288,7 +288,11 @@ class BenchOptions(DataOptions, ProviderOptions, total=False):
         float, _own(number("X", 0), "Exit 3 unless every later model is X times as fast as the first.")
     ]
     calibration: Annotated[
-        StrPath, _own(CALIBRATION, "A calibration file or table for --provider tensorrt to build int8 engines from.")
+        StrPath,
+        _own(
+            CALIBRATION,
+            "A calibration file or table for TensorRT's int8 engines. The first of several models stays float.",
+        ),
     ]
 
 
@@ -300,7 +304,7 @@ class CompareOptions(EvaluationOptions, RuntimeOptions, total=False):
 class InspectOptions(LibraryOptions, total=False):
     threads: Annotated[int, _runtime(_THREAD_COUNT, _THREADS)]
     target: Annotated[TargetName, _own(choice(TargetName), "Show what this device would take. Exit 3 if it refuses.")]
-    input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape at which MACs are counted, {_SHAPE_EXAMPLE}")]
+    input_shape: Annotated[Shapes, _own(kinds.SHAPES, f"The shape for MACs and TensorRT's builder, {_SHAPE_EXAMPLE}")]
 
 
 class RecordOptions(TypedDict, total=False):

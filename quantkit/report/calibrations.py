@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from quantkit.report.serialise import INLINE
+
+EntropyVariant = Literal["nvidia", "quantkit"]
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,5 @@ class ExportedTable:
     method: str | None
     tensors: int
     bytes: int
+    # This says whose entropy method chose the ranges, if this run chose them so.
+    entropy_variant: EntropyVariant | None = None

@@ -229,6 +229,15 @@ class Offload:
 
 
 @dataclass(frozen=True)
+class EngineBuild:
+    """This says which real builder was asked for an engine, at which input shapes, and whether it built one."""
+
+    builder: str
+    built: bool
+    input_shapes: Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
 class InspectedModel:
     model: str
     bytes: int
@@ -243,6 +252,7 @@ class InspectedModel:
     target: str | None
     violations: Sequence[BrokenRule]
     device: Offload | None
+    engine: EngineBuild | None = None
     kind: str = "model"
 
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 
 from quantkit.core.errors import QuantkitError, one_line
 from quantkit.core.events import warn
@@ -73,11 +74,14 @@ class Runtime:
 
 @cache
 def load_libraries(name: str) -> None:
-    """Load CUDA and cuDNN for a provider that needs them, since pip puts them where the system does not look."""
+    """Load the NVIDIA libraries that a provider needs, since pip puts them where the system does not look."""
     if name in ("cuda", "tensorrt", "nvtensorrtrtx"):
         # It prints what it does not find, which a session that fails explains better.
         with redirect_stdout(io.StringIO()):
             ort.preload_dlls()
+    if name == "tensorrt" and find_spec("tensorrt_libs"):
+        # Importing NVIDIA's package loads the libraries in it. Without it, those of the system are used.
+        import_module("tensorrt_libs")
 
 
 @cache

@@ -276,7 +276,10 @@ def _missing_library(text: str) -> str | None:
 
 def _did_not_start(runtime: Runtime, library: str | None) -> QuantkitError:
     """Return the error for a provider that is installed but failed, with the missing library if that is known."""
-    if library:
+    if library and (tensorrt := re.search(r"nv(?:infer|onnxparser)\D*(\d+)", library)):
+        # pip's newest TensorRT is not the one that the runtime was built for.
+        fix = f"it needs {library}, of TensorRT {tensorrt[1]}. Install that version (see docs/targets.md)."
+    elif library:
         fix = f"it needs {library}. Install that library, or put its folder on the loader's path."
     else:
         fix = "check its drivers and libraries, and the values of --provider-option."

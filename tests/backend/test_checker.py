@@ -5,9 +5,11 @@ import nets
 import numpy as np
 import onnx
 import pytest
+import tensorrt_models
 
 import quantkit
 from quantkit.backend.plan.checker import Rule
+from quantkit.backend.plan.tensorrt_rules import TensorRtRule
 
 
 def made_for(model=None, **options):
@@ -47,14 +49,18 @@ FIXED = (1, 3, 16, 16)
 BROKEN = [
     ("cpu", Rule.PAIRS, lambda: made_for(target="vnni")),
     ("arm", Rule.POSITIVE_SCALES, lambda: one_pair([4], 0.0)),
-    ("tensorrt", Rule.SYMMETRIC, made_for),
-    ("tensorrt", Rule.FLOAT_BIASES, made_for),
+    ("tensorrt", TensorRtRule.SYMMETRIC, made_for),
+    ("tensorrt", TensorRtRule.FLOAT_BIASES, made_for),
     ("tensorrt", Rule.TYPES, made_for),
-    ("tensorrt", Rule.EXPLICIT_AXIS, without_axis),
+    ("tensorrt", TensorRtRule.EXPLICIT_AXIS, without_axis),
     ("tensorrt", Rule.CONSTANT_SCALES, lambda: one_pair([4], None)),
     ("tensorrt", Rule.ONE_SCALE, lambda: one_pair([4], np.ones(4))),
-    ("tensorrt", Rule.NO_SCALARS, lambda: one_pair([], 1.0)),
-    ("tensorrt", Rule.FLOAT32_SCALES, lambda: made_for(awkward.float16(), target="arm")),
+    ("tensorrt", TensorRtRule.NO_SCALARS, lambda: one_pair([], 1.0)),
+    ("tensorrt", TensorRtRule.FLOAT32_SCALES, lambda: made_for(awkward.float16(), target="arm")),
+    ("tensorrt", TensorRtRule.SIGNED_BLOCKS, tensorrt_models.unsigned_blocks),
+    ("tensorrt", TensorRtRule.BARE_CONSTANT, tensorrt_models.transposed_integers),
+    ("tensorrt", TensorRtRule.SHARED_CONSTANT, tensorrt_models.branches_that_share_integers),
+    ("tensorrt", TensorRtRule.WHOLE_BLOCKS, tensorrt_models.short_last_block),
     ("tensorrt", Rule.OPERATOR, lambda: quantkit.quantize_dynamic(nets.classifier()).model),
     ("directml", Rule.CONVOLUTION_RANK, lambda: made_for(awkward.convolution(3, 1))),
     ("directml", Rule.MATMUL_RANK, rank_five_matmul),
@@ -73,7 +79,7 @@ BROKEN = [
 
 
 def test_every_rule_has_a_model_that_breaks_it():
-    assert {rule for _, rule, _ in BROKEN} == set(Rule)
+    assert {rule for _, rule, _ in BROKEN} == {*Rule, *TensorRtRule}
 
 
 @pytest.mark.parametrize(("target", "rule", "build"), BROKEN, ids=[f"{each[0]}-{each[1].name}" for each in BROKEN])

@@ -55,9 +55,34 @@ def test_pips_libraries_load_first_and_cuda_stands_behind_tensorrt(cli, machine)
     assert machine.events[:2] == ["libraries", chain] and machine.events.count("libraries") == 1
 
 
+def test_tensorrt_is_loaded_from_its_pip_package_before_the_session_opens(cli, machine, monkeypatch, tmp_path):
+    (tmp_path / "tensorrt_libs.py").write_text("import onnxruntime\nonnxruntime.preload_dlls()")
+    monkeypatch.syspath_prepend(tmp_path)
+    machine.starts = [TENSORRT, CUDA]
+    try:
+        cli(f"{LINE} tensorrt")
+    finally:
+        sys.modules.pop("tensorrt_libs", None)
+    assert machine.events[:2] == ["libraries", "libraries"]
+
+
+@pytest.mark.parametrize(("models", "in_int8"), [(1, [True]), (3, [False, True, True])])
+def test_a_table_leaves_the_baseline_in_float(cli, machine, monkeypatch, models, in_int8):
+    cli("calibrate model.onnx --data samples.npy -o model.calib")
+    machine.events.clear()
+    machine.starts = [TENSORRT, CUDA]
+    # Both of these would need the GPU.
+    monkeypatch.setattr("quantkit.commands.bench.peak_memory", lambda *given: None)
+    monkeypatch.setattr("quantkit.runtime.session.Session.bound_on", lambda *given: lambda: None)
+    cli(f"bench {'model.onnx ' * models} --provider tensorrt --calibration model.calib --runs 2")
+    opened = [event[0][1] for event in machine.events if event != "libraries"]
+    assert ["trt_int8_enable" in options for options in opened] == in_int8
+
+
 @pytest.mark.parametrize(
     ("log", "library"),
     [
+        (b"error: libnvinfer.so.10: cannot open shared object file", "libnvinfer.so.10, of TensorRT 10"),
         (b"Failed to load library x.so with error: libcudnn.so.9: cannot open shared object file", "libcudnn.so.9"),
         (
             'Error loading "x.dll" which depends on "cublasLt64_12.dll" which is missing.'.encode("utf-16-le"),

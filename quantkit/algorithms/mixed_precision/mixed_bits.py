@@ -34,13 +34,18 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
     kept = _worst_within_budget(errors, plan.scheme.eight_bit_share)
     if plan.scheme.eight_bit_share:
         kept |= tied
-    if not (target.dynamic_ops or target.has_only_blocks):
+    if not (target.dynamic_ops or target.has_only_blocks or target.built_by_tensorrt):
         return {}
     default = plan.assignment.default
     choices = {}
     for layer in layers:
         if layer.weight.value in kept:
-            precision = default.in_8_bit_blocks() if target.has_only_blocks else default.dynamic(layer.reads_tokens)
+            if target.has_only_blocks:
+                precision = default.in_8_bit_blocks()
+            elif target.dynamic_ops:
+                precision = default.dynamic(layer.reads_tokens)
+            else:
+                precision = default.stored()
             choices[name_of(layer.node)] = Choice(precision, Reason.SENSITIVE)
     return choices
 
@@ -54,8 +59,9 @@ def _relative_error(layer: Layer, draft: Draft) -> float:
 
     form = draft.plan.formats[layer.weight.value].format
     matrix = layer.weight.some_rows(_RANKING_WEIGHT_ROWS)
+    blocks = quantize_blocks(matrix, form.type.bits, form.block_size, symmetric=form.symmetric)
     # The slice drops the padding of the last block.
-    rounded = quantize_blocks(matrix, form.type.bits, form.block_size).dequantized()[:, : matrix.shape[1]]
+    rounded = blocks.dequantized()[:, : matrix.shape[1]]
     return output_power(rounded - matrix) / (output_power(matrix) + 1e-30)
 
 

@@ -7,6 +7,7 @@ from quantkit.backend.emit.dynamic import write_dynamic
 from quantkit.backend.emit.qdq import write_qdq
 from quantkit.backend.emit.qoperator import write_qoperator
 from quantkit.backend.emit.stored import write_stored
+from quantkit.backend.emit.tensorrt import dequantize_constants_first, write_dequantized_blocks
 from quantkit.backend.emit.wiring import Wiring
 from quantkit.backend.plan.parameters import Parameters
 from quantkit.backend.plan.plan import Plan
@@ -38,9 +39,13 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
             plan.layers[node].write_bias(wiring.editor, parameters.biases[node])
         if quantized_slots:
             write_integer(wiring, node, plan.quantized_outputs.get(node, ()))
+        elif plan.mode(node) is Mode.BLOCKS and plan.scheme.target.built_by_tensorrt:
+            write_dequantized_blocks(wiring, plan.layers[node])
         elif node in plan.layers:
             write_layer = _WEIGHT_WRITERS[plan.mode(node)]
             write_layer(wiring, plan.layers[node])
+    if plan.scheme.target.built_by_tensorrt:
+        dequantize_constants_first(wiring.editor)
     prune(model)
     return model
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantkit.backend.plan.kernels import needs_padding
 from quantkit.backend.plan.targets import Target
+from quantkit.backend.plan.tensorrt_rules import TensorRtRule, tensorrt_breaches
 from quantkit.core.types import Array
 from quantkit.graph.nodes import (
     KEPT_FLOAT,
@@ -39,11 +40,7 @@ class Rule(Enum):
     OPERATOR = "{} cannot run"
     CONSTANT_SCALES = "scales must be constants"
     POSITIVE_SCALES = "scales must be positive and finite"
-    SYMMETRIC = "zero points must be zero"
-    EXPLICIT_AXIS = "a per-channel scale needs an explicit axis"
     ONE_SCALE = "activations must have one scale"
-    NO_SCALARS = "a scalar cannot be quantized"
-    FLOAT_BIASES = "biases must stay float"
     TYPES = "{} must be {}, not {}"
     CONVOLUTION_RANK = "there is no integer {}-D convolution"
     MATMUL_RANK = "there is no integer MatMul above rank {}"
@@ -54,7 +51,6 @@ class Rule(Enum):
     TWO_INPUTS = "{} must have exactly two inputs"
     PER_CHANNEL = "a scale for each channel needs int8 weights, read by {}"
     PADDED_BLOCKS = "a row must fill whole blocks, and at 4 bits an even number of them"
-    FLOAT32_SCALES = "a float16 model must have float16 scales, or its layers compute in float32"
 
 
 # Any float model breaks these rules.
@@ -69,12 +65,13 @@ class Violation:
     """A violation is one breach of a rule, at the node or the input that `where` names."""
 
     where: str
-    rule: Rule
+    rule: Rule | TensorRtRule
     details: tuple[object, ...] = ()
 
     @property
     def text(self) -> str:
-        return self.rule.value.format(*self.details)
+        sentence: str = self.rule.value
+        return sentence.format(*self.details)
 
 
 def check_target(model: ir.Model, target: Target) -> list[Violation]:
@@ -92,10 +89,8 @@ def check_target(model: ir.Model, target: Target) -> list[Violation]:
     weighted = [product for product in products if product.weight is not None]
     if target.npu_ops and weighted and all(is_outside_qdq(product.node) or product.integer for product in weighted):
         violations.insert(0, Violation(name_of(weighted[0].node), Rule.NOTHING_QUANTIZED))
-    if target.keeps_float16 and any(value.dtype == ir.DataType.FLOAT16 for value in model.graph.inputs):
-        dequantizers = [node for node in model.graph.all_nodes() if op(node) == "DequantizeLinear"]
-        if dequantizers and all(input_of(node, 1).dtype == ir.DataType.FLOAT for node in dequantizers):
-            violations.append(Violation(name_of(dequantizers[0]), Rule.FLOAT32_SCALES))
+    if target.built_by_tensorrt:
+        violations += [Violation(name_of(node), rule) for node, rule in tensorrt_breaches(model)]
     return violations
 
 
@@ -156,37 +151,20 @@ def _qdq_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
     scales = array_of(scale).astype(np.float32)
     if not (np.isfinite(scales) & (scales > 0)).all():
         yield Violation(where, Rule.POSITIVE_SCALES)
-    if target.symmetric and not _is_symmetric(node):
-        yield Violation(where, Rule.SYMMETRIC)
     is_per_channel = scales.size > 1
-    if is_per_channel and target.explicit_axis and "axis" not in node.attributes:
-        yield Violation(where, Rule.EXPLICIT_AXIS)
     if is_per_channel and not on_weights and not target.per_axis_activations:
         yield Violation(where, Rule.ONE_SCALE)
     if is_per_channel and on_weights and target.per_channel_ops is not None and dtype != ir.DataType.INT32:
         reader_types = {op(reader) for reader in node.outputs[0].consumers()} - {"DequantizeLinear"}
         if not reader_types <= target.per_channel_ops or dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
             yield Violation(where, Rule.PER_CHANNEL, (" or ".join(sorted(target.per_channel_ops)),))
-    if target.symmetric and rank_of(input_of(node)) == 0:
-        yield Violation(where, Rule.NO_SCALARS)
-    if dtype == ir.DataType.INT32:
-        if not target.integer_bias:
-            yield Violation(where, Rule.FLOAT_BIASES)
-    elif dtype is not None and dtype.bitwidth != 4:
+    if dtype is not None and dtype != ir.DataType.INT32 and dtype.bitwidth != 4:
         # A constant may also be an operand in the activations' format.
         allowed = (*target.weight_types, *target.activation_types) if on_weights else target.activation_types
         type_name = "fp8" if dtype == ir.DataType.FLOAT8E4M3FN else dtype.name.lower()
         if type_name not in allowed:
             role = "weights" if on_weights else "activations"
             yield Violation(where, Rule.TYPES, (role, " or ".join(dict.fromkeys(allowed)), type_name))
-
-
-def _is_symmetric(node: ir.Node) -> bool:
-    """Return whether the zero point of a Q or DQ node is absent, or a constant zero."""
-    zero_point = optional_input(node, 2)
-    if zero_point is None:
-        return True
-    return is_constant(zero_point) and not array_of(zero_point).astype(np.float32).any()
 
 
 def _kernel_violations(product: Product, target: Target) -> Iterator[Violation]:

@@ -135,6 +135,11 @@ def _why_no_blocks(layer: Layer, layers: dict[ir.Node, Layer], assignment: Assig
 def _why_blocks_are_misread(layer: Layer, asked: Precision, target: Target) -> Reason | None:
     """Return a reason if the layer's rows need padding, and the target cannot read padded blocks."""
     assert asked.weights is not None
+    if target.built_by_tensorrt and layer.weight.rows == 1:
+        # TensorRT refuses a blocked DequantizeLinear with a single scale, and one row saves next to nothing.
+        return Reason.NO_BLOCK_KERNEL
+    if target.built_by_tensorrt and layer.weight.columns % asked.weights.block_size:
+        return Reason.SHORT_BLOCK
     is_padded = needs_padding(layer.weight.columns, asked.weights.block_size, asked.weights.type.bits)
     return Reason.PADDED_BLOCKS if is_padded and not target.pads_blocks else None
 

@@ -109,7 +109,11 @@ def _refused_by_the_npu(node: ir.Node) -> str | None:
 def _runs_on_integers(product: Product, target: Target) -> bool:
     """Return whether this is an integer operator, or one that the target fuses with its two DequantizeLinears."""
     node = product.node
-    reads_quantized = all(op(input_of(node, slot).producer()) == "DequantizeLinear" for slot in (0, 1))
+    producers = [input_of(node, slot).producer() for slot in (0, 1)]
+    if target.built_by_tensorrt and producers[1] is not None and op(producers[1]) == "Transpose":
+        # TensorRT moves a DequantizeLinear past the Transpose of a tied weight.
+        producers[1] = input_of(producers[1]).producer()
+    reads_quantized = all(op(producer) == "DequantizeLinear" for producer in producers)
     return product.integer or (reads_quantized and op(node) in target.weighted_ops)
 
 

@@ -69,6 +69,7 @@ class Reason(Enum):
     PATCH_EMBEDDING = "a patch embedding, which is cheap and would lose most if its output were quantized"
     NO_BLOCK_KERNEL = "it has no block-wise kernel"
     PADDED_BLOCKS = "{target} misreads rows that do not fill an even number of blocks"
+    SHORT_BLOCK = "{target} misreads rows that do not fill whole blocks; another --block-size may fit"
     TIED = "its weights are tied to another kind of node"
     NO_KERNEL = "{target} has no integer kernel for it"
     NO_KERNEL_AT_RANK = "{target} has no integer kernel for it at this rank"

@@ -18,9 +18,11 @@ Form = Literal["qdq", "qoperator", "dynamic", "weight-only", "stored", "float16"
 # ONNX Runtime's MatMulNBits kernels take these block sizes.
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 _DEFAULT_BLOCK_SIZE = 32
+# TensorRT documents int4 blocks of 64 and 128.
+_TENSORRT_BLOCK_SIZE = 64
 # Q/DQ took a scale for each channel in this opset.
 _PER_CHANNEL_OPSET = 13
-# Q/DQ took 16-bit types in this opset.
+# Q/DQ took 16-bit types, int4 and blocks in this opset.
 WIDE_OPSET = 21
 # Q/DQ took fp8, and scales of float16, in this opset.
 _FLOAT_OPSET = 19
@@ -61,7 +63,7 @@ class Scheme:
             return IN_FLOAT16
         weight_type = NUMBER_TYPES[self.weight_type]
         if self.kind == "weight-only":
-            blocks = TensorFormat(weight_type, Granularity.BLOCK, symmetric=False, block_size=self.block_size)
+            blocks = TensorFormat(weight_type, Granularity.BLOCK, self.target.symmetric, block_size=self.block_size)
             return Precision(Mode.BLOCKS, None, blocks)
         granularity = Granularity.CHANNEL if self.per_channel else Granularity.TENSOR
         weights = TensorFormat(weight_type, granularity, symmetric=True)
@@ -76,7 +78,8 @@ class Scheme:
         """Return the lowest opset in which this scheme can be written."""
         if self.kind == "float16" or self.target.has_only_blocks:
             return _PER_CHANNEL_OPSET
-        if self.activation_type in ("uint16", "int16") or self.target.npu_ops:
+        dequantizes_blocks = self.kind == "weight-only" and self.target.built_by_tensorrt
+        if self.activation_type in ("uint16", "int16") or self.target.npu_ops or dequantizes_blocks:
             return WIDE_OPSET
         return _FLOAT_OPSET if self.in_float16 or self.activation_type == "fp8" else _PER_CHANNEL_OPSET
 
@@ -93,6 +96,8 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
         return _float16_scheme(target, options)
     if target.has_only_blocks:
         return _scheme_of_blocks(kind, target, options, block_size)
+    if target.built_by_tensorrt and kind == "dynamic" and options.get("weight_type") == "int4":
+        kind = "weight-only"
     is_static = kind in ("qdq", "qoperator")
     # DynamicQuantizeLinear yields uint8 and nothing else.
     activation_types = target.activation_types if is_static else ("uint8",)
@@ -109,7 +114,7 @@ def choose_scheme(kind: Form, options: QuantOptions, block_size: int | None = No
         weight_type=options.get("weight_type", "fp8" if fp8 else weight_types[0]),
         per_channel=options.get("per_channel", not needs_per_tensor),
         reduce_range=options.get("reduce_range", False),
-        block_size=block_size or _DEFAULT_BLOCK_SIZE,
+        block_size=block_size or (_TENSORRT_BLOCK_SIZE if target.built_by_tensorrt else _DEFAULT_BLOCK_SIZE),
     )
     _check_kind(scheme)
     _check_types(scheme, activation_types, weight_types)
@@ -168,6 +173,11 @@ def _check_kind(scheme: Scheme) -> None:
     target = scheme.target
     if kind == "qoperator" and not target.qoperator:
         raise UsageError(f"The {target.name} target cannot run QOperator models. Use --quant-format qdq.")
+    if target.built_by_tensorrt and kind in ("dynamic", "weight-only") and scheme.weight_type != "int4":
+        raise UsageError(
+            "The tensorrt target has no run-time scales, and only int4 in blocks. "
+            "Add --weight-type int4, or use quantize-static --target tensorrt."
+        )
     if (kind == "dynamic" and not target.dynamic_ops) or (kind == "weight-only" and not target.weight_only):
         raise UsageError(
             f"The {target.name} target cannot run {kind} quantization. Use quantize-static --target {target.name}."

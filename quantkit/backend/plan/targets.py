@@ -105,8 +105,8 @@ class Target:
     # If true, it runs a model of plain float16.
     runs_float16: bool = True
     static_shapes: bool = False
-    # If true, a Q or DQ node with a scale for each channel must state its axis.
-    explicit_axis: bool = False
+    # If true, the rules of tensorrt_rules.py hold, and block-wise weights are int4 behind a DequantizeLinear.
+    built_by_tensorrt: bool = False
     # The runtime cannot execute an operator whose type starts with one of these.
     forbidden_ops: tuple[str, ...] = ()
     # The runtime leaves these operators to another provider.
@@ -184,8 +184,8 @@ TARGETS: dict[TargetName, Target] = {
             folds_casts=False,
             # A strongly typed network computes in the types that the model has.
             keeps_float16=True,
-            # onnx/onnx-tensorrt, onnxOpImporters.cpp: the axis defaults to 0, where ONNX says 1.
-            explicit_axis=True,
+            built_by_tensorrt=True,
+            weight_only=True,
             # onnx/onnx-tensorrt, docs/operators.md.
             forbidden_ops=_RUNTIME_ONLY + _DYNAMIC,
             missing_ops=frozenset(_NOT_IN_TENSORRT.split()),
