@@ -7,6 +7,7 @@ quantkit calibrate "$1" --data "$2" --preset "$3" -o model.calib
 
 # Any TensorRT: a Q/DQ model. Then: trtexec --onnx=model.qdq.onnx --stronglyTyped --saveEngine=model.engine
 quantkit quantize-static "$1" --calibration model.calib --target tensorrt --eval-data "$2" -o model.qdq.onnx
+# With `pip install tensorrt-rtx`, this has TensorRT's builder make an engine, which needs no GPU either.
 quantkit inspect model.qdq.onnx --target tensorrt
 
 # TensorRT 10 and older: a table for the float model. Then: trtexec --onnx=MODEL.onnx --int8 --calib=model.cache
