@@ -69,8 +69,8 @@ class _Analysis:
 
     def reasons(self) -> dict[ir.Node, Reason | None]:
         self._keep_what_must_stay()
-        self._keep_for_constants()
         self._keep_for_structure()
+        self._keep_for_constants()
         self._keep_for_peaks()
         self._keep_the_ends()
         self._follow_readers()
