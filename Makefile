@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
-.PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm benchmark benchmark-devices benchmark-language
+.PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm test-windows benchmark benchmark-devices benchmark-language
 .PHONY: tensorrt test-tensorrt
 
 demo: .venv-demo/ready
@@ -51,6 +51,10 @@ test-tensorrt: .venv-tensorrt/ready
 # Needs qemu-user.
 test-arm:
 	tests/arm.sh $(CURDIR)/.venv-arm
+
+# Needs wine, micromamba and binutils. TESTS takes pytest's arguments, to run only some.
+test-windows:
+	tests/windows.sh $(CURDIR)/.venv-windows $(TESTS)
 
 benchmark: .venv-peers/ready
 	.venv-peers/bin/python tests/benchmarks/peers.py $(SUITE) $(BENCHMARK_FLAGS)

@@ -43,6 +43,9 @@ def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
 def record_command(output: StrPath, command: Sequence[str], limit: int | None) -> tuple[int, InspectedRecording]:
     """Run and record a program. Return its exit code, which is negative for a signal, and what was recorded."""
     executable = shutil.which(command[0])
+    if not executable and sys.platform == "win32":
+        # Before Python 3.12, `which` adds no suffix to a path such as .venv\Scripts\python.
+        executable = shutil.which(f"{command[0]}.exe")
     if not executable:
         raise QuantkitError(f"{command[0]}: no such program. Give a whole command, as in `-- python app.py`.")
     code = None
@@ -64,12 +67,12 @@ def _run(executable: str, command: Sequence[str]) -> int:
     child = subprocess.Popen(command, executable=executable, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:
-        # The terminal sends Ctrl-C and Ctrl-\ to the program too, which must not get them twice.
-        came_from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _has_the_terminal()
+        # The terminal sends Ctrl-C, Ctrl-\ and Ctrl-Break to the program too, which must not get them twice.
+        came_from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT", "SIGBREAK") and _has_the_terminal()
         if not came_from_keyboard:
             child.send_signal(number)
 
-    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGBREAK", "SIGUSR1", "SIGUSR2")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     earlier_handlers = {number: signal.signal(number, pass_on) for number in numbers}
     try:

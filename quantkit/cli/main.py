@@ -23,6 +23,8 @@ def main() -> NoReturn:
     streams.interrupted.clear()
     # A termination unwinds as Ctrl-C does, so that temporary files are removed.
     signal.signal(signal.SIGTERM, _interrupt)
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, _interrupt)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     try:

@@ -81,7 +81,8 @@ class _Record(Command):
             with suppress(OSError):  # SIGKILL has no handler to reset.
                 signal.signal(-code, signal.SIG_DFL)
             signal.raise_signal(-code)
-        ctx.exit(code)
+        # A crash on Windows gives a code such as 0xC0000005, which Python can exit with only as a signed number.
+        ctx.exit(code - (1 << 32) if code >= 1 << 31 else code)
 
 
 command = _Record(

@@ -1,5 +1,6 @@
 """These functions write to stdout and stderr, either of which may be closed or full."""
 
+import errno
 import io
 import json
 import os
@@ -63,15 +64,25 @@ def tell(line: str) -> None:
 
 def say(kind: str, text: str) -> None:
     """Write a message to stderr, with its kind as a label that is coloured on a terminal."""
-    is_plain = os.environ.get("NO_COLOR") or kind not in _COLOURS or not sys.stderr.isatty()
-    label = f"{kind}:" if is_plain else f"\x1b[{_COLOURS[kind]};1m{kind}:\x1b[0m"
+    is_coloured = kind in _COLOURS and _shows_colours()
+    label = f"\x1b[{_COLOURS[kind]};1m{kind}:\x1b[0m" if is_coloured else f"{kind}:"
     tell(f"{label} {printable(text)}")
+
+
+def _shows_colours() -> bool:
+    """Tell whether stderr is a terminal that obeys colour codes, and the user wants them."""
+    # The classic console of Windows prints the codes as text. Windows Terminal and editors set these variables.
+    if sys.platform == "win32" and not os.environ.keys() & {"WT_SESSION", "TERM_PROGRAM"}:
+        return False
+    return sys.stderr.isatty() and not os.environ.get("NO_COLOR")
 
 
 def put(text: str) -> bool:
     """Print a result, and return whether it was delivered. A pipe that its reader closed, as `head` does, counts."""
     error = _write(sys.stdout, text)
     if error is None or isinstance(error, BrokenPipeError):
+        return True
+    if sys.platform == "win32" and error.errno == errno.EINVAL:  # This is how Windows reports a closed pipe.
         return True
     say("error", f"The result cannot be printed: {error.strerror}. Check where the standard output leads.")
     return False

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.data.recording import current_take, is_recording, read_manifest, sequence_files
-from quantkit.files.atomic import is_locked, locked, write_bytes
+from quantkit.files.atomic import write_bytes
+from quantkit.files.locks import is_locked, locked
 from quantkit.recorder import layout
 from quantkit.recorder.sampler import evict
 

@@ -18,8 +18,6 @@ from quantkit.runtime.session import Session
 
 def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
     """Return the bytes that loading and running the model add to a process's peak, or None if that is unknown."""
-    if sys.platform == "win32":
-        return None
     with scratch_folder() as folder:
         # An array of objects could be loaded only through pickle, so strings are stored as text.
         arrays = [array.astype(str) if array.dtype.hasobject else array for array in feed.values()]
@@ -31,9 +29,8 @@ def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
             "inputs": list(feed),
             "custom_ops": custom_op_libraries(),
         }
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__], input=json.dumps(request), capture_output=True, text=True
-        )
+        command = [sys.executable, "-P", "-m", __name__]
+        done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, errors="replace")
     if done.returncode:
         messages = done.stderr.strip().splitlines() or ["no message"]
         warn(f"{path}: its peak memory could not be measured: {messages[-1]}")
@@ -41,15 +38,39 @@ def peak_memory(path: Path, runtime: Runtime, feed: Feed) -> int | None:
     return int(done.stdout.split()[-1])
 
 
-def _peak_bytes() -> int:
-    """Return the most resident memory that this process has held."""
-    # On Linux, getrusage starts from the parent's peak.
-    if (status := Path("/proc/self/status")).exists():
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+if sys.platform == "win32":
+    import ctypes
+    from ctypes import wintypes
+
+    class _MemoryCounters(ctypes.Structure):
+        """This is PROCESS_MEMORY_COUNTERS of the Windows API."""
+
+        _fields_ = (
+            ("size", wintypes.DWORD),
+            ("page_faults", wintypes.DWORD),
+            ("peak_working_set", ctypes.c_size_t),
+            ("other_counters", ctypes.c_size_t * 7),
+        )
+
+    def _peak_bytes() -> int:
+        """Return the most resident memory that this process has held."""
+        kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+        this_process = wintypes.HANDLE(-1)
+        counters = _MemoryCounters()
+        if not kernel.K32GetProcessMemoryInfo(this_process, ctypes.byref(counters), ctypes.sizeof(counters)):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(counters.peak_working_set)
+
+else:
     import resource
 
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
+    def _peak_bytes() -> int:
+        """Return the most resident memory that this process has held."""
+        # On Linux, getrusage starts from the parent's peak.
+        if (status := Path("/proc/self/status")).exists():
+            return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
 
 
 def _measure() -> None:

@@ -39,7 +39,7 @@ class Profiler:
             call()
         spent: defaultdict[tuple[str, str], float] = defaultdict(float)
         for session in self._sessions:
-            events = json.loads(session.end_profiling().read_text(errors="replace"), strict=False)
+            events = json.loads(session.end_profiling().read_text("utf-8", "replace"), strict=False)
             starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
             start = min(starts[earlier[session] :], default=math.inf)
             for event in events:

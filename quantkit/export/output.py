@@ -12,7 +12,7 @@ import onnx_ir as ir
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.export.loaders import FolderLayout
-from quantkit.export.overwriting import FileKind, require_overwritable, writable
+from quantkit.export.overwriting import FileKind, require_overwritable, require_usable_name, writable
 from quantkit.export.ownership import (
     MANIFEST,
     manifest_bytes,
@@ -52,6 +52,7 @@ def writable_like(
         destination = writable(output, FileKind.MODEL)
     for file, kind in companions:
         if file in inside:
+            require_usable_name(file)
             require_overwritable(file, kind)
         else:
             writable(file, kind)
@@ -77,6 +78,7 @@ def _companions_inside(folder: Path, companions: Mapping[Path, bytes]) -> dict[s
 
 def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPath]) -> Path:
     """Return the output folder, after checking that it can be replaced whole with no loss of the user's files."""
+    require_usable_name(destination)
     if source.resolve().is_relative_to(destination.resolve()) or destination.resolve().is_relative_to(source.resolve()):
         raise UsageError(
             f"{destination}: overlaps the model's own folder, which is never changed. Choose a folder beside it."
@@ -171,7 +173,7 @@ def _write_folder(
         # Transformers.js, and Optimum on the hub, fetch the side file by this name.
         size += save(model, file, bool(bundle.parts[name].side_files), f"{file.name}_data")
     for name, text in layout.files.items():
-        place(name).write_text(text, "utf-8", "surrogateescape")
+        place(name).write_text(text, "utf-8", "surrogateescape", newline="\n")
     for name, content in companions.items():
         place(name).write_bytes(content)
     hashes = {name: hash_of_file(draft / name) for name in entries_of(draft)}

@@ -3,8 +3,8 @@
 Naming a file is permission to replace it. But nobody means to put a table where a model was, or to break another model.
 """
 
-import os
 import re
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
@@ -12,11 +12,14 @@ from pathlib import Path
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.files.atomic import drafting
 from quantkit.files.ledger import note_output
+from quantkit.files.text import is_readable
 from quantkit.options.catalog import StrPath
 from quantkit.recorder.identity import side_locations
 
 # Each kind of file can be recognised within this many bytes.
 _HEAD_BYTES = 256
+# Windows takes such a name for a device or for a hidden stream of another file, or refuses it, or shortens it.
+_RESERVED_ON_WINDOWS = re.compile(r'(?i)^(con|prn|aux|nul|com[1-9]|lpt[1-9])(\.|$)|[<>:"|?*]|[^.][. ]$')
 
 
 class FileKind(Enum):
@@ -45,6 +48,7 @@ def writable(output: StrPath | None, kind: FileKind | None = None) -> Path | Non
     if output is None:
         return None
     destination = Path(output)
+    require_usable_name(destination)
     if destination.is_dir():
         raise QuantkitError(f"{destination}: is a folder. Give the output a file name.")
     if destination.exists() and not destination.is_file():
@@ -55,6 +59,15 @@ def writable(output: StrPath | None, kind: FileKind | None = None) -> Path | Non
     with drafting(destination):
         require_overwritable(destination, kind)
     return destination
+
+
+def require_usable_name(output: Path) -> None:
+    """Refuse a name under which Windows would not store a file."""
+    if sys.platform == "win32" and _RESERVED_ON_WINDOWS.search(output.name):
+        raise UsageError(
+            f'{output}: Windows reserves names such as NUL and AUX, the characters <>:"|?* and a final dot or space. '
+            "Choose another name."
+        )
 
 
 def require_overwritable(file: Path, new_kind: FileKind | None) -> None:
@@ -80,7 +93,7 @@ def models_reading(side_file: Path) -> Iterator[Path]:
 
 def _kind_of(path: Path) -> FileKind | None:
     """Recognise a file by its first bytes. Return None for any other kind, and for one that cannot be read."""
-    if not (os.access(path, os.R_OK) and path.is_file()):
+    if not (path.is_file() and is_readable(path)):
         return None
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)

@@ -1,6 +1,5 @@
 """A run replaces or deletes only files that quantkit wrote, that are unchanged, and that nothing else reads."""
 
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from quantkit.core.errors import UsageError
 from quantkit.export.overwriting import models_reading
 from quantkit.files.folders import entries_of
 from quantkit.files.ledger import is_input
+from quantkit.files.text import is_readable
 from quantkit.graph.save import is_named_after_content
 from quantkit.recorder.identity import hash_of_file, side_locations
 
@@ -113,6 +113,6 @@ def removing_spent_side_files(model: Path) -> Iterator[None]:
 def _may_have_reader(side_file: Path) -> bool:
     """Return whether a model beside this side file reads it, or a link or an unreadable file there might."""
     for path in side_file.parent.iterdir():
-        if path.is_file() and (not os.access(path, os.R_OK) or (path.is_symlink() and path.samefile(side_file))):
+        if path.is_file() and (not is_readable(path) or (path.is_symlink() and path.samefile(side_file))):
             return True
     return any(models_reading(side_file))

@@ -16,48 +16,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quantkit.core.errors import QuantkitError
-from quantkit.files.journal import NEW, publish, restore
+from quantkit.files.journal import NEW, move, publish, restore
+from quantkit.files.locks import hold, is_abandoned, locked
 
 _MARK = ".quantkit-tmp-"
-_DAY = 86400  # Where folders cannot be locked, one that is older than this is taken to be a dead run's.
-
-if sys.platform == "win32":
-
-    def _lock(descriptor: int, wait: bool) -> bool:
-        # Windows refuses to delete an open file, which protects a live run as a lock would.
-        return True
-else:
-    import fcntl
-
-    def _lock(descriptor: int, wait: bool) -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError:
-            return False
-        return True
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Take turns with other runs in this folder, where the file system has locks."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError:
-        yield
-        return
-    try:
-        _lock(descriptor, wait=True)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def is_locked(folder: Path) -> bool:
-    """Tell whether a live run holds this folder with `locked`."""
-    try:
-        return not _is_abandoned(folder)
-    except OSError:
-        return False
 
 
 def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
@@ -66,7 +28,7 @@ def _sweep(folder: Path, younger_than: float = -math.inf) -> None:
         with suppress(OSError):
             if path.is_symlink() or time.time() - path.stat().st_mtime < younger_than:
                 continue
-            if not _is_abandoned(path):
+            if not is_abandoned(path):
                 continue
             if path.is_dir():
                 _remove_stage(path)
@@ -85,19 +47,8 @@ def _remove_stage(stage: Path) -> None:
                 # Elsewhere a file's mode does not matter, and it may be shared with a hard link of the user's.
                 if not path.is_symlink() and (path.is_dir() or sys.platform == "win32"):
                     path.chmod(0o700)
-        shutil.rmtree(stage)
-
-
-def _is_abandoned(path: Path) -> bool:
-    """Tell whether no live run holds the lock on this path."""
-    if sys.platform == "win32" and path.is_dir():
-        # Windows cannot open a folder to lock it.
-        return time.time() - path.stat().st_mtime > _DAY
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        return _lock(descriptor, wait=False)
-    finally:
-        os.close(descriptor)
+        # Windows cannot delete a replaced file that a program still maps. A later sweep takes it.
+        shutil.rmtree(stage, ignore_errors=sys.platform == "win32")
 
 
 class Pending:
@@ -108,7 +59,7 @@ class Pending:
         with locked(folder):
             _sweep(folder)
             self.file: BinaryIO = self._path.open("xb")
-            _lock(self.file.fileno(), wait=True)
+            hold(self.file.fileno())
 
     def flush(self) -> None:
         self.file.flush()
@@ -117,11 +68,15 @@ class Pending:
     def publish(self, destination: Path) -> None:
         """Put the file in the destination's place, with the permissions of any file that it replaces."""
         self.flush()
-        with suppress(OSError):  # There may be nothing to replace, and some file systems have no modes.
-            shutil.copymode(destination, self._path)
         if sys.platform == "win32":
-            self.file.close()
-        self._path.replace(destination)
+            # Only a closed file can be renamed, and the folder's lock keeps other runs from sweeping it meanwhile.
+            with locked(self._path.parent):
+                self.file.close()
+                move(self._path, destination)
+        else:
+            with suppress(OSError):  # There may be nothing to replace, and some file systems have no modes.
+                shutil.copymode(destination, self._path)
+            move(self._path, destination)
 
     def discard(self) -> None:
         with suppress(OSError):
@@ -146,9 +101,13 @@ def _writing(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise QuantkitError(
-            f"{destination}: cannot be written: {error.strerror or error}. Free some space, or choose another path."
-        ) from error
+        fix = "Free some space"
+        if isinstance(error, PermissionError):
+            fix = "Check its permissions"
+            if sys.platform == "win32":
+                fix = "Close any program that has it open, check its permissions"
+        cause = (error.strerror or str(error)).rstrip(".")
+        raise QuantkitError(f"{destination}: cannot be written: {cause}. {fix}, or choose another path.") from error
 
 
 class Staging:

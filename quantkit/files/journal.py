@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,19 @@ from pathlib import Path
 NEW = "new"
 _EARLIER = "earlier"
 _JOURNAL = "journal.json"
+# A virus scanner or an indexer holds a new file open for a moment. These pauses, in seconds, outlast that.
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)
+
+
+def move(source: Path, destination: Path) -> None:
+    """Rename a file or a folder. Windows refuses that while any program has it open, so there it is tried again."""
+    if sys.platform == "win32":
+        for pause in _PAUSES:
+            with suppress(PermissionError):
+                source.replace(destination)
+                return
+            time.sleep(pause)
+    source.replace(destination)
 
 
 def publish(stages: Sequence[Path]) -> None:
@@ -47,14 +61,15 @@ def _move_in(stage: Path, name: str) -> None:
     new = stage / NEW / name
     earlier = stage / _EARLIER / name
     destination = stage.parent / name
-    if destination.is_file():
+    # Windows would refuse to replace a linked file that is mapped or read-only, and then to delete the link.
+    if sys.platform != "win32" and destination.is_file():
         # A hard link keeps the old file without a moment in which the destination is missing.
         with suppress(OSError):  # Some file systems have no modes, or no hard links.
             shutil.copymode(destination, new)
             os.link(destination, earlier, follow_symlinks=False)
     if os.path.lexists(destination) and not os.path.lexists(earlier):
-        destination.rename(earlier)
-    new.replace(destination)
+        move(destination, earlier)
+    move(new, destination)
 
 
 def _move_out(names: Mapping[Path, Sequence[str]]) -> None:
@@ -67,9 +82,9 @@ def _move_out(names: Mapping[Path, Sequence[str]]) -> None:
             earlier = stage / _EARLIER / name
             destination = stage.parent / name
             if not new.exists() and destination.exists():
-                destination.rename(new)
+                move(destination, new)
             if os.path.lexists(earlier) and not os.path.lexists(destination):
-                earlier.rename(destination)
+                move(earlier, destination)
 
 
 def restore(stage: Path) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from quantkit.core.errors import UsageError
 
-_Identity = tuple[int, int]
+_Identity = tuple[int, int] | Path
 
 
 @dataclass
@@ -48,7 +48,8 @@ def _identity(path: Path) -> _Identity | None:
         facts = path.stat()
     except (OSError, ValueError):
         return None
-    return facts.st_dev, facts.st_ino
+    # Some network and cloud drives of Windows give every file the inode 0.
+    return (facts.st_dev, facts.st_ino) if facts.st_ino else path.resolve()
 
 
 def _refusal(output: Path) -> UsageError:

@@ -39,6 +39,15 @@ def reading(path: Path) -> Iterator[BufferedReader]:
         raise QuantkitError(f"{path}: cannot be read: {error.strerror}. Check the path.") from error
 
 
+def is_readable(file: Path) -> bool:
+    """Tell whether a file can be opened. On Windows, `os.access` sees neither permissions nor a program's lock."""
+    try:
+        with file.open("rb"):
+            return True
+    except OSError:
+        return False
+
+
 def decode(content: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, and turn any line ends into newlines."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8-sig")

@@ -94,7 +94,13 @@ class Sampler:
         folder.mkdir(exist_ok=True)
         draft = folder / f".{os.getpid()}-{threading.get_ident()}"
         draft.write_text(json.dumps(facts), encoding="utf-8")
-        draft.replace(folder / layout.DESCRIPTION)
+        description = folder / layout.DESCRIPTION
+        try:
+            draft.replace(description)
+        except PermissionError:  # Windows refuses while another process is replacing the same file.
+            if not description.exists():
+                raise
+            draft.unlink()
 
     def fault(self, text: str) -> None:
         """Add a line to the recording's log of faults, unless it is a repeat or the log is full."""
@@ -226,7 +232,8 @@ def evict(folder: Path, limit: int) -> list[str]:
     evicted = []
     size = 0
     for index, path in enumerate(sorted(folder.glob("*" + layout.SEQUENCE_SUFFIX), key=str)):
-        with suppress(FileNotFoundError):  # Another process may be evicting too.
+        # Another process may be evicting too. Windows keeps a file that is being written, until the take is sealed.
+        with suppress(FileNotFoundError, PermissionError):
             size += path.stat().st_size
             # The first sequence is kept whatever its size.
             if index >= limit or (index > 0 and size > layout.BYTES_A_MODEL):

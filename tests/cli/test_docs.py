@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_command_reference_is_current():
-    assert (ROOT / "docs" / "commands.md").read_text() == reference() + "\n", "run `make docs`"
+    assert (ROOT / "docs" / "commands.md").read_text("utf-8") == reference() + "\n", "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

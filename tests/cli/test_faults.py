@@ -9,10 +9,9 @@ from pathlib import Path
 
 import nets
 import oracles
+import platforms
 import pytest
 from awkward import with_external_data
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
 
 # Runs the command line, and sends itself a signal at the n-th call that makes a write final.
 SIGNALLED = """
@@ -26,7 +25,8 @@ def counting(function):
     def call(*arguments):
         remaining[0] -= 1
         if remaining[0] == 0:
-            os.kill(os.getpid(), number)
+            # On Windows, os.kill ends the process at once, whatever the number.
+            os.kill(os.getpid(), number) if number == 9 else signal.raise_signal(number)
         return function(*arguments)
     return call
 os.fsync, os.replace = counting(os.fsync), counting(os.replace)
@@ -56,9 +56,9 @@ def earlier(cli, tmp_path):
         (signal.SIGINT, 1),
         (signal.SIGTERM, 2),
         (signal.SIGTERM, 6),
-        (signal.SIGKILL, 1),
-        (signal.SIGKILL, 4),
-        (signal.SIGKILL, 6),
+        (platforms.KILL, 1),
+        (platforms.KILL, 4),
+        (platforms.KILL, 6),
     ],
 )
 def test_a_signal_while_writing(cli, earlier, number, step):
@@ -66,8 +66,8 @@ def test_a_signal_while_writing(cli, earlier, number, step):
         [sys.executable, "-c", SIGNALLED, str(int(number)), str(step), *LINE.split()], capture_output=True, text=True
     )
     assert earlier.items() <= contents().items() and oracles.session("out/q.onnx")
-    if number == signal.SIGKILL:
-        assert done.returncode == -number
+    if number == platforms.KILL:
+        assert done.returncode == platforms.KILLED
     else:
         assert done.returncode == 130 and "Traceback" not in done.stderr and contents() == earlier
     cli(LINE, "--per-tensor")
@@ -144,7 +144,7 @@ def test_an_unusable_output_is_noticed_before_the_model_is_read(cli, project):
 
 def test_an_input_is_never_overwritten(cli, earlier, project):
     before = contents("in")
-    Path("link.onnx").symlink_to("in/m.onnx")
+    (os.symlink if platforms.has_symlinks() else os.link)("in/m.onnx", "link.onnx")
     for output in ("in/m.onnx", "in/weights.bin", "link.onnx", "samples.npy"):
         assert "never overwritten" in cli(f"quantize-static in/m.onnx --data samples.npy -o {output}", code=2).err
     assert contents("in") == before

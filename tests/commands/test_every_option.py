@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import nets
@@ -67,8 +68,8 @@ def own_calibration(kind):
 
 
 def compiled_library(kind):
-    if not shutil.which("cc"):
-        pytest.skip("an operator library needs a C compiler")
+    if sys.platform == "win32" or not shutil.which("cc"):
+        pytest.skip("this operator library needs a C compiler for POSIX")
     if not Path("ops.so").exists():
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "ops.so"], input=LIBRARY, text=True, check=True)
     return ["ops.so"]

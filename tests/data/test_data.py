@@ -7,6 +7,7 @@ from pathlib import Path
 import nets
 import numpy as np
 import onnx
+import platforms
 import pytest
 from conftest import save_photos, save_tokenizer
 from PIL import Image, features
@@ -112,6 +113,7 @@ def test_ultralytics_metadata_sets_the_preprocessing(project):
     assert (recipe.resize, recipe.size, recipe.mean) == ("letterbox", (32, 64), (0,))
 
 
+@platforms.needs_symlinks
 def test_folders_as_they_are_found(tmp_path):
     for name, count in (("data/cats", 20), ("data/dogs", 3), ("elsewhere", 3)):
         save_photos(tmp_path / name, count)

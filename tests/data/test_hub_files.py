@@ -7,6 +7,7 @@ from pathlib import Path
 import nets
 import numpy as np
 import onnx
+import platforms
 import pytest
 from awkward import with_external_data
 from conftest import save_tokenizer
@@ -117,7 +118,7 @@ def test_a_yolov5_classifier_is_cropped_and_not_letterboxed(project):
     assert (steps["resize"], steps["mean"][0]) == ("crop", 0.485)
 
 
-@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("link", [pytest.param(os.symlink, marks=platforms.needs_symlinks), os.link])
 def test_a_model_whose_files_are_links_into_a_cache(tmp_path, link):
     for name in ("made", "blobs", "snapshot"):
         (tmp_path / name).mkdir()

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 from html.parser import HTMLParser
-from pathlib import Path
 
 import nets
 import onnx
@@ -26,18 +25,22 @@ class Document(HTMLParser):
         self.text += data
 
 
+def in_python(path):
+    return path.read_text("utf-8")
+
+
 def in_chromium(path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:
         (pytest.fail if os.environ.get("QUANTKIT_NEEDS_CHROMIUM") else pytest.skip)("Chromium is not installed")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     flags += " --disable-component-update --disable-sync --dump-dom"
-    sandbox = ["--no-sandbox"] if os.geteuid() == 0 else []
+    sandbox = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     line = [browser, *flags.split(), *sandbox, f"--user-data-dir={path.parent / 'profile'}", path.as_uri()]
-    return subprocess.run(line, capture_output=True, text=True, check=True, timeout=120).stdout
+    return subprocess.run(line, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
 
 
-@pytest.mark.parametrize("read", [Path.read_text, in_chromium])
+@pytest.mark.parametrize("read", [in_python, in_chromium])
 @pytest.mark.parametrize(
     "command", ["quantize-static model.onnx -o q.onnx --exclude head*", "compare model.onnx q.onnx"]
 )
@@ -73,12 +76,12 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(cli, project, read, c
 
 def test_the_page_gives_the_speed_that_the_summary_gave(cli, project):
     summary = cli("quantize-static model.onnx -o q.onnx --random 8 --html page.html").out
-    assert "2.00x float's" in summary and "Speed2.00x" in Document((project / "page.html").read_text()).text
+    assert "2.00x float's" in summary and "Speed2.00x" in Document((project / "page.html").read_text("utf-8")).text
 
 
 def test_the_page_says_that_a_devices_model_was_not_timed_on_the_device(cli, project):
     cli("quantize-static model.onnx -o q.onnx --data photos --preset imagenet --target tensorrt --html page.html")
     assert (
         "here, for one run on an input of 1x3x16x16, not on the target"
-        in Document((project / "page.html").read_text()).text
+        in Document((project / "page.html").read_text("utf-8")).text
     )

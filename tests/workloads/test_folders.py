@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ import nets
 import numpy as np
 import onnx
 import oracles
+import platforms
 import pytest
 from decoders import save_configs, save_speech_model
 from llama import Llama, logits_of
@@ -48,11 +48,13 @@ def test_only_known_duplicates_are_left_out_and_those_are_listed(cli, encoder):
 
 def test_the_card_keeps_the_licence_first_and_the_sources_own_words(cli, encoder):
     (encoder / "README.md").write_text(CARD)
-    encoder.rename("in|*x*")
-    cli("quantize-dynamic in|*x* -o out")
+    # Windows allows neither | nor * in a name.
+    name, escaped = ("in[x]", r"in\[x\]") if sys.platform == "win32" else ("in|*x*", r"in\|\*x\*")
+    encoder.rename(name)
+    cli(f"quantize-dynamic {name} -o out")
     card = Path("out/README.md").read_text()
     assert card.startswith("---\nlicense: mit\n---\n") and card.endswith("# The float model\n")
-    assert r"| Source | in\|\*x\* |" in card and "| Accuracy | not measured |" in card and str(Path.cwd()) not in card
+    assert f"| Source | {escaped} |" in card and "| Accuracy | not measured |" in card and str(Path.cwd()) not in card
 
 
 def test_a_plan_and_a_page_may_lie_in_the_folder(cli, encoder):
@@ -74,6 +76,7 @@ def test_the_page_of_a_missed_gate_does_not_block_the_next_run(cli, encoder):
         assert "r.html" not in files("out")
 
 
+@platforms.needs_symlinks
 def test_a_linked_subfolder_is_copied_unless_it_leads_up_or_into_the_output(cli, encoder, tmp_path):
     Path("shared").mkdir()
     Path("shared/config.json").write_text("pooling")
@@ -86,6 +89,7 @@ def test_a_linked_subfolder_is_copied_unless_it_leads_up_or_into_the_output(cli,
     }
 
 
+@platforms.needs_symlinks
 def test_a_model_in_a_linked_subfolder_is_found(cli, encoder, tmp_path):
     Path("outer").mkdir()
     Path("outer/part").symlink_to(encoder)
@@ -93,6 +97,7 @@ def test_a_model_in_a_linked_subfolder_is_found(cli, encoder, tmp_path):
     assert oracles.narrow_share(onnx.load("out/part/model.onnx")) > 0.5
 
 
+@platforms.needs_symlinks
 def test_a_folder_that_holds_only_a_link_is_not_replaced(cli, encoder):
     Path("out").mkdir()
     Path("out/mine").symlink_to(encoder)
@@ -159,7 +164,7 @@ def test_a_mount_point_is_refused_before_any_work(cli, encoder, monkeypatch):
 
 
 KILLED = """
-import os, signal, sys
+import os, sys
 from quantkit.cli.main import main
 
 remaining = [int(sys.argv.pop(1))]
@@ -167,7 +172,7 @@ def counting(function):
     def call(*arguments):
         remaining[0] -= 1
         if remaining[0] == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
         return function(*arguments)
     return call
 os.rename, os.replace = counting(os.rename), counting(os.replace)
@@ -175,7 +180,6 @@ main()
 """
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("move", [2, 3])
 def test_the_next_run_restores_what_a_killed_one_had_moved_even_if_it_fails(cli, encoder, move):
     for name in ("models", "plans"):
@@ -184,7 +188,7 @@ def test_the_next_run_restores_what_a_killed_one_had_moved_even_if_it_fails(cli,
     cli(line)
     earlier = files("models"), files("plans")
     done = subprocess.run([sys.executable, "-c", KILLED, str(move), *line.split(), "--exclude", "embedding"])
-    assert done.returncode == -signal.SIGKILL and files("models/out") != files("models")
+    assert done.returncode == platforms.KILLED and files("models/out") != files("models")
     cli(line, "--data", "absent", code=1)
     assert (files("models"), files("plans")) == earlier
 
@@ -282,6 +286,7 @@ def test_a_folder_of_genais_builder_has_only_its_own_config(cli, tmp_path):
     assert Path("out/genai_config.json").read_text() == config
 
 
+@platforms.needs_symlinks
 def test_the_hubs_cache_may_keep_a_model_and_its_weights_in_different_folders(cli, encoder, tmp_path):
     for place, name in (("aa", "model.onnx"), ("bb", "model.onnx_data")):
         (tmp_path / "blobs" / place).mkdir(parents=True)

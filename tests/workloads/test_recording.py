@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import oracles
+import platforms
 import pytest
 import streams
 from awkward import with_external_data
@@ -71,7 +72,8 @@ def test_a_program_and_its_children_are_recorded_unchanged():
     assert recorded() == [1, 2, 3] and b"part.onnx: 3 calls" in watched.stderr and b"1.1 GB" in watched.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and process groups")
+@pytest.mark.parametrize("number", [signal.SIGTERM, platforms.KILL])
 def test_a_signal_reaches_the_program_and_what_it_had_is_kept(number):
     line = [*QUANTKIT, "record", "-o", "run", "--", sys.executable, "program.py", "5", "waits"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, start_new_session=True) as process:
@@ -293,6 +295,8 @@ def test_a_model_from_bytes_is_known_by_the_weights_that_the_runtime_found(cli):
 
 @pytest.mark.parametrize("location", ["w", "größer.bin", "w" * 115, "w" * 127, "w" * 128, "w" * 250])
 def test_side_files_are_found_as_onnx_finds_them(location):
+    if sys.platform == "win32" and len(str(Path(location).absolute())) >= 260:
+        pytest.skip("onnx cannot write a path that is longer than MAX_PATH")
     model = streams.part(0)
     onnx.helper.set_model_props(model, {"location": "elsewhere"})
     onnx.save(model, "m.onnx", save_as_external_data=True, location=location, size_threshold=0)

@@ -37,7 +37,7 @@ _WORD_OR_CHARACTER = re.compile(r"\w+|.", re.ASCII | re.DOTALL)
 
 def render_page(page: Page) -> str:
     """Return the whole page. A section that has nothing to show is empty."""
-    style = files(__package__).joinpath("style.css").read_text()
+    style = files(__package__).joinpath("style.css").read_text("utf-8")
     machine = page.machine
     footer = f"quantkit {VERSION}, onnxruntime {machine.onnxruntime}, {machine.cpu}, {counted(machine.cores, 'core')}"
     sections = (_verdict, _cards, _accuracy, _advice, _trade_offs, _changes, _depth, _histograms, _floats, _pictures)
