@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
 .PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm test-windows benchmark benchmark-devices benchmark-language
-.PHONY: tensorrt test-tensorrt
+.PHONY: tensorrt test-tensorrt test-webgpu
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" $(MAKE) --no-print-directory -C examples
@@ -48,6 +48,12 @@ test-loaders: .venv-loaders/ready
 test-tensorrt: .venv-tensorrt/ready
 	.venv-tensorrt/bin/pytest -m tensorrt_builder tests/runtime/test_tensorrt_builder.py
 
+# Needs micromamba, and the Vulkan loader (Debian's libvulkan1). Mesa's software driver stands in for a GPU.
+test-webgpu: export VK_ICD_FILENAMES = $(CURDIR)/.venv-webgpu/mesa/share/vulkan/icd.d/lvp_icd.x86_64.json
+test-webgpu: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
+test-webgpu: .venv-webgpu/ready
+	.venv-webgpu/bin/pytest -m webgpu tests/runtime/test_webgpu.py
+
 # Needs qemu-user.
 test-arm:
 	tests/arm.sh $(CURDIR)/.venv-arm
@@ -75,6 +81,8 @@ benchmark-language: .venv-peers/ready
 .venv-tensorrt/ready: PACKAGES = -e '.[dev,tensorrt-rtx]'
 .venv-peers/ready: PACKAGES = -e '.[text,audio]' nncf openvino
 .venv-plugins/ready: PACKAGES = -e '.[dev]' onnxruntime-qnn onnxruntime-extensions
+.venv-webgpu/ready: PACKAGES = -e '.[dev,webgpu]'
+.venv-webgpu/ready: THEN = micromamba create -qy -p $(CURDIR)/$(@D)/mesa -c conda-forge mesa-lavapipe
 .venv-provider/ready: PACKAGES = -e '.[dev]'
 .venv-provider/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q onnxruntime-openvino
 

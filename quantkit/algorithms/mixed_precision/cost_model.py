@@ -26,8 +26,8 @@ _ELEMENT_TIME = 16.0
 # Per-token scales and 16-bit activations add these shares to a layer's own time.
 _TOKEN_SCALES_SLOWDOWN = 0.15
 _SIXTEEN_BITS_SLOWDOWN = 0.8
-# A float weight takes this many more bytes than an 8-bit one.
-_EXTRA_FLOAT_BYTES = 3
+# A float weight takes this many more bytes than an 8-bit one, and one in 8-bit blocks than one in 4-bit blocks.
+_EXTRA_BYTES = {Mode.FLOAT: 3, Mode.BLOCKS: 0.5}
 
 
 class CostModel:
@@ -55,15 +55,14 @@ class CostModel:
 
     def added_size(self, added: Mapping[str, Choice]) -> float:
         """Return the bytes that these choices add, as a share of the model's weights in 8 bits."""
-        float_weights = 0
+        extra_bytes = 0.0
         for name, choice in added.items():
-            if choice.precision.mode is Mode.FLOAT:
-                float_weights += self.weight_counts.get(name, 0)
-        return _EXTRA_FLOAT_BYTES * float_weights / self._all_weights
+            extra_bytes += _EXTRA_BYTES.get(choice.precision.mode, 0) * self.weight_counts.get(name, 0)
+        return extra_bytes / self._all_weights
 
     def _delay(self, name: str, choice: Choice | None) -> float:
         """Return how much longer a node takes with this choice than by default."""
-        if choice is None:
+        if choice is None or choice.precision.mode is Mode.BLOCKS:
             return 0.0
         macs = self.macs.get(name, 0)
         memory_time = self._memory_times.get(name, 0)

@@ -27,7 +27,7 @@ _LEAST_COST = 1e-4
 _MOST_RANKINGS = 200
 # The search for the layer that sets a tensor's format goes back through at most this many nodes.
 _MOST_HOPS = 4
-_MODES_BY_RISING_PRECISION = (Mode.INTEGER, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT)
+_MODES_BY_RISING_PRECISION = (Mode.INTEGER, Mode.BLOCKS, Mode.DYNAMIC, Mode.STORED, Mode.FLOAT)
 
 
 @dataclass(frozen=True)
