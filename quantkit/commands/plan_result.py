@@ -46,8 +46,8 @@ def plan_result(
 
 
 def _activation_type(scheme: Scheme, form: Form) -> str | None:
-    """Return the type in which the layers read their inputs, or None if that is float32."""
-    if form in ("weight-only", "stored"):
+    """Return the type in which the layers read their inputs, or None if that is float32 and cannot be chosen."""
+    if form in ("weight-only", "stored") and not scheme.target.has_only_blocks:
         return "float16" if scheme.in_float16 else None
     return "uint8" if form == "dynamic" else scheme.activation_type
 

@@ -62,7 +62,7 @@ def stamp(
     }
     if scheme.kind == "weight-only":
         recorded["block_size"] = scheme.block_size
-    elif scheme.kind != "stored":
+    if scheme.kind not in ("weight-only", "stored") or scheme.target.has_only_blocks:
         recorded["activation_type"] = scheme.activation_type
     if scheme.is_static:
         recorded["method"] = fitting.method

@@ -17,7 +17,8 @@ COMBINATIONS = [
     for name, target in TARGETS.items()
     for each in target.activation_types
     for weights in target.weight_types
-    if (each == "fp8") == (weights == "fp8")
+    # A GPU provider takes no calibrated scheme.
+    if (each == "fp8") == (weights == "fp8") and not target.has_only_blocks
 ]
 
 

@@ -142,7 +142,7 @@ def _scheme_of_blocks(kind: Form, target: Target, options: QuantOptions, block_s
     if options.get("reduce_range") or not options.get("per_channel", True):
         raise UsageError(f"{runner} has a scale for each block of weights. Drop --reduce-range and --per-tensor.")
     scheme = choose_scheme("weight-only", {"weight_type": weight_type}, block_size)
-    return replace(scheme, target=target, in_float16=activation_type == "float16")
+    return replace(scheme, target=target, activation_type=activation_type, in_float16=activation_type == "float16")
 
 
 def _float16_scheme(target: Target, options: Mapping[str, object]) -> Scheme:
