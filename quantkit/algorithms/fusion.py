@@ -11,7 +11,7 @@ from quantkit.core.events import note, track
 from quantkit.core.modes import Mode
 from quantkit.core.types import Feed
 from quantkit.data.dataset import Dataset, feeds
-from quantkit.export.genai import genai_context_length, genai_refusal
+from quantkit.export.genai import genai_context_length, genai_refusal, has_grouped_attention
 from quantkit.graph.layers import find_layers
 from quantkit.graph.nodes import is_random
 from quantkit.passes.fusion.fuse import Fused, fused, has_attention
@@ -53,7 +53,7 @@ class Fusion(RunAlgorithm):
             context = part.context
             trials = _trials(state, name, sample_feeds.get(name))
             if _needs_shared_cache(context, state):
-                result: Fused | None = _fused_for_genai(context, trials, state)
+                result = _fused_for_genai(context, list(trials), state)
             else:
                 result = _fused(context, trials)
             if result and result.counts:
@@ -136,14 +136,19 @@ def _needs_shared_cache(context: ModelContext, state: State) -> bool:
     return state.config.loader == "genai" and not has_shared_cache
 
 
-def _fused_for_genai(context: ModelContext, trials: Iterable[Trial], state: State) -> Fused:
-    """Return the part with grouped-query attention, or refuse the run."""
+def _fused_for_genai(context: ModelContext, trials: list[Trial], state: State) -> Fused | None:
+    """Return the part with grouped-query attention, or refuse the run.
+
+    Where the provider cannot run that operator, the part gets the target's usual attention, whose cache grows. That
+    the operator fits still shows that the cache is one that GenAI can keep.
+    """
     bundle = state.workload.bundle
     if not _can_fuse(context):
         raise genai_refusal(bundle, "with these options quantkit does not fuse its attention")
     # GenAI pads in its own way.
     unpadded = (trial for trial in trials if not trial.is_padded)
     try:
-        return fused(context.base, GroupedAttention(genai_context_length(bundle)), unpadded, context.runtime)
+        grouped = fused(context.base, GroupedAttention(genai_context_length(bundle)), unpadded, context.runtime)
     except FusionFailure as failure:
         raise genai_refusal(bundle, str(failure)) from failure
+    return grouped if has_grouped_attention(context.scheme) else _fused(context, trials)

@@ -14,6 +14,7 @@ from quantkit.commands.plan_result import plan_result
 from quantkit.commands.result import CommandResult
 from quantkit.core.events import note
 from quantkit.export.card import model_card
+from quantkit.export.float16_cache import narrow_cache
 from quantkit.export.loaders import FolderLayout, layout_of
 from quantkit.export.output import save_bundle, save_companions
 from quantkit.export.provenance import stamp, written_form
@@ -41,6 +42,9 @@ def quantize(config: Config) -> CommandResult:
     destinations = config.outputs
     built = {name: part.built for name, part in state.parts.items() if part.built}
     models = {name: part.model for name, part in built.items()}
+    if asked.loader:
+        for model in models.values():
+            narrow_cache(model)
     has_quantized_nodes = any(part.has_quantized_nodes for part in built.values())
     fitting = replace(state.report(), method=state.config.ranges.method_name if has_quantized_nodes else None)
     _record_provenance(state, built, config.selection, fitting)

@@ -7,8 +7,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.targets import Target
 from quantkit.core.errors import UsageError
+from quantkit.core.events import warn
+from quantkit.export.float16_cache import cache_inputs
 from quantkit.graph.nodes import attribute, input_of, input_specs, name_of, size_along
 from quantkit.workloads.bundle import Bundle, facts_of, settings_of
 from quantkit.workloads.chains import is_decoder
@@ -62,17 +65,27 @@ def _context_length(config: Mapping[str, Any]) -> int | None:
     return config.get("max_position_embeddings") or config.get("n_positions")
 
 
+def has_grouped_attention(scheme: Scheme) -> bool:
+    """Return whether the scheme's provider has a GroupQueryAttention that can be used.
+
+    CUDA has none for float32. WebGPU's shares its shader with MultiHeadAttention, and also ignores a soft cap.
+    """
+    target = scheme.target
+    return not target.has_only_blocks or (target.trusts_fused_attention and scheme.in_float16)
+
+
 def genai_config(bundle: Bundle, models: Mapping[str, ir.Model], target: Target) -> dict[str, Any] | None:
     """Return the config that runs the decoder on the target, or None if the folder's own config does that."""
     own_config = settings_of(bundle, GENAI_CONFIG)
+    [(name, model)] = models.items()
     if own_config:
         config = copy.deepcopy(own_config)
     else:
-        [(name, model)] = models.items()
         overrides = {key: value for key, value in settings_of(bundle, "generation_config.json").items() if value}
         config = _new_config(name, model, settings_of(bundle, "config.json") | overrides)
     if target.name in _PROVIDER_OPTIONS:
         _select_provider(config, target.name)
+        _warn_of_unfit_attention(model, target)
     return None if config == own_config else config
 
 
@@ -82,6 +95,18 @@ def _select_provider(config: dict[str, Any], provider: str) -> None:
     session = decoder.setdefault("session_options", {})
     own_entries = [entry for entry in session.get("provider_options", ()) if provider in map(str.lower, entry)]
     session["provider_options"] = own_entries or [{provider: dict(_PROVIDER_OPTIONS[provider])}]
+
+
+def _warn_of_unfit_attention(model: ir.Model, target: Target) -> None:
+    """Warn of a GroupQueryAttention that the provider runs badly, which a model may have come with."""
+    layers = _grouped_layers(model)
+    if layers and not target.trusts_fused_attention:
+        warn(
+            f"The model came with GroupQueryAttention, which the {target.name} provider may compute wrongly on 32 "
+            "tokens or more at once. Check it on your device, or quantize Optimum's export of the model."
+        )
+    elif any(input_of(layer).dtype == ir.DataType.FLOAT for layer in layers):
+        warn(f"The {target.name} provider leaves GroupQueryAttention in float32 to the CPU, and this model has some.")
 
 
 def _new_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,22 +134,31 @@ def _new_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> dict
     }
 
 
-def _attention_layers(model: ir.Model) -> list[ir.Node]:
+def _grouped_layers(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph if node.op_type == "GroupQueryAttention"]
 
 
 def _appends_in_place(model: ir.Model) -> bool:
-    """Return whether each layer reads the caller's own cache. Behind a Cast, a shared buffer would be copied whole."""
-    return all(input_of(layer, _PAST_KEYS_SLOT).is_graph_input() for layer in _attention_layers(model))
+    """Return whether attention can append to GenAI's own buffers. Behind a Cast, each would be copied whole."""
+    layers = _grouped_layers(model)
+    return bool(layers) and all(input_of(layer, _PAST_KEYS_SLOT).is_graph_input() for layer in layers)
 
 
 def _decoder_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> dict[str, Any]:
     """Describe the decoder's sizes, inputs and outputs, as GenAI needs them to allocate and bind its cache."""
-    layers = _attention_layers(model)
+    layers = _grouped_layers(model)
     inputs = {name_of(value): value for value in model.graph.inputs}
-    heads = attribute(layers[0], "num_heads")
+    first_keys = inputs["past_key_values.0.key"]
+    if layers:
+        heads = attribute(layers[0], "num_heads")
+        shared_heads = attribute(layers[0], "kv_num_heads")
+    else:
+        # GenAI sizes the cache by the heads of the keys alone.
+        declared_heads = settings.get("num_attention_heads") or settings.get("n_head")
+        shared_heads = size_along(first_keys, 1) or settings.get("num_key_value_heads") or declared_heads
+        heads = declared_heads or shared_heads
     width = settings.get("hidden_size") or settings.get("n_embd")
-    head_size = size_along(inputs["past_key_values.0.key"], -1) or settings.get("head_dim") or (width or 0) // heads
+    head_size = size_along(first_keys, -1) or settings.get("head_dim") or (width or 0) // heads
     input_names = {name: name for name in _GENAI_INPUTS if name in inputs}
     input_names["past_key_names"] = "past_key_values.%d.key"
     input_names["past_value_names"] = "past_key_values.%d.value"
@@ -140,6 +174,6 @@ def _decoder_config(file: str, model: ir.Model, settings: Mapping[str, Any]) -> 
             "present_value_names": "present.%d.value",
         },
         "num_attention_heads": heads,
-        "num_hidden_layers": len(layers),
-        "num_key_value_heads": attribute(layers[0], "kv_num_heads"),
+        "num_hidden_layers": len(cache_inputs(model)) // 2,
+        "num_key_value_heads": shared_heads,
     }

@@ -30,8 +30,10 @@ def for_loader(bundle: Bundle, loader: Loader, target: Target) -> Bundle:
     """Return the bundle with only the parts that the library loads. What it cannot load is refused before any work."""
     if bundle.folder is None:
         raise UsageError(f"--loader writes a folder, and {bundle.label} is a file. Pass the folder that holds it.")
-    if not target.has_fused_operators:
-        raise UsageError(f"--loader {loader} writes for ONNX Runtime's CPU kernels. Use --target cpu, vnni or arm.")
+    if not (target.has_fused_operators or target.has_only_blocks):
+        raise UsageError(
+            f"--loader {loader} writes for ONNX Runtime's own kernels. Use --target cpu, vnni, arm, webgpu or cuda."
+        )
     if loader == "genai":
         require_genai_decoder(bundle)
         return bundle

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import UsageError
-from quantkit.data.generated import is_cache
-from quantkit.graph.nodes import input_of, name_of
+from quantkit.export.float16_cache import cache_inputs
+from quantkit.graph.nodes import input_of
 from quantkit.graph.save import needs_side_file
 from quantkit.workloads.bundle import Bundle, plain_stem, settings_of
 
@@ -66,7 +66,7 @@ def _multiplies_blocks_in_float16(model: ir.Model) -> bool:
 
 
 def _has_float16_cache(model: ir.Model) -> bool:
-    return any(is_cache(name_of(value)) and value.dtype == ir.DataType.FLOAT16 for value in model.graph.inputs)
+    return any(value.dtype == ir.DataType.FLOAT16 for value in cache_inputs(model))
 
 
 def side_file_counts(bundle: Bundle, models: Mapping[str, ir.Model], places: Mapping[str, str]) -> dict[str, int]:

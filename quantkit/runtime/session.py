@@ -124,10 +124,17 @@ class Session:
         self.output_types: dict[str, str] = {output.name: output.type for output in self._session.get_outputs()}
         inputs = self._session.get_inputs()
         self._containers = {spec.name: spec.type for spec in inputs if spec.type.startswith(("seq", "map"))}
+        self._float16_inputs = {spec.name for spec in inputs if spec.type == "tensor(float16)"}
+
+    def _rounded(self, feed: Feed) -> Feed:
+        """Return a float model's feed for this one, whose cache a loader may have wanted in float16."""
+        names = [name for name in self._float16_inputs.intersection(feed) if feed[name].dtype == np.float32]
+        return feed | {name: feed[name].astype(np.float16) for name in names}
 
     def _unpacked(self, feed: Feed) -> dict[str, Any]:
         """Return a feed with its sequence and map inputs as the lists and dicts that the runtime takes."""
-        return feed | {name: _as_container(feed[name], kind) for name, kind in self._containers.items()}
+        containers = {name: _as_container(feed[name], kind) for name, kind in self._containers.items()}
+        return self._rounded(feed) | containers
 
     def run(self, feed: Feed, outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Run the model, and return the named outputs, or else all of them."""
@@ -161,7 +168,7 @@ class Session:
     def bound_on(self, device: str, device_id: int, feed: Feed) -> Callable[[], object]:
         """Copy a feed to a device, and return a function that runs it there and waits for the outputs."""
         binding = self._session.io_binding()
-        for name, array in feed.items():
+        for name, array in self._rounded(feed).items():
             binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(array, device, device_id))
         for name in self.output_types:
             binding.bind_output(name, device, device_id)
