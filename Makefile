@@ -2,7 +2,7 @@
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
 
-.PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm test-windows benchmark benchmark-devices benchmark-language
+.PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm test-windows benchmark benchmark-devices benchmark-float16 benchmark-language
 .PHONY: tensorrt test-tensorrt test-webgpu
 
 demo: .venv-demo/ready
@@ -67,6 +67,9 @@ benchmark: .venv-peers/ready
 
 benchmark-devices: .venv-peers/ready
 	.venv-peers/bin/python tests/benchmarks/devices.py $(SUITE) $(TARGET)
+
+benchmark-float16: .venv-peers/ready
+	.venv-peers/bin/python tests/benchmarks/halving.py $(SUITE) $(BENCHMARK_FLAGS)
 
 benchmark-language: .venv-peers/ready
 	.venv-peers/bin/python tests/benchmarks/language.py $(SUITE)

@@ -16,6 +16,7 @@ from quantkit.backend.plan.scheme import WIDE_OPSET, Form, Scheme
 from quantkit.backend.plan.selection import Selection
 from quantkit.calibration.statistics import Statistics
 from quantkit.core.errors import QuantkitError
+from quantkit.core.events import warn
 from quantkit.graph.layers import find_layers
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import IN_FLOAT32, name_of, op, opset_of
@@ -119,6 +120,8 @@ def open_context(
             "Export it with that opset or newer."
         )
     simplify(base)
+    if scheme.kind == "float16" and is_trained(base):
+        warn(f"{source.label}: was trained with Q/DQ, which a float16 model leaves out. int8 would keep its scales.")
     for node in base.graph.all_nodes():
         if node.op_type.startswith(scheme.target.forbidden_ops):
             raise QuantkitError(

@@ -86,7 +86,9 @@ def _summary(
         placements.append((state.parts[name].context, part.placements))
         batch_dependent.extend(part.batch_dependent)
     planned = plan_result(placements, bundle.label, output)
-    oldest = oldest_runtime(models) if state.scheme.target.has_fused_operators else None
+    # The table of releases has not been tried with float16 kernels.
+    knows_oldest = state.scheme.target.has_fused_operators and not state.scheme.in_float16
+    oldest = oldest_runtime(models) if knows_oldest else None
     sizes = Sides(bundle.size, sum(map(saved_size, models)))
     weight_bytes = count_weight_bytes(state)
     in_float32 = _float32_nodes(state, built) if any(scheme.in_float16 for scheme in state.schemes) else None

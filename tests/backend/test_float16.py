@@ -1,6 +1,7 @@
 """--weight-type float16, judged by ONNX's reference evaluator, whose every result is a real numpy float16."""
 
 import json
+from pathlib import Path
 
 import awkward
 import nets
@@ -227,8 +228,7 @@ def test_an_excluded_layer_stays_in_float32_and_a_plan_repeats_that(cli):
     line = "quantize-dynamic model.onnx --weight-type float16"
     outcome = cli(f"{line} -o first.onnx --exclude head --save-plan plan.json --verbose")
     assert "head: excluded by --exclude" in outcome.out
-    with open("plan.json") as file:
-        assert json.load(file)["nodes"]["head"] == "float"
+    assert json.loads(Path("plan.json").read_text())["nodes"]["head"] == "float"
     cli(f"{line} -o second.onnx --plan plan.json")
     first, second = (onnx.load(name) for name in ("first.onnx", "second.onnx"))
     assert first.graph == second.graph
