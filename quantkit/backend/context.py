@@ -20,7 +20,7 @@ from quantkit.core.events import warn
 from quantkit.graph.layers import find_layers
 from quantkit.graph.load import Source
 from quantkit.graph.nodes import IN_FLOAT32, name_of, op, opset_of
-from quantkit.graph.opset import raise_opset
+from quantkit.graph.opset import in_opset_at_most, raise_opset
 from quantkit.graph.trained import is_trained, trained_qparams
 from quantkit.graph.weighted import find_products
 from quantkit.options.catalog import Shapes
@@ -109,7 +109,9 @@ def open_context(
     is_float16 = _has_float16_layers(source.model)
     if scheme.target.keeps_float16 and is_float16:
         scheme = replace(scheme, in_float16=True)
-    base = prepared(source.model, scheme.opset, shapes)
+    newest_opset = scheme.target.newest_opset
+    given = in_opset_at_most(source.model, newest_opset) if newest_opset else source.model
+    base = prepared(given, scheme.opset, shapes)
     if not is_float16:
         # A few float16 tensors in a float32 model do not show that its other nodes need float32.
         for node in base.graph.all_nodes():

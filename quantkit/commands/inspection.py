@@ -35,7 +35,9 @@ from quantkit.passes.prepare.products import weights_to_the_right
 from quantkit.report.calibrations import InspectedCalibration
 from quantkit.report.figures import counted
 from quantkit.report.models import BrokenRule, Costs, InspectedFolder, InspectedModel, Kernel, NodeCost, Port
+from quantkit.runtime.models import open_session
 from quantkit.runtime.providers import Runtime
+from quantkit.runtime.session import LoadFailure
 from quantkit.workloads.bundle import data_specs, open_bundle
 
 
@@ -85,6 +87,8 @@ def _describe_model(source: Source, target: Target | None, shapes: Shapes, runti
     violations = []
     if target:
         violations = [BrokenRule(broken.where, broken.text) for broken in check_target(source.model, target)]
+        if target.runs_on_cpu_provider and costs.integer_kernels is None:
+            violations += _refusal_to_load(source, runtime)
     report = InspectedModel(
         model=source.label,
         bytes=source.size,
@@ -101,6 +105,15 @@ def _describe_model(source: Source, target: Target | None, shapes: Shapes, runti
         device=offload(source.model, target, macs) if target else None,
     )
     return with_tensorrt_verdict(report, source, specs) if target and target.built_by_tensorrt else report
+
+
+def _refusal_to_load(source: Source, runtime: Runtime) -> list[BrokenRule]:
+    """Return ONNX Runtime's own objection, if it cannot load the model."""
+    try:
+        open_session(source.model, runtime, source.label)
+    except LoadFailure as failure:
+        return [BrokenRule(source.label, str(failure).removeprefix(f"{source.label}: "))]
+    return []
 
 
 def _without_einsums(model: ir.Model) -> ir.Model:

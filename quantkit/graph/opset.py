@@ -1,4 +1,4 @@
-"""Raises a model's opset with ONNX's converter, and mends what the converter gets wrong."""
+"""Changes a model's opset with ONNX's converter, and mends what the converter gets wrong."""
 
 import onnx
 import onnx_ir as ir
@@ -16,9 +16,26 @@ _SET_ASIDE = "quantkit.set_aside"
 
 def raise_opset(model: ir.Model, version: int) -> None:
     """Convert the model in place to at least this opset. On failure, raise an error and leave it unchanged."""
+    if opset_of(model) < version:
+        _convert(model, version)
+
+
+def in_opset_at_most(model: ir.Model, version: int) -> ir.Model:
+    """Return a copy that is converted down to this opset, or the model itself if it is no newer or cannot be."""
+    if opset_of(model) <= version:
+        return model
+    lowered = model.clone()
+    try:
+        _convert(lowered, version)
+    except QuantkitError:
+        # An operator or a type is newer than the opset. The target's rules then name the nodes that this costs.
+        return model
+    return lowered
+
+
+def _convert(model: ir.Model, version: int) -> None:
+    """Convert the model in place to this opset. On failure, raise an error and leave it unchanged."""
     old_opset = opset_of(model)
-    if old_opset >= version:
-        return
     try:
         converted = onnx.version_converter.convert_version(_for_the_converter(model), version)
         graph = with_weights(converted, model)

@@ -87,8 +87,8 @@ def _check_rules(context: ModelContext, built: Built) -> None:
         if trained_weights(layer.weight.value):
             inherited.add(name_of(node))
     for violation in check_target(built.model, target):
-        # The verdict reports this one.
-        if violation.rule is Rule.NOTHING_QUANTIZED:
+        # The verdict reports the first. The second is the float model's, and is warned of as a node left to the CPU.
+        if violation.rule in (Rule.NOTHING_QUANTIZED, Rule.COMPILES):
             continue
         if violation.where not in inherited:
             raise QuantkitError(

@@ -67,7 +67,7 @@ BROKEN = [
     ("directml", Rule.PADDED_BLOCKS, short_last_block),
     ("directml", Rule.OPERATOR, lambda: made_for(quant_format="qoperator")),
     ("openvino", Rule.SEVEN_BITS, made_for),
-    ("openvino", Rule.OPERATOR, lambda: made_for(quant_format="qoperator")),
+    ("openvino", Rule.COMPILES, lambda: made_for(quant_format="qoperator")),
     ("qnn", Rule.STATIC_SHAPES, made_for),
     ("qnn", Rule.TYPES, lambda: made_for(activation_type="int8")),
     ("qnn", Rule.NOTHING_QUANTIZED, lambda: nets.classifier(FIXED)),

@@ -1,12 +1,16 @@
 """Other runtimes read what we write. `make test-consumers` installs them and runs this."""
 
+import agreement
 import nets
 import numpy as np
 import onnx
 import oracles
 import pytest
+from llama import Llama, logits_of
 
 import quantkit
+from quantkit.backend.plan.checker import Rule
+from quantkit.backend.plan.openvino_rules import CONVERTED_OPERATORS, LACKING_OPERATORS
 
 pytestmark = pytest.mark.consumers
 
@@ -27,6 +31,79 @@ def test_openvino_runs_its_targets_models_as_accurately(build, tmp_path):
     assert oracles.decibels(oracles.run(model, feeds), outputs) > oracles.sqnr(model, path, feeds, simulated=True) - 1
     precisions = [node.get_rt_info()["runtimePrecision"].astype(str) for node in compiled.get_runtime_model().get_ops()]
     assert {"u8", "i8"} & set(precisions)
+
+
+def compiled_by_openvino(model):
+    """Return the compiled model, or None if OpenVINO refuses it."""
+    import openvino
+
+    core = openvino.Core()
+    # Its dynamic quantization and its 8-bit cache would add errors of their own.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "INFERENCE_NUM_THREADS": 1}
+    try:
+        return core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+    except RuntimeError:
+        return None
+
+
+FORMS = {
+    "float": lambda model: model,
+    "static": lambda model: quantkit.quantize_static(model, random=2, target="openvino").model,
+    "dynamic": lambda model: quantkit.quantize_dynamic(model, target="openvino").model,
+    "qoperator for the cpu": lambda model: quantkit.quantize_static(model, random=2, quant_format="qoperator").model,
+    "dynamic for the cpu": lambda model: quantkit.quantize_dynamic(model).model,
+    "blocks for the cpu": lambda model: quantkit.quantize_dynamic(model, weight_only=True).model,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", agreement.MODELS)
+def test_inspect_passes_what_openvino_compiles_and_nothing_else(kind, form):
+    model = FORMS[form](agreement.MODELS[kind]())
+    # That rule is about wrong sums on older CPUs, which no compiler reports.
+    broken = set(agreement.broken_rules(model, "openvino")) - {Rule.SEVEN_BITS.value}
+    assert (compiled_by_openvino(model) is None) == bool(broken)
+
+
+def test_openvino_lacks_the_operators_that_the_rules_say_it_does():
+    import openvino
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    listed = {("", name) for name in LACKING_OPERATORS}
+    for schema in get_all_operator_schema():
+        if schema.domain in CONVERTED_OPERATORS and schema.name not in CONVERTED_OPERATORS[schema.domain]:
+            listed.add((schema.domain, schema.name))
+    for domain, name in sorted(listed):
+        net = nets.Net()
+        model = net.model(net.Relu(net.input("x", [2, 2])), opset=23)
+        model.graph.node[0].op_type, model.graph.node[0].domain = name, domain
+        model.opset_import.extend([onnx.helper.make_opsetid(domain, 1)] if domain else [])
+        with pytest.raises(RuntimeError, match="No conversion rule"):
+            openvino.Core().read_model(model.SerializeToString())
+
+
+class OpenVinoSession:
+    """This runs a model in OpenVINO through the two calls of ONNX Runtime's that `logits_of` makes."""
+
+    def __init__(self, model):
+        self.get_inputs = oracles.session(model).get_inputs
+        self.compiled = compiled_by_openvino(model)
+
+    def run(self, _, feed):
+        return list(self.compiled(feed).to_tuple())
+
+
+@pytest.mark.parametrize("target", ["openvino", "cpu"])
+@pytest.mark.parametrize("rope", ["half", "interleaved"])
+def test_openvino_runs_a_decoder_through_its_cache(rope, target):
+    model = Llama(rope=rope).model()
+    quantized = quantkit.quantize_dynamic(model, target=target).model
+    # The first call is long enough to be attended in pieces.
+    expected, simulated, real = (
+        logits_of(session, [0], [260, 1, 3])
+        for session in (oracles.session(model), oracles.session(quantized), OpenVinoSession(quantized))
+    )
+    assert oracles.decibels(expected, real) > oracles.decibels(expected, simulated) - 2
 
 
 def test_tvm_imports_a_qdq_model_and_matches_the_runtime():

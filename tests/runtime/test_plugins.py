@@ -1,5 +1,7 @@
 """QNN's own compiler and emulator, and a real operator library. `make test-consumers` installs them and runs this."""
 
+import agreement
+import awkward
 import nets
 import numpy as np
 import onnx
@@ -28,6 +30,18 @@ def test_qnn_leaves_to_the_cpu_what_inspect_says_it_will(cli):
     quantkit.quantize_static(net.model(net.conv(net.Softsign(x), 8, 8)), "q.onnx", random=4, target="qnn")
     assert len(cli("inspect q.onnx --target qnn --json").json["device"]["fallbacks"]) == 1
     assert "fell back" in cli("bench q.onnx --provider qnn --runs 1").err
+
+
+@pytest.mark.parametrize("kind", awkward.KINDS)
+def test_qnn_takes_the_whole_of_a_model_if_inspect_says_it_will(cli, kind):
+    model = awkward.KINDS[kind]()
+    if {"If", "Loop", "Scan"} & set(oracles.operators(model)):
+        assert agreement.broken_rules(model, "qnn")
+        return
+    quantkit.quantize_static(model, "q.onnx", random=2, target="qnn", skip=["repair"])
+    predicted = cli("inspect q.onnx --target qnn --json").json["device"]["fallbacks"]
+    (result,) = cli("bench q.onnx --provider qnn --runs 1 --json").json["results"]
+    assert bool(predicted) == bool(result["fallback_nodes"])
 
 
 @pytest.mark.parametrize("line", ["quantize-static m.onnx --data x.npy", "quantize-dynamic m.onnx --data x.npy"])

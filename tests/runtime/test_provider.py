@@ -1,6 +1,9 @@
 """A provider other than the CPU's, for real. `make test-consumers` runs this with onnxruntime-openvino."""
 
+import nets
 import pytest
+
+import quantkit
 
 pytestmark = pytest.mark.consumers
 
@@ -21,6 +24,20 @@ def test_bench_counts_the_nodes_that_fall_back(cli, project):
     outcome = cli(f"bench qdq.onnx fused.onnx --runs 2 {OPENVINO}")
     whole, partly = (row["fallback_nodes"] for row in outcome.json["results"])
     assert whole == 0 < partly and "fell back" in outcome.err
+
+
+@pytest.mark.parametrize("options", [{"quant_format": "qoperator"}, {}, {"target": "openvino"}], ids=str)
+def test_the_provider_leaves_nodes_to_the_cpu_if_inspect_says_it_will(cli, options):
+    net = nets.Net()
+    x = net.Relu(net.linear(net.input("x", [2, 4, 16]), 16, 16))
+    model = net.model(net.linear(net.Softsign(x), 16, 8))
+    if "quant_format" in options:
+        quantkit.quantize_static(model, "q.onnx", random=2, reduce_range=True, **options)
+    else:
+        quantkit.quantize_dynamic(model, "q.onnx", reduce_range=True, **options)
+    predicted = cli("inspect q.onnx --target openvino --json").json["device"]["fallbacks"]
+    (result,) = cli(f"bench q.onnx --runs 1 {OPENVINO}").json["results"]
+    assert bool(predicted) == bool(result["fallback_nodes"])
 
 
 def test_a_provider_that_cannot_start_is_an_error(cli, project):

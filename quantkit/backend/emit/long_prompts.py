@@ -70,8 +70,9 @@ class _Writer:
         short = self._body()
         long.outputs.extend(self._cut(long, mask, tokens))
         # Both branches need the same outputs, although a short prompt uses only the first.
-        empty_masks = [np.zeros(0, np.float32)] * _PIECES
-        placeholders = (np.array(False), np.zeros(_PIECES, np.int64), *empty_masks)
+        # OpenVINO compiles an If only if they have the same ranks too, and are not empty.
+        unused_masks = [np.zeros((1, 1, 1, 1), np.float32)] * _PIECES
+        placeholders = (np.array(False), np.zeros(_PIECES, np.int64), *unused_masks)
         for placeholder in placeholders:
             short.outputs.append(self._add(short, "Constant", value=ir.Tensor(placeholder)))
         for body in (long, short):

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from quantkit.backend.emit.blocks import write_blocks
 from quantkit.backend.emit.dynamic import write_dynamic
+from quantkit.backend.emit.openvino_forms import write_for_openvino
 from quantkit.backend.emit.qdq import write_qdq
 from quantkit.backend.emit.qoperator import write_qoperator
 from quantkit.backend.emit.stored import write_stored
@@ -47,6 +48,8 @@ def emit(plan: Plan, parameters: Parameters) -> ir.Model:
     if plan.scheme.target.built_by_tensorrt:
         dequantize_constants_first(wiring.editor)
     prune(model)
+    if plan.scheme.target.needs_openvino_forms:
+        write_for_openvino(model)
     return model
 
 

@@ -38,6 +38,7 @@ class Rule(Enum):
 
     STATIC_SHAPES = "inputs must have static shapes, not {}"
     OPERATOR = "{} cannot run"
+    COMPILES = "its compiler refuses a model with {}"
     CONSTANT_SCALES = "scales must be constants"
     POSITIVE_SCALES = "scales must be positive and finite"
     ONE_SCALE = "activations must have one scale"
@@ -98,6 +99,8 @@ def _node_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
     """Yield the breaches of the rules about which operators may appear, and in which form."""
     if node.op_type.startswith(target.forbidden_ops):
         yield Violation(name_of(node), Rule.OPERATOR, (node.op_type,))
+    elif target.what_is_refused and (refused := target.what_is_refused(node)):
+        yield Violation(name_of(node), Rule.COMPILES, (refused,))
     elif op(node) in ("QuantizeLinear", "DequantizeLinear"):
         yield from _qdq_violations(node, target)
     elif op(node) == microsoft("MatMulNBits") and not target.pads_blocks:

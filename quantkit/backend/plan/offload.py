@@ -7,7 +7,17 @@ import onnx_ir as ir
 from quantkit.backend.plan.checker import Rule, check_target
 from quantkit.backend.plan.gpu_kernels import left_to_cpu
 from quantkit.backend.plan.targets import Target
-from quantkit.graph.nodes import KEPT_FLOAT, attribute, input_of, is_constant, name_of, op, operator_of, rank_of
+from quantkit.graph.nodes import (
+    KEPT_FLOAT,
+    attribute,
+    input_of,
+    is_constant,
+    name_of,
+    op,
+    operator_of,
+    opset_of,
+    rank_of,
+)
 from quantkit.graph.operators import MICROSOFT
 from quantkit.graph.weighted import Product, find_products, users_products
 from quantkit.report.models import Fallback, Kernel, Offload
@@ -48,6 +58,8 @@ def _fallback_reasons(model: ir.Model, target: Target) -> dict[ir.Node, str]:
     reasons: dict[ir.Node, str] = {}
     for node in model.graph.all_nodes():
         reason = free_shape or broken_rules.get(name_of(node)) or _why_unsupported(node, target)
+        if not reason and target.why_left_to_cpu:
+            reason = target.why_left_to_cpu(node, opset_of(model))
         if reason:
             reasons[node] = reason
         elif operator_of(node).family:

@@ -165,7 +165,9 @@ class Plan:
     def measured(self) -> list[ir.Value]:
         """Return the tensors to calibrate. They serve this plan, and any that leaves more nodes in float."""
         if self.scheme.target.npu_ops:
-            return [value for value in all_values(self.model) if is_float(value) and not is_constant(value)]
+            # Shape inference gives no type to what follows an operator that only the runtime knows.
+            floats = [value for value in all_values(self.model) if is_float(value) or value in self.owners]
+            return [value for value in floats if not is_constant(value)]
         layer_inputs = {layer.source for layer in self.integer_layers()}
         moved = {value for value, node in self.writers.items() if only_moves_values(node)}
         tensors = []

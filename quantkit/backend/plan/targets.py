@@ -4,10 +4,15 @@ Sources are cited beside the rules. ORT is microsoft/onnxruntime, and QNN is onn
 operator builders lie in `onnxruntime/core/providers/qnn/builder/`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import onnx_ir as ir
+
+from quantkit.backend.plan.directml_rules import why_directml_leaves
 from quantkit.backend.plan.gpu_kernels import CUDA_KERNELS, WEBGPU_KERNELS, GpuKernels
+from quantkit.backend.plan.openvino_rules import what_openvino_refuses, why_openvino_provider_leaves
 from quantkit.graph.operators import OPERATORS, microsoft
 from quantkit.options.catalog import ActivationType, TargetName, WeightType
 
@@ -111,6 +116,14 @@ class Target:
     forbidden_ops: tuple[str, ...] = ()
     # The runtime leaves these operators to another provider.
     missing_ops: frozenset[str] = frozenset()
+    # This describes a node for which the runtime's compiler refuses the whole model, and gives None for any other.
+    what_is_refused: Callable[[ir.Node], str | None] | None = None
+    # This says why the runtime leaves a node in a given opset to another provider, or gives None if it does not.
+    why_left_to_cpu: Callable[[ir.Node, int], str | None] | None = None
+    # A model in a later opset is converted to this one, if its operators allow that.
+    newest_opset: int | None = None
+    # If true, the runtime misreads an empty constant and a quantized float64 input, which get other forms.
+    needs_openvino_forms: bool = False
     # If true, the runtime has ONNX Runtime's own operators, those of com.microsoft.
     has_runtime_ops: bool = True
     # An NPU runs these operators and no others. Each sits inside Q/DQ, in 16 bits where 8 would fail it.
@@ -204,7 +217,10 @@ TARGETS: dict[TargetName, Target] = {
             weight_only=True,
             # DmlOperatorMatMulNBits.cpp lays the weights out as N by K, and the zero points as the scales are.
             pads_blocks=False,
-            # OperatorRegistration.cpp, in the same folder, has none of these.
+            why_left_to_cpu=why_directml_leaves,
+            # OperatorRegistration.cpp, in the same folder, has no If of opset 21, and no Conv of opset 22.
+            newest_opset=20,
+            # It has none of these either.
             forbidden_ops=(
                 "QLinearMul",
                 "QLinearLeakyRelu",
@@ -224,8 +240,9 @@ TARGETS: dict[TargetName, Target] = {
             fuses_swish=True,
             dynamic_ops=frozenset({"Gemm", "MatMul"}),
             weight_only=True,
-            # ORT: providers/openvino/ov_versions/data_ops.cc.
-            forbidden_ops=_RUNTIME_ONLY,
+            what_is_refused=what_openvino_refuses,
+            why_left_to_cpu=why_openvino_provider_leaves,
+            needs_openvino_forms=True,
         ),
         Target(
             "qnn",

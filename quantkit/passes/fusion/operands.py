@@ -106,7 +106,9 @@ class OperandWriter:
             angles = self.add("Slice", whole, *bounds)
         if table.batch_axis is not None and table.token_axis is None:
             angles = self.add("Unsqueeze", angles, np.array([1]))
-        shape = self.add("Concat", self._batch_of(heads).value, self._tokens_of(heads).value, np.array([1]), axis=0)
+        # The table has this width already. OpenVINO compiles a RotaryEmbedding only if the graph states it.
+        pairs = np.array([rotation.width // 2])
+        shape = self.add("Concat", self._batch_of(heads).value, self._tokens_of(heads).value, pairs, axis=0)
         return self.add("Expand", angles, shape)
 
     def _before_doubling(self, table: ir.Value, width: int) -> ir.Value | None:
