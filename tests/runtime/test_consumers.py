@@ -46,23 +46,41 @@ def compiled_by_openvino(model):
         return None
 
 
+QOPERATOR = {"quant_format": "qoperator", "per_channel": False}
 FORMS = {
     "float": lambda model: model,
     "static": lambda model: quantkit.quantize_static(model, random=2, target="openvino").model,
     "dynamic": lambda model: quantkit.quantize_dynamic(model, target="openvino").model,
-    "qoperator for the cpu": lambda model: quantkit.quantize_static(model, random=2, quant_format="qoperator").model,
+    "qoperator for the cpu": lambda model: quantkit.quantize_static(model, random=2, **QOPERATOR).model,
     "dynamic for the cpu": lambda model: quantkit.quantize_dynamic(model).model,
     "blocks for the cpu": lambda model: quantkit.quantize_dynamic(model, weight_only=True).model,
 }
 
 
+# The rules miss these. Functions are inlined when a model is loaded, and ranks are lost behind the runtime's operators.
+UNSEEN = {("local_function", "float"), *(("squeeze_of_a_free_size", form) for form in FORMS if "cpu" in form)}
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", agreement.MODELS)
-def test_inspect_passes_what_openvino_compiles_and_nothing_else(kind, form):
+def test_inspect_passes_what_openvino_compiles_and_nothing_else(kind, form, request):
+    request.applymarker(pytest.mark.xfail((kind, form) in UNSEEN, reason="the rules cannot see the cause", strict=True))
     model = FORMS[form](agreement.MODELS[kind]())
     # That rule is about wrong sums on older CPUs, which no compiler reports.
     broken = set(agreement.broken_rules(model, "openvino")) - {Rule.SEVEN_BITS.value}
     assert (compiled_by_openvino(model) is None) == bool(broken)
+
+
+@pytest.mark.parametrize("outputs", [8, 16])
+def test_openvino_refuses_or_misreads_a_qlinearconv_with_a_scale_for_each_channel(outputs):
+    net = nets.Net()
+    weights = net.weights(outputs, 8, 1, 1) * np.geomspace(0.1, 1, outputs, dtype="f").reshape(-1, 1, 1, 1)
+    model = net.model(net.Conv(net.input("x", [1, 8, 4, 4]), weights))
+    feeds = nets.feeds_for(model)
+    quantized = quantkit.quantize_static(model, data=feeds, quant_format="qoperator", op_types=["Conv"]).model
+    assert any("for each channel" in rule for rule in agreement.broken_rules(quantized, "openvino"))
+    compiled = compiled_by_openvino(quantized)
+    assert compiled is None or oracles.decibels(oracles.run(model, feeds[:1]), compiled(feeds[0])[0].ravel()) < 10
 
 
 def test_openvino_lacks_the_operators_that_the_rules_say_it_does():

@@ -61,6 +61,9 @@ def what_openvino_refuses(node: ir.Node) -> str | None:
     # src/plugins/intel_cpu/src/node.cpp wants the rank of each tensor. An If whose branch is known is folded away.
     if op(node) == "If" and _branches_differ_in_rank(node) and _varies_between_runs(input_of(node)):
         return "an If whose branches return tensors of different ranks, or an empty constant"
+    # It applies a convolution's scales along the input channels, which gives wrong results where it compiles at all.
+    if op(node) in ("QLinearConv", "QLinearMatMul") and _has_several_weight_scales(node):
+        return f"a {node.op_type} that has a scale for each channel"
     if quantizes_float64_input(node):
         return "a QuantizeLinear directly behind the Cast of a float64 input"
     return None
@@ -80,6 +83,11 @@ def empty_constant_behind(value: ir.Value) -> ir.Value | None:
     if producer is not None and op(producer) == "Identity":
         return empty_constant_behind(input_of(producer))
     return value if is_constant(value) and 0 in dims(value) else None
+
+
+def _has_several_weight_scales(node: ir.Node) -> bool:
+    weight_scales = input_of(node, 4)
+    return is_constant(weight_scales) and math.prod(dims(weight_scales)) > 1
 
 
 def _branches_differ_in_rank(node: ir.Node) -> bool:
