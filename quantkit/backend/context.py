@@ -25,6 +25,7 @@ from quantkit.graph.trained import is_trained, trained_qparams
 from quantkit.graph.weighted import find_products
 from quantkit.options.catalog import Shapes
 from quantkit.passes.prepare.prepare import prepared, simplify
+from quantkit.passes.prepare.spell_out import spell_out_attention
 from quantkit.runtime.providers import Runtime
 
 
@@ -121,6 +122,8 @@ def open_context(
             f"{source.label}: needs opset {scheme.opset} to be quantized, and cannot be converted. "
             "Export it with that opset or newer."
         )
+    if scheme.target.gpu_kernels and "Attention" not in scheme.target.gpu_kernels.operators:
+        spell_out_attention(base)
     simplify(base)
     if scheme.kind == "float16" and is_trained(base):
         warn(f"{source.label}: was trained with Q/DQ, which a float16 model leaves out. int8 would keep its scales.")

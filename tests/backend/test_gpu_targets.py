@@ -114,3 +114,14 @@ def test_quantize_gives_layers_8_bits_until_a_gate_holds():
     model, feeds = gpu_models.tied(64, is_tied=False), gpu_models.id_feeds(16)
     result = quantkit.quantize(model, data=feeds, target="webgpu", weight_type="int4", min_sqnr=30).model
     assert oracles.sqnr(model, result, feeds) > 30 and 8 in dict(block_bits(result)).values()
+
+
+@pytest.mark.parametrize(("target", "count"), [("webgpu", 0), ("cuda", 1)])
+def test_a_models_own_attention_is_spelled_out_where_it_has_no_kernel(target, count):
+    net = nets.Net()
+    x = net.input("x", [2, 5, 32])
+    operands = [net.linear(x, 32, width) for width in (32, 16, 16)]
+    model = net.model(net.Attention(*operands, q_num_heads=4, kv_num_heads=2, is_causal=1), opset=23)
+    result = quantkit.quantize_dynamic(model, target=target).model
+    assert oracles.operators(result)["Attention"] == count
+    assert oracles.sqnr(model, result, nets.feeds_for(model)) > 35

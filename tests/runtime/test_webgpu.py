@@ -49,7 +49,7 @@ def work_on_cpu(nodes):
 
 
 def predicted(model):
-    return {each["op_type"] for each in quantkit.inspect(model, target="webgpu").report["device"]["fallbacks"]}
+    return {each["op"] for each in quantkit.inspect(model, target="webgpu").report["device"]["fallbacks"]}
 
 
 @pytest.mark.parametrize(("weight_type", "least_db"), [("int8", 33), ("int4", 11), ("float16", 42)])
