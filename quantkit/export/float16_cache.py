@@ -6,8 +6,8 @@ every step would convert all of it twice, and attention could not append to it i
 
 import onnx_ir as ir
 
-from quantkit.graph.editor import Editor, bypass, prune
-from quantkit.graph.nodes import attribute, input_of, name_of, op, operator_of, subgraphs_of
+from quantkit.graph.editor import Editor, bypass, hand_on, prune, remove
+from quantkit.graph.nodes import attribute, input_of, name_of, op, operator_of, sole_reader, subgraphs_of
 
 _HALF = ir.DataType.FLOAT16
 _FLOAT = ir.DataType.FLOAT
@@ -45,6 +45,7 @@ def _is_inner_cast_to_float16(node: ir.Node) -> bool:
 
 def _narrow_output(editor: Editor, graph: ir.Graph, index: int) -> None:
     """Make one float32 output of a graph float16, under its own name and with as few Casts as may be."""
+    _drop_renaming(graph.outputs[index])
     output = graph.outputs[index]
     producer = output.producer()
     has_no_other_use = not output.uses() and graph.outputs.count(output) == 1
@@ -59,6 +60,18 @@ def _narrow_output(editor: Editor, graph: ir.Graph, index: int) -> None:
     graph.outputs[index] = narrow
     if graph is editor.model.graph:
         narrow.name, output.name = output.name, narrow.name
+
+
+def _drop_renaming(output: ir.Value) -> None:
+    """Remove an Identity that only gives an output its name."""
+    identity = output.producer()
+    if identity is None or op(identity) != "Identity":
+        return
+    source = input_of(identity)
+    origin = source.producer()
+    if origin is not None and origin.graph is identity.graph and sole_reader(source) is identity:
+        hand_on(output, source)
+        remove(identity)
 
 
 def _before_widening(output: ir.Value) -> ir.Value | None:

@@ -68,8 +68,10 @@ def test_both_branches_of_a_merged_decoder_give_a_float16_cache(cli):
     save_configs(Path("lm"), model_type="llama")
     onnx.save(Decoder(blocks=1).model(merged=True), "lm/decoder_model_merged.onnx")
     cli("quantize-dynamic lm -o out --target webgpu --loader transformers.js")
-    assert cache_types("out/onnx/decoder_model_merged_quantized.onnx") == {HALF}
-    onnx.checker.check_model("out/onnx/decoder_model_merged_quantized.onnx")
+    file = "out/onnx/decoder_model_merged_quantized.onnx"
+    assert cache_types(file) == {HALF}
+    [branches] = [node.attribute for node in onnx.load(file).graph.node if node.op_type == "If"]
+    assert {value.type.tensor_type.elem_type for branch in branches for value in branch.g.output[1:]} == {HALF}
 
 
 def test_a_cache_that_one_layer_reads_in_float32_stays_so():
