@@ -108,3 +108,16 @@ def test_qnn_calibrates_the_untyped_output_of_an_operator_that_only_the_runtime_
     quantized = quantkit.quantize_static(model, data=feeds, target="qnn").model
     onnx.checker.check_model(quantized)
     assert oracles.sqnr(model, quantized, feeds, simulated=True) > 25
+
+
+def test_qnn_gets_one_scale_for_a_grouped_transposed_convolution():
+    net = nets.Net()
+    model = net.model(net.ConvTranspose(net.input("x", [1, 8, 4, 4]), net.weights(8, 4, 2, 2), group=2))
+    own, other = (quantkit.quantize_static(model, random=2, target=target).model for target in ("qnn", "openvino"))
+    assert not agreement.broken_rules(own, "qnn")
+    assert any("one group" in rule for rule in agreement.broken_rules(other, "qnn"))
+
+
+def test_qnn_leaves_the_cast_of_a_float64_input_to_the_cpu():
+    quantized = quantkit.quantize_static(agreement.float64_input(), random=2, target="qnn").model
+    assert left_to_the_cpu(quantized, "qnn") == ["Cast"]

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantkit.backend.plan.kernels import needs_padding
 from quantkit.backend.plan.targets import Target
 from quantkit.backend.plan.tensorrt_rules import TensorRtRule, tensorrt_breaches
+from quantkit.backend.plan.weight_formats import takes_channel_scales
 from quantkit.core.types import Array
 from quantkit.graph.nodes import (
     KEPT_FLOAT,
@@ -50,7 +51,7 @@ class Rule(Enum):
     NOTHING_QUANTIZED = "no weighted node is inside Q/DQ"
     OUTSIDE_QDQ = "{} computes on floats, outside Q/DQ"
     TWO_INPUTS = "{} must have exactly two inputs"
-    PER_CHANNEL = "a scale for each channel needs int8 weights, read by {}"
+    PER_CHANNEL = "a scale for each channel needs int8 weights, read by {}, and a ConvTranspose must have one group"
     PADDED_BLOCKS = "a row must fill whole blocks, and at 4 bits an even number of them"
 
 
@@ -158,8 +159,9 @@ def _qdq_violations(node: ir.Node, target: Target) -> Iterator[Violation]:
     if is_per_channel and not on_weights and not target.per_axis_activations:
         yield Violation(where, Rule.ONE_SCALE)
     if is_per_channel and on_weights and target.per_channel_ops is not None and dtype != ir.DataType.INT32:
-        reader_types = {op(reader) for reader in node.outputs[0].consumers()} - {"DequantizeLinear"}
-        if not reader_types <= target.per_channel_ops or dtype in (ir.DataType.UINT8, ir.DataType.UINT16):
+        readers = [reader for reader in node.outputs[0].consumers() if op(reader) != "DequantizeLinear"]
+        is_unsigned = dtype in (ir.DataType.UINT8, ir.DataType.UINT16)
+        if is_unsigned or not all(takes_channel_scales(reader, target) for reader in readers):
             yield Violation(where, Rule.PER_CHANNEL, (" or ".join(sorted(target.per_channel_ops)),))
     if dtype is not None and dtype != ir.DataType.INT32 and dtype.bitwidth != 4:
         # A constant may also be an operand in the activations' format.

@@ -106,6 +106,8 @@ def _refused_by_the_npu(node: ir.Node) -> str | None:
 
     The rules are those of QNN's layer_norm_op_builder.cc and resize_op_builder.cc.
     """
+    if op(node) == "Cast" and ir.DataType.DOUBLE in (input_of(node).dtype, node.outputs[0].dtype):
+        return "float64"
     if op(node) == "LayerNormalization":
         last_axis = (rank_of(input_of(node)) or 0) - 1
         if attribute(node, "axis", -1) not in (-1, last_axis):

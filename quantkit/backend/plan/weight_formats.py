@@ -10,7 +10,7 @@ from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.targets import Target
 from quantkit.core.modes import Mode
 from quantkit.graph.layers import Layer, Weight
-from quantkit.graph.nodes import is_convolution, op
+from quantkit.graph.nodes import attribute, is_convolution, op
 from quantkit.graph.operators import Family
 from quantkit.graph.trained import trained_weights
 from quantkit.numerics.formats import UINT8, Granularity, TensorFormat
@@ -96,7 +96,15 @@ def _needs_one_scale(layer: Layer, weight: Weight, mode: Mode, asked: TensorForm
         return True
     if target.per_channel_ops is None:
         return False
-    return mode is not Mode.INTEGER or op(layer.node) not in target.per_channel_ops
+    return mode is not Mode.INTEGER or not takes_channel_scales(layer.node, target)
+
+
+def takes_channel_scales(node: ir.Node, target: Target) -> bool:
+    """Return whether a target that limits per-channel scales to some operators allows them in this node's weights."""
+    # QNN's compiler refuses them here, and so late that the whole model fails to load.
+    if op(node) == "ConvTranspose" and attribute(node, "group", 1) > 1:
+        return False
+    return op(node) in (target.per_channel_ops or ())
 
 
 def _common_format(first: WeightFormat, second: WeightFormat) -> WeightFormat:
