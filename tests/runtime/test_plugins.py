@@ -33,15 +33,14 @@ def test_qnn_leaves_to_the_cpu_what_inspect_says_it_will(cli):
 
 
 @pytest.mark.parametrize("kind", awkward.KINDS)
-def test_qnn_takes_the_whole_of_a_model_if_inspect_says_it_will(cli, kind):
+def test_qnn_takes_the_whole_of_a_model_if_inspect_says_it_will(kind):
     model = awkward.KINDS[kind]()
     if {"If", "Loop", "Scan"} & set(oracles.operators(model)):
         assert agreement.broken_rules(model, "qnn")
         return
-    quantkit.quantize_static(model, "q.onnx", random=2, target="qnn", skip=["repair"])
-    predicted = cli("inspect q.onnx --target qnn --json").json["device"]["fallbacks"]
-    (result,) = cli("bench q.onnx --provider qnn --runs 1 --json").json["results"]
-    assert bool(predicted) == bool(result["fallback_nodes"])
+    result = quantkit.quantize_static(model, random=2, target="qnn", provider="qnn", skip=["repair"], force=True)
+    predicted = quantkit.inspect(result.model, target="qnn").report["device"]["fallbacks"]
+    assert bool(predicted) == any("fell back" in each for each in result.report["warnings"])
 
 
 @pytest.mark.parametrize("line", ["quantize-static m.onnx --data x.npy", "quantize-dynamic m.onnx --data x.npy"])
