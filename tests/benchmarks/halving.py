@@ -34,13 +34,9 @@ def file_by_file(entry, output, convert):
 
 def with_onnxruntime(entry, output):
     from onnxruntime.transformers.float16 import convert_float_to_float16
-    from onnxruntime.transformers.onnx_model import OnnxModel
 
     def convert(source, destination):
-        model = OnnxModel(convert_float_to_float16(onnx.load(source), keep_io_types=True))
-        # The converter leaves its Casts at the end of the graph.
-        model.topological_sort()
-        onnx.save(model.model, destination)
+        onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), destination)
 
     file_by_file(entry, output, convert)
 
