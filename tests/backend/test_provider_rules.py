@@ -88,9 +88,10 @@ def test_openvino_gets_a_copy_between_a_float64_input_and_its_quantizer():
     assert not agreement.broken_rules(own, "openvino") and "float64" in agreement.broken_rules(other, "openvino")[0]
 
 
-def test_a_decoder_that_is_fused_for_the_cpu_has_only_ifs_that_openvino_takes():
+def test_openvino_takes_the_ifs_of_a_decoder_that_is_fused_for_the_cpu_but_not_its_products():
     quantized = quantkit.quantize_dynamic(Llama(blocks=1).model(), reduce_range=True).model
-    assert oracles.operators(quantized)["If"] and not agreement.broken_rules(quantized, "openvino")
+    (rule,) = set(agreement.broken_rules(quantized, "openvino"))
+    assert oracles.operators(quantized)["If"] and "MatMulIntegerToFloat" in rule
 
 
 def test_a_model_that_the_runtime_cannot_load_breaks_the_rules_of_the_cpu():

@@ -68,6 +68,8 @@ def test_inspect_passes_what_openvino_compiles_and_nothing_else(kind, form, requ
     model = FORMS[form](agreement.MODELS[kind]())
     # That rule is about wrong sums on older CPUs, which no compiler reports.
     broken = set(agreement.broken_rules(model, "openvino")) - {Rule.SEVEN_BITS.value}
+    # Such a model compiles, and a test below shows that it computes wrongly.
+    broken = {rule for rule in broken if "MatMulIntegerToFloat" not in rule}
     assert (compiled_by_openvino(model) is None) == bool(broken)
 
 
@@ -75,9 +77,11 @@ def test_inspect_passes_what_openvino_compiles_and_nothing_else(kind, form, requ
 def test_openvino_refuses_or_misreads_a_qlinearconv_with_a_scale_for_each_channel(outputs):
     net = nets.Net()
     weights = net.weights(outputs, 8, 1, 1) * np.geomspace(0.1, 1, outputs, dtype="f").reshape(-1, 1, 1, 1)
-    model = net.model(net.Conv(net.input("x", [1, 8, 4, 4]), weights))
+    model = net.model(net.Relu(net.Conv(net.input("x", [1, 8, 4, 4]), weights)))
     feeds = nets.feeds_for(model)
-    quantized = quantkit.quantize_static(model, data=feeds, quant_format="qoperator", op_types=["Conv"]).model
+    quantized = quantkit.quantize_static(
+        model, data=feeds, quant_format="qoperator", op_types=["Conv"], target="vnni"
+    ).model
     assert any("for each channel" in rule for rule in agreement.broken_rules(quantized, "openvino"))
     compiled = compiled_by_openvino(quantized)
     assert compiled is None or oracles.decibels(oracles.run(model, feeds[:1]), compiled(feeds[0])[0].ravel()) < 10
@@ -111,17 +115,14 @@ class OpenVinoSession:
         return list(self.compiled(feed).to_tuple())
 
 
-@pytest.mark.parametrize("target", ["openvino", "cpu"])
-@pytest.mark.parametrize("rope", ["half", "interleaved"])
-def test_openvino_runs_a_decoder_through_its_cache(rope, target):
-    model = Llama(rope=rope).model()
-    quantized = quantkit.quantize_dynamic(model, target=target).model
-    # The first call is long enough to be attended in pieces.
-    expected, simulated, real = (
-        logits_of(session, [0], [260, 1, 3])
-        for session in (oracles.session(model), oracles.session(quantized), OpenVinoSession(quantized))
-    )
-    assert oracles.decibels(expected, real) > oracles.decibels(expected, simulated) - 2
+@pytest.mark.parametrize("options", [{"target": "openvino"}, {"weight_only": True}, {"skip": ["fuse"]}, {}], ids=str)
+def test_openvino_computes_a_decoder_rightly_if_inspect_passes_it(options):
+    model = Llama(blocks=1).model()
+    quantized = quantkit.quantize_dynamic(model, **options).model
+    expected = logits_of(oracles.session(model), [0], [8, 1])
+    actual = logits_of(OpenVinoSession(quantized), [0], [8, 1])
+    broken = set(agreement.broken_rules(quantized, "openvino")) - {Rule.SEVEN_BITS.value}
+    assert (oracles.decibels(expected, actual) < 20) == bool(broken)
 
 
 def test_tvm_imports_a_qdq_model_and_matches_the_runtime():

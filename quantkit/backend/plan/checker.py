@@ -39,7 +39,7 @@ class Rule(Enum):
 
     STATIC_SHAPES = "inputs must have static shapes, not {}"
     OPERATOR = "{} cannot run"
-    COMPILES = "its compiler refuses a model with {}"
+    COMPILES = "its compiler refuses or misreads a model with {}"
     CONSTANT_SCALES = "scales must be constants"
     POSITIVE_SCALES = "scales must be positive and finite"
     ONE_SCALE = "activations must have one scale"

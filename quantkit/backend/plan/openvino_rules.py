@@ -53,7 +53,7 @@ def why_openvino_provider_leaves(node: ir.Node, opset: int) -> str | None:
 
 
 def what_openvino_refuses(node: ir.Node) -> str | None:
-    """Describe the node if OpenVINO cannot compile a model that holds it."""
+    """Describe the node if OpenVINO cannot compile a model that holds it, or computes that model wrongly."""
     if node.domain in CONVERTED_OPERATORS and node.op_type not in CONVERTED_OPERATORS[node.domain]:
         return f"{node.op_type} of {node.domain}"
     if op(node) in LACKING_OPERATORS:
@@ -64,6 +64,11 @@ def what_openvino_refuses(node: ir.Node) -> str | None:
     # It applies a convolution's scales along the input channels, which gives wrong results where it compiles at all.
     if op(node) in ("QLinearConv", "QLinearMatMul") and _has_several_weight_scales(node):
         return f"a {node.op_type} that has a scale for each channel"
+    # Fused layers that are scaled at run time have this form. A decoder of them compiles, and its logits are noise.
+    # The form only marks such models: a standard QuantizeLinear does not mend them, and the cause is not known.
+    quantizer = input_of(node).producer() if node.op_type == "MatMulIntegerToFloat" else None
+    if quantizer is not None and quantizer.domain == MICROSOFT and quantizer.op_type == "QuantizeLinear":
+        return "a MatMulIntegerToFloat behind ONNX Runtime's own QuantizeLinear"
     if quantizes_float64_input(node):
         return "a QuantizeLinear directly behind the Cast of a float64 input"
     return None
