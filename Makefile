@@ -1,6 +1,7 @@
 # Each target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 PYTEST_FLAGS ?= -n auto
+LOADER_TESTS ?= tests/loaders
 
 .PHONY: demo gpu test lint docs test-oldest test-runtimes test-consumers test-loaders test-arm test-windows benchmark benchmark-devices benchmark-float16 benchmark-language
 .PHONY: tensorrt test-tensorrt test-webgpu
@@ -39,10 +40,12 @@ test-consumers: .venv-consumers/ready .venv-provider/ready .venv-plugins/ready
 	.venv-provider/bin/pytest -m consumers tests/runtime/test_provider.py
 	.venv-plugins/bin/pytest -m consumers tests/runtime/test_plugins.py
 
-# Needs Node and Chromium, and downloads three models.
+# Needs Node, Chromium and what test-webgpu needs, and downloads three models.
+test-loaders: export VK_ICD_FILENAMES = $(CURDIR)/.venv-loaders/mesa/share/vulkan/icd.d/lvp_icd.x86_64.json
+test-loaders: export ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER = 1
 test-loaders: .venv-loaders/ready
 	npm install --silent --ignore-scripts --no-package-lock --prefix tests/loaders
-	.venv-loaders/bin/pytest -s -m loaders tests/loaders
+	.venv-loaders/bin/pytest -s -m loaders $(LOADER_TESTS)
 
 # Needs no GPU.
 test-tensorrt: .venv-tensorrt/ready
@@ -80,12 +83,12 @@ benchmark-language: .venv-peers/ready
 .venv-gpu/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q 'onnxruntime-gpu[cuda,cudnn]'
 .venv-oldest/ready: PACKAGES = -e '.[dev]' onnxruntime==1.24.1 'tokenizers<1'
 .venv-consumers/ready: PACKAGES = -e '.[dev]' openvino apache-tvm
-.venv-loaders/ready: PACKAGES = -e '.[dev]' optimum-onnx 'sentence-transformers<5.2' onnxruntime-genai
+.venv-loaders/ready: PACKAGES = -e '.[dev,webgpu]' optimum-onnx 'sentence-transformers<5.2' onnxruntime-genai
 .venv-tensorrt/ready: PACKAGES = -e '.[dev,tensorrt-rtx]'
 .venv-peers/ready: PACKAGES = -e '.[text,audio]' nncf openvino
 .venv-plugins/ready: PACKAGES = -e '.[dev]' onnxruntime-qnn onnxruntime-extensions
 .venv-webgpu/ready: PACKAGES = -e '.[dev,webgpu]'
-.venv-webgpu/ready: THEN = micromamba create -qy -p $(CURDIR)/$(@D)/mesa -c conda-forge mesa-lavapipe
+.venv-webgpu/ready .venv-loaders/ready: THEN = micromamba create -qy -p $(CURDIR)/$(@D)/mesa -c conda-forge mesa-lavapipe
 .venv-provider/ready: PACKAGES = -e '.[dev]'
 .venv-provider/ready: THEN = $(@D)/bin/pip uninstall -qy onnxruntime && $(@D)/bin/pip install -q onnxruntime-openvino
 

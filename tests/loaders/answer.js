@@ -1,5 +1,5 @@
 // Runs in Node and in the browser: one pipeline, loaded with no option, and the time of its answer.
-export async function answer(library, task, folder, input) {
+export default async function answer(library, task, folder, input) {
   library.env.allowRemoteModels = false;
   library.env.allowLocalModels = true;
   const run = await library.pipeline(task, folder);

@@ -13,6 +13,10 @@ from llama import Llama, logits_of
 from nets import FLOAT, Net
 
 from quantkit.export.float16_cache import narrow_cache
+from quantkit.graph.opset import raise_opset
+from quantkit.passes.fusion.fuse import FUSED_OPSET, fuse_in_place
+from quantkit.passes.fusion.grouped_attention import GroupedAttention
+from quantkit.passes.prepare.prepare import prepared
 
 HALF = onnx.TensorProto.FLOAT16
 
@@ -109,3 +113,16 @@ def test_a_folders_own_genai_config_changes_only_in_its_provider(cli):
     cli("quantize-dynamic lm -o out --loader genai --target webgpu")
     del session["provider_options"][0]
     assert json.loads(Path("out/genai_config.json").read_text()) == config
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [("--target webgpu", "may compute wrongly"), ("--target cuda --activation-type float32", "to the CPU")],
+)
+def test_a_model_that_comes_with_attention_that_the_provider_runs_badly_draws_a_warning(cli, flags, warning):
+    Llama(blocks=1).save(Path("lm"))
+    model = prepared(ir.load("lm/model.onnx"), 18)
+    raise_opset(model, FUSED_OPSET)
+    ir.save(fuse_in_place(model, GroupedAttention(256)).model, "lm/model.onnx")
+    warnings = " ".join(cli(f"quantize-dynamic lm -o out --loader genai {flags}").err.split())
+    assert "GroupQueryAttention" in warnings and warning in warnings
