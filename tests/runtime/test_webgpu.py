@@ -99,7 +99,7 @@ def test_inspect_names_the_integer_operators_of_a_model_for_the_cpu(tmp_path):
     model = quantkit.quantize_dynamic(nets.chain(2), target="directml").model
     session = on_webgpu(model, tmp_path)
     session.run(None, nets.feeds_for(model, 1)[0])
-    assert predicted(model) == {"DynamicQuantizeLinear", "MatMulInteger"}
+    assert predicted(model) == {"QuantizeLinear", "MatMulInteger"}
     assert not any("MatMul" in node["op_name"] for node in profiled(session) if node["provider"] == PROVIDER)
 
 
