@@ -43,7 +43,9 @@ def schemes_to_try(options: AutoOptions, workload: Workload) -> list[Scheme]:
     if options.get("loader") != "genai":
         forms.append("stored")
     schemes = [choose_scheme(form, options) for form in forms]
-    if target.weight_only and not any(key in options for key in _EIGHT_BIT_OPTIONS):
+    # TensorRT's int4 needs the model converted to a newer opset, which only a limit on size is worth.
+    may_need_blocks = "max_size" in options if target.built_by_tensorrt else target.weight_only
+    if may_need_blocks and not any(key in options for key in _EIGHT_BIT_OPTIONS):
         schemes.append(choose_scheme("weight-only", {"target": target.name, "weight_type": "int4"}))
     return schemes
 
