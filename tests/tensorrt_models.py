@@ -83,3 +83,11 @@ def float16_products():
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.elem_type = TensorProto.FLOAT16
     return model
+
+
+def attention_with_a_cache():
+    net = Net()
+    x, past = net.input("x", [1, 2, 4, 16]), net.input("past", [1, 2, 4, 16])
+    model = net.model(*net.Attention(x, x, x, "", past, past, outputs=3), opset=23)
+    model.ir_version = 11
+    return model

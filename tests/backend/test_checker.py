@@ -60,6 +60,7 @@ BROKEN = [
     ("tensorrt", TensorRtRule.SIGNED_BLOCKS, tensorrt_models.unsigned_blocks),
     ("tensorrt", TensorRtRule.BARE_CONSTANT, tensorrt_models.transposed_integers),
     ("tensorrt", TensorRtRule.SHARED_CONSTANT, tensorrt_models.branches_that_share_integers),
+    ("tensorrt", TensorRtRule.ATTENTION_OUTPUTS, tensorrt_models.attention_with_a_cache),
     ("tensorrt", TensorRtRule.WHOLE_BLOCKS, tensorrt_models.short_last_block),
     ("tensorrt", Rule.OPERATOR, lambda: quantkit.quantize_dynamic(nets.classifier()).model),
     ("directml", Rule.CONVOLUTION_RANK, lambda: made_for(awkward.convolution(3, 1))),

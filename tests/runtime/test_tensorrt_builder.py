@@ -81,6 +81,7 @@ FOREIGN = {
     "own-integers": (tensorrt_models.branches_with_their_own_integers, True),
     "shared-integers": (tensorrt_models.branches_that_share_integers, False),
     "int4": (tensorrt_models.blocks, True),
+    "cached-attention": (tensorrt_models.attention_with_a_cache, False),
     "short-block": (tensorrt_models.short_last_block, False),
     "transposed-integers": (tensorrt_models.transposed_integers, False),
     "uint4": (tensorrt_models.unsigned_blocks, False),

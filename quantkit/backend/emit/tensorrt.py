@@ -32,7 +32,8 @@ def write_dequantized_blocks(wiring: Wiring, layer: Layer) -> None:
     stored_scales = np.ascontiguousarray(scales if summed_axis == 1 else scales.T)
     inputs = [
         wiring.constant((weight.value, "int4"), weight.tensor(matrix).astype(ml_dtypes.int4), f"{name}_quantized"),
-        wiring.constant((weight.value, "block scales"), stored_scales, f"{name}_scale"),
+        # Each layer has its own scales. TensorRT-RTX 1.7 fails on ALBERT, whose layers share weights, if they do not.
+        wiring.constant((node, "block scales"), stored_scales, f"{name}_scale"),
     ]
     block_size = blocks.qvalues.shape[-1]
     # Inside a body, ONNX Runtime would try to fuse this with a MatMul, and then fail to find the integers.

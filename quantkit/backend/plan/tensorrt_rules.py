@@ -29,6 +29,7 @@ class TensorRtRule(Enum):
     # The parser ignores block_size, and divides a row evenly among its scales. It refuses a row that does not divide,
     # and misreads one that does.
     WHOLE_BLOCKS = "a row must fill whole blocks"
+    ATTENTION_OUTPUTS = "Attention must have one output, and so cannot update a cache"
     # A strongly typed network computes in the types that the model has.
     FLOAT32_SCALES = "a float16 model must have float16 scales, or its layers compute in float32"
 
@@ -40,6 +41,8 @@ def tensorrt_breaches(model: ir.Model) -> Iterator[tuple[ir.Node, TensorRtRule]]
         rules = list(_constant_breaches(node, model.graph))
         if op(node) in _QDQ:
             rules += _qdq_breaches(node)
+        if op(node) == "Attention" and len(node.outputs) > 1:
+            rules.append(TensorRtRule.ATTENTION_OUTPUTS)
         for rule in rules:
             yield node, rule
         if op(node) == "DequantizeLinear":
