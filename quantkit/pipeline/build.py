@@ -11,6 +11,7 @@ import onnx_ir as ir
 from quantkit.backend.context import ModelContext
 from quantkit.backend.draft import Draft, Pass, run_passes
 from quantkit.backend.emit.float16 import narrow_to_float16
+from quantkit.backend.emit.gpu_fills import fill_on_gpu
 from quantkit.backend.emit.gpu_opset import lower_opset_for_gpu
 from quantkit.backend.emit.long_prompts import split_long_prompts
 from quantkit.backend.emit.model import emit
@@ -79,6 +80,7 @@ class Solved:
         if plan.scheme.in_float16:
             built = self._narrowed(built)
         if plan.scheme.target.gpu_kernels:
+            fill_on_gpu(built.model, plan.scheme.target.gpu_kernels)
             lower_opset_for_gpu(built.model)
         return built
 

@@ -125,3 +125,14 @@ def test_a_models_own_attention_is_spelled_out_where_it_has_no_kernel(target, co
     result = quantkit.quantize_dynamic(model, target=target).model
     assert oracles.operators(result)["Attention"] == count
     assert oracles.sqnr(model, result, nets.feeds_for(model)) > 35
+
+
+@pytest.mark.parametrize(("target", "count"), [("webgpu", 0), ("cuda", 1)])
+def test_a_tensor_is_filled_by_an_operator_that_the_provider_has(target, count):
+    net = nets.Net()
+    x = net.linear(net.input("x", ["batch", 32]), 32, 32)
+    threes = net.ConstantOfShape(net.Shape(x), value=onnx.helper.make_tensor("value", nets.FLOAT, [1], [3]))
+    model = net.model(net.linear(net.Concat(x, threes, axis=1), 64, 8))
+    result = quantkit.quantize_dynamic(model, target=target).model
+    assert oracles.operators(result)["ConstantOfShape"] == count
+    assert oracles.sqnr(model, result, nets.feeds_for(model)) > 35

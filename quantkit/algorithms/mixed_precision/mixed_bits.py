@@ -47,6 +47,11 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
             else:
                 precision = default.stored()
             choices[name_of(layer.node)] = Choice(precision, Reason.SENSITIVE)
+    if target.has_only_blocks and plan.scheme.eight_bit_share:
+        # A table's errors enter the first layer whole, and no rounding can make them cancel.
+        for layer in plan.layers.values():
+            if layer.family is Family.TABLE:
+                choices[name_of(layer.node)] = Choice(default.in_8_bit_blocks(), Reason.SENSITIVE)
     return choices
 
 
