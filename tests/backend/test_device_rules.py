@@ -27,7 +27,9 @@ def test_directml_gets_blocks_only_where_they_need_no_padding(columns, blocks):
 def test_tensorrt_lacks_the_runtimes_own_operators_and_some_standard_ones():
     net = nets.Net()
     x = net.BiasGelu(net.linear(net.input("x", [2, 8, 8]), 8, 8), np.zeros(8), domain="com.microsoft")
-    report = quantkit.inspect(net.model(nets.info(net.Det(x), [2])), target="tensorrt").report
+    with pytest.raises(quantkit.GateError, match="2 violations") as refusal:
+        quantkit.inspect(net.model(nets.info(net.Det(x), [2])), target="tensorrt")
+    report = refusal.value.report
     assert [each["op"] for each in report["device"]["fallbacks"]] == ["BiasGelu", "Det"]
     # A kernel is named only where the runtime was asked.
     assert (report["nodes"][0]["op"], report["nodes"][0]["kernel"]) == ("MatMul", None)
