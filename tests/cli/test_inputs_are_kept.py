@@ -1,6 +1,7 @@
 """Nothing that a run reads is overwritten by what it writes."""
 
 import os
+import sys
 from pathlib import Path
 
 import nets
@@ -49,6 +50,7 @@ def test_two_outputs_may_not_be_one_file(cli, project):
     assert "two outputs" in cli(f"{STATIC} --random 2 -o same --html photos/../same", code=2).err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX file modes")
 def test_a_replaced_model_keeps_its_permissions(cli, project):
     Path("q.onnx").touch(0o600)
     cli("quantize-dynamic model.onnx -o q.onnx")
