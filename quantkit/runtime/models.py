@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import weakref
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 
@@ -31,10 +33,20 @@ def open_session(model: ir.Model, runtime: Runtime, label: str, settings: Settin
         settings = settings or Settings()
         settings = replace(settings, config={**settings.config, **_KEEPS_RELU})
     if needs_file(model):
-        # The folder can be deleted once the session is open, since a mapping outlives its file's name.
-        with scratch_folder() as folder:
-            return Session(hand_over_in_file(model, folder), runtime, label, settings)
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(scratch_folder())
+            session = Session(hand_over_in_file(model, folder), runtime, label, settings)
+            # Elsewhere the folder can be deleted at once, since a mapping outlives its file's name.
+            if sys.platform == "win32":
+                weakref.finalize(session, _unmap_and_clean, vars(session), cleanup.pop_all())
+            return session
     return Session(hand_over(model), runtime, label, settings)
+
+
+def _unmap_and_clean(attributes: dict[str, object], cleanup: ExitStack) -> None:
+    """Delete a spent session's folder. A finalizer runs while the attributes still map its file, so they go first."""
+    attributes.clear()
+    cleanup.close()
 
 
 def _has_quantize_nodes(model: ir.Model) -> bool:

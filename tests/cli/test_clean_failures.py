@@ -20,7 +20,7 @@ STATIC = "quantize-static model.onnx -o q.onnx"
     ("line", "code", "words"),
     [
         ("quantize-dynamic loose.onnx -o q.onnx", 1, "'nowhere'"),
-        (f"{STATIC} --config home.toml", 1, "~no-such-user"),
+        (f"{STATIC} --config home.toml", 1, "no-such-user"),
         (f"{STATIC} --config wrong.toml", 2, "limit"),
         (f"{STATIC} --random 2 --threads 99999999999", 2, "--threads"),
         (f"{STATIC} --random 2 --no-such-flag", 2, "--no-such-flag"),

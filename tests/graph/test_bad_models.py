@@ -1,5 +1,7 @@
 """A file that is no usable model gets one line that names the cause and the next step."""
 
+from pathlib import Path
+
 import nets
 import onnx
 import pytest
@@ -8,7 +10,7 @@ from awkward import with_external_data
 
 def refusal(cli, name):
     outcome = cli("quantize-dynamic -o out.onnx --json --quiet", name, code=1)
-    assert outcome.json["status"] == "error" and outcome.err.count("\n") == 1 and name in outcome.err
+    assert outcome.json["status"] == "error" and outcome.err.count("\n") == 1 and str(Path(name)) in outcome.err
     return outcome.err
 
 

@@ -52,7 +52,8 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(cli, project, read, c
         node.input[:] = [name + HOSTILE * name.startswith("t") for name in node.input]
     model.graph.output[0].name += HOSTILE
     onnx.save(model, "model.onnx")
-    (project / "photos" / "0.png").rename(project / "photos" / "0<b>.png")
+    photo = "0&lt;b.png" if os.name == "nt" else "0<b>.png"  # Windows allows no < in a name.
+    (project / "photos" / "0.png").rename(project / "photos" / photo)
     cli("quantize-static model.onnx -o q.onnx --random 8 --exclude head*")
     cli(f"{command} --data photos --preset imagenet --html page.html")
     page = Document(read(project / "page.html"))
@@ -71,7 +72,7 @@ def test_the_page_is_whole_offline_and_keeps_names_as_text(cli, project, read, c
         "Images as the model saw them",
     ]
     assert sorted(headings, key=page.text.index) == headings
-    assert f"head{HOSTILE}" in page.text and "0<b>.png" in page.text
+    assert f"head{HOSTILE}" in page.text and photo in page.text
 
 
 def test_the_page_gives_the_speed_that_the_summary_gave(cli, project):
