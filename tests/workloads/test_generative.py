@@ -70,8 +70,8 @@ def test_a_folder_is_quantized_whole_and_beats_plain_rounding(cli, language, lin
         "README.md",
         "quantkit-files.txt",
     }
-    # Of a block's seven products, Q, K and V become one, and so do gate and up.
-    assert report["integer_kernels"] == {"integer": 9, "weighted": 9}
+    # Of a block's seven products, Q, K and V become one. Joining gate and up would not pay.
+    assert report["integer_kernels"] == {"integer": 11, "weighted": 11}
     cli("quantize-dynamic lm -o plain --skip smooth --skip rounding --skip token-scales --force")
     assert whole_text_figures("out/model.onnx")[0] < 0.5 * whole_text_figures("plain/model.onnx")[0]
     assert [each.shape for each in oracles.matrices(onnx.load("out/model.onnx"))].count((64, 32)) == 1
