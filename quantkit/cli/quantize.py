@@ -141,11 +141,13 @@ def _coverage_rows(result: Quantized, verbose: bool) -> FactRows:
     if plan.format == "float16":
         return rows + float32_rows
     rows += kernel_rows(result)
-    float_nodes = [node for node in plan.nodes if node.mode not in (Mode.DYNAMIC, Mode.INTEGER)]
+    float_nodes = [node for node in plan.nodes if node.mode not in (Mode.DYNAMIC, Mode.INTEGER, Mode.BLOCKS)]
     float_lines = reason_lines(by_reason(float_nodes), verbose)
     if verbose:
         dynamic_nodes = [node for node in plan.nodes if node.mode is Mode.DYNAMIC]
         rows += listed("Dynamic", reason_lines(by_reason(dynamic_nodes), verbose))
+        block_nodes = [node for node in plan.nodes if node.mode is Mode.BLOCKS]
+        rows += listed("Blocks", reason_lines(by_reason(block_nodes), verbose))
         for reason, count in plan.other_float_nodes.items():
             float_lines.append(f"{counted(count, 'other node')}: {reason}")
     return rows + listed("Float", float_lines) + float32_rows
