@@ -9,13 +9,16 @@ from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.gates import margin
 from quantkit.report.verdict import GateName, Verdict
 
-# With no gate from the user, these guide the choice. Below about 25 dB, answers begin to change on most tasks, and the
-# extra dB allows for other samples. Agreement counts only where outputs differ in length, and so have no SQNR.
+# With no gate from the user, these guide the choice. They are judgements: 25 dB is a common floor for a usable model,
+# and the extra dB allows for other samples.
+# Agreement counts only where outputs differ in length, and so have no SQNR.
 _DEFAULT_SQNR_DB = 26.0
 _DEFAULT_AGREEMENT = 90.0
+# A state that is fed back goes on adding up errors after a recorded sequence has ended. Repair aims at 36 dB for that.
+_FED_BACK_SQNR_DB = 34.0
 # Decoders in 8 bits stay below this, and write nearly the same text as float.
 _DEFAULT_KL = 0.03
-# This agreement is about 1.1 dB of log-mel distance, which is about as far as two takes of one voice are apart.
+# This agreement is about 1.1 dB of log-mel distance, which is close to where repair takes audio to be healthy.
 _DEFAULT_AUDIO_AGREEMENT = 88.0
 # Calibration samples are never clipped by surprise, so a model scores better on them by about this, in points or dB.
 _OPTIMISM_BIAS = 0.5
@@ -44,7 +47,7 @@ class _GateMargin:
     is_calibration_data: bool
 
 
-def default_gates(evaluator: Evaluator) -> Gates:
+def default_gates(evaluator: Evaluator, feeds_back: bool) -> Gates:
     """Return the gates that guide the choice for this task where the user has set none."""
     if not evaluator.dataset.real:
         # A figure from synthetic inputs says nothing of accuracy.
@@ -54,7 +57,7 @@ def default_gates(evaluator: Evaluator) -> Gates:
         return Gates(max_kl=_DEFAULT_KL)
     if task == "audio":
         return Gates(min_agreement=_DEFAULT_AUDIO_AGREEMENT)
-    return Gates(min_sqnr=_DEFAULT_SQNR_DB, min_agreement=_DEFAULT_AGREEMENT)
+    return Gates(min_sqnr=_FED_BACK_SQNR_DB if feeds_back else _DEFAULT_SQNR_DB, min_agreement=_DEFAULT_AGREEMENT)
 
 
 def margins_of(verdicts: Sequence[Verdict], are_default_gates: bool) -> Margins:
@@ -77,7 +80,7 @@ def _default_margins(verdicts: Sequence[Verdict]) -> Margins:
             return Margins(measured[0].value, min(measured[0].value, _pooled_mean(measured)))
     # Some outputs differ in length and the model has no task, so the others have to stand for it.
     sqnr_db = verdicts[0].check.sqnr_db if verdicts[0].gates else None
-    room = 0.0 if sqnr_db is None else sqnr_db - _DEFAULT_SQNR_DB
+    room = 0.0 if sqnr_db is None else sqnr_db - verdicts[0].gates[0].limit
     return Margins(room, room)
 
 

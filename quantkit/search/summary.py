@@ -61,7 +61,8 @@ def reported(state: State, best: Trial, seen: Sequence[Trial]) -> State:
         ordered = sorted(seen, key=lambda trial: (seen.index(trial.origin), len(trial.change.nodes)))
         state = state.reporting(search=[_trade_off(trial, best, config) for trial in ordered])
     if config.chooses_scheme:
-        guide = None if config.evaluation.gates else _flags(asdict(default_gates(state.samples.evaluator)))
+        defaults = default_gates(state.samples.evaluator, state.workload.feeds_back)
+        guide = None if config.evaluation.gates else _flags(asdict(defaults))
         verdict = _verdict(best, seen, state, guide)
         state = state.reporting(choice=SchemeChoice("timing" if best.lap else "rule", best.schemes, guide, verdict))
     return state

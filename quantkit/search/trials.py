@@ -126,7 +126,7 @@ def _judges_for(calibrated: State) -> _Judges:
     gates = held_out.config.gates
     enough = _SIGNIFICANT_SAMPLES
     if not gates:
-        gates = default_gates(held_out)
+        gates = default_gates(held_out, calibrated.workload.feeds_back)
         enough = _GUIDING_SAMPLES if calibrated.workload.is_judged_by_sqnr else 0
         some_samples = held_out.dataset.subsample(CHOOSING_SAMPLES)
         held_out = replace(held_out.on(some_samples, gates), fitted_on=held_out.fitted_on)
