@@ -26,7 +26,7 @@ def _render(report: Benchmarked, verbose: bool) -> list[Block]:
         ("Runtime", f"onnxruntime {machine.onnxruntime} on {report.provider}"),
         ("Timing", f"{clock} of {runs} in turns on {report.inputs} inputs, after {report.warmup} to warm up"),
     ]
-    blocks: list[Block] = [Facts(facts + gate_rows(report.gates))]
+    blocks: list[Block] = [Facts(gate_rows(report.gates) + facts)]
     settings = groupby(
         report.results, key=lambda row: (row.footprint.threads, row.footprint.batch_size, row.footprint.phase)
     )

@@ -1,6 +1,5 @@
 """Every command wraps its API function in the same way, with a config file, output, errors and exit codes."""
 
-import contextlib
 import json
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import quantkit
 from quantkit.cli import options
@@ -18,9 +18,12 @@ from quantkit.cli.terminal import Terminal
 from quantkit.core.errors import GateError, QuantkitError, UsageError, one_line
 from quantkit.core.events import listening
 from quantkit.files.ledger import keeping_ledger, note_input
+from quantkit.options.declaration import sharing
 
 # A renderer turns a command's typed result into blocks. Its second argument is --verbose.
 Renderer = Callable[[Any, bool], Sequence[Block]]
+# Under this name, click's context keeps the keys that stand at the top of the config file.
+_SHARED_KEYS = "quantkit.shared_keys"
 
 
 class Command(click.Command):
@@ -67,7 +70,7 @@ class Command(click.Command):
         if isinstance(config, str) and not only_wants_help:
             assert ctx.parent is not None and isinstance(ctx.parent.command, click.Group) and self.name
             try:
-                defaults = read_config(Path(config), ctx.parent.command.commands, self.name)
+                defaults, ctx.meta[_SHARED_KEYS] = read_config(Path(config), ctx.parent.command.commands, self.name)
             except QuantkitError as error:
                 ctx.exit(self._fail(error, given.get("json") is True, verbose=False))
             # Samples that are named on the command line displace those of the file.
@@ -87,13 +90,16 @@ class Command(click.Command):
         verbose = bool(values.pop("verbose", False))
         markdown = bool(values.pop("markdown", False))
         terminal = Terminal(quiet, verbose)
+        shared_keys = ctx.meta.get(_SHARED_KEYS, ())
+        not_asked_for = [key for key in shared_keys if ctx.get_parameter_source(key) is ParameterSource.DEFAULT_MAP]
         try:
             if as_json and markdown:
                 raise UsageError("--json and --markdown both choose the output's form. Pass one of them.")
             if "output" in ctx.params and not values.get("output") and not values.get("dry_run"):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
             with (
-                contextlib.closing(terminal),
+                terminal.watching(shares_stderr="command" in values),
+                sharing(not_asked_for),
                 listening(terminal),
                 stdout_to_stderr(),
                 keeping_ledger(),

@@ -8,12 +8,12 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import (
     check_rows,
-    gate_rows,
     kernel_rows,
     listed,
     reason_lines,
     score_blocks,
     size_row,
+    verdict_rows,
 )
 from quantkit.options.catalog import CompareOptions
 from quantkit.report.figures import decibel_text
@@ -25,8 +25,8 @@ _LAYERS_SHOWN = 8
 
 def _render(result: Compared, verbose: bool) -> list[Block]:
     verdict = result.verdict
-    rows = [("Float", result.model), ("Quantized", result.quantized_model), size_row(result)]
-    rows += [*check_rows(verdict.check), *gate_rows(verdict.gates), *kernel_rows(result)]
+    rows = [*verdict_rows(verdict), ("Float", result.model), ("Quantized", result.quantized_model), size_row(result)]
+    rows += [*check_rows(verdict.check), *kernel_rows(result)]
     rows += listed("In float", reason_lines(by_reason(result.float_kernels), verbose))
     outputs = Table(("Output", "SQNR", "Cosine", "Worst slice"), list(map(output_cells, verdict.check.outputs)), "lrrl")
     blocks: list[Block] = [Facts(rows), outputs, *score_blocks(verdict)]

@@ -23,8 +23,11 @@ def rival_sources(command: str) -> tuple[str, ...]:
     return _ALL_SOURCES if command in ("quantize", "quantize-static") else _SAMPLE_SOURCES
 
 
-def read_config(path: Path, commands: Mapping[str, click.Command], name: str) -> dict[str, Any]:
-    """Check the whole file, and return the named command's values as the command line would give them."""
+def read_config(path: Path, commands: Mapping[str, click.Command], name: str) -> tuple[dict[str, Any], set[str]]:
+    """Check the whole file, and return the named command's values as the command line would give them.
+
+    With them come the keys whose values are shared by all commands.
+    """
     settings = _parse(path)
     parameters = {command_name: _parameters_of(command) for command_name, command in commands.items()}
     shared: dict[str, Any] = {}
@@ -44,7 +47,8 @@ def read_config(path: Path, commands: Mapping[str, click.Command], name: str) ->
         # For bench it means a table for TensorRT, which must be asked for.
         shared.pop("calibration", None)
     accepted = parameters[name]
-    return {key: _as_given(path, accepted[key], value) for key, value in (shared | own).items() if key in accepted}
+    values = {key: _as_given(path, accepted[key], value) for key, value in (shared | own).items() if key in accepted}
+    return values, values.keys() - own.keys()
 
 
 def _parameters_of(command: click.Command) -> dict[str, click.Parameter]:

@@ -9,9 +9,10 @@ from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import (
     FactRows,
     check_rows,
-    gate_rows,
     kernel_rows,
     listed,
+    met_rows,
+    missed_rows,
     reason_lines,
     score_blocks,
     size_row,
@@ -42,7 +43,7 @@ def _plan_blocks(plan: Planned) -> list[Block]:
 
 
 def _outcome_row(result: Quantized) -> tuple[str, str]:
-    """Return the summary's first row, which says whether a model was written and how far it was checked."""
+    """Return the row that says whether a model was written and how far it was checked."""
     verdict = result.verdict
     if not result.plan.output:
         cause = "a gate was missed" if not all(gate.passed for gate in verdict.gates) else "it is slower than float"
@@ -64,11 +65,11 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     if isinstance(result, Planned):
         return _plan_blocks(result)
     verdict = result.verdict
-    rows = [_outcome_row(result), size_row(result)]
+    rows = [*missed_rows(verdict.gates), _outcome_row(result), size_row(result)]
     if verdict.speed:
         rows.append(("Speed", f"{verdict.speed.speedup:.2f}x float's ({timing_text(verdict.speed)})"))
     rows += check_rows(verdict.check)
-    rows += gate_rows(verdict.gates)
+    rows += met_rows(verdict.gates)
     rows += _scheme_rows(result, verbose)
     rows += _fitting_rows(result.fitting)
     rows += _coverage_rows(result, verbose)

@@ -63,12 +63,23 @@ def check_rows(check: Check) -> FactRows:
 
 
 def gate_rows(gates: Sequence[Gate]) -> FactRows:
-    """Say of each gate whether it was met, and with what figure."""
-    lines = []
-    for gate in gates:
-        outcome = "met" if gate.passed else "MISSED"
-        lines.append(f"{gate_flag(gate)}: {outcome} ({gate_figure(gate, with_standard_error=True)})")
-    return listed("Gates", lines)
+    """Say of each gate whether it was met, and with what figure. Those that were missed come first."""
+    return missed_rows(gates) + met_rows(gates)
+
+
+def missed_rows(gates: Sequence[Gate]) -> FactRows:
+    missed = [gate for gate in gates if not gate.passed]
+    return listed("MISSED", [f"{gate_flag(gate)} ({gate_figure(gate, with_standard_error=True)})" for gate in missed])
+
+
+def met_rows(gates: Sequence[Gate]) -> FactRows:
+    met = [gate for gate in gates if gate.passed]
+    return listed("Gates", [f"{gate_flag(gate)}: met ({gate_figure(gate, with_standard_error=True)})" for gate in met])
+
+
+def verdict_rows(verdict: Verdict) -> FactRows:
+    """Return the rows that open a comparison: the missed gates, any signs of ruin, and the gates that were met."""
+    return [*missed_rows(verdict.gates), *listed("RUINED", list(verdict.ruined)), *met_rows(verdict.gates)]
 
 
 def score_blocks(verdict: Verdict) -> list[Block]:

@@ -3,6 +3,9 @@
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from quantkit.cli.streams import say, tell
@@ -11,17 +14,39 @@ from quantkit.core.events import Level, Listener
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_SECONDS_BETWEEN_LINES = 5  # This shows that a run is alive without flooding a log.
+_SECONDS_OF_SILENCE = 10.0  # A line this often shows that a run is alive without flooding a log.
+_SECONDS_BETWEEN_LOOKS = 1.0  # Waking this seldom does not disturb a model that is being timed.
+
+
+@dataclass
+class _Activity:
+    """An activity is a task that counts its items, or a step of unknown length, which has no total."""
+
+    label: str
+    total: int | None = None
+    done: int = 0
+    start_time: float = field(default_factory=time.monotonic)
+
+    def status(self) -> str:
+        """Say how far the activity is and how long it will still take, or else how long it has taken."""
+        spent = time.monotonic() - self.start_time
+        if not (self.total and self.done):
+            return f"{self.label}: {spent:.0f} s so far"
+        seconds_left = spent * (self.total - self.done) / self.done
+        return f"{self.label}: {self.done} of {self.total}, about {seconds_left:.0f} s left"
 
 
 class Terminal(Listener):
+    """A log names each activity once, however many models repeat it, and names it again only to break a silence."""
+
     def __init__(self, quiet: bool, verbose: bool) -> None:
         self._shown = {"warning": True, "note": not quiet, "detail": verbose}
         self._quiet = quiet
         self._bar: Progress | None = None
-        self._step: str | None = None
-        self._last_line_time = 0.0
-        self._start_times: dict[str, float] = {}
+        # These have begun and not ended. The last one is the one that is shown.
+        self._activities: list[_Activity] = []
+        self._announced: set[str] = set()
+        self._last_output_time = time.monotonic()
         self._lock = threading.Lock()
 
     def message(self, level: Level, text: str) -> None:
@@ -30,59 +55,98 @@ class Terminal(Listener):
                 if self._bar:
                     self._bar.stop()
                 say(level, text)
+                self._last_output_time = time.monotonic()
                 if self._bar:
                     self._bar.start()
 
     def progress(self, label: str, done: int, total: int) -> None:
         if self._quiet:
             return
-        if not sys.stderr.isatty():
-            is_due = time.monotonic() - self._last_line_time > _SECONDS_BETWEEN_LINES
-            if done == 0 or (done < total and is_due):
-                self._last_line_time = time.monotonic()
-                tell(self._progress_line(label, done, total))
-        elif done >= total:
-            self._show_step()
-        elif done and self._bar and self._bar.tasks[0].total is not None:
-            self._bar.update(self._bar.task_ids[0], completed=done)
-        else:
-            self._start_bar(label, done, total)
+        with self._lock:
+            task = next((known for known in reversed(self._activities) if known.total and known.label == label), None)
+            if done >= total:
+                self._activities = [known for known in self._activities if known is not task]
+                self._redraw()
+            elif task is None or done == 0:
+                self._begin(_Activity(label, total, done))
+            else:
+                task.done = done
+                if self._bar and task is self._activities[-1]:
+                    self._bar.update(self._bar.task_ids[0], completed=done)
 
     def step(self, label: str | None) -> None:
         if self._quiet:
             return
-        self._step = label
+        with self._lock:
+            self._activities = [known for known in self._activities if known.total]
+            if label:
+                self._begin(_Activity(label))
+            else:
+                self._redraw()
+
+    @contextmanager
+    def watching(self, shares_stderr: bool = False) -> Iterator[None]:
+        """Break every long silence in the block, and remove the bar at its end.
+
+        With `shares_stderr`, the user's program writes there too, so only the announced activities are shown.
+        """
+        has_ended = threading.Event()
+        whole_run = None if shares_stderr else _Activity("Working")
+
+        def watch() -> None:
+            while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+                with self._lock:
+                    self._break_silence(self._activities[-1] if self._activities else whole_run)
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            watcher.join()
+            self._activities = []
+            self._redraw()
+
+    def _break_silence(self, activity: _Activity | None) -> None:
+        is_due = time.monotonic() - self._last_output_time >= _SECONDS_OF_SILENCE
+        if self._quiet or self._bar or activity is None or not is_due:
+            return
         if sys.stderr.isatty():
-            self._show_step()
-        elif label:
-            tell(label)
-
-    def _show_step(self) -> None:
-        """Show the current step, if there is one, in place of any bar."""
-        if self._step:
-            self._start_bar(self._step, 0, None)
+            self._start_bar(activity)
         else:
-            self.close()
+            self._log(activity.status())
 
-    def _progress_line(self, label: str, done: int, total: int) -> str:
-        """Announce a task and note when it began, or say how far it is and how long it will still take."""
-        if not done:
-            self._start_times[label] = self._last_line_time
-            return f"{label} ({total})"
-        spent = self._last_line_time - self._start_times.get(label, self._last_line_time)
-        seconds_left = spent * (total - done) / done
-        return f"{label}: {done} of {total}, about {seconds_left:.0f} s left"
+    def _begin(self, activity: _Activity) -> None:
+        self._activities.append(activity)
+        if sys.stderr.isatty():
+            self._redraw()
+        elif activity.label not in self._announced:
+            self._announced.add(activity.label)
+            self._log(activity.label)
 
-    def _start_bar(self, label: str, done: int, total: int | None) -> None:
-        """Show a new bar. One without a total pulses, and gives the time spent so far."""
+    def _log(self, line: str) -> None:
+        tell(line)
+        self._last_output_time = time.monotonic()
+
+    def _redraw(self) -> None:
+        """Remove the bar, and on a terminal show that of the latest activity, if there is one."""
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+            self._last_output_time = time.monotonic()
+        if self._activities and sys.stderr.isatty():
+            self._start_bar(self._activities[-1])
+
+    def _start_bar(self, activity: _Activity) -> None:
+        """Show a bar with a running clock. It pulses if there is only one item, or no total."""
         from rich import progress
         from rich.console import Console
 
-        self.close()
-        columns: list[progress.ProgressColumn] = [progress.TextColumn(label), progress.BarColumn()]
-        if total is None:
-            columns.append(progress.TimeElapsedColumn())
-        else:
+        total = None if activity.total == 1 else activity.total
+        columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+        columns.append(progress.TimeElapsedColumn())
+        if total:
             columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
         self._bar = progress.Progress(
             *columns,
@@ -91,13 +155,8 @@ class Terminal(Listener):
             redirect_stdout=False,
             redirect_stderr=False,
             refresh_per_second=4,
+            get_time=time.monotonic,
         )
-        self._bar.add_task(label, total=total, completed=done)
+        self._bar.add_task(activity.label, total=total, completed=activity.done)
+        self._bar.tasks[0].start_time = activity.start_time
         self._bar.start()
-
-    def close(self) -> None:
-        """Remove the progress bar, if one is shown."""
-        with self._lock:
-            if self._bar:
-                self._bar.stop()
-                self._bar = None

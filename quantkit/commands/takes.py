@@ -23,9 +23,9 @@ _HEAD = {"format": layout.FORMAT, "version": layout.VERSION}
 @contextmanager
 def new_take(folder: Path, limit: int) -> Iterator[Path]:
     """Begin a take, which other runs leave alone until the block ends."""
-    if not folder.absolute().parent.is_dir() or (folder.exists() and not folder.is_dir()):
-        raise QuantkitError(f"{folder}: must be a folder, or a new name in a folder that exists.")
-    folder.mkdir(exist_ok=True)
+    if folder.exists() and not folder.is_dir():
+        raise QuantkitError(f"{folder}: must be a folder or a new name.")
+    folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         with locked(folder):
             if not is_recording(folder) and not all(map(_is_take, folder.glob("[!.]*"))):

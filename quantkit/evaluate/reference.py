@@ -66,7 +66,7 @@ class Reference:
 
     def beside(self, runner: Runner, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Feed, Outputs, Outputs]]:
         """Yield each sample with its feed, the float model's outputs and those of `runner`."""
-        for sample, feed in feeds(track(samples, "Checking", len(samples))):
+        for sample, feed in feeds(track(samples, "Checking against float", len(samples))):
             yield sample, feed, self.outputs(sample, feed), runner.run(feed)
 
 

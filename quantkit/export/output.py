@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from pathlib import Path, PurePosixPath
 
 import onnx_ir as ir
@@ -12,7 +13,7 @@ import onnx_ir as ir
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.export.loaders import FolderLayout
-from quantkit.export.overwriting import FileKind, require_overwritable, require_usable_name, writable
+from quantkit.export.overwriting import FileKind, first_to_create, require_overwritable, require_usable_name, writable
 from quantkit.export.ownership import (
     MANIFEST,
     manifest_bytes,
@@ -44,6 +45,7 @@ def writable_like(
     The output of a folder is a folder, and the companions may lie inside it.
     """
     companions = [(file, kind) for file, kind in ((page, None), (plan, FileKind.PLAN)) if file]
+    _require_apart([Path(path) for path in (page, plan, output) if path], folder=output if is_folder(model) else None)
     inside = []
     if output and is_folder(model):
         inside = [file for file, _ in companions if _name_in(Path(output), file)]
@@ -57,6 +59,13 @@ def writable_like(
         else:
             writable(file, kind)
     return destination
+
+
+def _require_apart(outputs: Sequence[Path], folder: StrPath | None) -> None:
+    """Refuse an output whose path goes through another output that is a file. Only `folder` is none."""
+    for outer, inner in permutations(outputs, 2):
+        if _name_in(outer, inner) and (folder is None or outer != Path(folder)):
+            raise UsageError(f"{outer}: is named as a file, and as a folder of {inner}. Give each its own name.")
 
 
 def _name_in(folder: Path, file: Path) -> str | None:
@@ -83,10 +92,8 @@ def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPa
         raise UsageError(
             f"{destination}: overlaps the model's own folder, which is never changed. Choose a folder beside it."
         )
-    if not destination.absolute().parent.is_dir() or (destination.exists() and not destination.is_dir()):
-        raise QuantkitError(
-            f"{destination}: must be a folder, or a new name in a folder that exists, because the model is a folder."
-        )
+    if destination.exists() and not destination.is_dir():
+        raise QuantkitError(f"{destination}: must be a folder or a new name, because the model is a folder.")
     if os.path.ismount(destination.resolve()):
         raise UsageError(f"{destination}: is a mount point, which cannot be replaced whole. Name a folder inside it.")
     names = [_name_in(destination, Path(file)) or "" for file in companions]
@@ -94,7 +101,7 @@ def _writable_folder(destination: Path, source: Path, companions: Sequence[StrPa
         if (source / name).exists() or name in ("README.md", MANIFEST):
             raise UsageError(f"{destination / name}: is one of the model's own files. Choose another name.")
     # This also puts back an earlier output that a killed run had moved aside.
-    with drafting(destination.resolve()):
+    with drafting(first_to_create(destination).resolve()):
         require_replaceable(destination, source, names)
     other_entries = [name for name in entries_of(destination) if name not in names]
     for name in other_entries + names:
@@ -145,7 +152,6 @@ def save_companions(bundle: Bundle, destination: Path | None, companions: Mappin
         return
     with staging(next(iter(files))) as staged:
         for file, content in files.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
             with staged.draft_of(file) as draft:
                 draft.write_bytes(content)
 

@@ -3,6 +3,7 @@
 Naming a file is permission to replace it. But nobody means to put a table where a model was, or to break another model.
 """
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -54,11 +55,28 @@ def writable(output: StrPath | None, kind: FileKind | None = None) -> Path | Non
     if destination.exists() and not destination.is_file():
         raise QuantkitError(f"{destination}: is not a regular file. Give the output a file name.")
     note_output(destination)
-    if not destination.parent.is_dir():
-        raise QuantkitError(f"{destination}: the folder {destination.parent} does not exist. Create it first.")
-    with drafting(destination):
+    with drafting(first_to_create(destination)):
         require_overwritable(destination, kind)
     return destination
+
+
+def first_to_create(output: Path) -> Path:
+    """Return the outermost missing folder on an output's path, or else the output itself.
+
+    Missing folders are made only when the output is written, so that a run that fails leaves none behind.
+    """
+    first = output
+    for folder in output.parents:
+        if folder.is_dir():
+            break
+        if os.path.lexists(folder):
+            raise QuantkitError(f"{output}: {folder} is not a folder. Choose another path.")
+        if folder.name == "..":
+            # Such a path leads to no file yet, so the checks could not see what it would replace.
+            raise QuantkitError(f"{output}: goes through a folder that does not exist. Write the path without '..'.")
+        require_usable_name(folder)
+        first = folder
+    return first
 
 
 def require_usable_name(output: Path) -> None:

@@ -88,6 +88,7 @@ class Pending:
 def drafting(destination: Path) -> Iterator[Pending]:
     """Yield a temporary file, which is removed afterwards unless it was published."""
     with _writing(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
         draft = Pending(destination.parent)
         try:
             yield draft
@@ -125,6 +126,7 @@ class Staging:
         folder = destination.parent.resolve()
         with _writing(destination):
             if folder not in self._stages:
+                folder.mkdir(parents=True, exist_ok=True)
                 stage = folder / f"{_MARK}{secrets.token_hex(8)}"
                 with locked(folder):
                     # On Windows, files would keep a private folder's permissions after they have left it.

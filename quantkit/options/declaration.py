@@ -1,15 +1,18 @@
 """An option is declared once, for the command line, config files and Python alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, TypeVar, cast, get_type_hints
 
 from quantkit.core.errors import UsageError
-from quantkit.core.events import warn
+from quantkit.core.events import detail, warn
 from quantkit.options.kinds import Kind
 
 T = TypeVar("T")
+_shared_keys: ContextVar[Collection[str]] = ContextVar("shared_keys", default=())
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,23 @@ def picked(config: type[T], options: Mapping[str, Any], **more: Any) -> T:
     return config(**{key: value for key, value in options.items() if key in names} | more)
 
 
+@contextmanager
+def sharing(keys: Collection[str]) -> Iterator[None]:
+    """Mark these options as set for all commands at once, so that only --verbose says if this one cannot use them."""
+    token = _shared_keys.set(keys)
+    try:
+        yield
+    finally:
+        _shared_keys.reset(token)
+
+
 def warn_of_no_effect(keys: Iterable[str], why: str) -> None:
     """Warn that these options cannot act on this run. A key may carry its value, as `skip smooth` does."""
-    flags = list(map(flag_of, keys))
-    if flags:
-        warn(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect: {why}.")
+    asked: list[str] = []
+    shared: list[str] = []
+    for key in keys:
+        group = shared if key.split()[0] in _shared_keys.get() else asked
+        group.append(flag_of(key))
+    for announce, flags in ((warn, asked), (detail, shared)):
+        if flags:
+            announce(f"{', '.join(flags)} {'has' if len(flags) == 1 else 'have'} no effect: {why}.")

@@ -138,7 +138,7 @@ def test_parallel_runs_in_one_folder(earlier):
 
 
 def test_an_unusable_output_is_noticed_before_the_model_is_read(cli, project):
-    assert "does not exist" in cli("quantize-dynamic absent.onnx -o nowhere/q.onnx", code=1).err
+    assert "is not a folder" in cli("quantize-dynamic absent.onnx -o model.onnx/q.onnx", code=1).err
     assert "is a folder" in cli("quantize-dynamic absent.onnx -o photos", code=1).err
 
 
