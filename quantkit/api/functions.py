@@ -1,7 +1,8 @@
 """Each command has a public function here, which takes its flags as keywords."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Unpack, cast
 
 import onnx
@@ -16,7 +17,9 @@ from quantkit.commands import inspection
 from quantkit.commands import preprocess as preprocessing
 from quantkit.commands import quantize as quantizing
 from quantkit.commands.config import resolve
+from quantkit.data.recording import is_recording
 from quantkit.graph.load import ModelSource
+from quantkit.hub.fetch import fetched
 from quantkit.options.catalog import (
     TABLE_FORMAT,
     AutoOptions,
@@ -34,17 +37,23 @@ from quantkit.options.catalog import (
 )
 
 
+def _local(model: ModelSource, options: Mapping[str, object]) -> ModelSource:
+    """Download the model if it is on the hub. With a recording as the data, that may take several of its files."""
+    data = options.get("data")
+    return fetched(model, has_recording=isinstance(data, str | PathLike) and is_recording(Path(data)))
+
+
 @command(AutoOptions)
 def quantize(model: ModelSource, output: StrPath | None = None, **options: Unpack[AutoOptions]) -> Result:
     """Measure the schemes that suit the model, and make the fastest one that meets the gates."""
-    return result_of(quantizing.quantize(resolve(model, output, None, options)))
+    return result_of(quantizing.quantize(resolve(_local(model, options), output, None, options)))
 
 
 @command(StaticOptions)
 def quantize_static(model: ModelSource, output: StrPath | None = None, **options: Unpack[StaticOptions]) -> Result:
     """Quantize weights and activations, from data or a calibration, and check the result against float."""
     scheme = choose_scheme(options.get("quant_format", "qdq"), options)
-    return result_of(quantizing.quantize(resolve(model, output, scheme, cast(AutoOptions, options))))
+    return result_of(quantizing.quantize(resolve(_local(model, options), output, scheme, cast(AutoOptions, options))))
 
 
 @command(DynamicOptions)
@@ -53,12 +62,14 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
     scheme = choose_scheme(
         "weight-only" if options.get("weight_only") else "dynamic", options, options.get("block_size")
     )
-    return result_of(quantizing.quantize(resolve(model, output, scheme, cast(AutoOptions, options))))
+    return result_of(quantizing.quantize(resolve(_local(model, options), output, scheme, cast(AutoOptions, options))))
 
 
 @command(CompareOptions)
 def compare(float_model: ModelSource, quantized_model: ModelSource, **options: Unpack[CompareOptions]) -> Result:
     """Measure how closely a quantized model, from any tool, follows its float original."""
+    float_model = _local(float_model, options)
+    quantized_model = _local(quantized_model, options)
     return result_of(comparing.compare(float_model, quantized_model, options))
 
 
@@ -66,19 +77,19 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, **options: U
 def bench(models: ModelSource | Sequence[ModelSource], **options: Unpack[BenchOptions]) -> Result:
     """Time models in turns. Speed-ups are over the first."""
     sources = [models] if isinstance(models, str | PathLike | onnx.ModelProto) else list(models)
-    return result_of(benching.bench(sources, options))
+    return result_of(benching.bench([_local(source, options) for source in sources], options))
 
 
 @command(InspectOptions)
 def inspect(model: ModelSource | bytes, **options: Unpack[InspectOptions]) -> Result:
     """Describe a model or a calibration file. With a target, hold the model to that target's rules."""
-    return result_of(inspection.inspect(model, options))
+    return result_of(inspection.inspect(model if isinstance(model, bytes) else fetched(model), options))
 
 
 @command(CalibrateOptions)
 def calibrate(model: ModelSource, output: StrPath | None = None, **options: Unpack[CalibrateOptions]) -> Result:
     """Record statistics of every float activation in one pass over the data."""
-    return result_of(calibrating.calibrate(model, output, options))
+    return result_of(calibrating.calibrate(_local(model, options), output, options))
 
 
 @command(TableOptions)
@@ -96,4 +107,4 @@ def export_table(
 @command(PreprocessOptions)
 def preprocess(model: ModelSource, output: StrPath | None = None, **options: Unpack[PreprocessOptions]) -> Result:
     """Raise the opset, fold constants and BatchNorm, name the nodes and infer shapes."""
-    return result_of(preprocessing.preprocess(model, output, options))
+    return result_of(preprocessing.preprocess(fetched(model), output, options))

@@ -11,7 +11,7 @@ import click
 from quantkit.cli.options import Flag
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
 from quantkit.files.text import read_json, read_text
-from quantkit.options.kinds import FLAG, PATH
+from quantkit.options.kinds import FLAG, HUB_PREFIX, PATH
 
 # Each of these gives the samples, so one that is named with a higher priority displaces the others.
 _SAMPLE_SOURCES = ("data", "random", "reader")
@@ -102,8 +102,10 @@ def _as_given(path: Path, parameter: click.Parameter, value: Any) -> Any:
             return joiner.join(map(text, item))
         if item is None or isinstance(item, list | dict):
             raise UsageError(f"{path}: {key!r} cannot be {item!r}. Give it the value that its flag takes.")
+        if not kind.is_path or str(item).startswith(HUB_PREFIX):
+            return str(item)
         # Unlike pathlib's, this leaves a user that does not exist as it is.
-        return str(path.parent / os.path.expanduser(str(item))) if kind.is_path else str(item)  # noqa: PTH111
+        return str(path.parent / os.path.expanduser(str(item)))  # noqa: PTH111
 
     if kind is FLAG:
         if not isinstance(value, bool):

@@ -16,6 +16,8 @@ from quantkit.data.config import DataConfig
 from quantkit.data.dataset import Dataset
 from quantkit.files.ledger import note_input
 from quantkit.graph.load import ModelSource, Source
+from quantkit.hub.address import address_of
+from quantkit.hub.fetch import fetch
 from quantkit.options.catalog import CalibrationSource, DataOptions, MethodOptions, RuntimeOptions, Shapes, TaskName
 from quantkit.runtime.providers import Runtime, choose_runtime
 from quantkit.workloads.bundle import data_specs, open_bundle
@@ -93,7 +95,8 @@ def find_calibration(given: CalibrationSource | Sequence[CalibrationSource]) -> 
         if isinstance(source, bytes):
             sources.append(source)
             continue
-        path = Path(source)
+        address = address_of(source)
+        path = fetch(address).path if address else Path(source)
         if path.is_dir():
             found = [file for file in sorted(path.rglob("[!.]*")) if is_calibration_file(file)]
             if not found:

@@ -113,7 +113,7 @@ def _layout(state: State, models: Mapping[str, ir.Model], result: Quantized) -> 
     layout = layout_of(bundle, models, loader, state.schemes)
     readme = bundle.folder / "README.md"
     original_card = readme.read_text("utf-8-sig", "surrogateescape") if readme.is_file() else ""
-    card = model_card(result, bundle.name, original_card, loader)
+    card = model_card(result, bundle.name, original_card, loader, is_on_hub=bundle.from_hub is not None)
     return replace(layout, files={**layout.files, "README.md": card})
 
 

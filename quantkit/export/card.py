@@ -21,9 +21,11 @@ from quantkit.report.wording import (
 
 # The hub reads the licence from this header, and only at the very start.
 _HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
+# This matches a header's entries on the base model, with their further lines.
+_BASE_MODEL = re.compile(r"^base_model(_relation)?[ \t]*:.*\n(([ \t].*|- .*)?\n)*", re.MULTILINE)
 
 
-def model_card(result: Quantized, source: str, own_card: str, loader: str | None) -> str:
+def model_card(result: Quantized, source: str, own_card: str, loader: str | None, is_on_hub: bool = False) -> str:
     """Return a README with a table of the run's results, between the header and the text of the source's own card.
 
     The card holds no speed, which belongs to one machine and would make the folder differ from run to run.
@@ -31,12 +33,20 @@ def model_card(result: Quantized, source: str, own_card: str, loader: str | None
     match = _HEADER.match(own_card)
     header = match.group() if match else ""
     rows = [f"| {name} | {_escaped(value)} |" for name, value in _table_rows(result, source, loader)]
-    lines = [header.rstrip(), ""] if header else []
+    new_header = _with_base_model(header, source) if is_on_hub else header
+    lines = [new_header.rstrip(), ""] if new_header else []
     lines += [f"# {_escaped(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
     rest = own_card[len(header) :].strip()
     if rest:
         lines += ["The card of the float model follows. Its figures are the float model's.", "", "---", "", rest, ""]
     return "\n".join(lines)
+
+
+def _with_base_model(header: str, repository: str) -> str:
+    """Return a header by which the hub lists the model among a repository's quantized forms."""
+    entries = "".join(header.splitlines(keepends=True)[1:-1])
+    others = _BASE_MODEL.sub("", entries)
+    return f"---\n{others}base_model: {repository}\nbase_model_relation: quantized\n---\n"
 
 
 def _table_rows(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:

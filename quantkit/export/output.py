@@ -37,6 +37,10 @@ _DUPLICATE = re.compile(
 )
 
 
+def is_copy_of_weights(name: str) -> bool:
+    return _DUPLICATE.fullmatch(name) is not None
+
+
 def writable_like(
     model: ModelSource, output: StrPath | None, page: Path | None = None, plan: Path | None = None
 ) -> Path | None:
@@ -195,7 +199,8 @@ def _carried_over(bundle: Bundle, destination: Path) -> list[str]:
         side_files.update(file.absolute() for file in part.side_files)
     replaced_models = (*bundle.parts, *bundle.left_out)
     names = []
-    for name in contents_of(bundle.folder, without=[destination]):
+    files = bundle.from_hub.files if bundle.from_hub else contents_of(bundle.folder, without=[destination])
+    for name in files:
         if name == MANIFEST or (bundle.folder / name).absolute() in side_files:
             continue
         if not any(_is_file_of(model, name) for model in replaced_models):
@@ -205,7 +210,7 @@ def _carried_over(bundle: Bundle, destination: Path) -> list[str]:
     if broken:
         warn(f"{bundle.label}: these lead to no file, and are left out: {', '.join(broken)}.")
         names = [name for name in names if name not in broken]
-    duplicates = [name for name in names if _DUPLICATE.fullmatch(name)]
+    duplicates = [name for name in names if is_copy_of_weights(name)]
     if duplicates:
         note(f"{bundle.label}: these copies of its float weights are left out: {', '.join(duplicates)}.")
         names = [name for name in names if name not in duplicates]

@@ -10,6 +10,9 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, get_args
 
+# A model whose name starts with this is on the Hugging Face Hub.
+HUB_PREFIX = "hf://"
+
 
 @dataclass(frozen=True)
 class Kind:

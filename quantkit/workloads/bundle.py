@@ -27,6 +27,23 @@ from quantkit.report.figures import counted
 
 
 @dataclass(frozen=True)
+class HubModel(PathLike[str]):
+    """A model from the Hugging Face Hub acts as the path of its file or folder in the cache."""
+
+    address: str
+    repository: str
+    path: Path
+    # These are a folder's parts, and all of its files. The cache may hold others, which other runs downloaded.
+    models: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+@dataclass(frozen=True)
 class Bundle:
     """A bundle holds the ONNX models (the parts) that make up one model, such as an encoder and its decoder."""
 
@@ -37,10 +54,13 @@ class Bundle:
     folder: Path | None
     # These models of the folder only repeat the parts, and so are not loaded.
     left_out: tuple[str, ...] = ()
+    from_hub: HubModel | None = None
 
     @property
     def name(self) -> str:
-        """Return the model's name on the hub if it lies in the hub's cache, or else its file's or folder's name."""
+        """Return the model's name on the hub if it came from there, or else its file's or folder's name."""
+        if self.from_hub:
+            return self.from_hub.repository
         path = Path(self.label).resolve()
         if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
             return "/".join(path.parent.parent.name.split("--")[1:])
@@ -72,6 +92,10 @@ def settings_of(bundle: Bundle, name: str) -> dict[str, Any]:
     return facts_of(next(iter(bundle.parts.values()))).settings(name)
 
 
+def is_other_precision(name: str) -> bool:
+    return _OTHER_PRECISION.search(PurePosixPath(name).stem) is not None
+
+
 def plain_stem(name: str) -> str:
     """Return a part's name without its folder, its precision suffix and its extension."""
     return _OTHER_PRECISION.sub("", PurePosixPath(name).stem)
@@ -82,13 +106,17 @@ def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
 
     With `nested`, the models of every subfolder are loaded too. Only a recording can tell how those are used.
     """
+    from_hub = model if isinstance(model, HubModel) else None
     if isinstance(model, onnx.ModelProto) or not is_folder(model):
         source = load(model)
-        return Bundle(source.label, {source.path.name if source.path else "model.onnx": source}, None)
+        if from_hub:
+            source = replace(source, label=from_hub.address)
+        name = source.path.name if source.path else "model.onnx"
+        return Bundle(source.label, {name: source}, None, from_hub=from_hub)
     folder = Path(model)
-    names = _model_files(folder, nested)
+    names = from_hub.models if from_hub else _model_files(folder, nested)
     # A folder that holds only other precisions is loaded as it is.
-    loaded = [name for name in names if not _OTHER_PRECISION.search(PurePosixPath(name).stem)] or names
+    loaded = [name for name in names if not is_other_precision(name)] or names
     left_out = tuple(name for name in names if name not in loaded)
     if left_out:
         note(f"{folder}: its files in other precisions are left out: {', '.join(left_out)}.")
@@ -96,8 +124,9 @@ def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
     parts = {}
     for index, name in enumerate(loaded):
         source = sources[index]
-        parts[name] = replace(source, digest=partial(_distinct_digest, source, sources[:index]))
-    return Bundle(str(folder), parts, folder, left_out)
+        label = f"{from_hub.address}/{name}" if from_hub else source.label
+        parts[name] = replace(source, label=label, digest=partial(_distinct_digest, source, sources[:index]))
+    return Bundle(from_hub.address if from_hub else str(folder), parts, folder, left_out, from_hub)
 
 
 def _distinct_digest(source: Source, earlier: Sequence[Source]) -> str:

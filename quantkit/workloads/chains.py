@@ -1,5 +1,6 @@
 """Find the parts that generate text together, in the folder layouts of Optimum and Transformers.js."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from quantkit.core.errors import QuantkitError
@@ -34,17 +35,22 @@ class Chain:
         return tuple(dict.fromkeys(names))
 
 
+def are_named_as_a_chain(files: Collection[str]) -> bool:
+    """Return whether each file has the name of another part of a model that generates text."""
+    stems = set(map(plain_stem, files))
+    known_stems = {_ENCODER}.union(*_DECODER_LAYOUTS)
+    # A file called `model` is a decoder only where there is no encoder.
+    has_encoder_and_model = _ENCODER in stems and "model" in stems
+    return len(stems) == len(files) and stems <= known_stems and not has_encoder_and_model
+
+
 def find_chains(bundle: Bundle) -> list[Chain]:
     """Work out from their file names how the parts of a bundle generate text, or refuse the bundle.
 
     There are two chains if the folder holds both a merged decoder and a split one.
     """
     names = {plain_stem(name): name for name in bundle.parts}
-    known_stems = {_ENCODER}.union(*_DECODER_LAYOUTS)
-    repeats_a_stem = len(names) < len(bundle.parts)
-    # A file called `model` is a decoder only where there is no encoder.
-    has_encoder_and_model = _ENCODER in names and "model" in names
-    if repeats_a_stem or names.keys() - known_stems or has_encoder_and_model:
+    if not are_named_as_a_chain(bundle.parts):
         files = ", ".join(name.removeprefix("onnx/") for name in bundle.parts)
         raise QuantkitError(
             f"{bundle.label}: quantkit does not know how {files} work together. "
