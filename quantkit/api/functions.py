@@ -16,6 +16,7 @@ from quantkit.commands import export_table as exporting
 from quantkit.commands import inspection
 from quantkit.commands import preprocess as preprocessing
 from quantkit.commands import quantize as quantizing
+from quantkit.commands.compare_program import compare_program
 from quantkit.commands.config import resolve
 from quantkit.data.recording import is_recording
 from quantkit.graph.load import ModelSource
@@ -66,8 +67,21 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
 
 
 @command(CompareOptions)
-def compare(float_model: ModelSource, quantized_model: ModelSource, **options: Unpack[CompareOptions]) -> Result:
-    """Measure how closely a quantized model, from any tool, follows its float original."""
+def compare(
+    float_model: ModelSource,
+    quantized_model: ModelSource,
+    *,
+    command: Sequence[StrPath] | None = None,
+    **options: Unpack[CompareOptions],
+) -> Result:
+    """Measure how closely a quantized model, from any tool, follows its float original.
+
+    With a `command`, run that Python program with each of the two, and compare its output and its time.
+    """
+    if command is not None:
+        # A program, like a recording, shows how several files are used.
+        models = (fetched(float_model, has_recording=True), fetched(quantized_model, has_recording=True))
+        return result_of(compare_program(*models, command, options))
     float_model = _local(float_model, options)
     quantized_model = _local(quantized_model, options)
     return result_of(comparing.compare(float_model, quantized_model, options))

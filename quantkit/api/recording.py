@@ -1,7 +1,6 @@
 """This module records a program. It imports neither onnx nor the runtime, so that the program starts at once."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from quantkit.commands.launch import find_program
 from quantkit.commands.record import describe_recording, recording
 from quantkit.core.errors import QuantkitError
 from quantkit.core.events import Level, Listener, listening, warn
@@ -42,12 +42,7 @@ def record(output: StrPath, *, limit: int | None = None) -> Iterator[None]:
 
 def record_command(output: StrPath, command: Sequence[str], limit: int | None) -> tuple[int, InspectedRecording]:
     """Run and record a program. Return its exit code, which is negative for a signal, and what was recorded."""
-    executable = shutil.which(command[0])
-    if not executable and sys.platform == "win32":
-        # Before Python 3.12, `which` adds no suffix to a path such as .venv\Scripts\python.
-        executable = shutil.which(f"{command[0]}.exe")
-    if not executable:
-        raise QuantkitError(f"{command[0]}: no such program. Give a whole command, as in `-- python app.py`.")
+    executable = find_program(command[0])
     code = None
     try:
         with recording(output, limit or layout.DEFAULT_LIMIT, in_this_process=False) as run:
@@ -63,7 +58,6 @@ def record_command(output: StrPath, command: Sequence[str], limit: int | None) -
 
 def _run(executable: str, command: Sequence[str]) -> int:
     """Run a program with this process's streams and descriptors, pass signals on to it, and return its exit code."""
-    # Windows would look beside the base interpreter before PATH, and so miss the python of a virtual environment.
     child = subprocess.Popen(command, executable=executable, close_fds=False)
 
     def pass_on(number: int, frame: object) -> None:

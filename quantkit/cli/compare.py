@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from quantkit.cli import options
-from quantkit.cli.command import Command
+from quantkit.cli.compare_program import CommandWithProgram, program_argument, program_blocks
 from quantkit.cli.layout import Block, Code, Facts, Table
 from quantkit.cli.summary import (
     check_rows,
@@ -18,12 +18,15 @@ from quantkit.cli.summary import (
 from quantkit.options.catalog import CompareOptions
 from quantkit.report.figures import decibel_text
 from quantkit.report.models import Compared, LayerError
+from quantkit.report.programs import ComparedProgram
 from quantkit.report.wording import by_reason, output_cells
 
 _LAYERS_SHOWN = 8
 
 
-def _render(result: Compared, verbose: bool) -> list[Block]:
+def _render(result: Compared | ComparedProgram, verbose: bool) -> list[Block]:
+    if isinstance(result, ComparedProgram):
+        return program_blocks(result, verbose)
     verdict = result.verdict
     rows = [*verdict_rows(verdict), ("Float", result.model), ("Quantized", result.quantized_model), size_row(result)]
     rows += [*check_rows(verdict.check), *kernel_rows(result)]
@@ -50,15 +53,20 @@ def _layer_table(title: str, ranked: Sequence[LayerError], verbose: bool) -> Tab
     return Table(("Own", "Accumulated", title), cells, "rrl")
 
 
-command = Command(
+command = CommandWithProgram(
     "compare",
     "Measure a quantized model against its float original.",
     "The quantized model may come from any tool. Gives SQNR, cosine and the worst slice of each output, and "
-    "the agreement and the score of the model's task.",
-    ["quantkit compare model.onnx int8.onnx --data photos/ --preset imagenet \\\n  --layers --html report.html"],
+    "the agreement and the score of the model's task. With a command, it runs that Python program as it is and "
+    "with the models swapped, and compares what it prints and how long it takes.",
+    [
+        "quantkit compare model.onnx int8.onnx --data photos/ --preset imagenet \\\n  --layers --html report.html",
+        "quantkit compare models/ int8/ --min-agreement 98 -- python app.py talk.wav",
+    ],
     [
         options.model_argument("float_model", metavar="FLOAT"),
         options.model_argument("quantized_model", metavar="QUANTIZED"),
+        program_argument(),
         *options.flags(CompareOptions),
         options.markdown(),
     ],

@@ -11,6 +11,7 @@ import click
 from quantkit.cli.options import Flag
 from quantkit.core.errors import QuantkitError, UsageError, suggestion
 from quantkit.files.text import read_json, read_text
+from quantkit.options import kinds
 from quantkit.options.kinds import FLAG, HUB_PREFIX, PATH
 
 # Each of these gives the samples, so one that is named with a higher priority displaces the others.
@@ -94,6 +95,8 @@ def _checked_entry(
 def _as_given(path: Path, parameter: click.Parameter, value: Any) -> Any:
     """Turn a config value into the text that its flag takes. Paths are taken as relative to the config file."""
     kind = parameter.option.kind if isinstance(parameter, Flag) else PATH
+    if parameter.type is click.UNPROCESSED:  # The words of a program's command line are no paths.
+        kind = kinds.text("WORD")
     joiner = kind.joiner
     key = str(parameter.name).replace("_", "-")
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from pathlib import PurePosixPath
 
 from quantkit.backend.plan.checker import Rule, check_target
 from quantkit.backend.plan.targets import Target
@@ -10,6 +9,7 @@ from quantkit.commands.idle_options import warn_of_idle_task_options
 from quantkit.commands.inputs import given_samples, runtime_of
 from quantkit.commands.page import errors_by_layer, page_bytes
 from quantkit.commands.result import CommandResult
+from quantkit.commands.speed_gate import held_to_speed
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.data.config import DataConfig
@@ -29,7 +29,7 @@ from quantkit.options.catalog import CompareOptions
 from quantkit.pipeline.verification import evaluate_each
 from quantkit.report.models import Advice, Compared
 from quantkit.report.verdict import Sides, Verdict
-from quantkit.workloads.bundle import Bundle, open_bundle, plain_stem
+from quantkit.workloads.bundle import Bundle, open_bundle, role_of
 from quantkit.workloads.chains import repeated_by_merged_decoder
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.samples import samples_to_check
@@ -61,6 +61,7 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
     verdict = replace(verdict, check=replace(verdict.check, rounds_float16=simulated and in_float16))
+    verdict = held_to_speed(verdict, options.get("min_speedup"), workload, evaluator.dataset, open_part)
     verdict = _with_ruin(verdict, options.get("layers", False))
     # The sessions are freed before the steps below open their own.
     del runners, open_part
@@ -101,8 +102,8 @@ def _counterparts(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     if len(original.parts) == len(quantized.parts) == 1:
         counterparts = dict(zip(original.parts, quantized.parts.values(), strict=True))
     else:
-        by_name = {_role(name): part for name, part in quantized.parts.items()}
-        counterparts = {name: by_name[_role(name)] for name in original.parts if _role(name) in by_name}
+        by_name = {role_of(name): part for name, part in quantized.parts.items()}
+        counterparts = {name: by_name[role_of(name)] for name in original.parts if role_of(name) in by_name}
         missing = [name for name in original.parts if name not in counterparts]
         # Transformers.js loads only the merged decoder, so a folder that is written for it has no other.
         if missing and (not counterparts or missing != repeated_by_merged_decoder(original)):
@@ -115,11 +116,6 @@ def _counterparts(original: Bundle, quantized: Bundle) -> dict[str, Source]:
     for name, counterpart in counterparts.items():
         _require_same_interface(original.parts[name], counterpart)
     return counterparts
-
-
-def _role(name: str) -> tuple[PurePosixPath, str]:
-    """Identify a part by its folder and stem, ignoring the onnx/ folder and precision suffix that loaders add."""
-    return PurePosixPath(name.removeprefix("onnx/")).parent, plain_stem(name)
 
 
 def _evaluator(workload: Workload, config: EvaluationConfig) -> Evaluator:

@@ -2,28 +2,21 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantkit.commands.launch import NO_SESSION, hooked_python_path, require_no_hooks
 from quantkit.commands.takes import adopt, is_current, new_take, remove_other_takes, remove_take, seal
-from quantkit.core.errors import QuantkitError, UsageError
+from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note, warn
 from quantkit.data.recording import Recording, is_recording, read_recording
-from quantkit.files.atomic import scratch_folder
 from quantkit.options.catalog import StrPath
 from quantkit.recorder import layout
-from quantkit.recorder.start import Recorder
+from quantkit.recorder.start import start_recording
 from quantkit.report.models import Port
 from quantkit.report.recordings import InspectedRecording, RecordedModel
-
-_PACKAGE = "_quantkit_recorder"
-_SITECUSTOMIZE = f"""import os
-from {_PACKAGE}.start import as_sitecustomize
-as_sitecustomize(os.path.dirname(__file__))
-"""
 
 
 @dataclass
@@ -39,19 +32,15 @@ class Run:
 @contextmanager
 def recording(output: StrPath, limit: int, in_this_process: bool) -> Iterator[Run]:
     """Record the Python processes that the block starts, by putting a `sitecustomize` on their PYTHONPATH."""
-    if layout.ENVIRONMENT in os.environ:
-        raise UsageError("This program is being recorded already. Record it only once.")
+    require_no_hooks()
     run = Run(Path(output))
-    with new_take(Path(output), limit) as begun, scratch_folder() as site, ExitStack() as stack:
+    with new_take(Path(output), limit) as begun, hooked_python_path() as paths, ExitStack() as stack:
         # The program may change its working folder.
         take = begun.absolute()
-        shutil.copytree(Path(layout.__file__).parent, site / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
-        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        paths = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
         stack.callback(_finish_take, take, limit, run)
         stack.enter_context(_environment({"PYTHONPATH": paths, layout.ENVIRONMENT: json.dumps([str(take), limit])}))
         if in_this_process:
-            stack.callback(Recorder(take, limit).stop)
+            stack.callback(start_recording(take, limit).stop)
         yield run
 
 
@@ -100,11 +89,7 @@ def _why_nothing(found: Recording) -> str:
         return "The warnings above say why."
     if found.names:
         return f"The program opened {', '.join(map(found.name_of, found.names))}, but completed no run."
-    return (
-        "The program opened no session through the Python package onnxruntime. It may call the runtime from C++ "
-        "(as sherpa-onnx and onnxruntime-genai do), run in a container, or be started with python -I, -E or -S. "
-        "Save its inputs as .npz files, or write a --reader."
-    )
+    return f"{NO_SESSION} Save its inputs as .npz files, or write a --reader."
 
 
 def describe_recording(folder: Path) -> InspectedRecording:

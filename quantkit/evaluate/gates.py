@@ -160,6 +160,12 @@ def _samples_needed(gate: Gate, check: Check) -> int:
     return _FEWEST_FOR_A_COUNT
 
 
+def warn_of_a_share_as_percent(least: float) -> None:
+    """Warn of a least agreement that seems to be given as a share of 1."""
+    if 0 < least <= 1:
+        warn(f"--min-agreement is in percent, so {least:g} asks for next to nothing. Did you mean {100 * least:g}?")
+
+
 def warn_of_weak_gates(check: Check, gates: Sequence[Gate]) -> None:
     """Warn of a gate that has too few samples or a mistaken unit, and of an output that no gate can judge."""
     if not gates:
@@ -171,11 +177,8 @@ def warn_of_weak_gates(check: Check, gates: Sequence[Gate]) -> None:
                 f"--{gate.gate} {gate.limit:g} rests on {counted(check.samples, 'sample')}, too few to mean much. "
                 f"Check on {needed} or more."
             )
-        if gate.gate is GateName.MIN_AGREEMENT and 0 < gate.limit <= 1:
-            warn(
-                f"--min-agreement is in percent, so {gate.limit:g} asks for next to nothing. "
-                f"Did you mean {100 * gate.limit:g}?"
-            )
+        if gate.gate is GateName.MIN_AGREEMENT:
+            warn_of_a_share_as_percent(gate.limit)
     for output in check.outputs:
         has_figure = (output.sqnr_db, output.match_percent, output.kept_rows_percent) != (None, None, None)
         if not (has_figure or output.float_non_finite or output.length_changes):

@@ -298,6 +298,10 @@ class BenchOptions(DataOptions, ProviderOptions, total=False):
 
 class CompareOptions(EvaluationOptions, RuntimeOptions, total=False):
     layers: Annotated[bool, _own(FLAG, "Rank the layers by error, and suggest flags.")]
+    min_speedup: Annotated[
+        float,
+        _gates(number("X", 0), "The least speed, as a multiple of float's: of the command, or else of the model."),
+    ]
     html: Annotated[StrPath, _HTML]
 
 

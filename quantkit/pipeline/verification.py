@@ -18,12 +18,10 @@ from quantkit.pipeline.state import State
 from quantkit.report.verdict import Basis, Check, Gate, GateName, Verdict
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.session import LoadFailure
-from quantkit.workloads.race import race
+from quantkit.workloads.race import GATE_SECONDS, race
 
 # A usable model keeps far more than this, even on synthetic inputs.
 _RUINED_SMOKE_DB = 6.0
-# A speed that a gate is held to is timed for this many seconds.
-_GATE_TIMING = 2.0
 
 
 def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
@@ -54,7 +52,7 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     replays_choice = state.config.chooses_scheme and state.config.plan and state.config.min_speedup is None
     if speed is None and not (simulated or replays_choice):
         if state.config.chooses_scheme:
-            (lap,) = race(workload, evaluator.dataset, cache(workload.open_float), [open_part], _GATE_TIMING)
+            (lap,) = race(workload, evaluator.dataset, cache(workload.open_float), [open_part], GATE_SECONDS)
             speed = lap.speed
         else:
             speed = speed_against_float(evaluator.reference, runners[0])

@@ -13,20 +13,19 @@ from typing import Any
 
 from .identity import digest_of
 from .sampler import Call, Sampler
+from .wrapping import Wrappers
 
-# This module of the runtime defines its session classes.
-SESSIONS = "onnxruntime.capi.onnxruntime_inference_collection"
 # NumPy has other names than the runtime for these element types.
 _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-class Hooks:
+class Hooks(Wrappers):
     """The hooks wrap the methods of the runtime's sessions, and report each call to a sampler."""
 
     def __init__(self, sampler: Sampler) -> None:
+        super().__init__()
         self._sampler = sampler
-        self._originals: list[tuple[type, str, Any]] = []
         self._described: set[str] = set()
 
     def install(self, module: Any) -> None:
@@ -41,31 +40,6 @@ class Hooks:
                 self._wrap(module.IOBinding, name, functools.partial(self._on_bind, "_quantkit_inputs"))
             for name in ("bind_output", "bind_ortvalue_output", "clear_binding_outputs"):
                 self._wrap(module.IOBinding, name, functools.partial(self._on_bind, "_quantkit_outputs"))
-
-    def remove(self) -> None:
-        """Put the runtime's own methods back."""
-        for owner, name, original in self._originals:
-            setattr(owner, name, original)
-
-    def _wrap(self, owner: type, name: str, around: Callable[..., Any]) -> None:
-        """Replace a method by a call of `around(instance, arguments, proceed)`.
-
-        `arguments` has the method's arguments by position, however they were passed. `proceed` calls the original.
-        """
-        original = getattr(owner, name, None)
-        if original is None:  # Older runtimes lack some of the methods.
-            return
-        parameters = original.__code__.co_varnames[1 : original.__code__.co_argcount]
-
-        @functools.wraps(original)
-        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            arguments = list(args)
-            for parameter in parameters[len(args) :]:
-                arguments.append(kwargs.get(parameter))
-            return around(instance, arguments, lambda: original(instance, *args, **kwargs))
-
-        self._originals.append((owner, name, original))
-        setattr(owner, name, wrapper)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -158,7 +132,7 @@ class Hooks:
 def _identify(session: Any) -> tuple[str, str | None]:
     """Return the digest of a session's model, and the name of its file if it was loaded from one."""
     if not session._model_path:
-        return digest_of(bytes(session._model_bytes), _weights_folder(session)), None
+        return digest_of(bytes(session._model_bytes), weights_folder(session.get_session_options())), None
     path = Path(os.fsdecode(session._model_path))
     return digest_of(path), path.name
 
@@ -168,10 +142,11 @@ def _input_types(session: Any) -> dict[str, str]:
     return {spec.name: spec.type for spec in (*session.get_inputs(), *session.get_overridable_initializers())}
 
 
-def _weights_folder(session: Any) -> Path:
-    """Return where the runtime looks for the side files of a model that it was given as bytes."""
-    with suppress(RuntimeError):  # The runtime raises this if the entry is not set.
-        return Path(session.get_session_options().get_session_config_entry(_WEIGHTS_FOLDER))
+def weights_folder(options: Any) -> Path:
+    """Return where, under these session options, the runtime looks for the side files of a model given as bytes."""
+    if options is not None:
+        with suppress(RuntimeError):  # The runtime raises this if the entry is not set.
+            return Path(options.get_session_config_entry(WEIGHTS_FOLDER))
     return Path()
 
 

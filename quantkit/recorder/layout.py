@@ -23,6 +23,9 @@ FAULTS = "faults.txt"
 CALL_HEAD = struct.Struct("<IQI")
 # This environment variable tells a child process where to record, and how much.
 ENVIRONMENT = "QUANTKIT_RECORDING"
+# This one names the temporary folder of a run under `compare`, where this file lists the models to time or swap.
+SWAP_ENVIRONMENT = "QUANTKIT_SWAPPING"
+KNOWN_MODELS = "models.json"
 
 # This many call sequences of each model are kept, unless the user asks for another number.
 DEFAULT_LIMIT = 128

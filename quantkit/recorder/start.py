@@ -1,4 +1,4 @@
-"""Start recording in a process that may not have imported ONNX Runtime yet, and may never do so."""
+"""Install hooks in a process that may not have imported ONNX Runtime yet, and may never do so."""
 
 from __future__ import annotations
 
@@ -11,18 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from . import layout
-from .hooks import SESSIONS, Hooks
+from .hooks import Hooks
 from .sampler import Sampler
+from .swap import Swapper
+from .wrapping import SESSIONS, Wrappers
 
 
-class Recorder:
-    """A recorder hooks the runtime's sessions. Until the runtime is imported, it waits for that as an import finder."""
+class Installer:
+    """An installer hooks the runtime's sessions. Until the runtime is imported, it waits as an import finder."""
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        sampler = Sampler(folder, limit)
-        self._hooks = Hooks(sampler)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=sampler.restart)
+    def __init__(self, hooks: Wrappers) -> None:
+        self._hooks = hooks
         if SESSIONS in sys.modules:
             self._hooks.install(sys.modules[SESSIONS])
         else:
@@ -52,15 +51,24 @@ class Recorder:
         return spec
 
 
+def start_recording(folder: Path, limit: int) -> Installer:
+    sampler = Sampler(folder, limit)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=sampler.restart)
+    return Installer(Hooks(sampler))
+
+
 def as_sitecustomize(own_folder: str) -> None:
-    """Start recording if the environment asks for it, and then run the program's own sitecustomize.
+    """Install the hooks that the environment asks for, and then run the program's own sitecustomize.
 
     Python imports only the first sitecustomize on its path, and the one in `own_folder` hides any other.
     """
     sys.path[:] = [entry for entry in sys.path if entry != own_folder]
     if layout.ENVIRONMENT in os.environ:
         folder, limit = json.loads(os.environ[layout.ENVIRONMENT])
-        Recorder(Path(folder), limit)
+        start_recording(Path(folder), limit)
+    elif layout.SWAP_ENVIRONMENT in os.environ:
+        Installer(Swapper(Path(os.environ[layout.SWAP_ENVIRONMENT])))
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)

@@ -101,6 +101,16 @@ def plain_stem(name: str) -> str:
     return _OTHER_PRECISION.sub("", PurePosixPath(name).stem)
 
 
+def role_of(name: str) -> tuple[PurePosixPath, str]:
+    """Identify a part by its folder and stem, ignoring the onnx/ folder and precision suffix that loaders add."""
+    return PurePosixPath(name.removeprefix("onnx/")).parent, plain_stem(name)
+
+
+def without_other_precisions(names: Sequence[str]) -> list[str]:
+    """Leave out the files whose names mark another precision, unless there are no others."""
+    return [name for name in names if not is_other_precision(name)] or list(names)
+
+
 def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
     """Load a model, or the float models of a folder.
 
@@ -114,9 +124,8 @@ def open_bundle(model: ModelSource, nested: bool = False) -> Bundle:
         name = source.path.name if source.path else "model.onnx"
         return Bundle(source.label, {name: source}, None, from_hub=from_hub)
     folder = Path(model)
-    names = from_hub.models if from_hub else _model_files(folder, nested)
-    # A folder that holds only other precisions is loaded as it is.
-    loaded = [name for name in names if not is_other_precision(name)] or names
+    names = from_hub.models if from_hub else model_files(folder, nested)
+    loaded = without_other_precisions(names)
     left_out = tuple(name for name in names if name not in loaded)
     if left_out:
         note(f"{folder}: its files in other precisions are left out: {', '.join(left_out)}.")
@@ -135,7 +144,7 @@ def _distinct_digest(source: Source, earlier: Sequence[Source]) -> str:
     return f"{source.digest()}{_COPY_MARK}{copies}" if copies else source.digest()
 
 
-def _model_files(folder: Path, nested: bool) -> list[str]:
+def model_files(folder: Path, nested: bool) -> list[str]:
     """List the .onnx files of the folder, or else of its `onnx` subfolder, or else of all its subfolders."""
     if not nested:
         for place in (folder, folder / "onnx"):

@@ -20,6 +20,8 @@ from quantkit.workloads.workload import OpenPart, Workload
 
 # A part's time is this quantile of its times. That leaves out the runs that only warm the caches, which are half.
 _WARM_QUANTILE = 0.25
+# A speed that a gate is held to is timed for this long.
+GATE_SECONDS = 2.0
 
 
 @dataclass(frozen=True)

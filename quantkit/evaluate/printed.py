@@ -1,0 +1,206 @@
+"""Compare what two runs of a program printed, word by word, with a tolerance for decimal numbers."""
+
+import difflib
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.core.types import Array
+from quantkit.report.programs import ChangedLine, Likeness
+
+# A decimal number may move by this share. That is several times what a good 8-bit model does to a score.
+_TOLERANCE = 0.02
+# This many decimals in one list are a vector, whose elements share one noise however near to 0 they lie.
+_SHORTEST_VECTOR = 16
+# An element may move by this share of the vector's median magnitude. At a cosine of 0.999, about 97% of them do.
+_VECTOR_TOLERANCE = 0.15
+# Longer outputs are aligned this many words at a time, so that the time grows only with their length.
+_WINDOW = 2000
+# A diff keeps this many lines, and of each this many characters, some of them from before the first difference.
+_DIFF_LINES = 20
+_EXCERPT = 54
+_LEAD = 16
+
+# Thai, Lao, kana and Chinese characters are written with no spaces, so each counts as a word.
+_UNSPACED = r"\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+_LETTER = rf"[^\W{_UNSPACED}]"
+# NumPy prints a whole float as `3.`, which is told from the end of a sentence by what follows it.
+_FRACTION = r"\.[0-9]+(?:[eE][-+]?[0-9]+)?|[eE][-+][0-9]+|\.(?=[ ,]+-?[0-9]+\.|\s*\])"
+# Punctuation is no word, or the commas of a list would agree even where none of its items did.
+_TOKEN = re.compile(
+    rf"(?P<decimal>(?<![0-9.])-?[0-9]+(?:{_FRACTION})(?!\.?[0-9]))"
+    rf"|(?P<word>-?[0-9]+(?:\.[0-9]+){{2,}}|{_LETTER}+|[^\s.,;:!?'\"`()\[\]{{}}])"
+    r"|(?P<open>[(\[{])|(?P<close>[)\]}])|(?P<newline>\n)"
+)
+# Every decimal has this code, and each distinct word has a code of its own from 0 up.
+_DECIMAL = -1
+
+
+@dataclass(frozen=True)
+class _Words:
+    """These arrays hold one element for each word of a text."""
+
+    codes: Array
+    # A word that is no decimal has the value 0.
+    values: Array
+    tolerances: Array
+    offsets: Array
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, part: slice) -> "_Words":
+        return _Words(self.codes[part], self.values[part], self.tolerances[part], self.offsets[part])
+
+    def agree_with(self, other: "_Words") -> Array:
+        """Tell whether each word agrees with the other's at its place, or a single word with each of the other's."""
+        agreeing: Array = (self.codes == other.codes) & (np.abs(self.values - other.values) <= self.tolerances)
+        return agreeing
+
+
+@dataclass(frozen=True)
+class _Line:
+    text: str
+    # The offsets of its words count from the start of the output, which lies this far before the line.
+    start: int
+    words: _Words
+
+
+def likeness_of(reference: str, other: str) -> Likeness:
+    """Measure the share of words on which two outputs agree, which is 100% less the word error rate."""
+    identical = reference == other
+    if "\0" in reference + other:  # This is binary data, which has no words.
+        return Likeness(identical, 0, 100.0 if identical else None, 0, [])
+    vocabulary: dict[str, int] = {}
+    wanted = _words_of(reference, vocabulary)
+    if identical:
+        return Likeness(True, len(wanted), 100.0 if len(wanted) else None, 0, [])
+    got = _words_of(other, vocabulary)
+    count = max(len(wanted), len(got))
+    percent = max(0.0, 100 * (1 - _word_errors(wanted, got) / count)) if count else None
+    changes = list(_changed_lines(_lines_of(reference, wanted), _lines_of(other, got)))
+    changes.sort(key=lambda change: change[0])
+    return Likeness(False, count, percent, len(changes), [line for _, line in changes[:_DIFF_LINES]])
+
+
+def _words_of(text: str, vocabulary: dict[str, int]) -> _Words:
+    """Split a text into words and decimals. Whole numbers are words, since they are mostly classes and counts."""
+    codes: list[int] = []
+    values = []
+    offsets = []
+    # A list of decimals ends at a word, at a bracket, or at the end of a line that lies in no brackets.
+    list_ends = [0]
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        kind = token.lastgroup
+        is_decimal = kind == "decimal" and math.isfinite(float(token[0]))
+        if kind in ("decimal", "word"):
+            if not is_decimal:
+                list_ends.append(len(codes))
+            codes.append(_DECIMAL if is_decimal else vocabulary.setdefault(token[0], len(vocabulary)))
+            values.append(float(token[0]) if is_decimal else 0.0)
+            offsets.append(token.start())
+        elif kind == "open":
+            depth += 1
+        elif kind == "close":
+            depth = max(depth - 1, 0)
+        if not is_decimal and not (kind == "newline" and depth):
+            list_ends.append(len(codes))
+    numbers = np.array(values)
+    tolerances = _tolerances(numbers, [*list_ends, len(codes)])
+    return _Words(np.array(codes, int), numbers, tolerances, np.array(offsets, int))
+
+
+def _tolerances(values: Array, list_ends: list[int]) -> Array:
+    """Return how far each number may move and still agree."""
+    magnitudes = np.abs(values)
+    # A score near 0 may move as far as one near 1, unless all that the program prints is smaller than that.
+    least_scale = min(1.0, magnitudes.max(initial=0))
+    tolerances: Array = _TOLERANCE * np.maximum(magnitudes, least_scale)
+    for start, end in itertools.pairwise(list_ends):
+        if end - start >= _SHORTEST_VECTOR:
+            vector = magnitudes[start:end]
+            is_signed = values[start:end].min() < 0 < values[start:end].max()
+            if is_signed:  # A list of scores or of coordinates is no embedding.
+                tolerances[start:end] = np.maximum(_TOLERANCE * vector, _VECTOR_TOLERANCE * np.median(vector))
+    return tolerances
+
+
+def _word_errors(wanted: _Words, got: _Words) -> int:
+    """Count the words that were changed, added or lost. Past `_WINDOW` words, the count may be above the least."""
+    errors = 0
+    while len(wanted) > _WINDOW:
+        window = wanted[:_WINDOW]
+        used = _WINDOW
+        if len(got) < _WINDOW or not window.agree_with(got[:_WINDOW]).all():
+            distances = _edit_distances(window, got[: 2 * _WINDOW])
+            # Of the best places to go on from, take the one that keeps the two outputs most in step.
+            best = np.flatnonzero(distances == distances.min())
+            used = int(best[np.abs(best - _WINDOW).argmin()])
+            errors += int(distances[used])
+        wanted = wanted[_WINDOW:]
+        got = got[used:]
+    return errors + int(_edit_distances(wanted, got)[-1])
+
+
+def _edit_distances(wanted: _Words, got: _Words) -> Array:
+    """Return the Levenshtein distance from `wanted` to each prefix of `got`."""
+    columns = np.arange(len(got) + 1)
+    row: Array = columns
+    for index in range(len(wanted)):
+        by_substitution = row[:-1] + ~wanted[index : index + 1].agree_with(got)
+        row = np.concatenate([[index + 1], np.minimum(row[1:] + 1, by_substitution)])
+        # An insertion costs 1 for each column that it moves right, so a running minimum finds the best of them.
+        row = np.minimum.accumulate(row - columns) + columns
+    return row
+
+
+def _lines_of(text: str, words: _Words) -> list[_Line]:
+    lines = []
+    start = 0
+    for line in text.removesuffix("\n").split("\n") if text else ():
+        first, last = np.searchsorted(words.offsets, [start, start + len(line)])
+        lines.append(_Line(line, start, words[first:last]))
+        start += len(line) + 1
+    return lines
+
+
+def _changed_lines(wanted: list[_Line], got: list[_Line]) -> Iterator[tuple[bool, ChangedLine]]:
+    """Yield each line that differs, after whether all its words agree. Lines are aligned without their decimals."""
+    keys = [[line.words.codes.tobytes() for line in lines] for lines in (wanted, got)]
+    for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
+        pairs = itertools.zip_longest(wanted[start:end], got[other_start:other_end])
+        for index, (line, other) in enumerate(pairs, start):
+            number = min(index, end) + 1
+            if line is None or other is None:
+                yield False, ChangedLine(number, _excerpt(line, 0), _excerpt(other, 0))
+            elif line.text != other.text:
+                is_slight, column, other_column = _first_difference(line, other)
+                yield is_slight, ChangedLine(number, _excerpt(line, column), _excerpt(other, other_column))
+
+
+def _first_difference(line: _Line, other: _Line) -> tuple[bool, int, int]:
+    """Return whether all the words of two lines agree, and the column in each at which they part."""
+    shared = min(len(line.words), len(other.words))
+    differing = np.flatnonzero(~line.words[:shared].agree_with(other.words[:shared]))
+    if len(differing) or len(line.words) != len(other.words):
+        if not shared:
+            return False, 0, 0
+        word = differing[0] if len(differing) else shared - 1
+        return False, int(line.words.offsets[word]) - line.start, int(other.words.offsets[word]) - other.start
+    column = len(os.path.commonprefix([line.text, other.text]))  # noqa: RUF071
+    return True, column, column
+
+
+def _excerpt(line: _Line | None, column: int) -> str | None:
+    """Cut a long line to the part around a column."""
+    if line is None:
+        return None
+    start = max(0, min(column - _LEAD, len(line.text) - _EXCERPT))
+    end = start + _EXCERPT
+    return f"{'...' if start else ''}{line.text[start:end]}{'...' if end < len(line.text) else ''}"
