@@ -216,7 +216,7 @@ def test_the_output_stays_text_in_the_terminal_and_in_markdown(monkeypatch, cli)
 def test_options_that_cannot_act_are_warned_of_and_a_config_may_hold_the_command(monkeypatch, cli):
     script_runs(monkeypatch, ran(), ran(), ran())
     Path("ci").mkdir()
-    Path("ci/a.json").write_text(json.dumps({"threads": 2, "compare": {"command": [sys.executable, "app.py"]}}))
+    Path("ci/a.json").write_text(json.dumps({"compare": {"threads": 2, "command": [sys.executable, "app.py"]}}))
     report = cli("compare float.onnx int8.onnx --config ci/a.json --layers --json").json
     assert report["program"] == [sys.executable, "app.py"]
     (warning,) = report["warnings"]
