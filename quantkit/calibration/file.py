@@ -6,7 +6,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -79,13 +79,16 @@ class Calibration:
 
     def statistics_of(self, part: str) -> Statistics:
         """Return the statistics of one model file, under the tensor names that it uses itself."""
-        prefix = tensor_name(part, "") if self.parts else ""
+        prefix = tensor_name(part, "", self.parts) if self.parts else ""
         return {name.removeprefix(prefix): stats for name, stats in self.statistics.items() if name.startswith(prefix)}
 
 
-def tensor_name(part: str, name: str) -> str:
+def tensor_name(part: str, name: str, parts: Iterable[str]) -> str:
     """Return the name under which a calibration of several model files stores one file's tensor."""
-    return f"{PurePosixPath(part).name}:{name}"
+    file_name = PurePosixPath(part).name
+    # Models in different subfolders may have one file name, and then only their paths tell them apart.
+    is_shared = sum(PurePosixPath(other).name == file_name for other in parts) > 1
+    return f"{part if is_shared else file_name}:{name}"
 
 
 def is_calibration_file(path: Path) -> bool:

@@ -8,6 +8,7 @@ from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import gate_rows
 from quantkit.options.catalog import BenchOptions
 from quantkit.report.figures import counted, milliseconds_text, size_text
+from quantkit.report.parts import speedup_text
 from quantkit.report.timings import Benchmarked, Timed
 from quantkit.report.wording import CLOCK_NAMES
 
@@ -45,7 +46,22 @@ def _render(report: Benchmarked, verbose: bool) -> list[Block]:
         rate = "Tokens/s" if phase else "Samples/s"
         timings = [_timing_cells(row, is_baseline=row is rows[0]) for row in rows]
         blocks.append(Table(("Median ms", "p90", "p99", rate, "Speed-up (95%)", title), timings, "rrrrrl"))
+        if any(row.parts for row in rows):
+            blocks.append(_parts_table(rows))
     return blocks
+
+
+def _parts_table(rows: list[Timed]) -> Table:
+    """Tabulate the size and the time of each model in each folder, under the folder's total."""
+    cells = []
+    for row in rows:
+        total_size = sum(part.bytes for part in row.parts) or row.footprint.bytes
+        total_ms = milliseconds_text(row.timing.median_ms)
+        cells.append([size_text(total_size), total_ms, speedup_text(row.timing.speedup), row.footprint.model])
+        for part in row.parts:
+            time = "not run" if part.median_ms is None else milliseconds_text(part.median_ms)
+            cells.append([size_text(part.bytes), time, speedup_text(part.speedup, part.slower), f"  {part.name}"])
+    return Table(("Size", "Median ms", "Speed-up", "Each model"), cells, "rrrl")
 
 
 def _timing_cells(row: Timed, is_baseline: bool) -> list[str]:

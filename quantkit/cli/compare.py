@@ -10,6 +10,7 @@ from quantkit.cli.summary import (
     check_rows,
     kernel_rows,
     listed,
+    part_blocks,
     reason_lines,
     score_blocks,
     size_row,
@@ -32,7 +33,7 @@ def _render(result: Compared | ComparedProgram, verbose: bool) -> list[Block]:
     rows += [*check_rows(verdict.check), *kernel_rows(result)]
     rows += listed("In float", reason_lines(by_reason(result.float_kernels), verbose))
     outputs = Table(("Output", "SQNR", "Cosine", "Worst slice"), list(map(output_cells, verdict.check.outputs)), "lrrl")
-    blocks: list[Block] = [Facts(rows), outputs, *score_blocks(verdict)]
+    blocks: list[Block] = [Facts(rows), *part_blocks(result), outputs, *score_blocks(verdict)]
     if result.layers:
         measured = [layer for layer in result.layers if layer.own_db is not None]
         by_own_error = sorted(measured, key=lambda layer: layer.own_db or 0)

@@ -13,6 +13,7 @@ from quantkit.cli.summary import (
     listed,
     met_rows,
     missed_rows,
+    part_blocks,
     reason_lines,
     score_blocks,
     size_row,
@@ -73,7 +74,7 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     rows += _scheme_rows(result, verbose)
     rows += _fitting_rows(result.fitting)
     rows += _coverage_rows(result, verbose)
-    return [Facts(rows), *score_blocks(verdict), *_mixed_precision_blocks(result.fitting)]
+    return [Facts(rows), *part_blocks(result), *score_blocks(verdict), *_mixed_precision_blocks(result.fitting)]
 
 
 def _mixed_precision_blocks(fitting: Fitting) -> list[Block]:
@@ -82,8 +83,6 @@ def _mixed_precision_blocks(fitting: Fitting) -> list[Block]:
     if fitting.search:
         blocks.append(Table(TRADE_OFF_HEADER, trade_off_rows(fitting.search), "lrrrl"))
     if choice := fitting.choice:
-        if len(choice.schemes) > 1:
-            blocks.append(Table(("Model", "Scheme"), list(choice.schemes.items()), "ll"))
         blocks.append(choice.verdict)
     if blocks:
         return blocks

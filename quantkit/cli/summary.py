@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from quantkit.cli.layout import Block, Table
+from quantkit.cli.layout import WIDTH, Block, Facts, Table
 from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
+from quantkit.report.parts import part_notes, part_table
 from quantkit.report.verdict import Basis, Check, Gate, Verdict
 from quantkit.report.wording import (
     agreement_text,
@@ -80,6 +81,21 @@ def met_rows(gates: Sequence[Gate]) -> FactRows:
 def verdict_rows(verdict: Verdict) -> FactRows:
     """Return the rows that open a comparison: the missed gates, any signs of ruin, and the gates that were met."""
     return [*missed_rows(verdict.gates), *listed("RUINED", list(verdict.ruined)), *met_rows(verdict.gates)]
+
+
+def part_blocks(result: Quantized | Compared) -> list[Block]:
+    """Give each model of a folder a row. Where that is too wide, the rows are numbered and their names follow."""
+    if not result.verdict.parts:
+        return []
+    header, rows = part_table(result)
+    align = "llrrll"[: len(header)]
+    widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
+    if sum(widths) - 2 <= WIDTH:
+        return [Table(header, rows, align), *part_notes(result)]
+    *models, total = rows
+    figures = [[f"[{number}]", *row[1:5]] for number, row in enumerate(models, 1)]
+    names = [(f"[{number}]", ": ".join([row[0], *row[5:]])) for number, row in enumerate(models, 1)]
+    return [Table(header[:5], [*figures, total[:5]], align[:5]), Facts(names), *part_notes(result)]
 
 
 def score_blocks(verdict: Verdict) -> list[Block]:

@@ -1,12 +1,12 @@
 """`quantkit bench` times models against each other."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from quantkit.commands.export_table import table_of
 from quantkit.commands.inputs import given_samples, open_calibration
 from quantkit.commands.result import CommandResult
 from quantkit.core.errors import UsageError
+from quantkit.core.events import warn
 from quantkit.data.config import DataConfig
 from quantkit.data.iterables import given_feeds
 from quantkit.data.recording import is_recording
@@ -28,13 +29,14 @@ from quantkit.graph.load import ModelSource
 from quantkit.graph.save import save
 from quantkit.options.catalog import BenchOptions, StrPath
 from quantkit.report.models import IntegerShare, Kernel
-from quantkit.report.timings import Benchmarked, Footprint, Timed
-from quantkit.report.verdict import Gate, GateName
+from quantkit.report.timings import Benchmarked, Footprint, PartTiming, Timed
+from quantkit.report.verdict import Clock, Gate, GateName
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.providers import CPU, Runtime, choose_runtime, short_name
 from quantkit.runtime.session import Session
-from quantkit.workloads.bundle import Bundle, open_bundle
+from quantkit.workloads.bundle import Bundle, open_bundle, role_of
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.race import PartTimes, Stopwatch, is_part_slower
 from quantkit.workloads.workload import Phase, Workload
 
 
@@ -47,7 +49,7 @@ def bench(given: Sequence[ModelSource], options: BenchOptions) -> CommandResult:
     if "calibration" in options and short_name(options.get("provider", "cpu")) != "tensorrt":
         raise UsageError("--calibration hands a table to TensorRT. Use it with --provider tensorrt.")
     runtime = choose_runtime(options.get("provider", "cpu"), options.get("provider_option"))
-    bundles = [open_bundle(model) for model in given]
+    bundles = [open_bundle(model, nested=is_recording(DataConfig.of(options).path)) for model in given]
     data, whole_feeds = brings_whole_feeds(bundles[0], DataConfig.of(options))
     # Shapes for a decoder's other inputs ask for that one step.
     whole_feeds = whole_feeds or bool(data.input_shape.keys() - {"input_ids"})
@@ -123,6 +125,7 @@ class _TimedModel:
             if part.path is None:
                 save(part.model, spare)
         self._census: dict[str, list[Kernel]] = {}
+        self.stopwatch = Stopwatch(clock_for(workload.runtime))
 
     def prepare(self, runtime: Runtime, batch: int | None, profile: bool) -> list[tuple[Footprint, Phase]]:
         """Load the model, and return each phase to be timed with its footprint: size, load time, memory and kernels."""
@@ -138,7 +141,9 @@ class _TimedModel:
             load_ms += 1000 * (time.perf_counter() - start)
             return sessions[name]
 
-        phases = self.workload.phases(open_part, self.samples, batch)
+        # A single model is timed through its bound session, with nothing in between.
+        opener = cast(Callable[[str], Session], self.stopwatch.watching(open_part)) if len(parts) > 1 else open_part
+        phases = self.workload.phases(opener, self.samples, batch)
         for phase in phases:
             phase.calls[0]()  # A part is opened when it first runs.
         counts_on_cpu = [session.nodes_on_cpu() for session in sessions.values()]
@@ -160,6 +165,12 @@ class _TimedModel:
             )
             rows.append((footprint, phase))
         return rows
+
+    def contender(self, phase: Phase, clock: Clock) -> Contender:
+        """Return a phase's calls for timing. In a folder, each also books its time to the parts."""
+        if len(self.paths) == 1:
+            return Contender(phase.calls, clock)
+        return Contender([partial(self.stopwatch.run, call) for call in phase.calls], clock)
 
     def _kernels(self, names: Collection[str]) -> IntegerShare:
         """Count the integer kernels of the named parts. Each part is examined only once."""
@@ -189,7 +200,40 @@ def _measure(
         raise UsageError("Some of these models generate text and some do not. Time each kind by itself.")
     rows: list[Timed] = []
     for same_phase in zip(*prepared, strict=True):
-        times = time_in_turns([Contender(phase.calls, clock) for _, phase in same_phase], runs, warmup)
+        contenders = [model.contender(phase, clock) for model, (_, phase) in zip(models, same_phase, strict=True)]
+        times = time_in_turns(contenders, runs, warmup)
         timings = summarise(times, [phase.count for _, phase in same_phase])
-        rows += map(Timed, (footprint for footprint, _ in same_phase), timings)
+        part_times = [model.stopwatch.reset() for model in models]
+        for model, (footprint, _), timing, own_times in zip(models, same_phase, timings, part_times, strict=True):
+            parts = _part_timings(model.workload.bundle, own_times, part_times[0])
+            _warn_of_slower_parts(footprint, parts)
+            rows.append(Timed(footprint, timing, parts))
     return rows
+
+
+def _part_timings(bundle: Bundle, times: PartTimes, baseline_times: PartTimes) -> list[PartTiming]:
+    """Return the time of each model of a folder, against that of its counterpart in the first folder."""
+    if len(bundle.parts) == 1:
+        return []
+    baselines = {role_of(name): milliseconds for name, milliseconds in baseline_times.items()}
+    rows = []
+    for name, part in bundle.parts.items():
+        row = PartTiming(name, part.size)
+        if name in times:
+            median_ms = float(np.median(times[name]))
+            row = replace(row, median_ms=median_ms)
+            if baseline := baselines.get(role_of(name)):
+                speedup = float(np.median(baseline)) / median_ms
+                row = replace(row, speedup=speedup, slower=speedup < 1 and is_part_slower(baseline, times[name]))
+        rows.append(row)
+    return rows
+
+
+def _warn_of_slower_parts(footprint: Footprint, parts: Sequence[PartTiming]) -> None:
+    during = f" in the {footprint.phase} phase" if footprint.phase else ""
+    for part in parts:
+        if part.slower:
+            warn(
+                f"{part.name} of {footprint.model} is slower than in the first folder{during}, "
+                f"with {part.speedup:.2f} times its speed."
+            )

@@ -95,7 +95,7 @@ def _statistics(workload: Workload, part_datasets: Mapping[str, Dataset]) -> tup
         original_names = {name_of(value) for value in all_values(source.model)}
         collected = collect(model, float_activations(model), dataset.samples, workload.runtime, source.label)
         for name, stats in collected.items():
-            key = tensor_name(part, name) if len(parts) > 1 else name
+            key = tensor_name(part, name, parts) if len(parts) > 1 else name
             statistics[key] = stats
             if name not in original_names:
                 internal.add(key)

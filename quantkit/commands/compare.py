@@ -1,5 +1,6 @@
 """`quantkit compare` measures a quantized model, from any tool, against its float original."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +14,7 @@ from quantkit.commands.speed_gate import held_to_speed
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, warn
 from quantkit.data.config import DataConfig
+from quantkit.data.dataset import Dataset
 from quantkit.data.recording import is_recording
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.diagnosis import fault_of_the_data
@@ -20,6 +22,7 @@ from quantkit.evaluate.evaluator import Evaluator
 from quantkit.evaluate.float16 import computes_in_float16
 from quantkit.evaluate.kernels import integer_share, kernel_census
 from quantkit.evaluate.runners import is_simulated, open_quantized
+from quantkit.evaluate.speed import can_be_timed
 from quantkit.export.overwriting import writable
 from quantkit.export.provenance import recorded_options, recorded_target
 from quantkit.files.atomic import write_bytes
@@ -32,8 +35,10 @@ from quantkit.report.verdict import Sides, Verdict
 from quantkit.workloads.bundle import Bundle, open_bundle, role_of
 from quantkit.workloads.chains import repeated_by_merged_decoder
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
+from quantkit.workloads.part_rows import part_rows, warn_of_slower_parts
+from quantkit.workloads.race import lap_against_float
 from quantkit.workloads.samples import samples_to_check
-from quantkit.workloads.workload import Workload
+from quantkit.workloads.workload import OpenPart, Workload
 
 
 def compare(float_model: ModelSource, quantized_model: ModelSource, options: CompareOptions) -> CommandResult:
@@ -63,6 +68,8 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     verdict = replace(verdict, check=replace(verdict.check, rounds_float16=simulated and in_float16))
     verdict = held_to_speed(verdict, options.get("min_speedup"), workload, evaluator.dataset, open_part)
     verdict = _with_ruin(verdict, options.get("layers", False))
+    if len(counterparts) > 1:
+        verdict = _with_parts(verdict, workload, evaluator.dataset, counterparts, open_part)
     # The sessions are freed before the steps below open their own.
     del runners, open_part
     evaluator.reference.release()
@@ -95,6 +102,18 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
         write_bytes(page, page_bytes(result, workload, models, evaluator, comparison))
     missed = f"{'; '.join(verdict.failures)}. {verdict.remedy}." if verdict.failures else None
     return CommandResult(result, missed=missed)
+
+
+def _with_parts(
+    verdict: Verdict, workload: Workload, samples: Dataset, quantized: Mapping[str, Source], open_part: OpenPart
+) -> Verdict:
+    """Time a folder, unless its kernels are only simulated, and give each of its models a row."""
+    lap = None if verdict.check.simulated else lap_against_float(workload, samples, open_part)
+    warn_of_slower_parts(lap, "`quantkit quantize` chooses a scheme for each model.")
+    sizes = {name: part.size for name, part in quantized.items()}
+    rows = part_rows(workload, samples, open_part, sizes, verdict.check, lap)
+    speed = lap.speed if lap and can_be_timed(lap.speed.median_ms) else None
+    return replace(verdict, speed=speed, parts=rows)
 
 
 def _counterparts(original: Bundle, quantized: Bundle) -> dict[str, Source]:

@@ -165,7 +165,7 @@ def _workload(
     # With no sample to go by, stored ranges are checked as they always can be: on generated inputs.
     has_only_ranges = "calibration" in options and not checked_on.is_real
     has_whole_feeds = whole_data or whole_checks or has_only_ranges
-    workload = choose_workload(bundle, runtime, data, task, has_whole_feeds, checked_on)
+    workload = choose_workload(bundle, runtime, data, task, has_whole_feeds, checked_on, has_only_ranges)
     if not target.static_shapes:
         return workload, checked_on
     if not workload.has_static_shapes:

@@ -71,8 +71,9 @@ def warn_of_idle_data_options(workload: Workload, datasets: Sequence[Dataset], h
 
 def warn_of_idle_task_options(evaluator: Evaluator) -> None:
     """Warn of the options that belong to another task than the one that was chosen."""
-    if evaluator.config.vocabulary and (evaluator.task is None or evaluator.task.name != "ctc"):
+    tasks = {task.name for task in evaluator.tasks}
+    if evaluator.config.vocabulary and "ctc" not in tasks:
         warn_of_no_effect(["vocabulary"], "the task is not ctc")
-    has_classes = evaluator.task is not None and evaluator.task.name in ("classify", "tag", "detect")
+    has_classes = bool(tasks & {"classify", "tag", "detect"})
     if evaluator.config.class_names and evaluator.dataset.real and not has_classes:
         warn_of_no_effect(["class_names"], "the task is not classify, tag or detect")

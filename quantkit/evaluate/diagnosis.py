@@ -28,7 +28,11 @@ _RUINOUS_MEL_DB = 6.0
 
 def signs_of_ruin(check: Check) -> list[str]:
     """Return what makes a model useless, whatever the gates say."""
-    signs = []
+    signs: list[str] = []
+    if check.parts:
+        for name, own in check.parts.items():
+            signs += [f"in {name}, {sign}" for sign in signs_of_ruin(own)]
+        return signs
     agreement = check.agreement
     does_its_job = agreement is not None and (agreement.percent or 0) > _HARMLESS_PERCENT
     is_audio = agreement is not None and agreement.kind is Measure.AUDIO

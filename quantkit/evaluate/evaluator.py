@@ -57,10 +57,20 @@ class Evaluator:
     rankings: Sequence[Ranking] = ()
     # The dataset left these samples out. They are read if too few answers leave it open whether the model is ruined.
     reserve: Sequence[Sample] = ()
+    # This is set if an output holds labels or ranked rows, whose agreement needs no task.
+    has_answers: bool = False
 
     @property
     def dataset(self) -> Dataset:
         return self.reference.dataset
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Return the task of each model that is judged, where it has one."""
+        return [self.task] if self.task else []
+
+    def new_comparison(self) -> Comparison:
+        return Comparison(self.task, self.labels, bool(self.config.gates), self.rankings)
 
     def on(self, dataset: Dataset, gates: Gates | None = None) -> "Evaluator":
         """Return an evaluator of the same task on calibration samples, with labels only where a ranking needs them."""
@@ -78,7 +88,7 @@ class Evaluator:
 
     def compare(self, runner: Runner) -> Comparison:
         """Run a model beside float on the samples, and on the reserve too if they leave ruin in doubt."""
-        comparison = Comparison(self.task, self.labels, bool(self.config.gates), self.rankings)
+        comparison = self.new_comparison()
         for run in self.reference.beside(runner, self.dataset.samples):
             comparison.add(*run)
         if self.reserve and is_ruin_in_doubt(comparison.check()):
@@ -134,6 +144,16 @@ def open_evaluator(
     reference: Reference, model: ModelFacts, config: EvaluationConfig, rankings: Sequence[Ranking]
 ) -> Evaluator:
     """Recognise the model's task and read the labels. Fail before any work if a gate could never be measured."""
+    evaluator = recognise(reference, model, config, rankings)
+    if reference.dataset.real:
+        require_measurable(evaluator)
+    return evaluator
+
+
+def recognise(
+    reference: Reference, model: ModelFacts, config: EvaluationConfig, rankings: Sequence[Ranking]
+) -> Evaluator:
+    """Return an evaluator with the task that the float model's outputs show, and with the labels for that."""
     dataset = reference.dataset
     if not dataset.real:
         return Evaluator(reference, config, rankings=rankings)
@@ -166,15 +186,14 @@ def open_evaluator(
         if config.postprocess:
             task: Task | None = postprocessed_task(evidence, config.task, config.postprocess)
         elif config.task == "auto" and len({tuple(outputs) for _, outputs in runs}) > 1:
-            # Samples with different outputs come from the parts of a recording, which share no task.
+            # Samples with different outputs are calls for which a recorded program asked differently.
             task = None
         else:
             task = choose_task(evidence, config.task, _needs_a_task(config, dataset))
     labels = open_labels(task, evidence, dataset, config, model, label_names)
     evaluator = Evaluator(reference, config, task, labels, class_names=evidence.class_names, rankings=rankings)
     puts_out_labels = any(any(map(is_whole, outputs.values())) for _, outputs in runs)
-    require_measurable(evaluator, has_answers=puts_out_labels or bool(rankings))
-    return evaluator
+    return replace(evaluator, has_answers=puts_out_labels or bool(rankings))
 
 
 def _with_enough_runs(evidence: Evidence, reference: Reference, seen: set[int]) -> Evidence:
@@ -200,18 +219,17 @@ def _needs_a_task(config: EvaluationConfig, dataset: Dataset) -> bool:
     return bool(config.labels) or drops_on_a_table or gates.min_agreement is not None or gates.max_kl is not None
 
 
-def require_measurable(evaluator: Evaluator, has_answers: bool = False) -> None:
-    """Raise a UsageError if a gate is set whose figure this model and these samples cannot give.
-
-    `has_answers` says that an output holds labels or ranked rows, whose agreement needs no task.
-    """
+def require_measurable(evaluator: Evaluator) -> None:
+    """Raise a UsageError if a gate is set whose figure this model and these samples cannot give."""
     gates = evaluator.config.gates
-    task = evaluator.task
-    if gates.min_agreement is not None and task is None and not has_answers:
+    heads: list[Task] = []
+    for task in evaluator.tasks:
+        heads += [task, *task.other_heads]
+    if gates.min_agreement is not None and not heads and not evaluator.has_answers:
         raise UsageError(
             "--min-agreement needs a task, and this model's outputs show none. Name it with --task, or use --min-sqnr."
         )
-    if gates.max_kl is not None and not (task and any(head.has_distributions for head in (task, *task.other_heads))):
+    if gates.max_kl is not None and not any(head.has_distributions for head in heads):
         raise UsageError(
             "--max-kl needs probabilities of classes or tokens, which this model's task has not. "
             "Check --task, or use --min-agreement."

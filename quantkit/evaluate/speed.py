@@ -85,15 +85,20 @@ def speeds_in_turns(runs: Sequence[TimedRun], clock: Clock, seconds: float) -> l
     return speeds
 
 
-def is_slower(speed: Speed) -> bool:
+def is_slower(times: Sides[float]) -> bool:
     """Return whether a model is slower than float by more than noise, and than the cost of a call, could explain."""
-    added_ms = speed.median_ms.quantized - speed.median_ms.float
-    return speed.speedup < _SLOWER and added_ms > (1 / _SLOWER - 1) * _SHORTEST_MS
+    added_ms = times.quantized - times.float
+    return times.float < _SLOWER * times.quantized and added_ms > (1 / _SLOWER - 1) * _SHORTEST_MS
+
+
+def can_be_timed(times: Sides[float]) -> bool:
+    """Return whether either model takes long enough for its milliseconds to be more than those of a call."""
+    return max(times.float, times.quantized) >= _SHORTEST_MS
 
 
 def warn_if_slower(speed: Speed | None, may_be_faster: bool) -> None:
     """Warn of a model that is slower than float. `may_be_faster` says that no other scheme has been tried."""
-    if speed and is_slower(speed):
+    if speed and is_slower(speed.median_ms):
         advice = "`quantkit bench --profile` shows where the time goes."
         if may_be_faster:
             advice = "`quantkit quantize` looks for a scheme that is faster."

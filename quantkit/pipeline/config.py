@@ -38,6 +38,12 @@ class PipelineConfig:
         return self.chooses_scheme and self.min_speedup is None and self.max_bytes is None and self.plan is None
 
     @property
+    def parts_must_outrun_float(self) -> bool:
+        """Return whether a folder fails for one model that is slower than float, however fast the whole is."""
+        allows_slower = self.max_bytes is not None or (self.min_speedup is not None and self.min_speedup < 1)
+        return self.chooses_scheme and self.plan is None and not allows_slower
+
+    @property
     def searches(self) -> bool:
         """Return whether either option asks for the mixed-precision search."""
         return self.search or self.max_float is not None

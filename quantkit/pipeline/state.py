@@ -20,7 +20,7 @@ from quantkit.passes.fusion.fuse import with_fixed_sizes
 from quantkit.pipeline.build import Builder, Built, Solved, planned_for
 from quantkit.pipeline.config import PipelineConfig
 from quantkit.report.models import Fitting, Repair, Rounding
-from quantkit.report.verdict import Speed
+from quantkit.workloads.race import Lap
 from quantkit.workloads.samples import Samples
 from quantkit.workloads.workload import Workload
 
@@ -85,8 +85,8 @@ class State:
     rounding: Rounding = "default"
     # These are the nodes that were given more precision unasked, and what that gained.
     repair: Repair | None = None
-    # This is the built model's speed, where a search has measured it.
-    speed: Speed | None = None
+    # This is the built model's timing, where a search has measured it.
+    lap: Lap | None = None
 
     @property
     def samples(self) -> Samples:

@@ -10,15 +10,17 @@ from quantkit.core.types import Runner
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.runners import is_simulated
-from quantkit.evaluate.speed import is_slower, speed_against_float, warn_if_slower
+from quantkit.evaluate.speed import can_be_timed, is_slower, speed_against_float, warn_if_slower
 from quantkit.graph.save import saved_size
 from quantkit.graph.weighted import has_weights
 from quantkit.pipeline.advice import remedy_for_missed_gates
 from quantkit.pipeline.state import State
+from quantkit.report.parts import slower_text
 from quantkit.report.verdict import Basis, Check, Gate, GateName, Verdict
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.session import LoadFailure
-from quantkit.workloads.race import GATE_SECONDS, race
+from quantkit.workloads.part_rows import part_rows, warn_of_slower_parts
+from quantkit.workloads.race import GATE_SECONDS, Lap, lap_against_float
 
 # A usable model keeps far more than this, even on synthetic inputs.
 _RUINED_SMOKE_DB = 6.0
@@ -43,19 +45,26 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
     for name in state.parts:
         open_part(name)
     if not can_run:
-        return _concluded(Verdict(Check(Basis.LOAD, simulated)), state, force), None
+        loaded = Check(Basis.LOAD, simulated)
+        rows = part_rows(workload, evaluator.dataset, open_part, _sizes(state), loaded, None)
+        return _concluded(Verdict(loaded, parts=rows), state, None, force), None
 
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
-    speed = state.speed
+    lap = state.lap
+    speed = None
     # A replayed choice times nothing, unless a gate asks for that.
     replays_choice = state.config.chooses_scheme and state.config.plan and state.config.min_speedup is None
-    if speed is None and not (simulated or replays_choice):
+    if lap is None and not (simulated or replays_choice):
         if state.config.chooses_scheme:
-            (lap,) = race(workload, evaluator.dataset, cache(workload.open_float), [open_part], GATE_SECONDS)
-            speed = lap.speed
+            lap = lap_against_float(workload, evaluator.dataset, open_part, GATE_SECONDS)
+        elif len(state.parts) > 1:
+            lap = lap_against_float(workload, evaluator.dataset, open_part)
         else:
             speed = speed_against_float(evaluator.reference, runners[0])
+    if lap and (state.config.chooses_scheme or state.lap or can_be_timed(lap.speed.median_ms)):
+        speed = lap.speed
+    rows = part_rows(workload, evaluator.dataset, open_part, _sizes(state), verdict.check, lap)
     evaluator.reference.release()
     if not evaluator.dataset.real:
         ruined = [] if state.config.ranges.are_from_real_data else _ruin_on_synthetic_inputs(verdict.check)
@@ -63,7 +72,14 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
         # Figures from synthetic inputs say nothing more about accuracy, so none is given.
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples), ruined=ruined, remedy=remedy)
     check = replace(verdict.check, rounds_float16=simulated and state.scheme.in_float16)
-    return _concluded(replace(verdict, check=check, speed=speed), state, force), comparison
+    return _concluded(replace(verdict, check=check, speed=speed, parts=rows), state, lap, force), comparison
+
+
+def _sizes(state: State) -> dict[str, int]:
+    """Return the bytes of each quantized part of a folder. A single file has no row, and so needs none."""
+    if len(state.parts) < 2:
+        return {}
+    return {name: saved_size(part.built.model) for name, part in state.parts.items() if part.built}
 
 
 def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:
@@ -108,9 +124,10 @@ def float_model_runs(evaluator: Evaluator) -> bool:
     return True
 
 
-def _concluded(verdict: Verdict, state: State, force: bool) -> Verdict:
+def _concluded(verdict: Verdict, state: State, lap: Lap | None, force: bool) -> Verdict:
     """Return the verdict with ruin counted as a failure, unless forced, and with advice on any failure."""
     verdict = _held_to_speed_and_size(verdict, state, force)
+    verdict = _held_to_speed_of_parts(verdict, state, lap, force)
     ruin = [*verdict.ruined, *_nothing_quantized(state)]
     failures = list(verdict.failures)
     if not force:
@@ -145,7 +162,7 @@ def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verd
         if size > config.max_bytes:
             remedy = "Try a larger --max-size"
     failures = gate_failures(gates)
-    if speed and is_slower(speed) and config.must_outrun_float and not force:
+    if speed and is_slower(speed.median_ms) and config.must_outrun_float and not force:
         failures.append(f"the model has {speed.speedup:.2f} times float's speed")
         remedy = "If size matters more than speed, say so with --max-size"
         if any(part.context.is_fused for part in state.parts.values()):
@@ -154,6 +171,19 @@ def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verd
         warn_if_slower(speed, may_be_faster=not config.chooses_scheme)
     all_failures = [*verdict.failures, *failures]
     return replace(verdict, gates=[*verdict.gates, *gates], failures=all_failures, remedy=verdict.remedy or remedy)
+
+
+def _held_to_speed_of_parts(verdict: Verdict, state: State, lap: Lap | None, force: bool) -> Verdict:
+    """Fail a folder from `quantize` in which a model is slower than float. Elsewhere, warn of that model."""
+    if lap and lap.slower_parts and state.config.parts_must_outrun_float and not force:
+        failures = [slower_text(name, lap.part_speedups[name]) for name in lap.slower_parts]
+        remedy = verdict.remedy or "If size matters more than speed, say so with --max-size. --force writes it anyway"
+        return replace(verdict, failures=[*verdict.failures, *failures], remedy=remedy)
+    if state.config.chooses_scheme:
+        warn_of_slower_parts(lap, "`quantkit bench --profile` shows where the time goes.")
+    else:
+        warn_of_slower_parts(lap, "`quantkit quantize` chooses a scheme for each model.")
+    return verdict
 
 
 def _nothing_quantized(state: State) -> list[str]:

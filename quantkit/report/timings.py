@@ -46,9 +46,21 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class PartTiming:
+    """This holds one model's share of a folder's timed run. A model that did not run in it has no figures."""
+
+    name: str
+    bytes: int
+    median_ms: float | None = None
+    speedup: float | None = None
+    slower: bool = False
+
+
+@dataclass(frozen=True)
 class Timed:
     footprint: Footprint = field(metadata=INLINE)
     timing: Timing = field(metadata=INLINE)
+    parts: Sequence[PartTiming] = ()
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
-from quantkit.report.serialise import UNLISTED
+from quantkit.report.serialise import INLINE, UNLISTED
 
 T = TypeVar("T")
 # A figure that is exactly at its limit must not fail by float arithmetic.
@@ -147,6 +147,8 @@ class Check:
     coverage: Coverage | None = None
     # Whether the CPU rounded each float16 tensor, as a GPU would.
     rounds_float16: bool = False
+    # Where several recorded models give answers, each has a check of its own.
+    parts: Mapping[str, "Check"] = field(default_factory=dict, metadata=UNLISTED)
 
     @property
     def agreements(self) -> Sequence[Agreement]:
@@ -223,6 +225,31 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class PartAccuracy:
+    """This says how closely one model of a folder follows its float original, or why that is not known."""
+
+    # Only the first two have figures: of the model's answers, or of the outputs that it passes to another model.
+    basis: Literal["answers", "passed on", "with the others", "not checked", "never ran", "not measured"]
+    task: str | None = None
+    samples: int = 0
+    sqnr_db: float | None = None
+    agreement: Agreement | None = None
+
+
+@dataclass(frozen=True)
+class PartRow:
+    """This holds what was measured of one model of a folder."""
+
+    name: str
+    bytes: Sides[int]
+    accuracy: PartAccuracy = field(metadata=INLINE)
+    speedup: float | None = None
+    # This is the time that the model takes of one timed run of the whole.
+    ms: Sides[float] | None = None
+    slower: bool = False
+
+
+@dataclass(frozen=True)
 class Verdict:
     """A verdict gathers every measurement of a model, and the reasons for which it fails, if it does."""
 
@@ -237,3 +264,5 @@ class Verdict:
     remedy: str | None = None
     # The speed is measured against float, where the target can run on this machine.
     speed: Speed | None = None
+    # Each model of a folder has a row here, if there are several.
+    parts: Sequence[PartRow] = ()

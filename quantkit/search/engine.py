@@ -14,7 +14,7 @@ from quantkit.pipeline.run import run_after_calibration
 from quantkit.pipeline.state import State
 from quantkit.pipeline.verification import float_model_runs
 from quantkit.search.layers import add_precision, spare_slow_layers
-from quantkit.search.parts import mix_parts
+from quantkit.search.parts import mix_parts, replace_slower_parts
 from quantkit.search.ranking import Change, Trial, is_too_large, passes
 from quantkit.search.summary import reported, reported_without_trials
 from quantkit.search.trials import Trials
@@ -47,7 +47,7 @@ def search(calibrated: State) -> State:
     if best.margins.expected < 0 <= best.margins.held_out and not trials.has_default_gates:
         warn("The gates are met, but too narrowly to be sure of on other samples. Pass more samples.")
     state = reported(trials.state_of(best), best, trials.seen)
-    return replace(state, speed=best.lap.speed if best.lap else None)
+    return replace(state, lap=best.lap)
 
 
 def _try_all_then_refine(trials: Trials) -> None:
@@ -61,6 +61,7 @@ def _try_all_then_refine(trials: Trials) -> None:
         best = trials.best()
         if not passes(best, trials.config) or start.speedup > _WORTHWHILE_LEAD * best.speedup:
             _refine(trials, start)
+    replace_slower_parts(trials, by_scheme)
 
 
 def _try_in_order(trials: Trials) -> None:

@@ -66,7 +66,7 @@ def spare_slow_layers(trials: Trials, start: Trial) -> Trial:
         # That is the model of weights only, which is tried as a scheme.
         return start
     fastest = _faster(trials, start, proposal)
-    if fastest.lap and is_slower(fastest.lap.speed) and "stored" not in state.forms:
+    if fastest.lap and is_slower(fastest.lap.speed.median_ms) and "stored" not in state.forms:
         everywhere = {}
         for name, part in state.parts.items():
             plan = part.context.plan()

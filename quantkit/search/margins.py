@@ -52,10 +52,10 @@ def default_gates(evaluator: Evaluator, feeds_back: bool) -> Gates:
     if not evaluator.dataset.real:
         # A figure from synthetic inputs says nothing of accuracy.
         return Gates()
-    task = evaluator.task.name if evaluator.task else None
-    if task == "generate":
+    tasks = {task.name for task in evaluator.tasks}
+    if "generate" in tasks:
         return Gates(max_kl=_DEFAULT_KL)
-    if task == "audio":
+    if tasks == {"audio"}:
         return Gates(min_agreement=_DEFAULT_AUDIO_AGREEMENT)
     return Gates(min_sqnr=_FED_BACK_SQNR_DB if feeds_back else _DEFAULT_SQNR_DB, min_agreement=_DEFAULT_AGREEMENT)
 

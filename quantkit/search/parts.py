@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantkit.pipeline.state import State
-from quantkit.search.ranking import SAME_SPEED, Change, Trial, passes
+from quantkit.search.ranking import SAME_SPEED, Change, Trial, is_too_large
 from quantkit.search.trials import Trials
 
 # A mixture maps each part to the trial that it is taken from.
@@ -29,6 +29,20 @@ def mix_parts(trials: Trials, by_scheme: Sequence[Trial]) -> list[Trial]:
     return [] if first in by_scheme else [first]
 
 
+def replace_slower_parts(trials: Trials, by_scheme: Sequence[Trial]) -> None:
+    """If the fastest accurate model has parts that are slower than float, try it with those in another scheme."""
+    leader = trials.fastest_accurate()
+    if not (leader and leader.lap and trials.config.parts_must_outrun_float):
+        return
+    mixture = dict.fromkeys(trials.calibrated.parts, leader)
+    for name in leader.lap.slower_parts:
+        not_slower = [trial for trial in by_scheme if trial.lap and name not in trial.lap.slower_parts]
+        if not not_slower:
+            return
+        mixture[name] = max(not_slower, key=lambda trial: trial.margins.expected)
+    _attempt(trials, mixture)
+
+
 def _speed_up_by_part(trials: Trials, mixture: _Mixture, by_scheme: Sequence[Trial], known_to_miss: _Mixture) -> None:
     """Give each part the fastest scheme with which the whole stays accurate. The part that gains most goes first."""
 
@@ -43,7 +57,7 @@ def _speed_up_by_part(trials: Trials, mixture: _Mixture, by_scheme: Sequence[Tri
             if changed == known_to_miss:
                 continue
             trial = _attempt(trials, changed)
-            if passes(trial, trials.config):
+            if trial.is_accurate and not is_too_large(trial, trials.config):
                 mixture = changed
                 break
 

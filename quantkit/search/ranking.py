@@ -71,12 +71,14 @@ def is_too_large(trial: Trial, config: PipelineConfig) -> bool:
 
 
 def is_too_slow(trial: Trial, config: PipelineConfig) -> bool:
-    """Return whether a timed model misses --min-speedup, or is slower than float where that is not allowed."""
+    """Return whether a timed model misses --min-speedup, or it or a part is slower than float and may not be."""
     if trial.lap is None:
         return False
+    if trial.lap.slower_parts and config.parts_must_outrun_float:
+        return True
     if config.min_speedup is not None:
         return trial.speedup < config.min_speedup
-    return config.must_outrun_float and is_slower(trial.lap.speed)
+    return config.must_outrun_float and is_slower(trial.lap.speed.median_ms)
 
 
 def is_allowed(trial: Trial, config: PipelineConfig) -> bool:

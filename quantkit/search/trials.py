@@ -81,6 +81,10 @@ class Trials:
     def best(self) -> Trial:
         return best_of(list(self._states), self.config)
 
+    def fastest_accurate(self) -> Trial | None:
+        """Return the fastest model that meets the accuracy gates, even if it may not be written."""
+        return next(iter(contenders(list(self._states), self.config)), None)
+
     def state_of(self, trial: Trial) -> State:
         """Return the built state of a start, or of the best trial."""
         return self._states[trial]

@@ -1,5 +1,6 @@
 """Choose a model's workload. A file gets the same one as a folder that holds only that file."""
 
+from quantkit.core.errors import QuantkitError
 from quantkit.data.config import DataConfig
 from quantkit.data.dataset import first_input_names
 from quantkit.data.recording import Recording, is_recording
@@ -10,6 +11,7 @@ from quantkit.workloads.bundle import Bundle, recording_of
 from quantkit.workloads.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.workload import Generation
 from quantkit.workloads.recorded import Recorded
+from quantkit.workloads.separate import SeparateParts
 from quantkit.workloads.single_pass import SinglePass
 from quantkit.workloads.workload import Workload
 
@@ -21,10 +23,12 @@ def choose_workload(
     task: TaskName = "auto",
     whole_feeds: bool = False,
     checked_on: DataConfig | None = None,
+    has_only_ranges: bool = False,
 ) -> Workload:
     """Decide whether a model is replayed from a recording, generates text, or answers in a single pass.
 
     With `whole_feeds`, the samples fill every input, so that a lone decoder runs like any other model.
+    With `has_only_ranges`, stored ranges take the place of samples, so it need not be known how the parts are fed.
     """
     paths = []
     for config in (data, checked_on):
@@ -34,7 +38,13 @@ def choose_workload(
     if recordings and (len(bundle.parts) > 1 or any(_has_state(recording, bundle) for recording in recordings)):
         return Recorded(bundle, runtime, data, recordings)
     if len(bundle.parts) > 1:
-        return Generation(bundle, runtime, data, find_chains(bundle))
+        try:
+            chains = find_chains(bundle)
+        except QuantkitError:
+            if not has_only_ranges:
+                raise
+            return SeparateParts(bundle, runtime, data)
+        return Generation(bundle, runtime, data, chains)
     [(name, source)] = bundle.parts.items()
     should_generate = task == "generate" or (task == "auto" and not whole_feeds)
     if is_decoder(source) and not recordings and should_generate:

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from quantkit.core.types import Feed, Runner
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.latency import clock_for
 from quantkit.evaluate.runners import unseeded
-from quantkit.evaluate.speed import TimedRun, speeds_in_turns, timed_run
+from quantkit.evaluate.speed import TimedRun, can_be_timed, is_slower, speeds_in_turns, timed_run
 from quantkit.report.figures import counted
 from quantkit.report.verdict import Clock, Sides, Speed
 from quantkit.workloads.workload import OpenPart, Workload
@@ -22,6 +22,12 @@ from quantkit.workloads.workload import OpenPart, Workload
 _WARM_QUANTILE = 0.25
 # A speed that a gate is held to is timed for this long.
 GATE_SECONDS = 2.0
+# A timing that only informs takes about this many seconds, and one that confirms a slower part this many.
+_QUICK = 0.4
+_SECOND_LOOK = 1.6
+
+# This maps each part to its milliseconds in each run of the whole.
+PartTimes = dict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Lap:
 
     speed: Speed
     part_ms: Mapping[str, Sides[float]]
+    # Where there are several parts, these are slower than their float originals.
+    slower_parts: Sequence[str] = ()
 
     @property
     def part_speedups(self) -> dict[str, float]:
@@ -42,46 +50,101 @@ def race(
     """Time each entrant against float for about this long, on samples that run every part between them."""
     clock = clock_for(workload.runtime)
     feeds = workload.timed_feeds(samples)
-    stopwatches = [_Stopwatch(workload, open_part, feeds, clock) for open_part in (open_float, *entrants)]
-    speeds = speeds_in_turns([stopwatch.whole for stopwatch in stopwatches], clock, seconds)
-    float_ms = stopwatches[0].part_ms()
+    stopwatches = [Stopwatch(clock) for _ in (open_float, *entrants)]
+    ways = []
+    for stopwatch, open_part in zip(stopwatches, (open_float, *entrants), strict=True):
+        runners = workload.runners(stopwatch.watching(open_part))
+        ways.append([_whole_run(runner, feeds, stopwatch) for runner in runners])
+    usual_way, *other_ways = zip(*ways, strict=True)
+    has_parts = len(workload.bundle.parts) > 1
+    speeds, times = _time_by_part(usual_way, stopwatches, clock, seconds, has_parts)
+    # A folder may hold a split decoder beside the merged one. It is timed too, but is no part of the total.
+    for runs in other_ways:
+        for run, stopwatch in zip(runs, stopwatches, strict=True):
+            # The first run loads the parts that no check has used.
+            run.call()
+            stopwatch.reset()
+        _, further = _time_by_part(runs, stopwatches, clock, _QUICK, has_parts)
+        times = [later | earlier for earlier, later in zip(times, further, strict=True)]
+    float_times, *others = times
     laps = []
-    for speed, stopwatch in zip(speeds, stopwatches[1:], strict=True):
-        part_ms = {name: Sides(float_ms[name], milliseconds) for name, milliseconds in stopwatch.part_ms().items()}
-        laps.append(Lap(speed, part_ms))
+    for speed, own_times in zip(speeds, others, strict=True):
+        part_ms = {name: _quantiles(float_times[name], own_times[name], _WARM_QUANTILE) for name in own_times}
+        laps.append(Lap(speed, part_ms, _slower_parts(float_times, own_times) if has_parts else ()))
     return laps
 
 
-class _Stopwatch:
-    """A stopwatch runs one model on the feeds, and books the time of each call to its part."""
+def _time_by_part(
+    runs: Sequence[TimedRun], stopwatches: Sequence["Stopwatch"], clock: Clock, seconds: float, has_parts: bool
+) -> tuple[list[Speed], list[PartTimes]]:
+    """Time the runs in turns. Return the later ones' speeds against the first, and the times of every one's parts."""
+    speeds = speeds_in_turns(runs, clock, seconds)
+    float_times, *others = (stopwatch.times for stopwatch in stopwatches)
+    if has_parts and any(_slower_parts(float_times, own_times) for own_times in others):
+        # It may be noise, so time it again before anything is concluded.
+        speeds = speeds_in_turns(runs, clock, _SECOND_LOOK)
+    return speeds, [stopwatch.reset() for stopwatch in stopwatches]
 
-    def __init__(self, workload: Workload, open_part: OpenPart, feeds: Sequence[Feed], clock: Clock) -> None:
+
+def _slower_parts(float_times: PartTimes, own_times: PartTimes) -> list[str]:
+    return [name for name in own_times if is_part_slower(float_times[name], own_times[name])]
+
+
+def is_part_slower(float_ms: Sequence[float], own_ms: Sequence[float]) -> bool:
+    """Return whether a part is slower than float both in its usual run and in its best, which noise affects least."""
+    both = [_quantiles(float_ms, own_ms, quantile) for quantile in (0.0, _WARM_QUANTILE)]
+    return all(can_be_timed(times) and is_slower(times) for times in both)
+
+
+def _quantiles(float_ms: Sequence[float], own_ms: Sequence[float], quantile: float) -> Sides[float]:
+    return Sides(float(np.quantile(float_ms, quantile)), float(np.quantile(own_ms, quantile)))
+
+
+def lap_against_float(workload: Workload, samples: Dataset, open_part: OpenPart, seconds: float = _QUICK) -> Lap:
+    """Time one model against the float sessions that its check has loaded."""
+    (lap,) = race(workload, samples, cache(workload.loaded_float), [open_part], seconds)
+    return lap
+
+
+def _whole_run(runner: Runner, feeds: Sequence[Feed], stopwatch: "Stopwatch") -> TimedRun:
+    """Return a run of one model on all the feeds."""
+    runs = [timed_run(runner, feed) for feed in feeds]
+    description = runs[0].description
+    if len(runs) > 1:
+        description = f"a replay of {counted(len(runs), 'recorded call sequence')}"
+    return TimedRun(partial(stopwatch.run, *(run.call for run in runs)), description)
+
+
+class Stopwatch:
+    """A stopwatch books the time of each call to its part, for each run of the whole model."""
+
+    def __init__(self, clock: Clock) -> None:
         self._now = time.thread_time if clock is Clock.CPU else time.perf_counter
-        self._seconds_by_run: list[defaultdict[str, float]] = []
-        runner = workload.runner(cache(lambda name: _TimedPart(name, unseeded(open_part(name)), self._timed)))
-        self._runs = [timed_run(runner, feed) for feed in feeds]
-        description = self._runs[0].description
-        if len(self._runs) > 1:
-            description = f"a replay of {counted(len(self._runs), 'recorded call sequence')}"
-        self.whole = TimedRun(self._run_all, description)
+        self._seconds_of_run: defaultdict[str, float] = defaultdict(float)
+        self.times: PartTimes = {}
 
-    def part_ms(self) -> dict[str, float]:
-        """Return the milliseconds that each part takes of a whole run."""
-        milliseconds = {}
-        for name in self._seconds_by_run[0]:
-            seconds = [run[name] for run in self._seconds_by_run]
-            milliseconds[name] = 1000 * float(np.quantile(seconds, _WARM_QUANTILE))
-        return milliseconds
+    def watching(self, open_part: OpenPart) -> OpenPart:
+        """Return an opener of the same parts, whose calls pass through this stopwatch."""
+        return cache(lambda name: _TimedPart(name, unseeded(open_part(name)), self._timed))
 
-    def _run_all(self) -> None:
-        self._seconds_by_run.append(defaultdict(float))
-        for run in self._runs:
-            run.call()
+    def run(self, *calls: Callable[[], object]) -> None:
+        """Make these calls, as one run of the whole."""
+        self._seconds_of_run.clear()
+        for call in calls:
+            call()
+        for name, seconds in self._seconds_of_run.items():
+            self.times.setdefault(name, []).append(1000 * seconds)
+
+    def reset(self) -> PartTimes:
+        """Return the times so far, and begin anew."""
+        times = self.times
+        self.times = {}
+        return times
 
     def _timed(self, name: str, runner: Runner, feed: Feed) -> dict[str, Any]:
         start = self._now()
         outputs = runner.run(feed)
-        self._seconds_by_run[-1][name] += self._now() - start
+        self._seconds_of_run[name] += self._now() - start
         return outputs
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.preprocessing import Preprocessing
 from quantkit.data.recording import CallSequence, RecordedCall, RecordedInput, Recording
 from quantkit.data.samples import Item, limited
+from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.config import EvaluationConfig
-from quantkit.evaluate.evaluator import Evaluator, open_evaluator
+from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator, open_evaluator, recognise, require_measurable
+from quantkit.evaluate.parts import PartsEvaluator, open_each, output_name, outputs_of, part_sample
 from quantkit.evaluate.ranked_rows import Ranking, find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import unseeded
@@ -30,16 +32,16 @@ from quantkit.options.catalog import Shapes
 from quantkit.options.declaration import warn_of_no_effect
 from quantkit.passes.fusion.trials import Trial
 from quantkit.report.figures import counted
+from quantkit.report.verdict import Check, PartAccuracy
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.generator import Generator
 from quantkit.workloads.generation.trials import decoder_trials
+from quantkit.workloads.sequences import CALLS, SequenceLoader, Sequences, models_of
 from quantkit.workloads.workload import Harness, OpenPart, Phase, Workload
 
-# A sample holds the calls of its sequence under this key.
-_CALLS = "quantkit.calls"
 # Each part is calibrated on at most this many feeds, which bounds their room on disk.
 _MOST_FEEDS = 1024
 # About this many calls at most are replayed to get those feeds, which bounds the time.
@@ -70,9 +72,10 @@ class Recorded(Workload):
         self._answers = _final_outputs(calls)
         self.feeds_back = any(map(_reads_own_output, calls))
         ran = {self._parts[call.model] for call in calls}
-        idle = [name for name in bundle.parts if name not in ran]
-        if idle:
-            note(f"The program never ran {', '.join(idle)}, so that is quantized with no data, and only loaded.")
+        self._idle = [name for name in bundle.parts if name not in ran]
+        self._answering = list(dict.fromkeys(self._parts[model] for model, _ in self._answers))
+        if self._idle:
+            note(f"The program never ran {', '.join(self._idle)}, so that is quantized with no data, and only loaded.")
 
     def runners(self, open_part: OpenPart) -> list[Runner]:
         ranked: set[str] = set()
@@ -95,7 +98,7 @@ class Recorded(Workload):
         open_float = cache(self.open_float)
         sequences = []
         for _, feed in feeds(samples.samples):
-            if any(self._parts.get(call.model) == part for call in feed[_CALLS]):
+            if any(self._parts.get(call.model) == part for call in feed[CALLS]):
                 sequences.append(feed)
 
         def run(runner: Runner, feed: Feed) -> Outputs:
@@ -114,10 +117,10 @@ class Recorded(Workload):
             )
         sequences = self._sequences_in(self._recordings[data.path])
         # A calibration file stores a hash of these names, and shards merge only if it is the same in all.
-        items = [Item(f"stretch {number}", partial(_load_calls, sequence)) for number, sequence in enumerate(sequences)]
+        items = [Item(f"stretch {number}", SequenceLoader(sequence)) for number, sequence in enumerate(sequences)]
         chosen = limited(items, data.limit, data.seed)
         samples = [Sample(index, (item.name,), item.load) for index, item in enumerate(chosen)]
-        return Dataset(samples, kind=SampleKind.RECORDED, unit="call sequence")
+        return Sequences(samples, kind=SampleKind.RECORDED, unit="call sequence")
 
     def affordable(self, samples: Dataset) -> Dataset:
         """Keep as many call sequences as hold about `_MOST_CALLS` calls, going by their mean length."""
@@ -132,7 +135,7 @@ class Recorded(Workload):
         by_models: defaultdict[frozenset[str], list[Feed]] = defaultdict(list)
         counts: Counter[frozenset[str]] = Counter()
         for _, feed in feeds(samples.samples):
-            models = frozenset(call.model for call in feed[_CALLS])
+            models = frozenset(call.model for call in feed[CALLS])
             counts[models] += 1
             if len(by_models[models]) < _TIMED_SEQUENCES:
                 by_models[models].append(feed)
@@ -172,7 +175,7 @@ class Recorded(Workload):
         """Return the inputs of evenly spaced calls of each part, with the states that the float model had then."""
         totals: Counter[str] = Counter()
         for _, sample in feeds(samples.samples):
-            totals.update(call.model for call in sample[_CALLS])
+            totals.update(call.model for call in sample[CALLS])
         wanted = {model: set(even_indices(total, _MOST_FEEDS)) for model, total in totals.items()}
         seen: Counter[str] = Counter()
         spool = Spool()
@@ -190,13 +193,86 @@ class Recorded(Workload):
 
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
-        return open_evaluator(reference, facts_of(self.entry), config, self._rankings)
+        if len(self._answering) == 1:
+            return open_evaluator(reference, facts_of(self.bundle.parts[self._answering[0]]), config, self._rankings)
+        whole = self.runner(self.open_float)
+        own_samples = {name: self._samples_of(name, samples) for name in self._answering}
+
+        def open_one(name: str, own_config: EvaluationConfig) -> Evaluator:
+            part = self.bundle.parts[name]
+            own = Reference(partial(_PartOutputs, name, whole), own_samples[name], runtime=self.runtime)
+            evaluator = recognise(own, facts_of(part), own_config, find_rankings(part.model))
+            # The sessions of `whole` are not kept once the task is known.
+            own.open_float = lambda: _PartOutputs(name, reference.runner)
+            return evaluator
+
+        checked = [name for name, own in own_samples.items() if own.samples]
+        if not checked:
+            return open_evaluator(reference, facts_of(self.entry), config, self._rankings)
+        parts = open_each(checked, open_one, config)
+        for name, own in own_samples.items():
+            # A part with none of these samples may have some among those that a search judges on.
+            rankings = find_rankings(self.bundle.parts[name].model)
+            parts.setdefault(name, Evaluator(Reference(reference.open_float, own), config, rankings=rankings))
+        evaluator = PartsEvaluator(
+            reference,
+            config,
+            labels=next((part.labels for part in parts.values() if part.labels), None),
+            has_answers=any(part.has_answers for part in parts.values()),
+            parts=parts,
+            part_feed=self._part_feed,
+        )
+        require_measurable(evaluator)
+        return evaluator
+
+    def _part_feed(self, part: str, feed: Feed) -> Feed:
+        return _with_inputs_of(self.bundle.parts[part].digest(), feed)
+
+    def _running(self, part: str, samples: Dataset) -> Dataset:
+        """Return those of the samples that run a part."""
+        model = self.bundle.parts[part].digest()
+        return replace(samples, samples=[sample for sample in samples.samples if model in models_of(sample)])
+
+    def _samples_of(self, part: str, samples: Dataset) -> Dataset:
+        """Return those of the samples that run a part, as its task reads them."""
+        own = [part_sample(part, sample, self._part_feed) for sample in self._running(part, samples).samples]
+        return Dataset(own, kind=samples.kind, unit=samples.unit)
+
+    def part_accuracies(self, check: Check, samples: Dataset, open_part: OpenPart) -> dict[str, PartAccuracy]:
+        checks = check.parts if len(self._answering) > 1 else {self._answering[0]: check}
+        accuracies = {}
+        for name in self.bundle.parts:
+            running = self._running(name, samples)
+            if name in self._idle:
+                accuracies[name] = PartAccuracy("never ran")
+            elif name in checks and checks[name].outputs:
+                accuracies[name] = _accuracy_of(checks[name], "answers")
+            elif running.samples and name not in self._answering:
+                accuracies[name] = _accuracy_of(self._check_alone(name, running, open_part(name)), "passed on")
+            else:
+                accuracies[name] = PartAccuracy("not checked")
+        return accuracies
+
+    def _check_alone(self, part: str, samples: Dataset, quantized: Runner) -> Check:
+        """Compare all of a part's outputs with float's, on the inputs of its first call in a few of these samples."""
+        replay = _Replay(self._parts, self._answers, cache(self.loaded_float))
+        comparison = Comparison()
+        for sample, feed in feeds(samples.subsample(UNGATED_SAMPLES).samples):
+            for call, inputs, outputs in replay.calls(feed):
+                if self._parts[call.model] == part:
+                    comparison.add(sample, inputs, outputs, quantized.run(inputs))
+                    break
+        return comparison.check()
 
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:
         if batch:
             warn_of_no_effect(["batch_size"], "a recording is replayed as it was made")
         assert samples is not None
         runner = self.runner(open_part)
+        if len(self.bundle.parts) > 1:
+            # Sequences that run different models cannot take turns, or the median would be that of one model.
+            timed = self.timed_feeds(samples)
+            return [Phase(None, [lambda: list(map(runner.run, timed))], count=len(timed), batch=1)]
         replays = [partial(runner.run, feed) for _, feed in feeds(samples.subsample(_TIMED_SEQUENCES).samples)]
         return [Phase(None, replays, count=1, batch=1)]
 
@@ -222,12 +298,28 @@ def _reads_own_output(call: RecordedCall) -> bool:
     return any(given.link and given.link.model == call.model for given in call.inputs.values())
 
 
-def _load_calls(sequence: CallSequence) -> Feed:
-    """Read a sequence's calls into an array of objects, since a feed holds only arrays."""
-    calls = sequence.load()
-    array = np.empty(len(calls), object)
-    array[:] = calls
-    return {_CALLS: array}
+def _with_inputs_of(model: str, feed: Feed) -> Feed:
+    """Add the inputs of a model's call to a sample, for its task to read. Several calls have no one set of inputs."""
+    calls = [call for call in feed[CALLS] if call.model == model]
+    if len(calls) != 1:
+        return feed
+    inputs = {name: given.array for name, given in calls[0].inputs.items() if given.array is not None}
+    return inputs | feed
+
+
+def _accuracy_of(check: Check, basis: Literal["answers", "passed on"]) -> PartAccuracy:
+    return PartAccuracy(basis, check.task, check.samples, check.sqnr_db, check.agreement)
+
+
+@dataclass(frozen=True)
+class _PartOutputs:
+    """This runner replays a whole call sequence, and returns the answers of one part."""
+
+    part: str
+    whole: Runner
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        return dict(outputs_of(self.part, self.whole.run(feed)))
 
 
 @dataclass(frozen=True)
@@ -244,7 +336,7 @@ class _Replay:
 
     def calls(self, sample: Feed) -> Iterator[tuple[RecordedCall, Feed, Outputs]]:
         """Run each call of the model's parts in order, and yield it with its inputs and outputs."""
-        calls: Sequence[RecordedCall] = sample[_CALLS].tolist()
+        calls: Sequence[RecordedCall] = sample[CALLS].tolist()
         last_reader: dict[_CallOutput, int] = {}
         for index, call in enumerate(calls):
             for given in call.inputs.values():
@@ -280,13 +372,13 @@ class _Replay:
     def timed_run(self, feed: Feed) -> TimedRun:
         """Return a replay of one call sequence for timing, with a description of its work."""
         replay = replace(self, open_part=lambda name: unseeded(self.open_part(name)))
-        calls = sum(call.model in self.parts for call in feed[_CALLS])
+        calls = sum(call.model in self.parts for call in feed[CALLS])
         return TimedRun(partial(replay.run, feed), f"a replay of {counted(calls, 'recorded call')}")
 
 
 def _output_prefix(part: str, answers: Sequence[_ModelOutput]) -> str:
     """Return what stands before the names of a part's outputs. It is empty where only one part gives answers."""
-    return f"{part}: " if len({model for model, _ in answers}) > 1 else ""
+    return output_name(part, "") if len({model for model, _ in answers}) > 1 else ""
 
 
 def _input_value(given: RecordedInput, held: Mapping[_CallOutput, Array]) -> Array:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+from weakref import WeakValueDictionary
 
 import onnx_ir as ir
 
@@ -19,6 +20,7 @@ from quantkit.graph.nodes import name_of
 from quantkit.options.catalog import Shapes
 from quantkit.passes.fusion.trials import Trial
 from quantkit.passes.prepare.to_float32 import compute_in_float32
+from quantkit.report.verdict import Check, PartAccuracy
 from quantkit.runtime.handover import MOST_COPIED
 from quantkit.runtime.providers import CPU, Runtime
 from quantkit.runtime.session import Session
@@ -79,6 +81,7 @@ class Workload(ABC):
         self.bundle = bundle
         self.runtime = runtime
         self.data = data
+        self._loaded: WeakValueDictionary[str, Runner] = WeakValueDictionary()
 
     @property
     def entry(self) -> Source:
@@ -108,7 +111,13 @@ class Workload(ABC):
             # This provider computes in float32 in any case, and would hold the widened weights in memory.
             model = model.clone()
             compute_in_float32(model)
-        return open_runner(model, self.runtime, part.label)
+        runner = open_runner(model, self.runtime, part.label)
+        self._loaded[name] = runner
+        return runner
+
+    def loaded_float(self, name: str) -> Runner:
+        """Return a session of a float part that is still in use, so that its weights are not loaded twice."""
+        return self._loaded.get(name) or self.open_float(name)
 
     def runner(self, open_part: OpenPart) -> Runner:
         """Return the usual way in which the parts take a sample from end to end."""
@@ -183,6 +192,10 @@ class Workload(ABC):
     @abstractmethod
     def evaluator(self, samples: Dataset, config: EvaluationConfig) -> Evaluator:
         """Return an evaluator on these samples. It fails before any work if a gate could never be measured."""
+
+    def part_accuracies(self, check: Check, samples: Dataset, open_part: OpenPart) -> dict[str, PartAccuracy]:
+        """Return each part's own accuracy, given the check of the whole on these real samples."""
+        return dict.fromkeys(self.bundle.parts, PartAccuracy("with the others", check.task))
 
     @abstractmethod
     def phases(self, open_part: Callable[[str], Session], samples: Dataset | None, batch: int | None) -> list[Phase]:

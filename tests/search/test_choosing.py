@@ -35,13 +35,15 @@ def speeds(monkeypatch):
             part_ms[name] = Sides(1.0, float(np.mean(times or 1.0)))
         total = sum(times.quantized for times in part_ms.values())
         speedup = len(part_ms) / total
-        return Lap(Speed(speedup, (speedup, speedup), Sides(len(part_ms), total), Clock.CPU, "one run"), part_ms)
+        speed = Speed(speedup, (speedup, speedup), Sides(len(part_ms), total), Clock.CPU, "one run")
+        slower = [name for name, times in part_ms.items() if len(part_ms) > 1 and times.quantized > 1.05]
+        return Lap(speed, part_ms, slower)
 
     def fake_race(workload, samples, open_float, entrants, seconds):
         return [lap_of(entrant) for entrant in entrants]
 
     monkeypatch.setattr("quantkit.search.trials.race", fake_race)
-    monkeypatch.setattr("quantkit.pipeline.verification.race", fake_race)
+    monkeypatch.setattr("quantkit.workloads.race.race", fake_race)
     return table
 
 

@@ -15,6 +15,7 @@ from quantkit.report.figures import counted, decibel_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.charts import depth_chart, histogram_chart, trade_off_chart
 from quantkit.report.page.content import Page, Sound
+from quantkit.report.page.parts import parts_section
 from quantkit.report.verdict import Basis
 from quantkit.report.wording import (
     agreement_text,
@@ -40,7 +41,19 @@ def render_page(page: Page) -> str:
     style = files(__package__).joinpath("style.css").read_text("utf-8")
     machine = page.machine
     footer = f"quantkit {VERSION}, onnxruntime {machine.onnxruntime}, {machine.cpu}, {counted(machine.cores, 'core')}"
-    sections = (_verdict, _cards, _accuracy, _advice, _trade_offs, _changes, _depth, _histograms, _floats, _pictures)
+    sections = (
+        _verdict,
+        _cards,
+        parts_section,
+        _accuracy,
+        _advice,
+        _trade_offs,
+        _changes,
+        _depth,
+        _histograms,
+        _floats,
+        _pictures,
+    )
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
