@@ -36,7 +36,7 @@ from quantkit.workloads.bundle import Bundle, open_bundle, role_of
 from quantkit.workloads.chains import repeated_by_merged_decoder
 from quantkit.workloads.choose import brings_whole_feeds, choose_workload
 from quantkit.workloads.part_rows import part_rows, warn_of_slower_parts
-from quantkit.workloads.race import lap_against_float
+from quantkit.workloads.race import GATE_SECONDS, lap_against_float
 from quantkit.workloads.samples import samples_to_check
 from quantkit.workloads.workload import OpenPart, Workload
 
@@ -66,10 +66,8 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
     verdict = replace(verdict, check=replace(verdict.check, rounds_float16=simulated and in_float16))
-    verdict = held_to_speed(verdict, options.get("min_speedup"), workload, evaluator.dataset, open_part)
     verdict = _with_ruin(verdict, options.get("layers", False))
-    if len(counterparts) > 1:
-        verdict = _with_parts(verdict, workload, evaluator.dataset, counterparts, open_part)
+    verdict = _with_speed(verdict, options.get("min_speedup"), workload, evaluator.dataset, counterparts, open_part)
     # The sessions are freed before the steps below open their own.
     del runners, open_part
     evaluator.reference.release()
@@ -104,16 +102,26 @@ def compare(float_model: ModelSource, quantized_model: ModelSource, options: Com
     return CommandResult(result, missed=missed)
 
 
-def _with_parts(
-    verdict: Verdict, workload: Workload, samples: Dataset, quantized: Mapping[str, Source], open_part: OpenPart
+def _with_speed(
+    verdict: Verdict,
+    min_speedup: float | None,
+    workload: Workload,
+    samples: Dataset,
+    quantized: Mapping[str, Source],
+    open_part: OpenPart,
 ) -> Verdict:
-    """Time a folder, unless its kernels are only simulated, and give each of its models a row."""
-    lap = None if verdict.check.simulated else lap_against_float(workload, samples, open_part)
+    """Time a folder, or a model that has a gate on speed, unless it is simulated. Give each model of a folder a row."""
+    lap = None
+    if not verdict.check.simulated:
+        if min_speedup is not None:
+            lap = lap_against_float(workload, samples, open_part, GATE_SECONDS)
+        elif len(quantized) > 1:
+            lap = lap_against_float(workload, samples, open_part)
     warn_of_slower_parts(lap, "`quantkit quantize` chooses a scheme for each model.")
     sizes = {name: part.size for name, part in quantized.items()}
     rows = part_rows(workload, samples, open_part, sizes, verdict.check, lap)
     speed = lap.speed if lap and can_be_timed(lap.speed.median_ms) else None
-    return replace(verdict, speed=speed, parts=rows)
+    return held_to_speed(replace(verdict, speed=speed, parts=rows), min_speedup, lap)
 
 
 def _counterparts(original: Bundle, quantized: Bundle) -> dict[str, Source]:

@@ -1,26 +1,20 @@
 """`compare --min-speedup` times the two models on the samples, where it is given no program to time."""
 
 from dataclasses import replace
-from functools import cache
 
-from quantkit.data.dataset import Dataset
 from quantkit.report.verdict import Gate, GateName, Verdict
 from quantkit.report.wording import gate_failures
-from quantkit.workloads.race import GATE_SECONDS, race
-from quantkit.workloads.workload import OpenPart, Workload
+from quantkit.workloads.race import Lap
 
 
-def held_to_speed(
-    verdict: Verdict, least: float | None, workload: Workload, samples: Dataset, open_quantized: OpenPart
-) -> Verdict:
-    """Add the gate on speed to a verdict, if one was set."""
+def held_to_speed(verdict: Verdict, least: float | None, lap: Lap | None) -> Verdict:
+    """Add the gate on speed to a verdict, if one was set. A simulated model has no lap."""
     if least is None:
         return verdict
-    if verdict.check.simulated:
+    if lap is None:
         gate = replace(Gate.held(GateName.MIN_SPEEDUP, least, None), cause="the model cannot be timed on this machine")
         remedy = "Time it on its own device, with `quantkit bench`"
     else:
-        (lap,) = race(workload, samples, cache(workload.open_float), [open_quantized], GATE_SECONDS)
         verdict = replace(verdict, speed=lap.speed)
         gate = Gate.held(GateName.MIN_SPEEDUP, least, lap.speed.speedup)
         remedy = "`quantkit quantize` looks for a scheme that is faster"

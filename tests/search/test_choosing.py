@@ -171,6 +171,20 @@ def test_each_model_of_a_folder_gets_its_own_scheme(speeds, cli):
         assert Path("found", name).read_bytes() == Path("again", name).read_bytes()
 
 
+def test_a_slower_model_gets_another_scheme_though_the_total_is_fastest(speeds, cli, monkeypatch):
+    Path("models").mkdir()
+    for seed, name in enumerate(("first", "second")):
+        onnx.save(streams.part(seed), f"models/{name}.onnx")
+    with quantkit.record("run"):
+        streams.chain("models/first.onnx", "models/second.onnx", runs=40)
+    speeds.update({Mode.INTEGER: 9.0, Mode.DYNAMIC: 0.5, ("second.onnx", Mode.INTEGER): 0.9})
+    # The first mixing would mend this too, but not a model that added precision has made slower.
+    monkeypatch.setattr("quantkit.search.engine.mix_parts", lambda *given: [])
+    report = cli("quantize models -o out --data run --min-sqnr 15 --json").json
+    assert report["choice"]["schemes"] == {"first.onnx": "calibrated scales", "second.onnx": "weights only"}
+    assert report["search"][0]["outcome"] == "too slow" and report["search"][0]["speedup"] > 1.5
+
+
 def test_a_four_bit_decoder_keeps_only_the_eight_bit_layers_that_its_gate_needs(speeds, cli):
     save_language_model(Path("lm"))
     save_texts(Path("texts.txt"))

@@ -11,6 +11,7 @@ import onnxruntime as ort
 import oracles
 import pytest
 import streams
+from decoders import save_speech_model
 
 import quantkit
 from quantkit.evaluate import latency
@@ -149,6 +150,15 @@ def test_quantize_writes_a_slower_model_only_where_size_is_the_aim(slow_reader, 
     assert not Path("out").exists()
     outcome = cli("quantize models -o out --data run --max-size 1MB")
     assert "SLOWER" in outcome.out and "Scheme" in outcome.out and Path("out/reader.onnx").exists()
+
+
+def test_every_part_of_a_speech_model_is_timed_and_none_has_an_accuracy_of_its_own(slow_reader, cli):
+    shutil.rmtree("models")
+    save_speech_model(Path("models"))
+    report = cli("quantize-dynamic models -o out --data clips --limit 2 --json").json
+    assert len(report["parts"]) == 4 and report["check"]["agreement"]["kl"] is not None
+    for row in report["parts"]:
+        assert (row["speedup"], row["basis"], row["sqnr_db"]) == (pytest.approx(5), "with the others", None)
 
 
 @pytest.mark.parametrize("command", ["quantize-static", "quantize"])
