@@ -29,6 +29,9 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.clear()
+
+    def clear(self):
         self.repositories = {}
         self.requests = []
         self.downloads = []

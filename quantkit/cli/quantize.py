@@ -161,6 +161,7 @@ auto = Command(
     [
         "quantkit quantize model.onnx -o int8.onnx --data photos/ --preset imagenet",
         "quantkit quantize bert/ -o bert-int8/ --data texts.txt --min-agreement 99",
+        "quantkit quantize hf://Xenova/all-MiniLM-L6-v2 -o minilm/ --data texts.txt",
         "quantkit quantize llm/ -o llm-4bit/ --weight-type int4 --max-kl 0.1",
     ],
     [

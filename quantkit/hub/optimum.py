@@ -79,7 +79,10 @@ def exported(repository: Repository) -> Path:
             cause = _last_error(ending.stdout) or f"exit code {ending.returncode}"
             if "auto_map" in config:
                 cause += "; the model comes with code of its own, which quantkit never runs"
-            raise QuantkitError(f"{address}: optimum-cli failed to export it ({cause}). To see why, run {by_hand}.")
+            raise QuantkitError(
+                f"{address}: optimum-cli failed to export it ({cause}). "
+                f"--verbose shows its output. To export it yourself, run {by_hand}."
+            )
         # Optimum leaves out the card and the settings of sentence-transformers.
         for companion in companions:
             if not (draft / companion).exists():

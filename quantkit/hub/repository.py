@@ -117,7 +117,8 @@ def _cached_repository(address: Address) -> Repository | None:
 
 def _refusal(address: Address, error: Exception) -> QuantkitError | None:
     """Explain an error by which the hub refuses a request. Return None for any other, such as a lost connection."""
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    # Before release 1.0 of the library, even an HTTP error may have no response.
+    status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         page = f"{hub.constants.ENDPOINT}/{address.repository}"
         return QuantkitError(f"{address}: is gated. Ask for access at {page}, and then {_LOG_IN}.")

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +16,6 @@ import onnx
 import onnxruntime as ort
 import pytest
 import yaml
-from huggingface_hub import constants, hf_hub_download
 from mock_hub import TOKEN, Hub, commit_of
 
 import quantkit
@@ -54,34 +55,48 @@ CHECKPOINT = {
 }
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves an empty hub, and points the library at it with an empty cache and no token."""
+def library_modules():
+    """Lists the loaded modules of huggingface-hub, and those of ours that hold on to it."""
+    prefixes = ("huggingface_hub", "quantkit.hub.repository", "quantkit.hub.optimum")
+    return [name for name in sys.modules if name.startswith(prefixes)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Serves a hub, and imports the library anew, because that is when it reads HF_ENDPOINT and HF_HOME."""
     server = Hub()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    home = tmp_path / "home"
-    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))]:
-        monkeypatch.delenv(name)
-    for name, value in {"HF_ENDPOINT": server.url, "HF_HOME": home, "no_proxy": "127.0.0.1"}.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    # The library reads its variables once, when it is imported.
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(home / "hub"),
-        "HF_TOKEN_PATH": str(home / "token"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(home / "assets"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(home / "assets"), raising=False)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    yield server
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))]:
+            patch.delenv(name)
+        patch.setenv("HF_ENDPOINT", server.url)
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("no_proxy", "127.0.0.1")
+        for name in library_modules():
+            patch.delitem(sys.modules, name)
+        library = import_module("huggingface_hub")
+        assert library.HfApi().endpoint == server.url and library.hf_hub_url("a/b", "c").startswith(server.url)
+        yield server
+        for name in library_modules():
+            del sys.modules[name]
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def hub(server, monkeypatch):
+    """Empties the hub and the cache."""
+    server.clear()
+    shutil.rmtree(os.environ["HF_HOME"], ignore_errors=True)
+    # The library waits before it tries a request again.
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    return server
+
+
+def hf_hub_download(repository, name):
+    """Downloads a file as another program would."""
+    return import_module("huggingface_hub").hf_hub_download(repository, name)
 
 
 def test_only_the_float_model_and_its_companions_are_fetched_and_only_once(cli, hub):
@@ -289,7 +304,7 @@ def test_offline_mode_sends_nothing_and_chooses_as_an_online_run_does(cli, hub):
 
 def test_without_the_library_the_error_says_what_to_install(cli, hub, monkeypatch):
     for name in ("quantkit.hub.optimum", "quantkit.hub.repository"):
-        monkeypatch.delitem(sys.modules, name)
+        monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "pip install huggingface-hub" in cli("inspect hf://acme/net --json", code=1).json["error"]
 
