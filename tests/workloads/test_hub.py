@@ -147,6 +147,19 @@ def test_a_table_is_read_from_a_quantized_model_on_the_hub(cli, hub, project):
     assert table == quantkit.export_table("qdq.onnx", format="json").content
 
 
+def test_a_program_that_opens_the_cached_model_is_compared(cli, hub):
+    hub.add("acme/net", FILES)
+    cli("quantize-dynamic hf://acme/net -o out")
+    program = (
+        "import sys, numpy, onnxruntime\n"
+        "session = onnxruntime.InferenceSession(sys.argv[1])\n"
+        "print(session.run(None, {session.get_inputs()[0].name: numpy.ones((1, 3, 16, 16), 'f')})[0].shape)\n"
+    )
+    cached = hf_hub_download("acme/net", "onnx/model.onnx")
+    report = cli("compare hf://acme/net out --json --", sys.executable, "-c", program, cached).json
+    assert report["status"] == "ok" and report["model"] == "hf://acme/net"
+
+
 def test_an_address_may_stand_in_a_config_file_or_in_a_path(cli, hub):
     hub.add("acme/net", FILES)
     Path("settings").mkdir()
