@@ -27,11 +27,11 @@ class _Activity:
     done: int = 0
     start_time: float = field(default_factory=time.monotonic)
 
-    def status(self) -> str:
-        """Say how far the activity is and how long it will still take, or else how long it has taken."""
-        spent = time.monotonic() - self.start_time
+    def status(self, run_seconds: float) -> str:
+        """Say how far the activity is and how long it will still take, or else how long the run has taken."""
         if not (self.total and self.done):
-            return f"{self.label}: {spent:.0f} s so far"
+            return f"{self.label}: {run_seconds:.0f} s into the run"
+        spent = time.monotonic() - self.start_time
         seconds_left = spent * (self.total - self.done) / self.done
         return f"{self.label}: {self.done} of {self.total}, about {seconds_left:.0f} s left"
 
@@ -46,7 +46,8 @@ class Terminal(Listener):
         # These have begun and not ended. The last one is the one that is shown.
         self._activities: list[_Activity] = []
         self._announced: set[str] = set()
-        self._last_output_time = time.monotonic()
+        self._start_time = time.monotonic()
+        self._last_output_time = self._start_time
         self._lock = threading.Lock()
 
     def message(self, level: Level, text: str) -> None:
@@ -65,8 +66,7 @@ class Terminal(Listener):
         with self._lock:
             task = next((known for known in reversed(self._activities) if known.total and known.label == label), None)
             if done >= total:
-                self._activities = [known for known in self._activities if known is not task]
-                self._redraw()
+                self._end(task)
             elif task is None or done == 0:
                 self._begin(_Activity(label, total, done))
             else:
@@ -78,11 +78,10 @@ class Terminal(Listener):
         if self._quiet:
             return
         with self._lock:
-            self._activities = [known for known in self._activities if known.total]
             if label:
                 self._begin(_Activity(label))
             else:
-                self._redraw()
+                self._end(next((known for known in reversed(self._activities) if known.total is None), None))
 
     @contextmanager
     def watching(self, shares_stderr: bool = False) -> Iterator[None]:
@@ -115,7 +114,7 @@ class Terminal(Listener):
         if sys.stderr.isatty():
             self._start_bar(activity)
         else:
-            self._log(activity.status())
+            self._log(activity.status(time.monotonic() - self._start_time))
 
     def _begin(self, activity: _Activity) -> None:
         self._activities.append(activity)
@@ -124,6 +123,10 @@ class Terminal(Listener):
         elif activity.label not in self._announced:
             self._announced.add(activity.label)
             self._log(activity.label)
+
+    def _end(self, activity: _Activity | None) -> None:
+        self._activities = [known for known in self._activities if known is not activity]
+        self._redraw()
 
     def _log(self, line: str) -> None:
         tell(line)

@@ -1,8 +1,9 @@
 """This module gathers what the HTML report shows beyond a command's own result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from quantkit.core.events import messages_so_far
 from quantkit.core.types import Sample
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.images import to_picture
+from quantkit.data.labels import class_folders
 from quantkit.evaluate.comparison import ChangedSample, Comparison
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
 from quantkit.evaluate.float16 import computes_in_float16, with_float16_rounding
@@ -22,17 +24,20 @@ from quantkit.evaluate.speed import speed_against_float
 from quantkit.evaluate.tasks.audio import Clip
 from quantkit.evaluate.tasks.box_layouts import image_size
 from quantkit.evaluate.tasks.boxes import Boxes
-from quantkit.evaluate.tasks.pictures import as_jpeg, as_sound, drawn_on
+from quantkit.evaluate.tasks.classify import as_guesses, class_name
+from quantkit.evaluate.tasks.pictures import BOX_LEGEND, DRAWN_SIDE, MASK_LEGEND, as_jpeg, as_sound, drawn_on
 from quantkit.evaluate.tasks.segment import Mask
+from quantkit.evaluate.tasks.task import LabelKind
 from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.report.models import Compared, LayerError, Quantized
-from quantkit.report.page.content import Page, SideBySide, Sound
+from quantkit.report.page.content import Page, SideBySide
 from quantkit.report.page.document import render_page
 from quantkit.report.verdict import Sides
 from quantkit.runtime.providers import CPU
 from quantkit.workloads.workload import Workload
 
 _PICTURES = 6  # A few inputs are enough to show a wrong crop or colour order.
+_HOW_TO_NAME = "With --class-names, the classes are shown by name."
 
 
 def errors_by_layer(workload: Workload, quantized: Mapping[str, ir.Model], samples: Dataset) -> list[LayerError]:
@@ -104,7 +109,7 @@ def _picture(dataset: Dataset, sample: Sample, row: int) -> Image.Image | None:
 
 
 def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
-    """Present both models' answers to a sample in the form that suits the task: sound, a drawing, or words."""
+    """Present both models' answers to a sample in the form that suits the task: sound, a drawing, classes or words."""
     assert evaluator.task is not None
     dataset = evaluator.dataset
     before = changed.answers.float
@@ -118,9 +123,29 @@ def _side_by_side(changed: ChangedSample, evaluator: Evaluator) -> SideBySide:
     if isinstance(before, Boxes | Mask):
         size = image_size(changed.sample.load() or {})
         backdrop = picture or Image.new("RGB", size[::-1], "gray")
-        float_drawing = as_jpeg(drawn_on(backdrop, before, after, evaluator.class_names))
-        quantized_drawing = as_jpeg(drawn_on(backdrop, after, before, evaluator.class_names))
-        legend = "Red boxes are in one answer only." if isinstance(before, Boxes) else text
-        return SideBySide(changed.name, legend, None, Sides(float_drawing, quantized_drawing))
+        float_drawing = as_jpeg(drawn_on(backdrop, before, after, evaluator.class_names), DRAWN_SIDE)
+        quantized_drawing = as_jpeg(drawn_on(backdrop, after, before, evaluator.class_names), DRAWN_SIDE)
+        legend = BOX_LEGEND if isinstance(before, Boxes) else MASK_LEGEND
+        if isinstance(before, Boxes) and not evaluator.class_names:
+            legend += f" {_HOW_TO_NAME}"
+        return SideBySide(changed.name, text, None, Sides(float_drawing, quantized_drawing), legend=legend)
+    jpeg = as_jpeg(picture) if picture else None
+    if evaluator.task.label_kind is LabelKind.CLASS:
+        names = _class_names(evaluator)
+        label = evaluator.labels(changed.name) if evaluator.labels else None
+        truth = None if label is None else class_name(label, names)
+        legend = "" if names else _HOW_TO_NAME
+        return SideBySide(changed.name, text, jpeg, Sides(*as_guesses(before, after, label, names)), truth, legend)
     words = (before, after) if evaluator.task.describe else ("", f"cosine {1 - changed.change:.4f}")
-    return SideBySide(changed.name, text, as_jpeg(picture) if picture else None, Sides[str | bytes | Sound](*words))
+    return SideBySide(changed.name, text, jpeg, Sides(*words))
+
+
+def _class_names(evaluator: Evaluator) -> Sequence[str]:
+    """Return the names that the model or --class-names gives the classes, or else those of the labels' folders."""
+    names = evaluator.class_names
+    labels = evaluator.config.labels
+    if names or not (labels and Path(labels).is_dir()):
+        return names
+    # Folders whose names are not all numbers were numbered in this order.
+    folders = class_folders(Path(labels))
+    return () if all(name.isdecimal() for name in folders) else folders

@@ -19,7 +19,7 @@ class Listener:
         pass
 
     def step(self, label: str | None) -> None:
-        """Take note that a step of unknown length has begun, or with None that it has ended."""
+        """Take note that a step of unknown length has begun, or with None that the latest one has ended."""
 
 
 class Journal(Listener):
@@ -97,7 +97,10 @@ def detail(text: str) -> None:
 
 @contextmanager
 def working_on(label: str | None) -> Iterator[None]:
-    """Announce the block as a step, if it has a label. Steps do not nest, but `track` may run inside one."""
+    """Announce the block as a step, if it has a label. Other steps and `track` may run inside it."""
+    if not label:
+        yield
+        return
     listener = _listener.get()
     listener.step(label)
     try:

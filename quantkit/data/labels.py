@@ -92,14 +92,17 @@ def _name_forms(name: str) -> list[str]:
     return [*tails, path.stem]
 
 
+def class_folders(root: Path) -> list[str]:
+    """Return the sorted names of a tree's class folders, without hidden ones."""
+    return sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not entry.name.startswith((".", "__")))
+
+
 def _from_folders(root: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
     """Return the name and the class of each file, in a tree that has a folder for each class.
 
     The folders are the model's class names, or else class numbers. Failing both, they are numbered in sorted order.
     """
-    folders = sorted(
-        entry.name for entry in root.iterdir() if entry.is_dir() and not entry.name.startswith((".", "__"))
-    )
+    folders = class_folders(root)
     if not folders:
         raise QuantkitError(
             f"{root}: has no class folders. Pass a folder with one for each class, or a CSV of file and class."

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from quantkit.core.events import listening, warn
+from quantkit.core.events import listening, warn, working_on
 from quantkit.core.types import Feed, Runner
 from quantkit.evaluate.latency import Contender, clock_for, summarise, time_in_turns
 from quantkit.evaluate.reference import Reference
@@ -64,7 +64,7 @@ def speeds_in_turns(runs: Sequence[TimedRun], clock: Clock, seconds: float) -> l
     """Time the runs in turns for about this long. Return the speed of each later one against the first."""
     contenders = [Contender([run.call], clock) for run in runs]
     batches = [1] * len(runs)
-    with listening():
+    with working_on("Timing against float"), listening():
         times = time_in_turns(contenders, 1, warmup=0)
         turn_seconds = times.sum() / 1000
         is_long_turn = turn_seconds > max(_LONG_TURN, seconds / 2)

@@ -65,6 +65,9 @@ def test_a_silence_is_broken_while_the_work_reports_nothing(monkeypatch, is_term
     with listener.watching(), listening(listener):
         assert screen.shows("Working")
         with working_on("Fusing [x]"):
+            with working_on("Timing"):
+                pass
+            screen.truncate(0)
             assert screen.shows("Fusing [x]" if is_terminal else "Fusing [x]: ")
             for item in track(range(3), "Fitting", 3):
                 if item == 2:

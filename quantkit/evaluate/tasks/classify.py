@@ -1,6 +1,6 @@
 """This task gives each sample one class. The standard form is a score for each class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from quantkit.evaluate.tasks.statistics import (
     share_score,
 )
 from quantkit.evaluate.tasks.task import ASKED, POSTPROCESSED, Decoder, Evidence, LabelKind, Task
+from quantkit.report.page.content import Guesses
 from quantkit.report.verdict import Agreement, Measure, Score, Sides
 
 # For scores to pass as logits, the usual top class must be this far from a guess towards certainty.
@@ -40,7 +41,7 @@ def recognise(evidence: Evidence, asked: bool) -> Task | None:
         why = f"one of its {rows.shape[1]:,} scores stands out"
     if not why and not asked:
         return None
-    task = _task(evidence, why or ASKED, lambda outputs, feed: list(outputs[name]), probabilities)
+    task = _task(why or ASKED, lambda outputs, feed: list(outputs[name]), probabilities)
     return replace(task, outputs=(name,))
 
 
@@ -103,24 +104,30 @@ def _are_far_apart(rows: Array) -> bool:
 
 def from_standard_form(evidence: Evidence, results: Decoder) -> Task:
     feed, outputs = evidence.runs[0]
-    return _task(evidence, POSTPROCESSED, results, are_probabilities(np.ravel(results(outputs, feed)[0])))
+    return _task(POSTPROCESSED, results, are_probabilities(np.ravel(results(outputs, feed)[0])))
 
 
-def _task(evidence: Evidence, why: str, scores: Decoder, probabilities: bool) -> Task:
+def _task(why: str, scores: Decoder, probabilities: bool) -> Task:
     """Build the task around a decoder that gives the standard form, as logits or as probabilities."""
-    names = dict(enumerate(evidence.class_names))
 
     def decode(outputs: Outputs, feed: Feed) -> list[Array]:
         return [log_probabilities(np.ravel(row), probabilities) for row in scores(outputs, feed)]
 
-    def describe(logs: Array) -> str:
-        guesses = []
-        for guess in _top_five(logs)[:3]:
-            name = names.get(guess, f"class {guess}")
-            guesses.append(f"{name} {np.exp(logs[guess]):.0%}")
-        return ", ".join(guesses)
+    return Task("classify", why, decode, _Tally, LabelKind.CLASS, has_distributions=True)
 
-    return Task("classify", why, decode, _Tally, LabelKind.CLASS, describe, has_distributions=True)
+
+def class_name(number: int, names: Sequence[str]) -> str:
+    """Return the name of a class, or its number if it has none."""
+    return names[number] if 0 <= number < len(names) and names[number] else f"class {number}"
+
+
+def as_guesses(expected: Array, actual: Array, label: int | None, names: Sequence[str]) -> tuple[Guesses, Guesses]:
+    """Return each model's probabilities for the classes that either of them ranks high."""
+    classes = sorted({*_top_five(expected), *_top_five(actual)})
+    shown = [class_name(number, names) for number in classes]
+    true_place = classes.index(label) if label in classes else None
+    float_guesses = Guesses(shown, np.exp(expected[classes]).tolist(), true_place)
+    return float_guesses, replace(float_guesses, probabilities=np.exp(actual[classes]).tolist())
 
 
 def _top_five(logs: Array) -> list[int]:

@@ -162,7 +162,7 @@ class Task:
     decode: Decoder
     tally: Callable[[], Tally]
     label_kind: LabelKind | None = None
-    # This puts an answer into words, unless it is shown as a picture.
+    # This puts an answer into words, unless the page has a form of its own for it, such as a picture.
     describe: Callable[[Any], str] | None = None
     # This puts the rows of outputs that a top-k or NMS has sorted into the same order.
     align: Callable[[Outputs, Outputs, Feed], tuple[Outputs, Outputs]] | None = None

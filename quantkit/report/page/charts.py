@@ -1,108 +1,128 @@
-"""These functions draw the page's charts as inline SVG."""
+"""These functions draw the page's charts as inline SVG.
+
+The wide charts place everything in percent, so that their text and dots keep their size on a narrow screen.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import pairwise
 
-from quantkit.report.choices import TradeOff
 from quantkit.report.figures import decibel_text
 from quantkit.report.models import LayerError, TensorHistogram
 
-# A higher SQNR is drawn at this level, so that nearly exact layers do not squeeze the others.
-_TOP_DB = 60
+# A higher SQNR is drawn at this level, so that what is nearly exact does not squeeze the rest.
+TOP_DB = 60
 _BOTTOM_DB = -20
-_WIDE = 880
+# An axis has about this many steps at most, whose figures still fit side by side on a phone.
+_MOST_STEPS = 5
+# Dots that are nearer than this share of both axes would have their numbers printed over each other.
+_CROWDED = 0.06
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis runs from its first tick to its last."""
+
+    ticks: Sequence[float]
+    title: str
+    tick_text: Callable[[float], str]
+
+    @classmethod
+    def around(cls, values: Sequence[float], title: str, tick_text: Callable[[float], str]) -> "Axis":
+        """Return an axis with round ticks that has room around the values, even if they all coincide."""
+        room = max(0.05 * (max(values) - min(values)), 0.05)
+        low = min(values) - room
+        high = max(values) + room
+        least_step = (high - low) / _MOST_STEPS
+        power = 10 ** math.floor(math.log10(least_step))
+        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least_step)
+        multiples = range(math.floor(low / step), math.ceil(high / step) + 1)
+        return cls([multiple * step for multiple in multiples], title, tick_text)
+
+    def share(self, value: float) -> float:
+        """Return how far along the axis a value lies, from 0 to 1. One that lies outside is put at the end."""
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return min(max(share, 0), 1)
+
+
+@dataclass(frozen=True)
+class Dot:
+    x: float
+    y: float
+    # The label stands beside the dot, and the title shows when the pointer is on it.
+    label: str
+    title: str
+    is_good: bool
+    is_ringed: bool
 
 
 def depth_chart(layers: Sequence[LayerError]) -> str:
     """Draw each layer's own SQNR as a dot, and the accumulated SQNR as a line."""
-    width = _WIDE
-    height = 260
-    left = 48
-    top = 10
-    bottom = 28
     figures = [layer.accumulated_db for layer in layers]
     figures += [layer.own_db for layer in layers if layer.own_db is not None]
     # The axis starts at a multiple of 10 dB, and spans at least 20 dB.
     lowest = 10 * math.floor(min(figures) / 10)
-    floor = max(min(lowest, _TOP_DB - 20), _BOTTOM_DB)
+    floor = max(min(lowest, TOP_DB - 20), _BOTTOM_DB)
+    vertical = Axis(range(floor, TOP_DB + 1, 10), "SQNR", lambda level: f"{level} dB")
 
-    def x(index: int) -> float:
-        return left + (width - left - 8) * (index + 0.5) / len(layers)
+    def x(index: int) -> str:
+        return f"{(index + 0.5) / len(layers):.2%}"
 
-    def y(figure: float) -> float:
-        clamped = min(max(figure, floor), _TOP_DB)
-        return top + (height - top - bottom) * (_TOP_DB - clamped) / (_TOP_DB - floor)
+    def y(figure: float) -> str:
+        return f"{1 - vertical.share(figure):.2%}"
 
-    parts = [
-        f'<line class="grid" x1="{left}" x2="{width}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
-        f'<text x="{left - 6}" y="{y(level) + 4:.1f}" text-anchor="end">{level} dB</text>'
-        for level in range(floor, _TOP_DB + 1, 10)
-    ]
-    points = " ".join(f"{x(index):.1f},{y(layer.accumulated_db):.1f}" for index, layer in enumerate(layers))
-    parts.append(f'<polyline class="accumulated" points="{points}"/>')
+    parts = []
+    line = [(x(index), y(layer.accumulated_db)) for index, layer in enumerate(layers)]
+    for (x1, y1), (x2, y2) in pairwise(line):
+        parts.append(f'<line class="accumulated" x1="{x1}" y1="{y1}" x2="{x2}" y2="{y2}"/>')
     for index, layer in enumerate(layers):
         title = escape(
             f"{layer.name}: own {decibel_text(layer.own_db)}, accumulated {decibel_text(layer.accumulated_db)}"
         )
-        for figure, kind, radius in ((layer.accumulated_db, "step", 2), (layer.own_db, "own", 3.5)):
+        for figure, kind, radius in ((layer.accumulated_db, "step", 2), (layer.own_db, "own", 3)):
             if figure is not None:
-                place = f'cx="{x(index):.1f}" cy="{y(figure):.1f}"'
+                place = f'cx="{x(index)}" cy="{y(figure)}"'
                 parts.append(f'<circle class="{kind}" {place} r="{radius}"><title>{title}</title></circle>')
-    parts.append(f'<text x="{left}" y="{height - 6}">first layer</text>')
-    parts.append(f'<text x="{width}" y="{height - 6}" text-anchor="end">last layer</text>')
-    return _svg(width, height, "SQNR of each layer along the network", parts)
+    parts.append('<text y="100%" dy="18">first layer</text>')
+    parts.append('<text x="100%" y="100%" dy="18" text-anchor="end">last layer</text>')
+    return _plot("SQNR of each layer along the network", vertical, parts)
 
 
-@dataclass(frozen=True)
-class _Point:
-    percent_of_float_time: float
-    sqnr_db: float
-    model: TradeOff
-
-
-def trade_off_chart(seen: Sequence[TradeOff]) -> str:
-    """Plot each model's SQNR against its time as a share of float's. Return nothing if none was timed."""
-    width = _WIDE
-    height = 240
-    margin = 56
-    points = []
-    for model in seen:
-        if model.speedup and model.sqnr_db is not None:
-            points.append(_Point(100 / model.speedup, min(model.sqnr_db, _TOP_DB), model))
-    if not points:
-        return ""
-    # The padding keeps an axis from having no length where all the points coincide.
-    left = min(point.percent_of_float_time for point in points) - 1
-    right = max(point.percent_of_float_time for point in points) + 1
-    low = min(point.sqnr_db for point in points) - 1
-    high = max(point.sqnr_db for point in points) + 1
-
-    def x(share: float) -> float:
-        return margin + (width - 2 * margin) * (share - left) / (right - left)
-
-    def y(figure: float) -> float:
-        return 10 + (height - 40) * (high - figure) / (high - low)
-
+def scatter_chart(dots: Sequence[Dot], horizontal: Axis, vertical: Axis) -> str:
+    """Draw labelled dots between two axes. The labels of dots that crowd together are joined."""
     parts = []
-    for fraction, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
-        share = left + fraction * (right - left)
-        level = low + fraction * (high - low)
-        parts.append(
-            f'<line class="grid" x1="{margin}" x2="{width - margin}" y1="{y(level):.1f}" y2="{y(level):.1f}"/>'
-        )
-        parts.append(f'<text x="{margin - 6}" y="{y(level) + 4:.1f}" text-anchor="end">{level:.1f} dB</text>')
-        parts.append(
-            f'<text x="{x(share):.1f}" y="{height - 6}" text-anchor="{anchor}">{share:.0f}% of float\'s time</text>'
-        )
-    for point in points:
-        place = f'cx="{x(point.percent_of_float_time):.1f}" cy="{y(point.sqnr_db):.1f}"'
-        kind = "step" if point.model.meets_gates else "own"
-        parts.append(f'<circle class="{kind}" {place} r="5"/>')
-        if point.model.chosen:
-            parts.append(f'<circle class="accumulated" {place} r="10"/>')
-    return _svg(width, height, "SQNR against time for each model tried", parts)
+    for tick in horizontal.ticks:
+        x = f"{horizontal.share(tick):.2%}"
+        parts.append(f'<line class="grid" x1="{x}" x2="{x}" y2="100%"/>')
+        parts.append(f'<text x="{x}" y="100%" dy="18" text-anchor="middle">{horizontal.tick_text(tick)}</text>')
+    parts.append(f'<text x="50%" y="100%" dy="36" text-anchor="middle">{escape(horizontal.title)}</text>')
+    labels: dict[tuple[float, float], list[str]] = {}
+    # The highest dot of a crowd comes first, so that the labels stand above them all.
+    for dot in sorted(dots, key=lambda dot: -dot.y):
+        across = horizontal.share(dot.x)
+        down = 1 - vertical.share(dot.y)
+        place = f'cx="{across:.2%}" cy="{down:.2%}"'
+        kind = "step" if dot.is_good else "own"
+        parts.append(f'<circle class="{kind}" {place} r="5"><title>{escape(dot.title)}</title></circle>')
+        if dot.is_ringed:
+            parts.append(f'<circle class="ring" {place} r="9"/>')
+        near = (spot for spot in labels if abs(spot[0] - across) < _CROWDED and abs(spot[1] - down) < _CROWDED)
+        labels.setdefault(next(near, (across, down)), []).append(dot.label)
+    for (across, down), crowd in labels.items():
+        parts.append(f'<text class="label" x="{across:.2%}" y="{down:.2%}" dy="-13">{escape(", ".join(crowd))}</text>')
+    return _plot(f"{vertical.title} against {horizontal.title}", vertical, parts)
+
+
+def _plot(label: str, vertical: Axis, parts: Sequence[str]) -> str:
+    """Put a wide chart's parts over the lines of its vertical axis. The style sheet leaves room for its figures."""
+    grid = [f'<text x="-54" y="-16">{escape(vertical.title)}</text>']
+    for tick in vertical.ticks:
+        y = f"{1 - vertical.share(tick):.2%}"
+        grid.append(f'<line class="grid" x2="100%" y1="{y}" y2="{y}"/>')
+        grid.append(f'<text x="-8" y="{y}" dy="4" text-anchor="end">{vertical.tick_text(tick)}</text>')
+    return f'<svg class="plot" role="img" aria-label="{escape(label)}">{"".join([*grid, *parts])}</svg>'
 
 
 def histogram_chart(histogram: TensorHistogram) -> str:
@@ -126,8 +146,5 @@ def histogram_chart(histogram: TensorHistogram) -> str:
     for place, bound in zip((low, high), histogram.range, strict=True):
         parts.append(f'<line class="bound" x1="{place:.1f}" x2="{place:.1f}" y2="{base + 4}"/>')
         parts.append(f'<text x="{place:.1f}" y="{height - 3}" text-anchor="middle">{bound:.3g}</text>')
-    return _svg(width, height, "Histogram with the chosen range", parts)
-
-
-def _svg(width: int, height: int, label: str, parts: list[str]) -> str:
+    label = "Histogram with the chosen range"
     return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{label}">{"".join(parts)}</svg>'

@@ -16,13 +16,32 @@ class Sound:
 
 
 @dataclass(frozen=True)
+class Guesses:
+    """These are a classifier's probabilities for a few classes, which are the same ones for both models."""
+
+    names: Sequence[str]
+    probabilities: Sequence[float]
+    # This is the true class's place in those lists, if it is among them. Its name may not be unique.
+    true_place: int | None = None
+
+    @property
+    def ranking(self) -> list[int]:
+        """Return the places in the two lists, from the likeliest class on."""
+        return sorted(range(len(self.names)), key=lambda place: -self.probabilities[place])
+
+
+@dataclass(frozen=True)
 class SideBySide:
-    """This holds a sample, and each model's answer to it as words, as a JPEG or as sound."""
+    """This holds a sample, and each model's answer to it as words, as classes, as a JPEG or as sound."""
 
     name: str
     text: str
     picture: bytes | None
-    answers: Sides[str | bytes | Sound]
+    answers: Sides[str | Guesses | bytes | Sound]
+    # This names the class that the labels give the sample.
+    truth: str | None = None
+    # This says how to read the answers. It is the same for all the samples, so the page gives it once.
+    legend: str = ""
 
 
 @dataclass(frozen=True)
