@@ -98,7 +98,7 @@ class Command(click.Command):
             if "output" in ctx.params and not values.get("output") and not values.get("dry_run"):
                 raise UsageError("No output was named. Pass -o FILE, or --dry-run to see the plan.")
             with (
-                terminal.watching(shares_stderr="command" in values),
+                terminal.watching(),
                 sharing(not_asked_for),
                 listening(terminal),
                 stdout_to_stderr(),

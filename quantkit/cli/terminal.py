@@ -84,13 +84,10 @@ class Terminal(Listener):
                 self._end(next((known for known in reversed(self._activities) if known.total is None), None))
 
     @contextmanager
-    def watching(self, shares_stderr: bool = False) -> Iterator[None]:
-        """Break every long silence in the block, and remove the bar at its end.
-
-        With `shares_stderr`, the user's program writes there too, so only the announced activities are shown.
-        """
+    def watching(self) -> Iterator[None]:
+        """Break every long silence in the block, even between activities, and remove the bar at its end."""
         has_ended = threading.Event()
-        whole_run = None if shares_stderr else _Activity("Working")
+        whole_run = _Activity("Working")
 
         def watch() -> None:
             while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
@@ -107,9 +104,9 @@ class Terminal(Listener):
             self._activities = []
             self._redraw()
 
-    def _break_silence(self, activity: _Activity | None) -> None:
+    def _break_silence(self, activity: _Activity) -> None:
         is_due = time.monotonic() - self._last_output_time >= _SECONDS_OF_SILENCE
-        if self._quiet or self._bar or activity is None or not is_due:
+        if self._quiet or self._bar or not is_due:
             return
         if sys.stderr.isatty():
             self._start_bar(activity)
