@@ -8,7 +8,7 @@ import click
 
 from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
-from quantkit.cli.summary import gate_rows
+from quantkit.cli.summary import FactRows, gate_rows
 from quantkit.report.figures import counted
 from quantkit.report.programs import ComparedProgram, Likeness, ModelTime
 from quantkit.report.verdict import Sides
@@ -39,7 +39,7 @@ def program_argument() -> click.Argument:
 
 def program_blocks(result: ComparedProgram, verbose: bool) -> list[Block]:
     """Give the verdict, then the time of each model, and then the lines that differ."""
-    runs = f"{len(result.run_seconds.float)} float and {len(result.run_seconds.quantized)} quantized runs"
+    runs = len(result.run_seconds.float) + len(result.run_seconds.quantized)
     seconds = f"{_seconds_text(result.seconds.float)} -> {_seconds_text(result.seconds.quantized)}"
     rows = [
         *gate_rows(result.gates),
@@ -47,7 +47,8 @@ def program_blocks(result: ComparedProgram, verbose: bool) -> list[Block]:
         ("Quantized", result.quantized_model),
         ("Program", shlex.join(result.program)),
         ("Output", _output_text(result)),
-        ("Time", f"{seconds} ({result.speedup:.2f}x), by the wall clock, as the fastest of {runs}"),
+        *_cosine_rows(result),
+        ("Time", f"{seconds} ({result.speedup:.2f}x), each side's best wall time in {runs} runs"),
     ]
     blocks: list[Block] = [Facts(rows), _time_table(result, verbose)]
     if result.repeatable:
@@ -69,6 +70,15 @@ def _output_text(result: ComparedProgram) -> str:
     return _agreement_text(output)
 
 
+def _cosine_rows(result: ComparedProgram) -> FactRows:
+    cosines = result.output.cosines
+    if not (cosines and result.repeatable):
+        return []
+    return [
+        ("Cosine", f"{cosines.mean:.4f} over {counted(cosines.vectors, 'vector')}, and {cosines.least:.4f} at worst")
+    ]
+
+
 def _agreement_text(likeness: Likeness) -> str:
     if likeness.agreement_percent is None:
         return "there are no words to compare"
@@ -83,7 +93,9 @@ def _seconds_text(seconds: float) -> str:
 
 def _time_table(result: ComparedProgram, verbose: bool) -> Table:
     """Tabulate each model's calls, the loading of all the models, and the whole program."""
-    rows = [_model_cells(model, verbose) for model in result.models]
+    # A library may open many helper models that it has no use for.
+    shown = [model for model in result.models if verbose or model.swapped or model.calls != Sides(0, 0)]
+    rows = [_model_cells(model, verbose) for model in shown]
     loading = Sides(
         sum(model.load_seconds.float for model in result.models),
         sum(model.load_seconds.quantized for model in result.models),

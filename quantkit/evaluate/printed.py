@@ -5,20 +5,22 @@ import itertools
 import math
 import os
 import re
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.core.types import Array
-from quantkit.report.programs import ChangedLine, Likeness
+from quantkit.report.programs import ChangedLine, Cosines, Likeness
 
 # A decimal number may move by this share. That is several times what a good 8-bit model does to a score.
 _TOLERANCE = 0.02
 # This many decimals in one list are a vector, whose elements share one noise however near to 0 they lie.
 _SHORTEST_VECTOR = 16
-# An element may move by this share of the vector's median magnitude. At a cosine of 0.999, about 97% of them do.
-_VECTOR_TOLERANCE = 0.15
+# An element may move by this share of the vector's median magnitude. Nearly all then agree at the cosine of 0.997 that
+# a good 8-bit model gives, nine in ten at 0.99, and one in eight by chance.
+_VECTOR_TOLERANCE = 1 / 3
 # Longer outputs are aligned this many words at a time, so that the time grows only with their length.
 _WINDOW = 2000
 # A diff keeps this many lines, and of each this many characters, some of them from before the first difference.
@@ -77,19 +79,33 @@ def likeness_of(reference: str, other: str) -> Likeness:
     if "\0" in reference + other:  # This is binary data, which has no words.
         return Likeness(identical, 0, 100.0 if identical else None, 0, [])
     vocabulary: dict[str, int] = {}
-    wanted = _words_of(reference, vocabulary)
+    wanted, wanted_vectors = _words_of(reference, vocabulary)
     if identical:
         return Likeness(True, len(wanted), 100.0 if len(wanted) else None, 0, [])
-    got = _words_of(other, vocabulary)
+    got, got_vectors = _words_of(other, vocabulary)
     count = max(len(wanted), len(got))
     percent = max(0.0, 100 * (1 - _word_errors(wanted, got) / count)) if count else None
     changes = list(_changed_lines(_lines_of(reference, wanted), _lines_of(other, got)))
     changes.sort(key=lambda change: change[0])
-    return Likeness(False, count, percent, len(changes), [line for _, line in changes[:_DIFF_LINES]])
+    diff = [line for _, line in changes[:_DIFF_LINES]]
+    return Likeness(False, count, percent, len(changes), diff, _cosines(wanted_vectors, got_vectors))
 
 
-def _words_of(text: str, vocabulary: dict[str, int]) -> _Words:
-    """Split a text into words and decimals. Whole numbers are words, since they are mostly classes and counts."""
+def _cosines(wanted: list[Array], got: list[Array]) -> Cosines | None:
+    """Compare the vectors of two outputs in order, if both have as many, and of the same lengths."""
+    if not wanted or list(map(len, wanted)) != list(map(len, got)):
+        return None
+    cosines = []
+    for vector, other in zip(wanted, got, strict=True):
+        cosines.append(float((vector / math.hypot(*vector)) @ (other / math.hypot(*other))))
+    return Cosines(len(cosines), statistics.fmean(cosines), min(cosines))
+
+
+def _words_of(text: str, vocabulary: dict[str, int]) -> tuple[_Words, list[Array]]:
+    """Split a text into words and decimals, and list its vectors.
+
+    Whole numbers are words, since they are mostly classes and counts.
+    """
     codes: list[int] = []
     values = []
     offsets = []
@@ -112,22 +128,25 @@ def _words_of(text: str, vocabulary: dict[str, int]) -> _Words:
         if not is_decimal and not (kind == "newline" and depth):
             list_ends.append(len(codes))
     numbers = np.array(values)
-    tolerances = _tolerances(numbers, [*list_ends, len(codes)])
-    return _Words(np.array(codes, int), numbers, tolerances, np.array(offsets, int))
+    lists = itertools.starmap(slice, itertools.pairwise([*list_ends, len(codes)]))
+    vectors = [span for span in lists if _is_vector(numbers[span])]
+    words = _Words(np.array(codes, int), numbers, _tolerances(numbers, vectors), np.array(offsets, int))
+    return words, [numbers[span] for span in vectors]
 
 
-def _tolerances(values: Array, list_ends: list[int]) -> Array:
+def _is_vector(values: Array) -> bool:
+    """Tell an embedding from a list of scores or of coordinates, which has no negative numbers."""
+    return len(values) >= _SHORTEST_VECTOR and bool(values.min() < 0 < values.max())
+
+
+def _tolerances(values: Array, vectors: list[slice]) -> Array:
     """Return how far each number may move and still agree."""
     magnitudes = np.abs(values)
     # A score near 0 may move as far as one near 1, unless all that the program prints is smaller than that.
     least_scale = min(1.0, magnitudes.max(initial=0))
     tolerances: Array = _TOLERANCE * np.maximum(magnitudes, least_scale)
-    for start, end in itertools.pairwise(list_ends):
-        if end - start >= _SHORTEST_VECTOR:
-            vector = magnitudes[start:end]
-            is_signed = values[start:end].min() < 0 < values[start:end].max()
-            if is_signed:  # A list of scores or of coordinates is no embedding.
-                tolerances[start:end] = np.maximum(_TOLERANCE * vector, _VECTOR_TOLERANCE * np.median(vector))
+    for span in vectors:
+        tolerances[span] = np.maximum(_TOLERANCE * magnitudes[span], _VECTOR_TOLERANCE * np.median(magnitudes[span]))
     return tolerances
 
 

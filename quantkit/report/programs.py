@@ -18,6 +18,15 @@ class ChangedLine:
 
 
 @dataclass(frozen=True)
+class Cosines:
+    """These compare the vectors, such as embeddings, that two runs printed."""
+
+    vectors: int
+    mean: float
+    least: float
+
+
+@dataclass(frozen=True)
 class Likeness:
     """A likeness says how another run's standard output differs from a float run's."""
 
@@ -29,6 +38,7 @@ class Likeness:
     changed_lines: int
     # These are the first few of the changed lines. Those whose words all agree come last.
     diff: Sequence[ChangedLine]
+    cosines: Cosines | None = None
 
 
 @dataclass(frozen=True)
