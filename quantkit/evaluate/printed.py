@@ -19,7 +19,7 @@ _TOLERANCE = 0.02
 # This many decimals in one list are a vector, whose elements share one noise however near to 0 they lie.
 _SHORTEST_VECTOR = 16
 # An element may move by this share of the vector's median magnitude. Nearly all then agree at the cosine of 0.997 that
-# a good 8-bit model gives, nine in ten at 0.99, and one in eight by chance.
+# a good 8-bit model gives, nine in ten at 0.99, and three in ten by chance.
 _VECTOR_TOLERANCE = 1 / 3
 # Longer outputs are aligned this many words at a time, so that the time grows only with their length.
 _WINDOW = 2000

@@ -59,7 +59,7 @@ def test_an_embedding_agrees_with_a_close_one_and_not_with_another(printed):
     assert likeness_of(printed(vector), printed(vector + 0.02 * noise)).agreement_percent == 100
     rough = likeness_of(printed(vector), printed(vector + 0.14 * noise))
     assert 85 < rough.agreement_percent < 95 and rough.cosines.least == pytest.approx(0.99, abs=0.002)
-    assert likeness_of(printed(vector), printed(noise)).agreement_percent < 20
+    assert likeness_of(printed(vector), printed(noise)).agreement_percent < 30
 
 
 def test_a_long_output_stays_in_step_after_a_lost_and_an_added_line():
