@@ -100,9 +100,14 @@ def _cards(page: Page) -> str:
         if check.simulated:
             timing += ", not on the target"
         cards.append(("Speed", f"{speed.speedup:.2f}x", timing))
-    if check.sqnr_db is not None:
+    if check.task == "generate" and check.agreement and check.agreement.kl is not None:
+        cards.append(("KL divergence", f"{check.agreement.kl:.4f}", "from float's next token; less is better"))
+    elif check.sqnr_db is not None:
         cards.append(("SQNR", decibel_text(check.sqnr_db), "of the worst output"))
     agreements = [agreement_text(found) for found in check.agreements if found.percent is not None]
+    if page.result.verdict.parts and check.heads and check.agreement and check.agreement.percent is not None:
+        # The table below gives each model's own agreement.
+        agreements = [f"{check.agreement.percent:.1f}% at worst, among the models"]
     agreements += [answers_text(output) for output in check.outputs if output.answers]
     for text in agreements:
         figure, _, meaning = text.partition(" ")
@@ -136,8 +141,7 @@ def _advice(page: Page) -> str:
 def _trade_offs(page: Page) -> str:
     if not isinstance(page.result, Quantized):
         return ""
-    fitting = page.result.fitting
-    return tried_section(fitting.search or (), fitting.choice)
+    return tried_section(page.result.fitting.search or ())
 
 
 def _changes(page: Page) -> str:
@@ -150,6 +154,8 @@ def _depth(page: Page) -> str:
         "Higher is better. "
         "The blue line is the accumulated SQNR against the float model; orange dots are each layer's own."
     )
+    if page.result.verdict.parts:
+        lead += " The models follow one another."
     return section("Error along the network", lead, depth_chart(page.layers)) if page.layers else ""
 
 

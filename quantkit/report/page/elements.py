@@ -5,7 +5,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 
-_FLAG = re.compile(r"(?<!\S)--[a-z][a-z-]{0,30}")
+_FLAG_OR_ARROW = re.compile(r"(?<!\S)(--[a-z][a-z-]{0,30}|-&gt;)")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -24,8 +24,8 @@ def row(tag: str, cells: Iterable[str]) -> str:
 
 
 def prose(text: str) -> str:
-    """Write plain text as HTML in which no line breaks inside a flag."""
-    return _FLAG.sub(r"<code>\g<0></code>", escape(text))
+    """Write plain text as HTML in which no line breaks inside a flag or an arrow."""
+    return _FLAG_OR_ARROW.sub(r"<code>\g<0></code>", escape(text))
 
 
 def section(title: str, lead: str, body: str) -> str:

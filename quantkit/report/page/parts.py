@@ -3,6 +3,7 @@
 from html import escape
 
 from quantkit.report.page.content import Page
+from quantkit.report.page.elements import prose
 from quantkit.report.parts import measurement_text, part_notes, part_table
 
 
@@ -15,9 +16,9 @@ def parts_section(page: Page) -> str:
     lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in header) + "</tr>"]
     for part, (name, *figures) in zip(parts, rows, strict=True):
         cells = [f'{escape(name)}<br><span class="soft">{escape(measurement_text(part))}</span>']
-        cells += map(escape, figures)
+        cells += map(prose, figures)
         lines.append(_row(cells, "slower" if part.slower else ""))
-    lines.append(_row(list(map(escape, total)), "total"))
+    lines.append(_row(list(map(prose, total)), "total"))
     lead = "Accuracy is against float, with the task's agreement in percent. The total has the figures that gates hold."
     notes = "".join(f'<p class="soft">{escape(note)}</p>' for note in part_notes(page.result))
     return f'<h2>Each model</h2><p class="soft">{escape(lead)}</p><table class="parts">{"".join(lines)}</table>{notes}'

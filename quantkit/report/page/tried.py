@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from quantkit.report.choices import TRADE_OFF_HEADER, SchemeChoice, TradeOff, model_name, trade_off_rows
+from quantkit.report.choices import TRADE_OFF_HEADER, TradeOff, model_name, trade_off_rows
 from quantkit.report.page.charts import TOP_DB, Axis, Dot, scatter_chart
-from quantkit.report.page.elements import row, scrolling_table, section, table
+from quantkit.report.page.elements import row, scrolling_table, section
 
 # A lower KL divergence is drawn at this level, since a log scale has no zero.
 _LEAST_KL = 1e-5
 
 
-def tried_section(models: Sequence[TradeOff], choice: SchemeChoice | None) -> str:
-    """Chart and tabulate the models, and give the scheme of each part where the chosen model has several."""
+def tried_section(models: Sequence[TradeOff]) -> str:
+    """Chart and tabulate the models, if there are any."""
     if not models:
         return ""
     is_by_kl = any(model.kl is not None for model in models)
@@ -24,10 +24,7 @@ def tried_section(models: Sequence[TradeOff], choice: SchemeChoice | None) -> st
         lead += " The percentage is the agreement with float."
     if chart:
         lead = f"Up and to the right is better. Blue models met the gates, and the ring marks the choice. {lead}"
-    body = chart + _table(models)
-    if choice and len(set(choice.schemes.values())) > 1:
-        body += table(("Model", "Chosen scheme"), choice.schemes.items())
-    return section("What was tried", lead, body)
+    return section("What was tried", lead, chart + _table(models))
 
 
 def _table(models: Sequence[TradeOff]) -> str:
@@ -58,7 +55,8 @@ def _chart(models: Sequence[TradeOff], is_by_kl: bool) -> str:
     horizontal = Axis.around([1.0, *(dot.x for dot in dots)], across_title, lambda factor: f"{factor:g}x")
     heights = [dot.y for dot in dots]
     if is_by_kl:
-        vertical = Axis.around(heights, "KL divergence", lambda height: f"{10**-height:.2g}")
+        powers_of_ten = range(math.floor(min(heights)), math.floor(max(heights)) + 2)
+        vertical = Axis(powers_of_ten, "KL divergence", lambda height: f"{10**-height:g}")
     else:
         vertical = Axis.around(heights, "SQNR", lambda decibels: f"{decibels:g} dB")
     return scatter_chart(dots, horizontal, vertical)

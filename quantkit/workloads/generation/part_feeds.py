@@ -22,7 +22,7 @@ def follow_texts(bundle: Bundle, chains: Sequence[Chain], texts: Dataset, open_f
     spool = Spool()
     loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
     generators = [Generator(bundle, chain, open_float) for chain in chains]
-    for _, sample in feeds(track(texts.samples, "Following", len(texts.samples))):
+    for _, sample in feeds(track(texts.samples, "Collecting each model's inputs", len(texts.samples))):
         fed: dict[str, list[Feed]] = {}
         prompted: list[Context] = []
         for generator in generators:
