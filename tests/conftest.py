@@ -35,6 +35,8 @@ def steady_clock(monkeypatch):
         return np.full_like(time_in_turns(models, runs, warmup), [2.0] + [1.0] * (len(models) - 1))
 
     monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", timed)
+    # A slow moment must not add a line of progress to stderr.
+    monkeypatch.setattr("quantkit.cli.terminal._SECONDS_OF_SILENCE", float("inf"))
     # On a busy machine, the runtime's profile can show any node as slower on integers.
     for module in ("layers", "proposals"):
         monkeypatch.setattr(f"quantkit.search.{module}.node_times", lambda *given: NodeTimes({}, {}, total=1.0))
