@@ -70,9 +70,11 @@ def page_bytes(
     """Render the page, measuring speed and layer errors if the result lacks them. `shown` gives the pictures."""
     speed = result.verdict.speed
     layers = result.layers if isinstance(result, Compared) else None
+    open_quantized = cache(lambda name: open_runner(models[name], workload.runtime, QUANTIZED_LABEL))
     if speed is None and comparison is not None:
-        runner = workload.runner(lambda name: open_runner(models[name], workload.runtime, QUANTIZED_LABEL))
-        speed = speed_against_float(evaluator.reference, runner)
+        speed = speed_against_float(evaluator.reference, workload.runner(open_quantized))
+    continuations = workload.continuations(open_quantized, evaluator.dataset) if comparison else []
+    open_quantized.cache_clear()
     if evaluator.dataset.real and not layers:
         layers = errors_by_layer(workload, models, evaluator.dataset)
     dataset = shown if shown and shown.preprocessing else evaluator.dataset
@@ -82,7 +84,7 @@ def page_bytes(
         changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
     preprocessing = dataset.preprocessing.describe() if dataset.preprocessing else None
     page = Page(result, machine(), messages_so_far("warning"), speed, layers or [], changes, pictures, preprocessing)
-    return render_page(page).encode(errors="replace")
+    return render_page(replace(page, continuations=continuations)).encode(errors="replace")
 
 
 def _input_pictures(dataset: Dataset) -> list[tuple[str, bytes]]:

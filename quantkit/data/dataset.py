@@ -17,7 +17,7 @@ from quantkit.data.audio import AUDIO_SUFFIXES, AudioReader
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.discovery import find_files, holds_text
 from quantkit.data.facts import ModelFacts
-from quantkit.data.generated import generated_samples
+from quantkit.data.generated import generated_samples, is_cache
 from quantkit.data.images import IMAGE_SUFFIXES, ImageReader
 from quantkit.data.iterables import given_feeds, iterable_items
 from quantkit.data.preprocessing import Preprocessing
@@ -127,8 +127,10 @@ def open_dataset(config: DataConfig, model: ModelFacts, recorded: Preprocessing 
     if config.path is None:
         items = iterable_items(given_feeds(config), specs, config.limit)
     elif tokenizer_file := _tokenizer_for(config.path, config, model):
-        tokenizer = open_tokenizer(tokenizer_file, specs)
-        texts = read_texts(config.path, config)
+        tokenizer = open_tokenizer(tokenizer_file, model)
+        texts = read_texts(config.path, config, tokenizer_file, model.predicts_tokens)
+        if texts.conversations:
+            tokenizer = tokenizer.unmarked
         items = text_items(texts, tokenizer, model, cut_texts)
     else:
         return _from_files(config.path, config, model, recorded)
@@ -158,6 +160,13 @@ def first_input_names(config: DataConfig) -> tuple[DataConfig, set[str]]:
 
 def _tokenizer_for(path: Path, config: DataConfig, model: ModelFacts) -> Path | None:
     """Return the tokenizer's file, or None if the data is not text."""
+    cache = next((spec.name for spec in model.specs if is_cache(spec.name)), None)
+    takes_ids = any(spec.name == "input_ids" for spec in model.specs)
+    if cache and takes_ids and holds_text(path):
+        raise UsageError(
+            f"{path}: holds texts, which do not fill the cache {cache!r} unless the model generates text. Leave --task "
+            "out, or export the model without its past, as `--task feature-extraction` does for embeddings."
+        )
     if config.tokenizer:
         return Path(config.tokenizer)
     takes_only_tokens = all(spec.dtype.kind != "f" and len(spec.shape or ()) <= 2 for spec in model.specs)

@@ -40,6 +40,16 @@ class ModelFacts:
         """
         return self.outputs.keys() >= {"labels", "boxes", "scores"}
 
+    @property
+    def predicts_tokens(self) -> bool:
+        """Return whether the model puts out logits for each token, as a decoder does."""
+        return len(self.outputs.get("logits") or ()) == 3
+
+    def longest_text(self) -> int | None:
+        """Return the number of tokens to which sentence-transformers cuts a text, if the model came with one."""
+        limit = self.settings("sentence_bert_config.json").get("max_seq_length")
+        return limit if isinstance(limit, int) and limit > 0 else None
+
     def prompts(self) -> tuple[str, str]:
         """Return the prefixes that sentence-transformers puts before a query and before a passage."""
         given = self.settings("config_sentence_transformers.json").get("prompts") or {}

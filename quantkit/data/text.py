@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.core.errors import QuantkitError, UsageError
-from quantkit.core.events import warn
+from quantkit.core.events import note, warn
 from quantkit.core.types import Array, Feed, InputSpec
 from quantkit.data.annotated import (
     GRADE_HEADINGS,
@@ -25,7 +25,9 @@ from quantkit.data.annotated import (
     relevance_rows,
     tagged_rows,
 )
+from quantkit.data.chat import TEMPLATE_FILE, TOKENIZER_CONFIG, Conversation, chat_template_beside, has_chat_template
 from quantkit.data.config import DataConfig
+from quantkit.data.conversations import holds_messages, message_rows, prompt_rows
 from quantkit.data.facts import ModelFacts
 from quantkit.data.samples import Item
 from quantkit.data.table import TABLE_SUFFIXES, Lines, cell, column_among, column_named, read_rows, split_header
@@ -46,6 +48,8 @@ class Texts:
     texts: dict[str, tuple[str, ...]]
     labels: dict[str, str] = field(default_factory=dict)
     annotations: Mapping[str, Annotation] = field(default_factory=dict)
+    # Where the texts are what a chat template made of conversations, these are the conversations.
+    conversations: Mapping[str, Conversation] = field(default_factory=dict)
 
     @classmethod
     def annotated(cls, path: Path, annotations: Mapping[str, Annotation]) -> "Texts":
@@ -58,8 +62,11 @@ class Texts:
         return next(map(type, self.annotations.values()), None)
 
 
-def read_texts(path: Path, config: DataConfig) -> Texts:
-    """Read a file of texts: plain lines, CoNLL, SQuAD's JSON, or a table."""
+def read_texts(path: Path, config: DataConfig, tokenizer_file: Path | None = None, generates: bool = False) -> Texts:
+    """Read a file of texts: plain lines, CoNLL, SQuAD's JSON, or a table.
+
+    Conversations are put in the chat template beside `tokenizer_file`. So are prompts, if the model `generates` text.
+    """
     if not path.is_file():
         raise QuantkitError(f"{path}: is no file. Texts come as one file with a sample a line, or as a table.")
     is_table = path.suffix.lower() in TABLE_SUFFIXES or config.text_column or config.label_column
@@ -82,10 +89,69 @@ def read_texts(path: Path, config: DataConfig) -> Texts:
             raise QuantkitError(
                 f"{path}, line {line}: has more cells than the header. Put its text in quotation marks."
             )
+    is_chat_model = generates and tokenizer_file is not None and has_chat_template(tokenizer_file)
+    conversations = _conversations(path, header, rows, config, is_chat_model)
+    if conversations:
+        return _in_chat_template(path, header, rows, config, conversations, tokenizer_file)
     annotations = _annotations(path, header, rows, config)
     if annotations:
         return Texts.annotated(path, annotations)
     return _plain_table(path, header, rows, config)
+
+
+def _conversations(
+    path: Path, header: Sequence[str], rows: Lines, config: DataConfig, is_chat_model: bool
+) -> dict[str, Conversation]:
+    """Read a table's lists of messages, or its prompts for a chat model. Return nothing if it holds plain texts."""
+    if config.text_column:
+        column = column_named(path, header, config.text_column[0], "--text-column")
+        is_chat = len(config.text_column) == 1 and holds_messages(rows, column)
+        return message_rows(path, header, rows, column) if is_chat else {}
+    if column_among(header, ["text"]) is not None:
+        return {}
+    messages_column = column_among(header, ["messages"])
+    if messages_column is not None and holds_messages(rows, messages_column):
+        return message_rows(path, header, rows, messages_column)
+    prompt_column = column_among(header, ["prompt"])
+    if prompt_column is None or not is_chat_model:
+        return {}
+    if holds_messages(rows, prompt_column):
+        return message_rows(path, header, rows, prompt_column)
+    note(f"{path}: its prompts are put in the model's chat template. With --text-column prompt, they are read as is.")
+    return prompt_rows(header, rows, prompt_column)
+
+
+def _in_chat_template(
+    path: Path,
+    header: Sequence[str],
+    rows: Lines,
+    config: DataConfig,
+    conversations: Mapping[str, Conversation],
+    tokenizer_file: Path | None,
+) -> Texts:
+    """Render each of a table's conversations as the text that the model is served, and keep any labels."""
+    template = chat_template_beside(tokenizer_file) if tokenizer_file else None
+    if template is None:
+        raise QuantkitError(
+            f"{path}: holds conversations, but there is no chat template beside {tokenizer_file}. Put the model's "
+            f"{TEMPLATE_FILE} or its {TOKENIZER_CONFIG} there, or pass plain texts."
+        )
+    if len(conversations) < len(rows):
+        warn(f"{path}: passed over {counted(len(rows) - len(conversations), 'row')} with no text.")
+    texts: dict[str, tuple[str, ...]] = {}
+    for name, conversation in conversations.items():
+        texts[name] = (template.render(conversation, f"{path}, {name}"),)
+    label_column = _label_column(path, header, config)
+    labels = {}
+    if label_column is not None:
+        labels = {f"line {line}": cell(row, label_column) for line, row in rows if f"line {line}" in texts}
+    return Texts(path, texts, labels, conversations=conversations)
+
+
+def _label_column(path: Path, header: Sequence[str], config: DataConfig) -> int | None:
+    if config.label_column or "label" in map(str.casefold, header):
+        return column_named(path, header, config.label_column or "label", "--label-column")
+    return None
 
 
 def _annotations(path: Path, header: Sequence[str], rows: Lines, config: DataConfig) -> dict[str, Annotation] | None:
@@ -124,9 +190,7 @@ def _annotations(path: Path, header: Sequence[str], rows: Lines, config: DataCon
 
 def _plain_table(path: Path, header: Sequence[str], rows: Lines, config: DataConfig) -> Texts:
     """Read a table that has one text or a pair in each row, and perhaps a label."""
-    label_column = None
-    if config.label_column or "label" in map(str.casefold, header):
-        label_column = column_named(path, header, config.label_column or "label", "--label-column")
+    label_column = _label_column(path, header, config)
     columns = [column_named(path, header, name, "--text-column") for name in config.text_column]
     if len(columns) > 2:
         raise UsageError("--text-column names one text, or the two of a pair. Pass it at most twice.")
@@ -166,9 +230,9 @@ def _find_text_column(path: Path, header: Sequence[str], rows: Lines, label_colu
     return candidates[0]
 
 
-def open_tokenizer(path: Path, specs: Sequence[InputSpec]) -> Tokenizer:
-    """Open a tokenizer that truncates to the inputs' sequence length, if that is fixed."""
-    return Tokenizer(path, _fixed_length(specs))
+def open_tokenizer(path: Path, model: ModelFacts) -> Tokenizer:
+    """Open a tokenizer that truncates to the inputs' fixed length, or else to that of sentence-transformers."""
+    return Tokenizer(path, _fixed_length(model.specs) or model.longest_text())
 
 
 def _fixed_length(specs: Sequence[InputSpec]) -> int | None:

@@ -1,5 +1,6 @@
 """This module wraps a Hugging Face tokenizer, with the limits that the tokenizer_config.json beside it sets."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -27,8 +28,9 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError as error:
-            raise QuantkitError("Texts need the `text` extra. Run `pip install tokenizers`.") from error
+            raise QuantkitError("Texts need the `text` extra. Run `pip install tokenizers jinja2`.") from error
         self._path = path
+        self._adds_marks = True
         settings = read_json(path)
         config_path = path.with_name("tokenizer_config.json")
         config = read_json(config_path) if config_path.is_file() else {}
@@ -50,13 +52,24 @@ class Tokenizer:
     @cached_property
     def unlimited(self) -> "Tokenizer":
         """Return a copy of this tokenizer that truncates no text."""
-        return Tokenizer(self._path, _MOST_TOKENS)
+        unlimited = Tokenizer(self._path, _MOST_TOKENS)
+        return unlimited if self._adds_marks else unlimited.unmarked
+
+    @property
+    def unmarked(self) -> "Tokenizer":
+        """Return a copy that adds no special token, for texts in which a chat template has written them all."""
+        unmarked = copy.copy(self)
+        unmarked._adds_marks = False
+        # What the original has cached holds only with its special tokens.
+        for name in ("unlimited", "_closing_token_count"):
+            vars(unmarked).pop(name, None)
+        return unmarked
 
     def encode(self, texts: Sequence[str], length: int | None = None) -> dict[str, Array]:
         """Encode one text or a pair as "ids", "mask", "types" and "positions", padded to `length` if that is given."""
         # A compiled tokenizer takes a pair as one argument.
         arguments = [texts] if self._is_compiled and len(texts) > 1 else texts
-        encoding = self._inner.encode(*arguments)
+        encoding = self._inner.encode(*arguments, add_special_tokens=self._adds_marks)
         count = len(encoding.ids)
         fields = {
             "ids": encoding.ids,
@@ -86,6 +99,14 @@ class Tokenizer:
             if special_id != text_ids[index]:
                 return len(special_ids) - index
         return 0
+
+    def can_spell(self, text: str) -> bool:
+        """Return whether a text comes back from its tokens, but for its spacing and its letter case."""
+        try:
+            spelled = self.decode(self.encode([text])["ids"].tolist())
+        except Exception:  # The library raises plain Exception for a word that it has no token for.
+            return False
+        return "".join(spelled.casefold().split()) == "".join(text.casefold().split())
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._inner.decode(list(ids)))

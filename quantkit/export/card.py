@@ -21,8 +21,11 @@ from quantkit.report.wording import (
 
 # The hub reads the licence from this header, and only at the very start.
 _HEADER = re.compile(r"\A---[ \t]*\n.*?^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
-# This matches a header's entries on the base model, with their further lines.
-_BASE_MODEL = re.compile(r"^base_model(_relation)?[ \t]*:.*\n(([ \t].*|- .*)?\n)*", re.MULTILINE)
+# These entries of a header hold only for the float model: its scores, and what it was made from. The pattern takes
+# their further lines too.
+_FLOAT_ONLY = re.compile(
+    r"""^["']?(model-index|base_model(_relation)?)["']?[ \t]*:.*\n(([ \t#].*|-( .*)?)?\n)*""", re.MULTILINE
+)
 
 
 def model_card(result: Quantized, source: str, own_card: str, loader: str | None, is_on_hub: bool = False) -> str:
@@ -33,7 +36,7 @@ def model_card(result: Quantized, source: str, own_card: str, loader: str | None
     match = _HEADER.match(own_card)
     header = match.group() if match else ""
     rows = [f"| {name} | {_escaped(value)} |" for name, value in _table_rows(result, source, loader)]
-    new_header = _with_base_model(header, source) if is_on_hub else header
+    new_header = _own_header(header, source if is_on_hub else None)
     lines = [new_header.rstrip(), ""] if new_header else []
     lines += [f"# {_escaped(PurePath(source).name)}, quantized", "", "| | |", "|---|---|", *rows, ""]
     rest = own_card[len(header) :].strip()
@@ -42,11 +45,16 @@ def model_card(result: Quantized, source: str, own_card: str, loader: str | None
     return "\n".join(lines)
 
 
-def _with_base_model(header: str, repository: str) -> str:
-    """Return a header by which the hub lists the model among a repository's quantized forms."""
+def _own_header(header: str, repository: str | None) -> str:
+    """Return the float card's header without what is untrue of the quantized model.
+
+    Where the float model's repository is known, the hub is told to list this one among its quantized forms.
+    """
     entries = "".join(header.splitlines(keepends=True)[1:-1])
-    others = _BASE_MODEL.sub("", entries)
-    return f"---\n{others}base_model: {repository}\nbase_model_relation: quantized\n---\n"
+    entries = _FLOAT_ONLY.sub("", entries)
+    if repository:
+        entries += f"base_model: {repository}\nbase_model_relation: quantized\n"
+    return f"---\n{entries}---\n" if entries.strip() else ""
 
 
 def _table_rows(result: Quantized, source: str, loader: str | None) -> Iterator[tuple[str, str]]:

@@ -10,8 +10,16 @@ import onnx_ir as ir
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.backend.plan.targets import Target
 from quantkit.core.errors import UsageError
+from quantkit.data.chat import TOKENIZER_CONFIG
 from quantkit.export.genai import GENAI_CONFIG, genai_config, require_genai_decoder
-from quantkit.export.transformers_js import JS_CONFIG, js_place, js_settings, parts_for_js, side_file_counts
+from quantkit.export.transformers_js import (
+    JS_CONFIG,
+    js_place,
+    js_settings,
+    js_tokenizer_config,
+    parts_for_js,
+    side_file_counts,
+)
 from quantkit.options.catalog import Loader
 from quantkit.workloads.bundle import Bundle, settings_of
 
@@ -60,6 +68,9 @@ def layout_of(
     if loader == "transformers.js":
         js_config = js_settings(js_config, models.values(), schemes)
         places = {name: js_place(name, js_config["dtype"]) for name in models}
+        tokenizer_config = js_tokenizer_config(bundle)
+        if tokenizer_config:
+            files[TOKENIZER_CONFIG] = _json_text(tokenizer_config)
     elif config and bundle.left_out and all(name.startswith("onnx/") for name in models):
         # A browser would ask for one of the precisions that are left out.
         js_config["dtype"] = "fp32"

@@ -8,10 +8,12 @@ import onnx_ir as ir
 
 from quantkit.backend.plan.scheme import Scheme
 from quantkit.core.errors import UsageError
+from quantkit.data.chat import TEMPLATE_FILE, TOKENIZER_CONFIG
 from quantkit.export.float16_cache import cache_inputs
+from quantkit.files.text import read_text
 from quantkit.graph.nodes import input_of
 from quantkit.graph.save import needs_side_file
-from quantkit.workloads.bundle import Bundle, plain_stem, settings_of
+from quantkit.workloads.bundle import Bundle, facts_of, plain_stem, settings_of
 
 # The settings have this key in config.json.
 JS_CONFIG = "transformers.js_config"
@@ -50,6 +52,17 @@ def js_settings(own: Mapping[str, Any], models: Collection[ir.Model], schemes: S
     if any(map(_has_float16_cache, models)):
         settings["kv_cache_dtype"] = "float16"
     return settings
+
+
+def js_tokenizer_config(bundle: Bundle) -> dict[str, Any] | None:
+    """Return the tokenizer's config with the chat template in it, or None if that has no file of its own.
+
+    The library's tokenizers read a template only from this config.
+    """
+    template_file = facts_of(next(iter(bundle.parts.values()))).beside(TEMPLATE_FILE)
+    if template_file is None:
+        return None
+    return settings_of(bundle, TOKENIZER_CONFIG) | {"chat_template": read_text(template_file)}
 
 
 def _dtype(models: Collection[ir.Model], schemes: Sequence[Scheme]) -> str:

@@ -153,7 +153,9 @@ class Recorded(Workload):
                 sequences.append(sequence)
         return sequences
 
-    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(
+        self, open_part: OpenPart, shapes: Shapes, to_fit: bool, varied: bool = False
+    ) -> tuple[Dataset | None, Dataset]:
         """Return the first recording to check on, since random inputs cannot show how the parts are linked."""
         samples = self.open_samples(replace(self.data, data=next(iter(self._recordings)), random=None))
         assert samples is not None

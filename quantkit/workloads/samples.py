@@ -63,11 +63,13 @@ def draw_samples(
     fits: bool,
     open_part: OpenPart,
     always_holds_out: bool = False,
+    varied: bool = False,
 ) -> Samples:
     """Divide the user's samples between fitting and checking, and generate those that are missing.
 
     `fits` says whether the run fits anything on data. `open_part` opens the float parts, in any form that computes
-    the same. With `always_holds_out`, the same samples are held out with a gate and without one.
+    the same. With `always_holds_out`, the same samples are held out with a gate and without one. `varied`
+    asks for more kinds of input among any samples that are generated.
     """
     split = _split(workload, given, config, fits, always_holds_out)
     to_fit = split.to_fit
@@ -81,7 +83,9 @@ def draw_samples(
 
     fits_on_synthetic = fits and to_fit is None and workload.is_always_fitted
     if to_check is None or fits_on_synthetic:
-        synthetic_to_fit, synthetic_to_check = workload.synthetic_samples(open_part, given.shapes, fits_on_synthetic)
+        synthetic_to_fit, synthetic_to_check = workload.synthetic_samples(
+            open_part, given.shapes, fits_on_synthetic, varied
+        )
         to_fit = to_fit or synthetic_to_fit
         to_check = to_check or synthetic_to_check
 

@@ -39,7 +39,9 @@ class SeparateParts(Workload):
         assert not data.is_given, "samples come with a workload that knows how to feed them"
         return None
 
-    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(
+        self, open_part: OpenPart, shapes: Shapes, to_fit: bool, varied: bool = False
+    ) -> tuple[Dataset | None, Dataset]:
         """Return samples that hold random inputs for every part. Stored shapes do not say whose they are."""
         asked = self.data.input_shape
         unused = set(asked)

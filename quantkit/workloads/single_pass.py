@@ -64,7 +64,9 @@ class SinglePass(Workload):
     def affordable(self, samples: Dataset) -> Dataset:
         return samples.subsample(_MOST_RECORDED) if samples.kind is SampleKind.RECORDED else samples
 
-    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(
+        self, open_part: OpenPart, shapes: Shapes, to_fit: bool, varied: bool = False
+    ) -> tuple[Dataset | None, Dataset]:
         """Return random inputs, which show that a model runs but are no use for fitting."""
         specs = data_specs(self.entry, {**shapes, **self.data.input_shape})
         return None, Dataset(generated_samples(specs, _SMOKE_SAMPLES, self.data.seed), real=False)

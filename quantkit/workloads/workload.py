@@ -20,6 +20,7 @@ from quantkit.graph.nodes import name_of
 from quantkit.options.catalog import Shapes
 from quantkit.passes.fusion.trials import Trial
 from quantkit.passes.prepare.to_float32 import compute_in_float32
+from quantkit.report.page.content import Continuation
 from quantkit.report.verdict import Check, PartAccuracy
 from quantkit.runtime.handover import MOST_COPIED
 from quantkit.runtime.providers import CPU, Runtime
@@ -161,6 +162,10 @@ class Workload(ABC):
         """Complete these samples, which come from the same data as those that are `done`, and may be among them."""
         return self.completed(samples, open_part)
 
+    def continuations(self, open_quantized: OpenPart, samples: Dataset) -> list[Continuation]:
+        """Return what the float and the quantized model write after a few prompts, if they write anything."""
+        return []
+
     def completing_part(self) -> str | None:
         """Return the part, if any, that `completed` runs once for each sample, on the feed that calibrates it."""
         return None
@@ -170,8 +175,13 @@ class Workload(ABC):
         return None
 
     @abstractmethod
-    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
-        """Make samples where there is no data. Return those to fit on, if any, and those to check on."""
+    def synthetic_samples(
+        self, open_part: OpenPart, shapes: Shapes, to_fit: bool, varied: bool = False
+    ) -> tuple[Dataset | None, Dataset]:
+        """Make samples where there is no data. Return those to fit on, if any, and those to check on.
+
+        With `varied`, those to fit on cover more kinds of input, at some cost to the most usual kind.
+        """
 
     def timed_feeds(self, samples: Dataset) -> list[Feed]:
         """Return a few of these samples that run every part between them."""

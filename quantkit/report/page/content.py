@@ -45,6 +45,14 @@ class SideBySide:
 
 
 @dataclass(frozen=True)
+class Continuation:
+    """This holds a prompt, and what each decoder writes after it."""
+
+    prompt: str
+    answers: Sides[str]
+
+
+@dataclass(frozen=True)
 class Page:
     result: Quantized | Compared
     machine: Machine
@@ -55,6 +63,7 @@ class Page:
     # These are some input images with their names, and the preprocessing that made them.
     pictures: Sequence[tuple[str, bytes]] = ()
     preprocessing: str | None = None
+    continuations: Sequence[Continuation] = ()
 
     @property
     def model(self) -> str:

@@ -11,6 +11,7 @@ from quantkit.report.models import Compared, Quantized
 from quantkit.report.page.changes import changes_section
 from quantkit.report.page.charts import depth_chart, histogram_chart
 from quantkit.report.page.content import Page
+from quantkit.report.page.continuations import continuations_section
 from quantkit.report.page.elements import image, prose, section, table
 from quantkit.report.page.parts import parts_section
 from quantkit.report.page.tried import tried_section
@@ -45,6 +46,7 @@ def render_page(page: Page) -> str:
         _accuracy,
         _advice,
         _trade_offs,
+        _continuations,
         _changes,
         _depth,
         _histograms,
@@ -142,6 +144,10 @@ def _trade_offs(page: Page) -> str:
     if not isinstance(page.result, Quantized):
         return ""
     return tried_section(page.result.fitting.search or ())
+
+
+def _continuations(page: Page) -> str:
+    return continuations_section(page.continuations)
 
 
 def _changes(page: Page) -> str:

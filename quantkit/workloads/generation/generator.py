@@ -1,6 +1,6 @@
 """Run a chain of parts as in real use: the encoder once, the prompt in one step, and then a token at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -223,18 +223,23 @@ class Generator:
         length: int,
         rng: np.random.Generator | None = None,
         label: str | None = None,
+        dictated: Sequence[Sequence[int]] = (),
     ) -> Array:
         """Generate at most `length` tokens after a prompt, and show progress under `label` if there is one.
 
         Without `rng`, decoding is greedy and stops once every text has ended. With it, the tokens are sampled, and no
-        text ends early.
+        text ends early. The first texts go on with their `dictated` tokens before they choose any, so that prompts of
+        different lengths share a batch with no padding.
         """
         pieces = [prompt]
         has_ended = np.zeros(len(prompt), bool)
         steps = range(min(length, self.longest - prompt.shape[1]))
-        for _ in track(steps, label, len(steps)) if label else steps:
+        for step in track(steps, label, len(steps)) if label else steps:
             logits = self._suppressed(self.step(context, pieces[-1])[:, -1])
             tokens = self._sample_tokens(logits, rng) if rng else logits.argmax(1)
+            for row, given in enumerate(dictated):
+                if step < len(given):
+                    tokens[row] = given[step]
             pieces.append(tokens[:, None])
             has_ended |= np.isin(tokens, list(self._end_tokens))
             if not rng and has_ended.all():

@@ -1,7 +1,7 @@
 """Make the samples of a generative model, from the user's data or from text that the model samples itself."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -29,6 +29,7 @@ from quantkit.workloads.generation.generator import (
     USUAL_ANSWER,
     Generator,
 )
+from quantkit.workloads.generation.prompts import shortened
 
 # The logits of one sample are held several times over, so its length is bounded.
 _PIECE_LENGTH = 256
@@ -39,6 +40,8 @@ _LONGEST_ANSWER = 512
 # Sampling takes a step for each token, so many short texts come far quicker than a few long ones.
 _SAMPLED_LENGTH = 64
 _SAMPLED_ANSWER = 48
+# A given opening takes at most this share of a sampled text, so that the model's own tokens follow it.
+_OPENING_SHARE = 0.8
 # Tokenizers number their bytes and marks first, and their common words next.
 _COMMON_TOKENS = (300, 4000)
 # A synthetic spectrogram has these levels. They are estimates for speech on Whisper's log-mel scale, where a clip
@@ -173,13 +176,23 @@ def _with_text(sample: Sample, load_text: Callable[[], Feed]) -> Feed | None:
     return feed and feed | load_text()
 
 
-def sampled_texts(generator: Generator, model: ModelFacts, count: int, length: int | None, seed: int) -> Dataset:
-    """Let the float model write `count` texts, each from a random first word, and store them on disk."""
+def sampled_texts(
+    generator: Generator,
+    model: ModelFacts,
+    count: int,
+    length: int | None,
+    seed: int,
+    openings: Sequence[Sequence[int]],
+) -> Dataset:
+    """Let the float model write `count` texts, and store them on disk.
+
+    A lone decoder's first texts begin with the `openings`, and every other text with a random word.
+    """
     rng = np.random.default_rng(seed)
     if generator.chain.encoder:
         texts = _sample_encoder_decoder(generator, model, count, rng, seed)
     else:
-        texts = _sample_decoder(generator, model, count, length, rng)
+        texts = _sample_decoder(generator, model, count, length, rng, openings)
     spool = Spool()
     samples = [Sample(index, (f"sampled text {index}",), spool.put(feed)) for index, feed in enumerate(texts)]
     return Dataset(samples, kind=SampleKind.SAMPLED)
@@ -212,7 +225,12 @@ def _sample_encoder_decoder(
 
 
 def _sample_decoder(
-    generator: Generator, model: ModelFacts, count: int, length: int | None, rng: np.random.Generator
+    generator: Generator,
+    model: ModelFacts,
+    count: int,
+    length: int | None,
+    rng: np.random.Generator,
+    openings: Sequence[Sequence[int]],
 ) -> list[Feed]:
     """Sample `count` texts from a lone decoder, in as few equal batches as the bound on the cache allows."""
     tokenizer_path = model.beside("tokenizer.json")
@@ -225,13 +243,25 @@ def _sample_decoder(
         beginnings = np.tile(np.array(special_tokens, np.int64), (batch, 1))
         prompt = np.hstack([beginnings, _random_words(generator, (batch, 1), rng)])
         new_length = max(length - prompt.shape[1], 1) if length else _SAMPLED_LENGTH
+        total_length = min(prompt.shape[1] + new_length, generator.longest)
+        room = int(_OPENING_SHARE * total_length)
+        own_openings = [shortened(opening, room) for opening in openings[len(texts) : len(texts) + batch]]
+        dictated = _begin_with(prompt, own_openings)
         context = generator.begin({}, batch)
-        generated = generator.generate(context, prompt, new_length, rng, "Sampling text")
+        generated = generator.generate(context, prompt, new_length, rng, "Sampling text", dictated)
         # The last token is read too, so that a watcher of the decoder sees the whole of each text.
         generator.step(context, generated[:, -1:])
         for row in np.hstack([prompt, generated]):
             texts.append({TOKENS: row[None], PROMPT: np.array(1)})
     return texts[:count]
+
+
+def _begin_with(prompt: Array, openings: Sequence[list[int]]) -> list[list[int]]:
+    """Write the start of each opening over its row of the prompt, and return what is left of each."""
+    width = prompt.shape[1]
+    for row, opening in enumerate(openings):
+        prompt[row, : len(opening)] = opening[:width]
+    return [opening[width:] for opening in openings]
 
 
 def synthetic_input(model: ModelFacts, ids: Array, rng: np.random.Generator, seed: int) -> Feed:

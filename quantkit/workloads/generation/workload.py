@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from quantkit.core.errors import UsageError
-from quantkit.core.events import warn
+from quantkit.core.events import note, warn
 from quantkit.core.types import Feed, InputSpec, Runner
+from quantkit.data.chat import has_chat_template
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds, open_dataset
 from quantkit.data.facts import ModelFacts
@@ -24,13 +25,18 @@ from quantkit.graph.load import Source
 from quantkit.options.catalog import Shapes
 from quantkit.options.declaration import warn_of_no_effect
 from quantkit.passes.fusion.trials import Trial
+from quantkit.report.page.content import Continuation
+from quantkit.report.verdict import Sides
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
 from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.chains import Chain
+from quantkit.workloads.generation.continuations import continuations
+from quantkit.workloads.generation.corpus import TO_COMPARE, TO_FIT
 from quantkit.workloads.generation.decoder import Context
 from quantkit.workloads.generation.generator import TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
+from quantkit.workloads.generation.prompts import Prompter
 from quantkit.workloads.generation.shared_encoder import KeepingEncoder, RecallingEncoder
 from quantkit.workloads.generation.stress import stress_prompts
 from quantkit.workloads.generation.texts import as_texts, sampled_texts, synthetic_input
@@ -43,6 +49,11 @@ _SAMPLED_TO_FIT = 40
 _SAMPLED_TO_CHECK = 8
 # It samples this many where nothing is fitted, as for `compare`.
 _SAMPLED_TO_COMPARE = 16
+# Where variety is asked for, this share of the texts to fit on begin as a chat, as code or in another language.
+# Prose keeps the rest, since it loses what the others gain.
+_OPENED_SHARE_TO_FIT = 1 / 4
+# A comparison looks at those kinds as much as at prose.
+_OPENED_SHARE_TO_COMPARE = 1 / 2
 # Completing a text runs the float model, and calibration keeps a bounded number of rows in any case.
 _MOST_COMPLETED = 128
 # A larger encoder's inner tensors would take too much memory while the decoders are open too.
@@ -90,6 +101,24 @@ class Generation(Workload):
         shape = None if self._encoder else self.data.input_shape.get(_IDS.name)
         return shape[-1] if shape else None
 
+    @property
+    def _tokenizer_file(self) -> Path | None:
+        """Return the model's tokenizer. One that merely lies beside it counts only if the `text` extra is installed."""
+        if self.data.tokenizer:
+            return Path(self.data.tokenizer)
+        return self._facts.beside("tokenizer.json") if find_spec("tokenizers") else None
+
+    @property
+    def _is_chat_model(self) -> bool:
+        return not self._encoder and self._tokenizer_file is not None and has_chat_template(self._tokenizer_file)
+
+    @cached_property
+    def _prompter(self) -> Prompter | None:
+        """Return what writes prompts for a lone decoder, or None if it has no tokenizer."""
+        if self._encoder or self._tokenizer_file is None:
+            return None
+        return Prompter(self._tokenizer_file, self._generator(self.open_float).decoder.vocabulary)
+
     def _generator(self, open_part: OpenPart) -> Generator:
         """Return a generator for the usual chain, which is the first."""
         return Generator(self.bundle, self._chains[0], open_part)
@@ -120,7 +149,11 @@ class Generation(Workload):
         if not self._encoder:
             others = [f"input_shape {name}" for name in data.input_shape if name != _IDS.name]
             warn_of_no_effect(others, f"a decoder's other inputs follow from {_IDS.name}")
-        return open_dataset(data, self._facts, preprocessing) if data.is_real else None
+        samples = open_dataset(data, self._facts, preprocessing) if data.is_real else None
+        texts = samples.texts if samples else None
+        if texts and not texts.conversations and self._is_chat_model:
+            note(f"{texts.path}: holds plain texts. If the model is served for chat, pass a table of `messages`.")
+        return samples
 
     def affordable_to_fit(self, samples: Dataset) -> Dataset:
         return samples.subsample(_MOST_COMPLETED)
@@ -151,7 +184,9 @@ class Generation(Workload):
             return None
         return self._chains[0].first_step
 
-    def synthetic_samples(self, open_part: OpenPart, shapes: Shapes, to_fit: bool) -> tuple[Dataset | None, Dataset]:
+    def synthetic_samples(
+        self, open_part: OpenPart, shapes: Shapes, to_fit: bool, varied: bool = False
+    ) -> tuple[Dataset | None, Dataset]:
         """Let the model sample texts itself. --random N sets their number, since random tokens would say nothing."""
         count = self.data.random or (_SAMPLED_TO_FIT if to_fit else _SAMPLED_TO_COMPARE)
         if self.data.limit:
@@ -162,13 +197,24 @@ class Generation(Workload):
         else:
             # A comparison gets another seed, so that it does not meet the texts that the model was fitted on.
             seed += 1
-        texts = sampled_texts(self._generator(open_part), self._facts, count, self._length, seed)
+        openings = self._openings(count, to_fit) if varied or not to_fit else []
+        texts = sampled_texts(self._generator(open_part), self._facts, count, self._length, seed, openings)
         if self._encoder_gets_noise(texts):
             warn(
                 "With no --data, the decoder is checked on what the encoder makes of noise. "
                 "Pass real samples for a figure that counts."
             )
         return texts.split(_SAMPLED_TO_CHECK, 0) if to_fit else (None, texts)
+
+    def _openings(self, count: int, to_fit: bool) -> list[list[int]]:
+        """Return the built-in beginnings with which some of `count` sampled texts start."""
+        if self._prompter is None:
+            if not self._encoder and self._facts.beside("tokenizer.json"):
+                note("The model samples only prose. For chat, code and other languages, install the `text` extra.")
+            return []
+        corpus = TO_FIT if to_fit else TO_COMPARE
+        share = _OPENED_SHARE_TO_FIT if to_fit else _OPENED_SHARE_TO_COMPARE
+        return self._prompter.openings(corpus)[: round(share * count)]
 
     def _encoder_gets_noise(self, texts: Dataset) -> bool:
         """Return whether these texts were sampled with noise in place of the encoder's audio or images."""
@@ -207,11 +253,17 @@ class Generation(Workload):
         require_measurable(evaluator)
         return evaluator
 
+    def continuations(self, open_quantized: OpenPart, samples: Dataset) -> list[Continuation]:
+        if self._encoder:
+            # Its own answers are compared for every sample.
+            return []
+        generators = Sides(self._generator(self.open_float), self._generator(open_quantized))
+        return continuations(generators, samples, self._prompter, self._detokenizer())
+
     def _detokenizer(self) -> Callable[[Sequence[int]], str]:
         """Return a function that turns token ids into text."""
-        path = Path(self.data.tokenizer) if self.data.tokenizer else self._facts.beside("tokenizer.json")
-        if path and (self.data.tokenizer or find_spec("tokenizers")):
-            return Tokenizer(path).decode
+        if self._tokenizer_file:
+            return Tokenizer(self._tokenizer_file).decode
         # Without the tokenizer, each token counts as a word.
         return lambda ids: " ".join(map(str, ids))
 
