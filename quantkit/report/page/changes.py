@@ -44,7 +44,7 @@ def _answers(change: SideBySide) -> tuple[str, str]:
     if isinstance(before, Guesses) and isinstance(after, Guesses):
         return _guess_list(before, after), _guess_list(after, before)
     if isinstance(before, str) and isinstance(after, str):
-        return marked(before, after)
+        return _marked(before, after)
     assert isinstance(before, bytes | Sound) and isinstance(after, bytes | Sound)
     return _medium(before), _medium(after)
 
@@ -69,7 +69,7 @@ def _medium(answer: bytes | Sound) -> str:
     return image(answer)
 
 
-def marked(before: str, after: str) -> tuple[str, str]:
+def _marked(before: str, after: str) -> tuple[str, str]:
     """Return both texts as HTML with their differences marked. Words and numbers are compared whole."""
     old = _WORD_OR_CHARACTER.findall(before)
     new = _WORD_OR_CHARACTER.findall(after)
