@@ -170,7 +170,7 @@ class _TimedModel:
         """Return a phase's calls for timing. In a folder, each also books its time to the parts."""
         if len(self.paths) == 1:
             return Contender(phase.calls, clock)
-        return Contender([partial(self.stopwatch.run, call) for call in phase.calls], clock)
+        return Contender([partial(self.stopwatch.run, call) for call in phase.calls], clock, self.stopwatch.book)
 
     def _kernels(self, names: Collection[str]) -> IntegerShare:
         """Count the integer kernels of the named parts. Each part is examined only once."""

@@ -19,6 +19,7 @@ from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator
 from quantkit.evaluate.float16 import computes_in_float16, with_float16_rounding
 from quantkit.evaluate.latency import machine
 from quantkit.evaluate.layer_errors import layer_errors
+from quantkit.evaluate.parts import PartsComparison, PartsEvaluator
 from quantkit.evaluate.runners import QUANTIZED_LABEL, open_runner
 from quantkit.evaluate.speed import speed_against_float
 from quantkit.evaluate.tasks.audio import Clip
@@ -36,6 +37,7 @@ from quantkit.report.verdict import Sides
 from quantkit.runtime.providers import CPU
 from quantkit.workloads.workload import Workload
 
+_CHANGES_OF_A_PART = 2  # Three models then fill as much of the page as one does.
 _PICTURES = 6  # A few inputs are enough to show a wrong crop or colour order.
 _HOW_TO_NAME = "With --class-names, the classes are shown by name."
 
@@ -82,6 +84,10 @@ def page_bytes(
     changes = []
     if comparison and evaluator.task:
         changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
+    elif isinstance(comparison, PartsComparison) and isinstance(evaluator, PartsEvaluator):
+        for name, part in comparison.parts.items():
+            for changed in part.changed[:_CHANGES_OF_A_PART]:
+                changes.append(replace(_side_by_side(changed, evaluator.parts[name]), name=f"{name}, {changed.name}"))
     preprocessing = dataset.preprocessing.describe() if dataset.preprocessing else None
     page = Page(result, machine(), messages_so_far("warning"), speed, layers or [], changes, pictures, preprocessing)
     return render_page(replace(page, continuations=continuations)).encode(errors="replace")

@@ -53,7 +53,7 @@ def preprocess(model: ModelSource, output: StrPath | None, options: PreprocessOp
     models = {name: part.model for name, part in done.items()}
     size = sum(map(saved_size, models.values()))
     if destination:
-        size = save_bundle(bundle, models, destination, layout_of(bundle, models, None), {})
+        size = sum(save_bundle(bundle, models, destination, layout_of(bundle, models, None), {}).values())
     sources = bundle.parts.values()
     inputs: dict[str, str] = {}
     node_count = 0

@@ -64,8 +64,8 @@ def quantize(config: Config) -> CommandResult:
         contexts = {name: part.context for name, part in state.parts.items()}
         companions[destinations.plan] = plan_bytes(contexts, state.rounding)
     if destinations.model:
-        size = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
-        result = replace(result, bytes=Sides(bundle.size, size))
+        sizes = save_bundle(bundle, models, destinations.model, _layout(state, models, result), companions)
+        result = _with_written_sizes(result, sizes)
     else:
         save_companions(bundle, None, companions)
     only_model = next(iter(models.values())) if len(models) == 1 else None
@@ -93,6 +93,13 @@ def _summary(
     weight_bytes = count_weight_bytes(state)
     in_float32 = _float32_nodes(state, built) if any(scheme.in_float16 for scheme in state.schemes) else None
     return Quantized(planned, fitting, sizes, kernels, verdict, oldest, weight_bytes, batch_dependent, in_float32)
+
+
+def _with_written_sizes(result: Quantized, sizes: Mapping[str, int]) -> Quantized:
+    """Put the bytes that each part took on disk in place of the estimates."""
+    rows = [replace(row, bytes=Sides(row.bytes.float, sizes[row.name])) for row in result.verdict.parts]
+    total = Sides(result.bytes.float, sum(sizes.values()))
+    return replace(result, bytes=total, verdict=replace(result.verdict, parts=rows))
 
 
 def _float32_nodes(state: State, built: Mapping[str, Built]) -> dict[str, list[str]]:

@@ -32,6 +32,8 @@ class Contender:
     # There is one call for each sample.
     calls: Sequence[Callable[[], object]]
     clock: Clock
+    # This is called after each call that counts, which a call that only warms the caches does not.
+    on_timed: Callable[[], None] | None = None
 
 
 def clock_for(runtime: Runtime) -> Clock:
@@ -69,6 +71,8 @@ def time_in_turns(models: Sequence[Contender], runs: int, warmup: int) -> Array:
             start = seconds()
             call()
             times[run, index] = 1000 * (seconds() - start)
+            if model.on_timed:
+                model.on_timed()
     return times
 
 

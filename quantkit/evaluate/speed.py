@@ -34,6 +34,7 @@ class TimedRun:
     call: Callable[[], object]
     # This says what the call does, as a phrase that can follow "for".
     description: str
+    on_timed: Callable[[], None] | None = None
 
 
 @runtime_checkable
@@ -60,9 +61,11 @@ def speed_against_float(reference: Reference, runner: Runner) -> Speed | None:
     return speed if speed.median_ms.float >= _SHORTEST_MS else None
 
 
-def speeds_in_turns(runs: Sequence[TimedRun], clock: Clock, seconds: float) -> list[Speed]:
+def speeds_in_turns(
+    runs: Sequence[TimedRun], clock: Clock, seconds: float, has_slower_part: Callable[[], bool] = lambda: False
+) -> list[Speed]:
     """Time the runs in turns for about this long. Return the speed of each later one against the first."""
-    contenders = [Contender([run.call], clock) for run in runs]
+    contenders = [Contender([run.call], clock, run.on_timed) for run in runs]
     batches = [1] * len(runs)
     with working_on("Timing against float"), listening():
         times = time_in_turns(contenders, 1, warmup=0)
@@ -74,7 +77,7 @@ def speeds_in_turns(runs: Sequence[TimedRun], clock: Clock, seconds: float) -> l
             times = time_in_turns(contenders, turns, warmup=0)
         float_timing, *timings = summarise(times, batches)
         slower = [timing for timing in timings if timing.speedup < _SLOWER]
-        if any(is_long_turn or timing.speedup_interval[1] >= _SLOWER for timing in slower):
+        if has_slower_part() or any(is_long_turn or timing.speedup_interval[1] >= _SLOWER for timing in slower):
             # It may be noise, so time it for longer before anything is concluded.
             more = time_in_turns(contenders, _SECOND_LOOK * len(times), warmup=0)
             float_timing, *timings = summarise(np.concatenate([times, more]), batches)

@@ -119,26 +119,26 @@ def save_bundle(
     destination: Path,
     layout: FolderLayout,
     companions: Mapping[Path, bytes],
-) -> int:
-    """Write the models and their companions so that all appear together or none does. Return the models' bytes."""
+) -> dict[str, int]:
+    """Write the models and their companions so that all appear together or none does. Return each model's bytes."""
     if bundle.folder:
         destination = destination.resolve()
     inside = _companions_inside(destination, companions)
     with staging(destination) as staged:
         with staged.draft_of(destination) as draft:
             if bundle.folder:
-                size = _write_folder(bundle, models, draft, layout, inside, _carried_over(bundle, destination))
+                sizes = _write_folder(bundle, models, draft, layout, inside, _carried_over(bundle, destination))
                 # The user may have put files there since the check at the start of the run.
                 require_replaceable(destination, bundle.folder, inside)
             else:
                 [(name, model)] = models.items()
-                size = save(model, draft, bool(bundle.parts[name].side_files))
+                sizes = {name: save(model, draft, bool(bundle.parts[name].side_files))}
                 staged.around_move.append(removing_spent_side_files(destination))
         for file, content in companions.items():
             if not _name_in(destination, file):
                 with staged.draft_of(file) as draft:
                     draft.write_bytes(content)
-    return size
+    return sizes
 
 
 def save_companions(bundle: Bundle, destination: Path | None, companions: Mapping[Path, bytes]) -> None:
@@ -167,8 +167,8 @@ def _write_folder(
     layout: FolderLayout,
     companions: Mapping[str, bytes],
     copies: Sequence[str],
-) -> int:
-    """Fill a draft folder with the copied files, models, configs, companions and manifest. Return the models' bytes."""
+) -> dict[str, int]:
+    """Fill a draft folder with the copied files, models, configs, companions and manifest. Return each model's size."""
     assert bundle.folder is not None
 
     def place(name: str) -> Path:
@@ -177,18 +177,18 @@ def _write_folder(
 
     for name in copies:
         shutil.copyfile(bundle.folder / name, place(name))
-    size = 0
+    sizes = {}
     for name, model in models.items():
         file = place(layout.places[name])
         # Transformers.js, and Optimum on the hub, fetch the side file by this name.
-        size += save(model, file, bool(bundle.parts[name].side_files), f"{file.name}_data")
+        sizes[name] = save(model, file, bool(bundle.parts[name].side_files), f"{file.name}_data")
     for name, text in layout.files.items():
         place(name).write_text(text, "utf-8", "surrogateescape", newline="\n")
     for name, content in companions.items():
         place(name).write_bytes(content)
     hashes = {name: hash_of_file(draft / name) for name in entries_of(draft)}
     place(MANIFEST).write_bytes(manifest_bytes(hashes))
-    return size
+    return sizes
 
 
 def _carried_over(bundle: Bundle, destination: Path) -> list[str]:

@@ -18,15 +18,12 @@ from quantkit.report.figures import counted
 from quantkit.report.verdict import Clock, Sides, Speed
 from quantkit.workloads.workload import OpenPart, Workload
 
-# A part's time is this quantile of its times. That leaves out the runs that only warm the caches, which are half.
-_WARM_QUANTILE = 0.25
 # A speed that a gate is held to is timed for this long.
 GATE_SECONDS = 2.0
-# A timing that only informs takes about this many seconds, and one that confirms a slower part this many.
+# A timing that no gate is held to takes about this many seconds.
 _QUICK = 0.4
-_SECOND_LOOK = 1.6
 
-# This maps each part to its milliseconds in each run of the whole.
+# This maps each part to its milliseconds in each timed run of the whole.
 PartTimes = dict[str, list[float]]
 
 
@@ -60,16 +57,15 @@ def race(
     speeds, times = _time_by_part(usual_way, stopwatches, clock, seconds, has_parts)
     # A folder may hold a split decoder beside the merged one. It is timed too, but is no part of the total.
     for runs in other_ways:
-        for run, stopwatch in zip(runs, stopwatches, strict=True):
+        for run in runs:
             # The first run loads the parts that no check has used.
             run.call()
-            stopwatch.reset()
         _, further = _time_by_part(runs, stopwatches, clock, _QUICK, has_parts)
         times = [later | earlier for earlier, later in zip(times, further, strict=True)]
     float_times, *others = times
     laps = []
     for speed, own_times in zip(speeds, others, strict=True):
-        part_ms = {name: _quantiles(float_times[name], own_times[name], _WARM_QUANTILE) for name in own_times}
+        part_ms = {name: _quantiles(float_times[name], own_times[name], 0.5) for name in own_times}
         laps.append(Lap(speed, part_ms, _slower_parts(float_times, own_times) if has_parts else ()))
     return laps
 
@@ -78,11 +74,12 @@ def _time_by_part(
     runs: Sequence[TimedRun], stopwatches: Sequence["Stopwatch"], clock: Clock, seconds: float, has_parts: bool
 ) -> tuple[list[Speed], list[PartTimes]]:
     """Time the runs in turns. Return the later ones' speeds against the first, and the times of every one's parts."""
-    speeds = speeds_in_turns(runs, clock, seconds)
-    float_times, *others = (stopwatch.times for stopwatch in stopwatches)
-    if has_parts and any(_slower_parts(float_times, own_times) for own_times in others):
-        # It may be noise, so time it again before anything is concluded.
-        speeds = speeds_in_turns(runs, clock, _SECOND_LOOK)
+
+    def has_slower_part() -> bool:
+        float_times, *others = (stopwatch.times for stopwatch in stopwatches)
+        return has_parts and any(_slower_parts(float_times, own_times) for own_times in others)
+
+    speeds = speeds_in_turns(runs, clock, seconds, has_slower_part)
     return speeds, [stopwatch.reset() for stopwatch in stopwatches]
 
 
@@ -91,8 +88,8 @@ def _slower_parts(float_times: PartTimes, own_times: PartTimes) -> list[str]:
 
 
 def is_part_slower(float_ms: Sequence[float], own_ms: Sequence[float]) -> bool:
-    """Return whether a part is slower than float both in its usual run and in its best, which noise affects least."""
-    both = [_quantiles(float_ms, own_ms, quantile) for quantile in (0.0, _WARM_QUANTILE)]
+    """Return whether a part is slower than float both in its median run and in its best, which noise affects least."""
+    both = [_quantiles(float_ms, own_ms, quantile) for quantile in (0.0, 0.5)]
     return all(can_be_timed(times) and is_slower(times) for times in both)
 
 
@@ -112,7 +109,7 @@ def _whole_run(runner: Runner, feeds: Sequence[Feed], stopwatch: "Stopwatch") ->
     description = runs[0].description
     if len(runs) > 1:
         description = f"a replay of {counted(len(runs), 'recorded call sequence')}"
-    return TimedRun(partial(stopwatch.run, *(run.call for run in runs)), description)
+    return TimedRun(partial(stopwatch.run, *(run.call for run in runs)), description, stopwatch.book)
 
 
 class Stopwatch:
@@ -132,6 +129,9 @@ class Stopwatch:
         self._seconds_of_run.clear()
         for call in calls:
             call()
+
+    def book(self) -> None:
+        """Keep the times of the latest run."""
         for name, seconds in self._seconds_of_run.items():
             self.times.setdefault(name, []).append(1000 * seconds)
 

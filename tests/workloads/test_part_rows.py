@@ -16,7 +16,6 @@ from decoders import save_speech_model
 import quantkit
 from quantkit.evaluate import latency
 from quantkit.runtime.session import Session
-from quantkit.workloads import race
 
 BLANK = 0
 CLASSES = 12
@@ -43,7 +42,6 @@ def steps(rng):
 def home(tmp_path, monkeypatch):
     """The program runs the sorter 30 times, the reader 3 times, and the spare model never."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(race, "_SECOND_LOOK", 0.05)
     Path("models").mkdir()
     for name, model in (("reader", reader()), ("sorter", sorter()), ("spare", streams.part(0))):
         onnx.save(model, f"models/{name}.onnx")
