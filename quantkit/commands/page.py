@@ -85,7 +85,7 @@ def page_bytes(
     if comparison and evaluator.task:
         changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
     elif isinstance(comparison, PartsComparison) and isinstance(evaluator, PartsEvaluator):
-        for name, part in comparison.parts.items():
+        for name, part in sorted(comparison.parts.items(), key=lambda item: item[1].check().sqnr_db or 0):
             for changed in part.changed[:_CHANGES_OF_A_PART]:
                 changes.append(replace(_side_by_side(changed, evaluator.parts[name]), name=f"{name}, {changed.name}"))
     preprocessing = dataset.preprocessing.describe() if dataset.preprocessing else None

@@ -75,12 +75,17 @@ def speeds_in_turns(
             # A turn calls each model twice, first to warm the caches.
             turns = int(np.clip(seconds / (2 * turn_seconds), _FEWEST_TURNS, seconds * _MOST_TURNS_A_SECOND))
             times = time_in_turns(contenders, turns, warmup=0)
-        float_timing, *timings = summarise(times, batches)
-        slower = [timing for timing in timings if timing.speedup < _SLOWER]
-        if has_slower_part() or any(is_long_turn or timing.speedup_interval[1] >= _SLOWER for timing in slower):
+        slower = [timing for timing in summarise(times, batches)[1:] if timing.speedup < _SLOWER]
+        if any(is_long_turn or timing.speedup_interval[1] >= _SLOWER for timing in slower):
             # It may be noise, so time it for longer before anything is concluded.
             more = time_in_turns(contenders, _SECOND_LOOK * len(times), warmup=0)
-            float_timing, *timings = summarise(np.concatenate([times, more]), batches)
+            times = np.concatenate([times, more])
+        else:
+            # One of several parts often seems slower by chance, so the timing stops as soon as none does.
+            first_turns = len(times)
+            while len(times) <= _SECOND_LOOK * first_turns and has_slower_part():
+                times = np.concatenate([times, time_in_turns(contenders, first_turns, warmup=0)])
+        float_timing, *timings = summarise(times, batches)
     speeds = []
     for timing in timings:
         median_ms = Sides(float_timing.median_ms, timing.median_ms)

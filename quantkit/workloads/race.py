@@ -22,6 +22,8 @@ from quantkit.workloads.workload import OpenPart, Workload
 GATE_SECONDS = 2.0
 # A timing that no gate is held to takes about this many seconds.
 _QUICK = 0.4
+# On a busy machine, a model loses some turns even to its own copy. A slower one loses more than this share.
+_SURE_SHARE = 0.8
 
 # This maps each part to its milliseconds in each timed run of the whole.
 PartTimes = dict[str, list[float]]
@@ -57,15 +59,12 @@ def race(
     speeds, times = _time_by_part(usual_way, stopwatches, clock, seconds, has_parts)
     # A folder may hold a split decoder beside the merged one. It is timed too, but is no part of the total.
     for runs in other_ways:
-        for run in runs:
-            # The first run loads the parts that no check has used.
-            run.call()
         _, further = _time_by_part(runs, stopwatches, clock, _QUICK, has_parts)
         times = [later | earlier for earlier, later in zip(times, further, strict=True)]
     float_times, *others = times
     laps = []
     for speed, own_times in zip(speeds, others, strict=True):
-        part_ms = {name: _quantiles(float_times[name], own_times[name], 0.5) for name in own_times}
+        part_ms = {name: _medians(float_times[name], own_times[name]) for name in own_times}
         laps.append(Lap(speed, part_ms, _slower_parts(float_times, own_times) if has_parts else ()))
     return laps
 
@@ -88,13 +87,14 @@ def _slower_parts(float_times: PartTimes, own_times: PartTimes) -> list[str]:
 
 
 def is_part_slower(float_ms: Sequence[float], own_ms: Sequence[float]) -> bool:
-    """Return whether a part is slower than float both in its median run and in its best, which noise affects least."""
-    both = [_quantiles(float_ms, own_ms, quantile) for quantile in (0.0, 0.5)]
-    return all(can_be_timed(times) and is_slower(times) for times in both)
+    """Return whether a part is slower than float in nearly every turn, which chance seldom brings about."""
+    slower_turns = sum(map(is_slower, map(Sides, float_ms, own_ms)))
+    medians = _medians(float_ms, own_ms)
+    return can_be_timed(medians) and is_slower(medians) and slower_turns > _SURE_SHARE * len(own_ms)
 
 
-def _quantiles(float_ms: Sequence[float], own_ms: Sequence[float], quantile: float) -> Sides[float]:
-    return Sides(float(np.quantile(float_ms, quantile)), float(np.quantile(own_ms, quantile)))
+def _medians(float_ms: Sequence[float], own_ms: Sequence[float]) -> Sides[float]:
+    return Sides(float(np.median(float_ms)), float(np.median(own_ms)))
 
 
 def lap_against_float(workload: Workload, samples: Dataset, open_part: OpenPart, seconds: float = _QUICK) -> Lap:

@@ -73,7 +73,8 @@ class Recorded(Workload):
         self.feeds_back = any(map(_reads_own_output, calls))
         ran = {self._parts[call.model] for call in calls}
         self._idle = [name for name in bundle.parts if name not in ran]
-        self._answering = list(dict.fromkeys(self._parts[model] for model, _ in self._answers))
+        answering = {self._parts[model] for model, _ in self._answers}
+        self._answering = [name for name in bundle.parts if name in answering]
         if self._idle:
             note(f"The program never ran {', '.join(self._idle)}, so that is quantized with no data, and only loaded.")
 

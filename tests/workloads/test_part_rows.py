@@ -16,6 +16,7 @@ from decoders import save_speech_model
 import quantkit
 from quantkit.evaluate import latency
 from quantkit.runtime.session import Session
+from quantkit.workloads.race import is_part_slower
 
 BLANK = 0
 CLASSES = 12
@@ -141,6 +142,13 @@ def test_a_slower_model_is_not_hidden_in_the_total(slow_reader, cli):
     assert benched["results"][1]["median_ms"] == pytest.approx(parts[0]["median_ms"] + parts[1]["median_ms"])
     assert "reader.onnx of out is slower" in " ".join(benched["warnings"])
     assert "not run" in cli("bench models out --data run --runs 1").out
+
+
+def test_a_model_is_called_slower_only_if_it_loses_nearly_every_turn():
+    float_ms = [10, 12, 10, 14, 10]
+    assert is_part_slower(float_ms, [11, 13, 11, 16, 11])
+    assert not is_part_slower(float_ms, [13, 13, 13, 11, 13])
+    assert not is_part_slower([0.01] * 5, [0.05] * 5)
 
 
 def test_quantize_writes_a_slower_model_only_where_size_is_the_aim(slow_reader, cli):
