@@ -52,18 +52,19 @@ def race(
     stopwatches = [Stopwatch(clock) for _ in (open_float, *entrants)]
     ways = []
     for stopwatch, open_part in zip(stopwatches, (open_float, *entrants), strict=True):
-        runners = workload.runners(stopwatch.watching(open_part))
-        ways.append([_whole_run(runner, feeds, stopwatch) for runner in runners])
+        usual, *others = workload.runners(stopwatch.watching(open_part))
+        brief_runs = [_whole_run(runner, list(map(workload.shortened, feeds)), stopwatch) for runner in others]
+        ways.append([_whole_run(usual, feeds, stopwatch), *brief_runs])
     usual_way, *other_ways = zip(*ways, strict=True)
     has_parts = len(workload.bundle.parts) > 1
     speeds, times = _time_by_part(usual_way, stopwatches, clock, seconds, has_parts)
-    # A folder may hold a split decoder beside the merged one. It is timed too, but is no part of the total.
+    # A folder may hold a split decoder beside the merged one. It is timed briefly, and is no part of the total.
     for runs in other_ways:
         _, further = _time_by_part(runs, stopwatches, clock, _QUICK, has_parts)
         times = [later | earlier for earlier, later in zip(times, further, strict=True)]
-    float_times, *others = times
+    float_times, *entrant_times = times
     laps = []
-    for speed, own_times in zip(speeds, others, strict=True):
+    for speed, own_times in zip(speeds, entrant_times, strict=True):
         part_ms = {name: _medians(float_times[name], own_times[name]) for name in own_times}
         laps.append(Lap(speed, part_ms, _slower_parts(float_times, own_times) if has_parts else ()))
     return laps

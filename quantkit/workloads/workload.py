@@ -187,6 +187,10 @@ class Workload(ABC):
         """Return a few of these samples that run every part between them."""
         return [next(feeds(samples.samples))[1]]
 
+    def shortened(self, feed: Feed) -> Feed:
+        """Return a feed that runs the same parts with less work, if it can be cut."""
+        return feed
+
     def stress_feeds(self, part: str) -> Iterator[Feed]:
         """Generate alternative inputs that drive a part about as far as any could, if that can be done."""
         return iter(())

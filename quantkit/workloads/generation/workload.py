@@ -34,7 +34,7 @@ from quantkit.workloads.chains import Chain
 from quantkit.workloads.generation.continuations import continuations
 from quantkit.workloads.generation.corpus import TO_COMPARE, TO_FIT
 from quantkit.workloads.generation.decoder import Context
-from quantkit.workloads.generation.generator import TOKENS, Generator
+from quantkit.workloads.generation.generator import PROMPT, TOKENS, Generator
 from quantkit.workloads.generation.part_feeds import follow_texts
 from quantkit.workloads.generation.prompts import Prompter
 from quantkit.workloads.generation.shared_encoder import KeepingEncoder, RecallingEncoder
@@ -62,6 +62,8 @@ _IDS = InputSpec("input_ids", np.dtype(np.int64), (None, None))
 # `bench` times a short prompt and a short answer, which together fit the smallest contexts.
 _PROMPT_TOKENS = 96
 _DECODED_TOKENS = 16
+# This many steps of an answer are enough to compare the speed of two decoders.
+_FEW_STEPS = 8
 
 
 class Generation(Workload):
@@ -220,6 +222,12 @@ class Generation(Workload):
         """Return whether these texts were sampled with noise in place of the encoder's audio or images."""
         reads_tokens = any(spec.name == _IDS.name for spec in self._facts.specs)
         return texts.kind is SampleKind.SAMPLED and not reads_tokens
+
+    def shortened(self, feed: Feed) -> Feed:
+        # A lone decoder is timed on only a few single steps in any case.
+        if self._encoder is None:
+            return feed
+        return feed | {TOKENS: feed[TOKENS][:, : int(feed[PROMPT]) + _FEW_STEPS]}
 
     def stress_feeds(self, part: str) -> Iterator[Feed]:
         for chain in self._chains:
