@@ -14,6 +14,7 @@ from PIL import Image
 from quantkit.algorithms.mixed_precision.node_times import NodeTimes
 from quantkit.cli.main import main
 from quantkit.evaluate.latency import time_in_turns
+from quantkit.report.verdict import Sides
 
 # The cases are small already, and shrinking one would outlast the time limit and hide its error.
 settings.register_profile(
@@ -35,6 +36,7 @@ def steady_clock(monkeypatch):
         return np.full_like(time_in_turns(models, runs, warmup), [2.0] + [1.0] * (len(models) - 1))
 
     monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", timed)
+    monkeypatch.setattr("quantkit.workloads.race._medians", lambda *times: Sides(2.0, 1.0))
     # A slow moment must not add a line of progress to stderr.
     monkeypatch.setattr("quantkit.cli.terminal._SECONDS_OF_SILENCE", float("inf"))
     # On a busy machine, the runtime's profile can show any node as slower on integers.

@@ -16,7 +16,7 @@ from decoders import save_speech_model
 import quantkit
 from quantkit.evaluate import latency
 from quantkit.runtime.session import Session
-from quantkit.workloads.race import is_part_slower
+from quantkit.workloads.race import _medians, is_part_slower
 
 BLANK = 0
 CLASSES = 12
@@ -56,7 +56,14 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def slow_reader(monkeypatch):
+def real_arithmetic(monkeypatch, steady_clock):
+    """Undo the fixed speeds that every other test gets."""
+    monkeypatch.setattr("quantkit.evaluate.speed.time_in_turns", latency.time_in_turns)
+    monkeypatch.setattr("quantkit.workloads.race._medians", _medians)
+
+
+@pytest.fixture
+def slow_reader(monkeypatch, real_arithmetic):
     """On this clock, a float call takes 10 ms. A quantized sorter takes 2 ms, and a quantized reader 20 ms."""
     now = [0.0]
     run = Session.run
@@ -133,7 +140,9 @@ def test_a_slower_model_is_not_hidden_in_the_total(slow_reader, cli):
     outcome = cli("quantize-static models -o out --data run")
     assert "0.50x SLOWER" in outcome.out and "reader.onnx is slower than float" in outcome.err
     compared = cli("compare models out --data run --json").json
-    assert compared["speed"]["speedup"] > 1.2 and rows(compared)["sorter"]["speedup"] == pytest.approx(5)
+    assert compared["speed"]["speedup"] == pytest.approx(50 / 28) and rows(compared)["sorter"][
+        "speedup"
+    ] == pytest.approx(5)
     assert [row["slower"] for row in compared["parts"]] == [True, False, False]
 
     benched = cli("bench models out --data run --runs 3 --json").json
@@ -144,7 +153,7 @@ def test_a_slower_model_is_not_hidden_in_the_total(slow_reader, cli):
     assert "not run" in cli("bench models out --data run --runs 1").out
 
 
-def test_a_model_is_called_slower_only_if_it_loses_nearly_every_turn():
+def test_a_model_is_called_slower_only_if_it_loses_nearly_every_turn(real_arithmetic):
     float_ms = [10, 12, 10, 14, 10]
     assert is_part_slower(float_ms, [11, 13, 11, 16, 11])
     assert not is_part_slower(float_ms, [13, 13, 13, 11, 13])
