@@ -44,8 +44,8 @@ class DrawSamples(RunAlgorithm):
             config.fits,
             open_part,
             always_holds_out=config.chooses_scheme,
-            # 4-bit weights are fitted closely to their samples. In 8 bits, variety cost SmolLM2 as much on prose as it
-            # gained on chat and code.
+            # 4-bit weights are fitted closely to their samples. In 8 bits, variety gained SmolLM2 little on chat and
+            # code, and cost it 7% on prose.
             varied=any(scheme.weight_type == "int4" for scheme in state.schemes),
         )
         rows = {}
