@@ -39,7 +39,7 @@ from quantkit.options.kinds import size_in_bytes
 from quantkit.passes.prepare.fake_quantize import has_trained_scales
 from quantkit.pipeline.algorithms import scheme_without
 from quantkit.pipeline.config import PipelineConfig
-from quantkit.pipeline.ranges import Ranges, require_same_model
+from quantkit.pipeline.ranges import Ranges, require_same_model, with_tensors_by_path
 from quantkit.pipeline.run import initial_state
 from quantkit.pipeline.state import State
 from quantkit.workloads.bundle import open_bundle
@@ -183,6 +183,7 @@ def _ranges(workload: Workload, scheme: Scheme, options: StaticOptions) -> Range
         method = RangeMethod("minmax")
     if isinstance(stored, Calibration):
         require_same_model(stored, workload.bundle)
+        stored = with_tensors_by_path(stored, workload.bundle)
     elif stored and len(workload.bundle.parts) > 1:
         raise UsageError("A table names the tensors of one model. For a folder, pass a file from `quantkit calibrate`.")
     lacks_ranges = scheme.is_static and stored is None and not workload.data.is_given

@@ -1,13 +1,15 @@
 """The activations' ranges come from a method on new statistics, from a calibration file, or from a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import PurePosixPath
 
 import onnx_ir as ir
 
 from quantkit.backend.context import ModelContext
 from quantkit.backend.plan.plan import Plan
 from quantkit.calibration.collect import with_responses
-from quantkit.calibration.file import Calibration
+from quantkit.calibration.file import Calibration, tensor_name
 from quantkit.calibration.methods import RangeMethod
 from quantkit.calibration.statistics import Statistics, TensorStats
 from quantkit.calibration.tables.table import Table
@@ -15,8 +17,10 @@ from quantkit.core.errors import QuantkitError
 from quantkit.core.events import note, warn
 from quantkit.data.preprocessing import Preprocessing
 from quantkit.graph.fingerprint import fingerprint, joined_hash, semantics
-from quantkit.graph.nodes import attribute, input_of, name_of, op, rank_of
+from quantkit.graph.nodes import all_values, attribute, input_of, name_of, op, rank_of
 from quantkit.graph.trained import trained_qparams
+from quantkit.passes.prepare.prepare import prepared
+from quantkit.report.figures import counted
 from quantkit.workloads.bundle import Bundle
 
 
@@ -80,6 +84,36 @@ def require_same_model(stored: Calibration, bundle: Bundle) -> None:
             "This calibration file is of format 1, which does not record the opset, and the model has a Softmax whose "
             "meaning depends on it. If the model was exported again since, run `quantkit calibrate` again."
         )
+
+
+def with_tensors_by_path(stored: Calibration, bundle: Bundle) -> Calibration:
+    """Migrate a file of quantkit 0.2.0, which stored the tensors of models with one file name under that name alone.
+
+    Where such models share a tensor's name too, the file does not say whose statistics it kept, so none gets them.
+    """
+
+    @cache
+    def tensors_of(part: str) -> set[str]:
+        return set(map(name_of, all_values(prepared(bundle.parts[part].model))))
+
+    statistics = dict(stored.statistics)
+    lost = 0
+    for key, stats in stored.statistics.items():
+        file_name, _, tensor = key.partition(":")
+        namesakes = [part for part in stored.parts if PurePosixPath(part).name == file_name]
+        if len(namesakes) < 2 or file_name in stored.parts:
+            continue
+        owners = [part for part in namesakes if part in bundle.parts and tensor in tensors_of(part)]
+        if len(owners) == 1:
+            statistics[tensor_name(owners[0], tensor, stored.parts)] = stats
+        else:
+            lost += len(owners)
+    if lost:
+        warn(
+            f"The calibration file lacks the ranges of {counted(lost, 'tensor')}, whose names recur in models of one "
+            "file name, so the layers around them are not calibrated. Run `quantkit calibrate` again."
+        )
+    return replace(stored, statistics=statistics)
 
 
 def _changed_in_opset_13(node: ir.Node) -> bool:
