@@ -62,8 +62,7 @@ def _peaks(state: State, part: str, data: Dataset | None) -> Peaks:
     types = ElementTypes(context.base)
     names = []
     for node in context.base.graph.all_nodes():
-        tensors = (*types.float32_inputs(node).values(), *types.float32_outputs(node).values())
-        names += [name_of(value) for value in tensors if value.name and not is_constant(value)]
+        names += [name_of(value) for value in types.float32_tensors(node) if value.name and not is_constant(value)]
     if not names:
         return {}
     settings = Settings("none", UNPACKED, plan_memory=False)
@@ -88,7 +87,8 @@ def _runs(taps: Taps, state: State, part: str, data: Dataset | None) -> Iterator
     first_trial = itertools.islice(state.workload.trials(part), 1)
     accepted = first_accepted(taps.run, itertools.chain.from_iterable(trial.feeds for trial in first_trial))
     if accepted:
-        yield accepted[1]
+        _, tapped = accepted
+        yield tapped
     else:
         label = state.parts[part].context.source.label
         note(f"{label} does not take generated inputs, so its graph alone decides what stays in float32.")

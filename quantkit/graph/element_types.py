@@ -10,6 +10,8 @@ _HALF = "tensor(float16)"
 _TYPES_BY_SPELLING = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 # The schemas let these parameters be of float16, but kernels read them as float32, or need their digits.
 _SETTINGS = ("roi", "ratio")
+# A norm's statistics have this type variable. They are of float32 unless an attribute asks for another type.
+_STATISTICS_VARIABLE = "U"
 
 
 class ElementTypes:
@@ -33,6 +35,10 @@ class ElementTypes:
     def float32_outputs(self, node: ir.Node) -> dict[int, ir.Value]:
         """Return the float32 tensors that the node writes, by their slots."""
         return {slot: value for slot, value in enumerate(node.outputs) if self.of(value) == ir.DataType.FLOAT}
+
+    def float32_tensors(self, node: ir.Node) -> list[ir.Value]:
+        """Return the float32 tensors that the node reads, and then those that it writes."""
+        return [*self.float32_inputs(node).values(), *self.float32_outputs(node).values()]
 
     def has_float16_form(self, node: ir.Node) -> bool:
         """Return whether the node's operator can compute on float16 in place of float32."""
@@ -91,9 +97,8 @@ class ElementTypes:
                 return self.of(value)
         if op(node) == "DequantizeLinear":
             return self.of(node.inputs[1])
-        # A norm's statistics have a type of their own, which is float32 unless an attribute asks for another.
-        return ir.DataType.FLOAT if output.variable == "U" else None
+        return ir.DataType.FLOAT if output.variable == _STATISTICS_VARIABLE else None
 
 
 def _may_be_float16(parameter: Parameter) -> bool:
-    return _HALF in parameter.types and parameter.name not in _SETTINGS and parameter.variable != "U"
+    return _HALF in parameter.types and parameter.name not in _SETTINGS and parameter.variable != _STATISTICS_VARIABLE

@@ -56,7 +56,8 @@ def selects(node: ir.Node) -> bool:
     return op(node) in _SELECTIONS or (operator_of(node).moves_values and op(node) != "Resize")
 
 
-def is_arithmetic(node: ir.Node) -> bool:
+def _is_arithmetic(node: ir.Node) -> bool:
+    """Return whether the node only picks values, or does simple arithmetic on them element by element."""
     return selects(node) or op(node) in _ARITHMETIC
 
 
@@ -67,7 +68,7 @@ def passes_large_values(node: ir.Node, slot: int) -> bool:
         return not is_constant(node.inputs[slot])
     if op(node) in ("Div", "CastLike"):
         return slot == 0
-    return is_arithmetic(node) or op(node) in (*_SUMS, *_EXTREMES, "ReduceMean")
+    return _is_arithmetic(node) or op(node) in (*_SUMS, *_EXTREMES, "ReduceMean")
 
 
 def constant_nodes(flow: Dataflow) -> set[ir.Node]:
@@ -124,7 +125,7 @@ def exact_arithmetic(flow: Dataflow, heavy: set[ir.Node]) -> set[ir.Node]:
         if node in heavy:
             # A first product is one of positions and frequencies, and a first table one of codes.
             return node not in behind_a_layer and operator_of(node).family is not Family.CONVOLUTION
-        return is_arithmetic(node) or op(node) in ("CumSum", "Exp", "Log", "Pow", "Sqrt", "MatMul", "Einsum")
+        return _is_arithmetic(node) or op(node) in ("CumSum", "Exp", "Log", "Pow", "Sqrt", "MatMul", "Einsum")
 
     producers = [producer for value in inputs if (producer := value.producer()) and passes(producer)]
     return users | flow.upstream(producers, passes)
@@ -140,37 +141,54 @@ def steep_arithmetic(flow: Dataflow, heavy: set[ir.Node]) -> set[ir.Node]:
 
     A norm that is written out is the usual case. It is taken whole, so that a runtime can still fuse it.
     """
-    # A divisor that follows from shapes alone, such as the root of a head's width, is of moderate size.
-    reads_inputs = (node for node in flow.nodes if _reads_an_input(node))
-    varying = flow.downstream([*heavy, *reads_inputs])
-    steep = set()
-    producers = []
-    for node in flow.nodes:
-        value = _steep_input(node)
-        producer = value.producer() if value else None
-        if value is not None and (producer is None or producer in varying):
-            steep.add(node)
-            producers += [producer] if producer and producer not in heavy else []
-
-    def carries(node: ir.Node) -> bool:
-        is_light = node not in heavy and node not in steep
-        return is_light and (is_arithmetic(node) or op(node) in (*_SUMS, "ReduceMean"))
-
-    def comes_before_steep(node: ir.Node) -> bool:
-        # A square is the start. Whatever it squares is of ordinary size.
-        return carries(node) and not _grows(node)
-
+    steep = _steep_nodes(flow, heavy)
     growing = {node for node in flow.nodes if _grows(node)}
-    guards = flow.upstream(producers, lambda node: comes_before_steep(node) and _has_one_source(node, flow))
-    grown = flow.downstream(growing, carries)
-    between = flow.upstream((node for node in guards if node in grown and node not in growing), comes_before_steep)
-    found = steep | {node for node in guards if node in producers or _is_guard(node)} | (between & grown)
-    found |= {source for node in found for source in flow.sources[node] if source in growing and node not in steep}
+    found = steep | _leading_to_steep(flow, heavy, steep, growing)
+    for node in found - steep:
+        found.update(source for source in flow.sources[node] if source in growing)
     for node in found & growing:
         found |= _centring(node)
     for node in steep:
         found |= _scaling(node, flow)
     return found - heavy
+
+
+def _steep_nodes(flow: Dataflow, heavy: set[ir.Node]) -> set[ir.Node]:
+    """Return the roots, logarithms and divisions whose steep input varies with the contents of the model's inputs."""
+    # A divisor that follows from shapes alone, such as the root of a head's width, is of moderate size.
+    reads_inputs = (node for node in flow.nodes if _reads_an_input(node))
+    varying = flow.downstream([*heavy, *reads_inputs])
+    steep = set()
+    for node in flow.nodes:
+        value = _steep_input(node)
+        if value is not None and (value.producer() is None or value.producer() in varying):
+            steep.add(node)
+    return steep
+
+
+def _leading_to_steep(flow: Dataflow, heavy: set[ir.Node], steep: set[ir.Node], growing: set[ir.Node]) -> set[ir.Node]:
+    """Return the nodes that write a steep input, those that keep it from zero, and those between it and a square."""
+
+    def carries(node: ir.Node) -> bool:
+        is_light = node not in heavy and node not in steep
+        return is_light and (_is_arithmetic(node) or op(node) in (*_SUMS, "ReduceMean"))
+
+    def comes_before_steep(node: ir.Node) -> bool:
+        # A square is the start. Whatever it squares is of ordinary size.
+        return carries(node) and node not in growing
+
+    producers = set()
+    for node in steep:
+        value = _steep_input(node)
+        producer = value.producer() if value else None
+        if producer is not None and producer not in heavy:
+            producers.add(producer)
+    # These chains hand a single activation on to a steep node, as a mean and the Add of an epsilon do.
+    chains = flow.upstream(producers, lambda node: comes_before_steep(node) and _has_one_source(node, flow))
+    guards = {node for node in chains if _is_guard(node)}
+    behind_growth = flow.downstream(growing, carries)
+    before_chains = flow.upstream((chains & behind_growth) - growing, comes_before_steep)
+    return producers | guards | (before_chains & behind_growth)
 
 
 def residual_sums(flow: Dataflow, norms: set[ir.Node]) -> set[ir.Node]:

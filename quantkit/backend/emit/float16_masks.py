@@ -50,6 +50,7 @@ class MaskFitter:
         return fitted.mask
 
     def _clipped(self, anchor: ir.Node, value: ir.Value, lowest: float = LOWEST_MASK) -> ir.Value:
+        """Return the value with everything below `lowest` raised to that."""
         name = f"{value.name}_clipped"
         if is_constant(value):
             return self._editor.constant(np.maximum(array_of(value), np.float32(lowest)), name)
@@ -63,10 +64,12 @@ class MaskFitter:
         """
         editor = self._editor
         name = f"{mask.name}_rows"
-        highest = self._clipped(anchor, editor.reduced(anchor, "ReduceMax", mask, 3, name), _LOWEST_FLOAT32)
+        row_maxima = editor.reduced(anchor, "ReduceMax", mask, 3, name)
+        highest = self._clipped(anchor, row_maxima, _LOWEST_FLOAT32)
         shifted = editor.before(anchor, "Sub", [mask, highest], f"{mask.name}_shifted")
         of_any_head = editor.reduced(anchor, "ReduceMax", highest, 1, name)
         by_query = editor.before(anchor, "Squeeze", [of_any_head, editor.constant(np.array([1]), name)], name)
+        # Clipped to 0..1, the margin is 0 for a query whose whole row swallows its scores.
         margin = editor.before(anchor, "Sub", [by_query, editor.constant(np.float32(_SWALLOWS_SCORES), name)], name)
         bounds = [editor.constant(np.float32(bound), name) for bound in (0, 1)]
         factor = editor.before(anchor, "Clip", [margin, *bounds], name)

@@ -64,7 +64,7 @@ class _Analysis:
         self._heavy = hazards.heavy_nodes(self._flow)
         self._reasons: dict[ir.Node, Reason | None] = {}
         for node in self._flow.nodes:
-            if types.float32_inputs(node) or types.float32_outputs(node):
+            if types.float32_tensors(node):
                 self._reasons[node] = None
 
     def reasons(self) -> dict[ir.Node, Reason | None]:
@@ -82,6 +82,7 @@ class _Analysis:
         self._force((node for node in nodes if not _was_float16(node)), reason)
 
     def _force(self, nodes: Iterable[ir.Node], reason: Reason) -> None:
+        """Keep nodes in float32 even where the given model had float16, unless they have a reason already."""
         for node in nodes:
             if self._is_float16(node):
                 self._reasons[node] = reason
@@ -117,9 +118,12 @@ class _Analysis:
             elif 0 < peak < FLOAT16_SMALLEST:
                 readers = (node for node, slot in self._narrowed_uses(value) if not _is_bias(node, slot))
                 self._keep(readers, Reason.TINY_CONSTANT)
+        self._follow_large_constants(large)
+
+    def _follow_large_constants(self, large: set[ir.Value]) -> None:
+        """Keep each node that meets a large value, and add to `large` the tensors through which it comes out."""
         for node in self._flow.nodes:
-            slots = [slot for slot, value in enumerate(node.inputs) if value in large]
-            slots = [slot for slot in slots if self._must_fit(node, slot)]
+            slots = [slot for slot, value in enumerate(node.inputs) if value in large and self._must_fit(node, slot)]
             fill = attribute(node, "value") if op(node) == "ConstantOfShape" else None
             fills_large = fill is not None and finite_peak(tensor_array(fill)) > LARGEST_SAFE
             if slots or fills_large:
@@ -128,9 +132,8 @@ class _Analysis:
                 large.update(self._types.float32_outputs(node).values())
             if op(node) == "If":
                 for body in subgraphs_of(node):
-                    large.update(
-                        outer for outer, inner in zip(node.outputs, body.outputs, strict=True) if inner in large
-                    )
+                    pairs = zip(node.outputs, body.outputs, strict=True)
+                    large.update(outer for outer, inner in pairs if inner in large)
 
     def _must_fit(self, node: ir.Node, slot: int) -> bool:
         """Return whether a node in float16 needs this input as it is. A mask and a bound may saturate."""
@@ -140,9 +143,11 @@ class _Analysis:
         return self._types.takes_float16(node, slot)
 
     def _narrowed_uses(self, value: ir.Value) -> list[tuple[ir.Node, int]]:
+        """Return the nodes and slots that would read this tensor in float16."""
         return [(node, slot) for node, slot in value.uses() if self._types.takes_float16(node, slot)]
 
     def _keep_for_structure(self) -> None:
+        """Keep the arithmetic that the graph alone shows to need more digits or more range than float16 has."""
         model = self._model
         exact = hazards.exact_arithmetic(self._flow, self._heavy) | exact_tables(model)
         self._keep(exact, Reason.NEEDS_DIGITS)
@@ -156,7 +161,7 @@ class _Analysis:
     def _keep_for_peaks(self) -> None:
         """Keep the writer and the readers of each tensor that came near either end of float16's range."""
         for node in self._flow.nodes:
-            for value in (*self._types.float32_inputs(node).values(), *self._types.float32_outputs(node).values()):
+            for value in self._types.float32_tensors(node):
                 peak = self._peak(value)
                 is_used = any(reader is node and self._must_fit(node, slot) for reader, slot in value.uses())
                 if not is_used and value.producer() is not node:
@@ -171,7 +176,10 @@ class _Analysis:
                 self._keep([node], Reason.LARGE_VALUES)
 
     def _peak(self, value: ir.Value | None) -> float:
-        """Return a tensor's peak, or zero if it is unknown. One that emission made has that of what it is cut into."""
+        """Return a tensor's peak, or zero if it is unknown.
+
+        A tensor that emission added was never measured, and takes the largest peak of the pieces that it is cut into.
+        """
         if value is None or is_constant(value):
             return 0.0
         if name_of(value) in self._peaks:
@@ -202,11 +210,10 @@ class _Analysis:
         """Give quantizers, and the nodes that only unpack weights, the type of the nodes that they serve."""
         fixed = hazards.constant_nodes(self._flow)
         for node in reversed(self._flow.nodes):
-            is_quantizer = op(node) in ("QuantizeLinear", "DequantizeLinear")
             readers = [reader for reader in self._flow.readers[node] if reader in self._reasons]
             if not readers or node not in self._reasons or not self._types.has_float16_form(node):
                 continue
-            if is_quantizer:
+            if _is_quantizer(node):
                 self._reasons[node] = self._reasons[readers[0]]
             elif node in fixed and not any(map(self._is_float16, readers)):
                 self._force([node], Reason.SAVES_CASTS)
@@ -216,28 +223,27 @@ class _Analysis:
         if not self._heavy:
             return
 
-        def is_free(node: ir.Node) -> bool:
-            is_quantizer = op(node) in ("QuantizeLinear", "DequantizeLinear")
-            return self._is_float16(node) and not (node in self._heavy or is_quantizer or _was_float16(node))
+        def may_take_either_type(node: ir.Node) -> bool:
+            return self._is_float16(node) and not (node in self._heavy or _is_quantizer(node) or _was_float16(node))
 
         # An island of float16 that holds no layer gains nothing.
-        joined = {node for node in self._flow.nodes if self._is_float16(node) and not is_free(node)}
+        joined = {node for node in self._flow.nodes if self._is_float16(node) and not may_take_either_type(node)}
         size = 0
         while len(joined) > size:
             size = len(joined)
             joined = self._flow.upstream(self._flow.downstream(joined, self._is_float16), self._is_float16)
         self._keep([node for node in self._reasons if node not in joined], Reason.SAVES_CASTS)
         for node in (*self._flow.nodes, *reversed(self._flow.nodes)):
-            if is_free(node):
-                in_float16 = self._casts_around(node)
+            if may_take_either_type(node):
+                casts_in_float16 = self._casts_around(node)
                 self._reasons[node] = Reason.SAVES_CASTS
-                if self._casts_around(node) >= in_float16:
+                if self._casts_around(node) >= casts_in_float16:
                     self._reasons[node] = None
 
     def _casts_around(self, node: ir.Node) -> int:
         """Count the node's tensors that are needed in both types."""
         count = 0
-        for value in {*self._types.float32_inputs(node).values(), *self._types.float32_outputs(node).values()}:
+        for value in set(self._types.float32_tensors(node)):
             if is_constant(value):
                 continue
             readers = [reader for reader in value.consumers() if reader in self._reasons and op(reader) != "Cast"]
@@ -248,7 +254,12 @@ class _Analysis:
         return count
 
 
+def _is_quantizer(node: ir.Node) -> bool:
+    return op(node) in ("QuantizeLinear", "DequantizeLinear")
+
+
 def _was_float16(node: ir.Node) -> bool:
+    """Return whether the given model computed this node in float16. A node of a float32 model has no such mark."""
     return node.meta.get(IN_FLOAT32) is False
 
 
