@@ -6,7 +6,6 @@ import math
 import os
 import re
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,8 +22,9 @@ _SHORTEST_VECTOR = 16
 _VECTOR_TOLERANCE = 1 / 3
 # Longer outputs are aligned this many words at a time, so that the time grows only with their length.
 _WINDOW = 2000
-# A diff keeps this many lines, and of each this many characters, some of them from before the first difference.
+# A diff keeps this many lines.
 _DIFF_LINES = 20
+# It shows `_EXCERPT` characters of each, which start `_LEAD` before the first difference.
 _EXCERPT = 54
 _LEAD = 16
 
@@ -67,10 +67,22 @@ class _Words:
 
 @dataclass(frozen=True)
 class _Line:
+    """This holds one line of an output, with its words."""
+
     text: str
     # The offsets of its words count from the start of the output, which lies this far before the line.
     start: int
     words: _Words
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """This says how two lines differ, and at which column of each they part."""
+
+    # This is true if all their words agree, so that only spacing, punctuation or a tolerated decimal differs.
+    is_slight: bool
+    column: int = 0
+    other_column: int = 0
 
 
 def likeness_of(reference: str, other: str) -> Likeness:
@@ -85,10 +97,8 @@ def likeness_of(reference: str, other: str) -> Likeness:
     got, got_vectors = _words_of(other, vocabulary)
     count = max(len(wanted), len(got))
     percent = max(0.0, 100 * (1 - _word_errors(wanted, got) / count)) if count else None
-    changes = list(_changed_lines(_lines_of(reference, wanted), _lines_of(other, got)))
-    changes.sort(key=lambda change: change[0])
-    diff = [line for _, line in changes[:_DIFF_LINES]]
-    return Likeness(False, count, percent, len(changes), diff, _cosines(wanted_vectors, got_vectors))
+    changes = _changed_lines(_lines_of(reference, wanted), _lines_of(other, got))
+    return Likeness(False, count, percent, len(changes), changes[:_DIFF_LINES], _cosines(wanted_vectors, got_vectors))
 
 
 def _cosines(wanted: list[Array], got: list[Array]) -> Cosines | None:
@@ -189,31 +199,42 @@ def _lines_of(text: str, words: _Words) -> list[_Line]:
     return lines
 
 
-def _changed_lines(wanted: list[_Line], got: list[_Line]) -> Iterator[tuple[bool, ChangedLine]]:
-    """Yield each line that differs, after whether all its words agree. Lines are aligned without their decimals."""
-    keys = [[line.words.codes.tobytes() for line in lines] for lines in (wanted, got)]
-    for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
+def _changed_lines(wanted: list[_Line], got: list[_Line]) -> list[ChangedLine]:
+    """Return the lines that differ, with those whose words all agree last. Lines are aligned without their decimals."""
+    wanted_codes = [line.words.codes.tobytes() for line in wanted]
+    got_codes = [line.words.codes.tobytes() for line in got]
+    serious: list[ChangedLine] = []
+    slight: list[ChangedLine] = []
+    for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, wanted_codes, got_codes).get_opcodes():
         pairs = itertools.zip_longest(wanted[start:end], got[other_start:other_end])
         for index, (line, other) in enumerate(pairs, start):
+            difference = _first_difference(line, other)
+            if difference is None:
+                continue
             number = min(index, end) + 1
-            if line is None or other is None:
-                yield False, ChangedLine(number, _excerpt(line, 0), _excerpt(other, 0))
-            elif line.text != other.text:
-                is_slight, column, other_column = _first_difference(line, other)
-                yield is_slight, ChangedLine(number, _excerpt(line, column), _excerpt(other, other_column))
+            changes = slight if difference.is_slight else serious
+            excerpt = _excerpt(line, difference.column)
+            changes.append(ChangedLine(number, excerpt, _excerpt(other, difference.other_column)))
+    return serious + slight
 
 
-def _first_difference(line: _Line, other: _Line) -> tuple[bool, int, int]:
-    """Return whether all the words of two lines agree, and the column in each at which they part."""
+def _first_difference(line: _Line | None, other: _Line | None) -> _Difference | None:
+    """Return where two lines part, or None if they are the same. Either may be missing from its output."""
+    if line is None or other is None:
+        return _Difference(is_slight=False)
+    if line.text == other.text:
+        return None
     shared = min(len(line.words), len(other.words))
     differing = np.flatnonzero(~line.words[:shared].agree_with(other.words[:shared]))
-    if len(differing) or len(line.words) != len(other.words):
-        if not shared:
-            return False, 0, 0
-        word = differing[0] if len(differing) else shared - 1
-        return False, int(line.words.offsets[word]) - line.start, int(other.words.offsets[word]) - other.start
-    column = len(os.path.commonprefix([line.text, other.text]))  # noqa: RUF071
-    return True, column, column
+    if not len(differing) and len(line.words) == len(other.words):
+        column = len(os.path.commonprefix([line.text, other.text]))  # noqa: RUF071
+        return _Difference(is_slight=True, column=column, other_column=column)
+    if not shared:
+        return _Difference(is_slight=False)
+    word = differing[0] if len(differing) else shared - 1
+    column = int(line.words.offsets[word]) - line.start
+    other_column = int(other.words.offsets[word]) - other.start
+    return _Difference(is_slight=False, column=column, other_column=other_column)
 
 
 def _excerpt(line: _Line | None, column: int) -> str | None:

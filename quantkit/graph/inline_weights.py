@@ -41,35 +41,46 @@ class _Field:
     stop: int
 
 
+@dataclass(frozen=True)
+class _Place:
+    """A tensor's data takes `length` bytes of the file, from `offset` on."""
+
+    offset: int
+    length: int
+
+
 def parse_model(file: io.BufferedReader) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Return a model without the data of its large float initializers, and that data as read-only arrays, by name."""
     size = file.seek(0, io.SEEK_END)
     proto = onnx.ModelProto.FromString(_without_raw_data(file, 0, size, _PATH_TO_RAW_DATA))
     name_counts = Counter(tensor.name for tensor in proto.graph.initializer)
-    places = []
+    weights = []
     for tensor in proto.graph.initializer:
         place = _pop_place(tensor)
         if place is None:
             continue
-        offset, length = place
-        if _is_plain_float(tensor, length) and name_counts[tensor.name] == 1:
-            places.append((tensor, offset, length))
+        if _is_plain_float(tensor, place.length) and name_counts[tensor.name] == 1:
+            weights.append((tensor, place))
         else:
-            tensor.raw_data = _read(file, offset, offset + length)
+            tensor.raw_data = _read(file, place.offset, place.offset + place.length)
+    return proto, _read_arrays(file, weights)
 
+
+def _read_arrays(file: io.BufferedReader, weights: list[tuple[onnx.TensorProto, _Place]]) -> dict[str, Array]:
+    """Read each tensor's data from its place in the file, and return it as a read-only array, by name."""
     # The system backs one large block with huge pages, which fill several times faster than many small blocks do.
-    block = np.empty(sum(_aligned(length) for _, _, length in places), np.uint8)
+    block = np.empty(sum(_aligned(place.length) for _, place in weights), np.uint8)
     start = 0
     arrays = {}
-    for tensor, offset, length in places:
-        data = block[start : start + length]
-        file.seek(offset)
-        if file.readinto(data.data) != length:
+    for tensor, place in weights:
+        data = block[start : start + place.length]
+        file.seek(place.offset)
+        if file.readinto(data.data) != place.length:
             raise DecodeError("the file ends within a tensor")
         data.flags.writeable = False
         arrays[tensor.name] = data.view(_FLOAT_TYPES[tensor.data_type]).reshape(tensor.dims)
-        start += _aligned(length)
-    return proto, arrays
+        start += _aligned(place.length)
+    return arrays
 
 
 def _aligned(length: int) -> int:
@@ -83,13 +94,13 @@ def _is_plain_float(tensor: onnx.TensorProto, length: int) -> bool:
     return length == math.prod(tensor.dims) * np.dtype(_FLOAT_TYPES[tensor.data_type]).itemsize
 
 
-def _pop_place(tensor: onnx.TensorProto) -> tuple[int, int] | None:
+def _pop_place(tensor: onnx.TensorProto) -> _Place | None:
     """Remove and return the offset and the length that stand in for a tensor's data, if they do."""
     for entry in tensor.metadata_props:
         if entry.key == _PLACE_KEY:
             offset, length = map(int, entry.value.split())
             tensor.metadata_props.remove(entry)
-            return offset, length
+            return _Place(offset, length)
     return None
 
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -139,19 +138,22 @@ def gather_in_runs(editor: Editor) -> None:
         run_length = int(np.gcd.reduce([*run_starts, *breaks, len(channels)]))
         if run_length == 1:
             continue
-        name = name_of(gather)
-        used = int(channels.max()) + 1
-        steps: tuple[tuple[str, list[Any], dict[str, Any]], ...] = (
-            ("Slice", [[0], [used], [-1]], {}),
-            ("Reshape", [[0, 0, used // run_length, run_length]], {}),
-            ("Gather", [channels[::run_length] // run_length], {"axis": 2}),
-            ("Reshape", [[0, 0, len(channels)]], {}),
-        )
-        value = input_of(gather)
-        for op_type, operands, attributes in steps:
-            constants = [editor.constant(np.array(operand, np.int64), f"{name}_runs") for operand in operands]
-            value = editor.before(gather, op_type, [value, *constants], f"{name}_{op_type.lower()}", **attributes)
-        hand_on(gather.outputs[0], value)
+        _copy_in_runs(editor, gather, channels, run_length)
+
+
+def _copy_in_runs(editor: Editor, gather: ir.Node, channels: Array, run_length: int) -> None:
+    """Replace a Gather of channels by one of runs, for which the last axis is cut into [runs, run_length]."""
+    name = name_of(gather)
+
+    def add(op_type: str, value: ir.Value, *operands: Array | list[int], **attributes: int) -> ir.Value:
+        constants = [editor.constant(np.array(operand, np.int64), f"{name}_runs") for operand in operands]
+        return editor.before(gather, op_type, [value, *constants], f"{name}_{op_type.lower()}", **attributes)
+
+    used_channels = int(channels.max()) + 1
+    trimmed = add("Slice", input_of(gather), [0], [used_channels], [-1])
+    runs = add("Reshape", trimmed, [0, 0, used_channels // run_length, run_length])
+    picked_runs = add("Gather", runs, channels[::run_length] // run_length, axis=2)
+    hand_on(gather.outputs[0], add("Reshape", picked_runs, [0, 0, len(channels)]))
 
 
 def _picks_channels(node: ir.Node) -> bool:
