@@ -139,8 +139,8 @@ def _needs_shared_cache(context: ModelContext, state: State) -> bool:
 def _fused_for_genai(context: ModelContext, trials: list[Trial], state: State) -> Fused | None:
     """Return the part with grouped-query attention, or refuse the run.
 
-    Where the provider cannot run that operator, the part gets the target's usual attention, whose cache grows. That
-    the operator fits still shows that the cache is one that GenAI can keep.
+    Where the provider cannot run that operator, the part gets the target's usual attention, whose cache grows. The
+    grouped form is tried even then, because a match shows that GenAI can keep the cache.
     """
     bundle = state.workload.bundle
     if not _can_fuse(context):

@@ -70,9 +70,9 @@ class RowStore:
                 self.add(name, rows.subsample(rows_per_turn).values)
 
     def add(self, name: str, rows: Array) -> bool:
-        """Write one run's rows to disk, and return whether that was done.
+        """Write one run's rows to disk, and return whether they were written.
 
-        It is not if they hold NaN, or values so large that they must be a mask.
+        They are left out if they hold NaN, or values so large that they must be a mask.
         """
         peaks = np.maximum(rows.max(1, keepdims=True, initial=1e-30), -rows.min(1, keepdims=True, initial=0))
         steps = peaks / _LARGEST_INT16
@@ -140,6 +140,7 @@ def rows_for_each_sample(samples: int) -> int:
 
 
 def as_rows(array: Array) -> Array:
+    """Flatten all the axes but the last, so that each token is a row."""
     return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 

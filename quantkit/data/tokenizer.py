@@ -30,7 +30,7 @@ class Tokenizer:
         except ImportError as error:
             raise QuantkitError("Texts need the `text` extra. Run `pip install tokenizers jinja2`.") from error
         self._path = path
-        self._adds_marks = True
+        self._adds_special_tokens = True
         settings = read_json(path)
         config_path = path.with_name("tokenizer_config.json")
         config = read_json(config_path) if config_path.is_file() else {}
@@ -53,13 +53,13 @@ class Tokenizer:
     def unlimited(self) -> "Tokenizer":
         """Return a copy of this tokenizer that truncates no text."""
         unlimited = Tokenizer(self._path, _MOST_TOKENS)
-        return unlimited if self._adds_marks else unlimited.unmarked
+        return unlimited if self._adds_special_tokens else unlimited.unmarked
 
     @property
     def unmarked(self) -> "Tokenizer":
         """Return a copy that adds no special token, for texts in which a chat template has written them all."""
         unmarked = copy.copy(self)
-        unmarked._adds_marks = False
+        unmarked._adds_special_tokens = False
         # What the original has cached holds only with its special tokens.
         for name in ("unlimited", "_closing_token_count"):
             vars(unmarked).pop(name, None)
@@ -69,7 +69,7 @@ class Tokenizer:
         """Encode one text or a pair as "ids", "mask", "types" and "positions", padded to `length` if that is given."""
         # A compiled tokenizer takes a pair as one argument.
         arguments = [texts] if self._is_compiled and len(texts) > 1 else texts
-        encoding = self._inner.encode(*arguments, add_special_tokens=self._adds_marks)
+        encoding = self._inner.encode(*arguments, add_special_tokens=self._adds_special_tokens)
         count = len(encoding.ids)
         fields = {
             "ids": encoding.ids,

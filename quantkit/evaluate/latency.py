@@ -32,7 +32,7 @@ class Contender:
     # There is one call for each sample.
     calls: Sequence[Callable[[], object]]
     clock: Clock
-    # This is called after each call that counts, which a call that only warms the caches does not.
+    # This is called after each call whose time counts, and not after one that only warms the caches.
     on_timed: Callable[[], None] | None = None
 
 

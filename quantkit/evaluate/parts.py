@@ -66,10 +66,11 @@ def open_each(
     if config == unasked:
         return parts
     tasks = {name: part.task.name for name, part in parts.items() if part.task}
-    showing_it = [name for name, task in tasks.items() if task == config.task]
+    with_asked_task = [name for name, task in tasks.items() if task == config.task]
     without_task = [name for name in names if name not in tasks]
     errors = []
-    for candidates in (showing_it, without_task, names):
+    # The options go to the first of these groups in which any part takes them.
+    for candidates in (with_asked_task, without_task, names):
         suited = {}
         for name in candidates:
             try:
@@ -133,11 +134,9 @@ def _joined(checks: Mapping[str, Check], kind: Basis) -> Check:
     for name, check in checks.items():
         qualified = partial(output_name, name)
         outputs += [replace(output, name=qualified(output.name)) for output in check.outputs]
-        for head in check.agreements:
-            output = head.output or next(
-                (output.name for output in check.outputs if output.name not in check.without_agreement), ""
-            )
-            heads.append(replace(head, output=qualified(output)))
+        judged = [output.name for output in check.outputs if output.name not in check.without_agreement]
+        first_judged = judged[0] if judged else ""
+        heads += [replace(head, output=qualified(head.output or first_judged)) for head in check.agreements]
         has_answers = check.agreements or any(output.answers for output in check.outputs)
         unjudged = check.without_agreement if has_answers else [output.name for output in check.outputs]
         without_agreement += map(qualified, unjudged)

@@ -57,7 +57,7 @@ def unseeded(runner: Runner) -> Runner:
     return runner.plain if isinstance(runner, _Seeded) else runner
 
 
-def is_simulated(target: Target, runtime: Runtime, in_float16: bool = False) -> bool:
+def is_simulated(target: Target, runtime: Runtime, in_float16: bool) -> bool:
     """Return whether the target's model must be simulated, because this CPU would not run it faithfully."""
     return runtime.provider == CPU and (in_float16 or not (target.runs_on_cpu_provider and fits_this_cpu(target)))
 

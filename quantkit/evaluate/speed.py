@@ -34,6 +34,7 @@ class TimedRun:
     call: Callable[[], object]
     # This says what the call does, as a phrase that can follow "for".
     description: str
+    # This is called after each call whose time counts.
     on_timed: Callable[[], None] | None = None
 
 
@@ -64,7 +65,10 @@ def speed_against_float(reference: Reference, runner: Runner) -> Speed | None:
 def speeds_in_turns(
     runs: Sequence[TimedRun], clock: Clock, seconds: float, has_slower_part: Callable[[], bool] = lambda: False
 ) -> list[Speed]:
-    """Time the runs in turns for about this long. Return the speed of each later one against the first."""
+    """Time the runs in turns for about this long. Return the speed of each later one against the first.
+
+    `has_slower_part` says whether some part of a model has seemed slower than float so far, which prolongs the timing.
+    """
     contenders = [Contender([run.call], clock, run.on_timed) for run in runs]
     batches = [1] * len(runs)
     with working_on("Timing against float"), listening():

@@ -96,25 +96,24 @@ def _keep_only(model: ir.Model, outputs: Collection[str]) -> None:
         if value.name not in outputs:
             model.graph.outputs.remove(value)
     prune(model)
-    choices = [node for node in model.graph if op(node) == "If"]
-    for node in choices:
+    if_nodes = [node for node in model.graph if op(node) == "If"]
+    for node in if_nodes:
         _drop_unread_outputs(node)
-    if choices:
+    if if_nodes:
         prune(model)
 
 
-def _drop_unread_outputs(choice: ir.Node) -> None:
+def _drop_unread_outputs(node: ir.Node) -> None:
     """Replace an If by one without the outputs that nothing reads. A merged decoder lies wholly within an If."""
-    slots = [slot for slot, value in enumerate(choice.outputs) if value.uses() or value.is_graph_output()]
-    for branch in subgraphs_of(choice):
+    slots = [slot for slot, value in enumerate(node.outputs) if value.uses() or value.is_graph_output()]
+    for branch in subgraphs_of(node):
         kept = [branch.outputs[slot] for slot in slots]
         branch.outputs.clear()
         branch.outputs.extend(kept)
-    successor = ir.Node("", "If", choice.inputs, choice.attributes.values(), num_outputs=len(slots), name=choice.name)
-    assert choice.graph is not None
-    ir.convenience.replace_nodes_and_values(
-        choice.graph, choice, [choice], [successor], [choice.outputs[slot] for slot in slots], successor.outputs
-    )
+    successor = ir.Node("", "If", node.inputs, node.attributes.values(), num_outputs=len(slots), name=node.name)
+    read_outputs = [node.outputs[slot] for slot in slots]
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], [successor], read_outputs, successor.outputs)
 
 
 def _adder(editor: Editor, anchor: ir.Node | ir.Graph) -> Callable[..., ir.Value]:

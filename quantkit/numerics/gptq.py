@@ -155,12 +155,13 @@ def sweep(weights: Array, hessian: HessianFactor, quantize_column: Callable[[int
     output_error = np.zeros(weights.shape[:2], np.float32)
     for start in range(0, columns, _BLOCK):
         stop = min(start + _BLOCK, columns)
-        first = start - start % _PANEL
-        if start == first:
-            panel = hessian.matrix[:, first : first + _PANEL, :first] @ errors[:, :first]
-            panel += errors[:, first : first + _PANEL]
-        adjusted = panel[:, start - first : stop - first]
-        adjusted += hessian.matrix[:, start:stop, first:start] @ errors[:, first:start]
+        panel_start = start - start % _PANEL
+        if start == panel_start:
+            panel_columns = slice(panel_start, panel_start + _PANEL)
+            panel = hessian.matrix[:, panel_columns, :panel_start] @ errors[:, :panel_start]
+            panel += errors[:, panel_columns]
+        adjusted = panel[:, start - panel_start : stop - panel_start]
+        adjusted += hessian.matrix[:, start:stop, panel_start:start] @ errors[:, panel_start:start]
         for step in range(start, stop):
             values = adjusted[:, step - start]
             values += (hessian.matrix[:, step : step + 1, start:step] @ errors[:, start:step])[:, 0]

@@ -127,7 +127,7 @@ class Session:
         self._float16_inputs = {spec.name for spec in inputs if spec.type == "tensor(float16)"}
 
     def _rounded(self, feed: Feed) -> Feed:
-        """Return a float model's feed for this one, whose cache a loader may have wanted in float16."""
+        """Round a feed to float16 where this model takes that and its float original did not, as for a cache."""
         names = [name for name in self._float16_inputs.intersection(feed) if feed[name].dtype == np.float32]
         return feed | {name: feed[name].astype(np.float16) for name in names}
 

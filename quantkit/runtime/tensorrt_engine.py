@@ -35,8 +35,10 @@ def _build(trt: Any, model: str, shapes: dict[str, list[int]]) -> tuple[str | No
         failure = parser.get_error(0)
         # Where a layer refuses its inputs, the log has the cause, and the parser only calls the node invalid.
         has_logged_cause = bool(errors) and "Error Code" in errors[0]
-        return errors[0] if has_logged_cause else failure.desc(), failure.node_name() or None
-    return errors[0] if errors else "it gave no reason", None
+        objection = errors[0] if has_logged_cause else failure.desc()
+        return objection, failure.node_name() or None
+    objection = errors[0] if errors else "it gave no reason"
+    return objection, None
 
 
 def _profile(builder: Any, network: Any, shapes: dict[str, list[int]]) -> Any:

@@ -26,7 +26,7 @@ _ELEMENT_TIME = 16.0
 # Per-token scales and 16-bit activations add these shares to a layer's own time.
 _TOKEN_SCALES_SLOWDOWN = 0.15
 _SIXTEEN_BITS_SLOWDOWN = 0.8
-# A float weight takes this many more bytes than an 8-bit one, and one in 8-bit blocks than one in 4-bit blocks.
+# A weight grows by this many bytes when it goes from 8 bits to float, or from 4-bit blocks to 8-bit blocks.
 _EXTRA_BYTES = {Mode.FLOAT: 3, Mode.BLOCKS: 0.5}
 
 

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from quantkit.backend.draft import Draft
 from quantkit.backend.plan.assignment import Choice
-from quantkit.backend.plan.precision import Reason
+from quantkit.backend.plan.precision import Precision, Reason
+from quantkit.backend.plan.targets import Target
 from quantkit.core.types import Array
 from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import dims, name_of
@@ -40,19 +41,22 @@ def sensitive_layers(draft: Draft) -> dict[str, Choice]:
     choices = {}
     for layer in layers:
         if layer.weight.value in kept:
-            if target.has_only_blocks:
-                precision = default.in_8_bit_blocks()
-            elif target.dynamic_ops:
-                precision = default.dynamic(layer.reads_tokens)
-            else:
-                precision = default.stored()
-            choices[name_of(layer.node)] = Choice(precision, Reason.SENSITIVE)
+            choices[name_of(layer.node)] = Choice(_in_8_bits(layer, default, target), Reason.SENSITIVE)
     if target.has_only_blocks and plan.scheme.eight_bit_share:
         # A table's errors enter the first layer whole, and no rounding can make them cancel.
         for layer in plan.layers.values():
             if layer.family is Family.TABLE:
                 choices[name_of(layer.node)] = Choice(default.in_8_bit_blocks(), Reason.SENSITIVE)
     return choices
+
+
+def _in_8_bits(layer: Layer, default: Precision, target: Target) -> Precision:
+    """Return the precision in which the target runs a layer that keeps 8 bits."""
+    if target.has_only_blocks:
+        return default.in_8_bit_blocks()
+    if target.dynamic_ops:
+        return default.dynamic(layer.reads_tokens)
+    return default.stored()
 
 
 def _relative_error(layer: Layer, draft: Draft) -> float:

@@ -26,8 +26,9 @@ _SUFFIXES = re.compile(r"(_token_\d+|_nchwc|_nhwc|/MatMulAddFusion.*|_quant|_(de
 _SLOWER_REGION = 1.2
 # A single layer has to lose by more, since float adds a conversion on each side of it.
 _SLOWER_LAYER = 1.6
-# These shares of the model's time are worth changing one layer for, and building another model for.
+# A single layer is changed only if that saves this share of the model's time.
 _LEAST_SAVING_OF_A_LAYER = 0.02
+# All the changes together must save this share, or another model is not worth building.
 _LEAST_SAVING = 0.06
 
 

@@ -48,7 +48,8 @@ def _write_lookup(wiring: Wiring, layer: Layer) -> None:
     blocks = _blocks_of(wiring, weight)
     _, block_count, block_size = blocks.qvalues.shape
     spare_blocks = block_count % 2 if blocks.bits == 4 else 0
-    is_tied = any(other.family is not Family.TABLE for other in wiring.plan.layers.values() if _reads(other, weight))
+    readers = [other for other in wiring.plan.layers.values() if other.weight.value is weight.value]
+    is_tied = any(reader.family is not Family.TABLE for reader in readers)
     write_constants = _tied_table_constants if is_tied else _table_constants
     qvalues, scales, zero_points = write_constants(wiring, weight, spare_blocks)
     inputs = [qvalues, input_of(node, 1), scales, zero_points]
@@ -58,13 +59,12 @@ def _write_lookup(wiring: Wiring, layer: Layer) -> None:
     if (block_count + spare_blocks) * block_size == weight.columns:
         return
     padded = lookup.outputs[0]
-    start, end, axis = (editor.constant(np.array([bound]), f"{lookup.name}_bound") for bound in (0, weight.columns, -1))
+    bound_name = f"{lookup.name}_bound"
+    start = editor.constant(np.array([0]), bound_name)
+    end = editor.constant(np.array([weight.columns]), bound_name)
+    axis = editor.constant(np.array([-1]), bound_name)
     editor.after(padded, "Slice", [start, end, axis], "unpadded")
     padded.shape = None
-
-
-def _reads(layer: Layer, weight: Weight) -> bool:
-    return layer.weight.value is weight.value
 
 
 def _blocks_of(wiring: Wiring, weight: Weight) -> BlockWeight:
@@ -82,10 +82,14 @@ def _packed_parts(blocks: BlockWeight) -> dict[str, Array]:
     }
 
 
+def _as_constants(wiring: Wiring, weight: Weight, parts: dict[str, Array]) -> list[ir.Value]:
+    """Return a constant for each part of a weight, which all of the weight's readers share."""
+    return [wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()]
+
+
 def _product_constants(wiring: Wiring, weight: Weight) -> list[ir.Value]:
     """Return the integers, the scales and the zero points as MatMulNBits takes them."""
-    parts = _packed_parts(_blocks_of(wiring, weight))
-    return [wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()]
+    return _as_constants(wiring, weight, _packed_parts(_blocks_of(wiring, weight)))
 
 
 def _table_constants(wiring: Wiring, weight: Weight, spare_blocks: int) -> list[ir.Value]:
@@ -94,7 +98,7 @@ def _table_constants(wiring: Wiring, weight: Weight, spare_blocks: int) -> list[
     padded_qvalues = np.pad(parts["quantized"], [(0, 0), (0, spare_blocks), (0, 0)])
     parts["quantized"] = padded_qvalues.reshape(weight.rows, -1)
     parts["scale"] = np.pad(parts["scale"], [(0, 0), (0, spare_blocks)])
-    return [wiring.constant((weight.value, role), part, f"{weight.value.name}_{role}") for role, part in parts.items()]
+    return _as_constants(wiring, weight, parts)
 
 
 def _tied_table_constants(wiring: Wiring, weight: Weight, spare_blocks: int) -> list[ir.Value]:

@@ -13,7 +13,8 @@ from quantkit.graph.nodes import attribute, input_of, name_of, op, opset_of, opt
 from quantkit.graph.operators import MICROSOFT
 
 _GPU_OPSET = 21
-_ITS_IR_VERSION = 10
+# This version of the IR came with opset 21.
+_GPU_IR_VERSION = 10
 # Up to this opset, the operators that opset 21 has gain only types and attributes, and compute what they did.
 _LAST_ALIKE_OPSET = 24
 _REWRITTEN = ("RMSNormalization", "RotaryEmbedding")
@@ -34,7 +35,7 @@ def lower_opset_for_gpu(model: ir.Model) -> None:
             _write_rotary_embedding(editor, node)
     prune(model)
     model.opset_imports[""] = _GPU_OPSET
-    model.ir_version = _ITS_IR_VERSION
+    model.ir_version = _GPU_IR_VERSION
     for node in model.graph.all_nodes():
         node.version = None
 
@@ -65,13 +66,16 @@ def _write_rotary_embedding(editor: Editor, node: ir.Node) -> None:
     Where each token has its own row of angles instead, the batch is laid out as one sequence that starts at zero.
     """
     name = name_of(node)
-    source, cos, sin = (input_of(node, slot) for slot in range(3))
+    source = input_of(node)
+    cos = input_of(node, 1)
+    sin = input_of(node, 2)
     if (positions := optional_input(node, 3)) is not None:
         replace(node, editor.node("RotaryEmbedding", [source, positions, cos, sin], name, node.attributes, MICROSOFT))
         return
 
     zero = editor.constant(np.array([0]), f"{name}_zero")
-    tokens, *tables = (editor.before(node, "Flatten", [each], f"{name}_rows", axis=2) for each in (source, cos, sin))
+    tokens = editor.before(node, "Flatten", [source], f"{name}_rows", axis=2)
+    tables = [editor.before(node, "Flatten", [table], f"{name}_rows", axis=2) for table in (cos, sin)]
     sequence = editor.before(node, "Unsqueeze", [tokens, zero], f"{name}_sequence")
     inputs = [sequence, zero, *tables]
     turned = insert(node, editor.node("RotaryEmbedding", inputs, f"{name}_turned", node.attributes, MICROSOFT))

@@ -19,8 +19,8 @@ from quantkit.graph.layers import Layer
 from quantkit.graph.nodes import array_of, dims, name_of, op
 from quantkit.numerics.qparams import BlockWeight, QuantizedWeight
 
-# These are the queries, the keys and the values.
-_MOST_OF_A_STEP = 3
+# The largest group that reads a decoder's new token is that of the queries, the keys and the values.
+_LARGEST_DECODING_GROUP = 3
 
 
 def join_siblings(plan: Plan, parameters: Parameters) -> Plan:
@@ -73,7 +73,7 @@ def _pays(siblings: Sequence[Layer], plan: Plan, parameters: Parameters) -> bool
     if plan.mode(first.node) is Mode.BLOCKS:
         return True
     # A larger group makes the keys and values of every cross-attention, from all the tokens of an encoder.
-    if not plan.decodes or len(siblings) > _MOST_OF_A_STEP:
+    if not plan.decodes or len(siblings) > _LARGEST_DECODING_GROUP:
         return False
     # Two products alone are as many nodes as one and a Split. With token scales, each has a Mul behind it.
     return len(siblings) > 2 or input_scaling(first, plan, parameters) is InputScaling.PER_ROW

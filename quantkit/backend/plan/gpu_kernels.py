@@ -72,7 +72,7 @@ _GONE_AT_LOAD = ("CastLike", "Constant", "Dropout", "GroupNormalization", "HardS
 
 @dataclass(frozen=True, eq=False)
 class GpuKernels:
-    """The kernels of one provider. Operators have the names that `op` gives."""
+    """This lists the kernels of one provider. Operators have the names that `op` gives."""
 
     operators: frozenset[str]
     # A later opset has another version of each of these operators, for which the provider has no kernel.

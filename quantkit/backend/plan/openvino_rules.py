@@ -40,8 +40,9 @@ CONVERTED_OPERATORS = {MICROSOFT: frozenset(_CONVERTED_MICROSOFT.split()), "ai.o
 # OpenVINO compiles these, but ONNX Runtime's provider does not hand them to it: providers/openvino/ov_versions/
 # data_ops.cc, in microsoft/onnxruntime.
 _NOT_HANDED_OVER = ("QLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")
-# The output of the first has the rank of their first input, and that of the second has their inputs' highest.
+# The output of each of these has the rank of its first input.
 _KEEPING_RANK = "Abs Cast Ceil Concat Exp Floor Identity Log Neg Not Relu Sign Slice Sqrt Transpose"
+# The output of each of these has the highest rank among its inputs.
 _BROADCASTING = "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mul Or Sub Where"
 
 
@@ -61,7 +62,7 @@ def what_openvino_refuses(node: ir.Node) -> str | None:
     # src/plugins/intel_cpu/src/node.cpp wants the rank of each tensor. An If whose branch is known is folded away.
     if op(node) == "If" and _branches_differ_in_rank(node) and _varies_between_runs(input_of(node)):
         return "an If whose branches return tensors of different ranks, or an empty constant"
-    # It applies a convolution's scales along the input channels, which gives wrong results where it compiles at all.
+    # OpenVINO applies a convolution's scales along the input channels, which is wrong where it compiles at all.
     if op(node) in ("QLinearConv", "QLinearMatMul") and _has_several_weight_scales(node):
         return f"a {node.op_type} that has a scale for each channel"
     # Fused layers that are scaled at run time have this form. A decoder of them compiles, and its logits are noise.

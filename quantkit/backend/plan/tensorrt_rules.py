@@ -69,6 +69,7 @@ def _constant_breaches(node: ir.Node, main: ir.Graph) -> Iterator[TensorRtRule]:
 
 
 def is_read_in_several_graphs(value: ir.Value) -> bool:
+    """Return whether a tensor's readers lie in more than one of the main graph and the bodies."""
     return len({reader.graph for reader in value.consumers()}) > 1
 
 

@@ -115,10 +115,12 @@ def _free_place(
 ) -> _Rectangle | None:
     """Return a place for a label at the top or the bottom of its box, which is in the picture and hides no other."""
     height = _FONT_SIZE + 2 * _PADDING
+    picture_width, picture_height = size
+    # The label is tried above and then below each of the box's two left corners.
     for x, y in (outline[0], outline[-1]):
         for shift in (height, 0):
-            left = max(min(x, size[0] - width), 0)
-            top = max(min(y - shift, size[1] - height), 0)
+            left = max(min(x, picture_width - width), 0)
+            top = max(min(y - shift, picture_height - height), 0)
             place = _Rectangle(left, top, left + width, top + height)
             if not any(map(place.overlaps, taken)):
                 return place

@@ -222,7 +222,7 @@ def _windowed(facts: Facts, node: ir.Node) -> Shape:
 
 
 def _conv(facts: Facts, node: ir.Node) -> Shape:
-    """A convolution without a stride changes each length by a fixed number."""
+    """Return a convolution's shape. Without a stride, it changes each length by a fixed number."""
     if set(attribute(node, "strides", [1])) != {1} or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return _windowed(facts, node)
     batch, _, *lengths = facts.shape(node.inputs[0])

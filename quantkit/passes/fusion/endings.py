@@ -1,4 +1,4 @@
-"""Where an attention layer ends. A fused kernel gives its heads joined, as [batch, tokens, heads x channels]."""
+"""Finds where an attention layer ends. A fused kernel gives its heads joined, as [batch, tokens, heads x channels]."""
 
 import math
 from dataclasses import dataclass
@@ -16,15 +16,18 @@ from quantkit.passes.fusion.replay import Replay
 
 @dataclass(frozen=True)
 class Ending:
-    # The product of the attention weights and the values.
+    """An ending holds what follows a layer's second product, and the sizes that it shows."""
+
+    # This is the product of the attention weights and the values.
     context: ir.Value
-    # The nodes that join the heads. There are none if the model goes on in some other layout.
+    # These nodes join the heads. There are none if the model goes on in some other layout.
     nodes: list[ir.Node]
     batch: Dim
     head_count: int
 
 
 def find_ending(facts: Facts, context: ir.Value) -> Ending:
+    """Follow a layer's context to where its heads are joined, or else take it as [batch, heads, tokens, channels]."""
     shape = facts.shape(context)
     tokens = shape[-2]
     nodes: list[ir.Node] = []
@@ -45,6 +48,7 @@ def find_ending(facts: Facts, context: ir.Value) -> Ending:
 
 
 def _joins_heads(replay: Replay, context: ir.Value, joined: ir.Value) -> bool:
+    """Return whether the replayed nodes put each token's heads side by side, in order."""
     shape = replay.shape_of(context)
     numbers = np.arange(math.prod(shape)).reshape(shape)
     by_token = numbers.reshape(replay.batch, -1, *shape[-2:]).swapaxes(1, 2)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from quantkit.graph.editor import Editor
 from quantkit.graph.nodes import attribute, input_of, name_of, op
 from quantkit.graph.symbolic.facts import Facts
-from quantkit.graph.symbolic.sizes import Unknown, exact_quotient
+from quantkit.graph.symbolic.sizes import Dim, Unknown, exact_quotient
 from quantkit.passes.fusion.endings import find_ending, joined_result
 from quantkit.passes.fusion.heads import Heads, Operand, factor_slots, find_heads, is_model_output, model_input_behind
 from quantkit.passes.fusion.matching import Analysis, NoMatch
@@ -81,10 +81,8 @@ def describe_layer(editor: Editor, analysis: Analysis, path: ScorePath) -> Atten
         raise NoMatch("its values are scaled")
     if (keys.past is None) != (values.past is None):
         raise NoMatch("only one of its keys and values has a cache")
-    new_batches = {
-        facts.shape(side.new.source)[side.new.batch_axis] for side in (keys, values) if side.past and side.new
-    }
-    if new_batches - {facts.shape(queries.source)[queries.batch_axis]}:
+    new_batches = {_batch_of(facts, side.new) for side in (keys, values) if side.past and side.new}
+    if new_batches - {_batch_of(facts, queries)}:
         raise NoMatch("the graph does not show that its queries and its cached keys have one batch")
     operands = [queries, keys.read, keys.new, values.read, values.new]
     replaced = [*path.nodes, *ending.nodes[:-1], *(node for heads in operands if heads for node in heads.nodes)]
@@ -92,6 +90,10 @@ def describe_layer(editor: Editor, analysis: Analysis, path: ScorePath) -> Atten
     inner_tensors += [side.read.source for side in (keys, values) if side.past is not None]
     result = joined_result(editor, facts, ending)
     return AttentionLayer(name_of(path.second_product), queries, keys, values, scoring, result, inner_tensors)
+
+
+def _batch_of(facts: Facts, heads: Heads) -> Dim:
+    return facts.shape(heads.source)[heads.batch_axis]
 
 
 def _operand(facts: Facts, value: ir.Value, head_count: int, is_transposed: bool = False) -> Operand:

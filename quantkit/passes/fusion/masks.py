@@ -50,7 +50,7 @@ def write_mask(writer: OperandWriter) -> KernelMask | None:
 
 
 def _summed(writer: OperandWriter, fill_factor: np.float32) -> ir.Value:
-    """Apply the masks, in their order, to scores of zero."""
+    """Apply the masks, in their order, to scores of zero. Each fill is multiplied by `fill_factor`."""
     mask: ir.Value | None = None
     for term in writer.layer.scoring.masks:
         tensor = _by_head(writer, term)

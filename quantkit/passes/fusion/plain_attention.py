@@ -14,6 +14,8 @@ from quantkit.passes.fusion.operands import OperandWriter
 
 
 class PlainAttention:
+    """This lowering takes any mask, cache and soft cap, and writes no attention operator."""
+
     def write_layer(self, writer: OperandWriter) -> None:
         layer = writer.layer
         head_count = layer.queries.count

@@ -62,13 +62,13 @@ class MaskTerm:
     """One step of masking. `tensor` is added to the scores, or is the condition on which `fill` replaces them."""
 
     tensor: ir.Value
-    # Whether the scores were [batch x heads, queries, keys] at this step.
+    # This is true if the scores were [batch x heads, queries, keys] at this step.
     has_merged_heads: bool
-    # Whether it is computed from a layer's output, as a gated or a relative position bias is.
+    # This is true if it is computed from a layer's output, as a gated or a relative position bias is.
     is_activation: bool
     fill: float | None = None
     fills_where_true: bool = False
-    # What the masked scores are multiplied by before the next step of masking, or before the Softmax.
+    # The masked scores are multiplied by this before the next step of masking, or before the Softmax.
     factor_after: float = 1.0
 
 

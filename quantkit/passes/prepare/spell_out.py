@@ -7,6 +7,7 @@ from quantkit.graph.nodes import op, opset_of
 from quantkit.graph.shapes import infer_shapes
 from quantkit.graph.tidy import tidy
 
+# The definitions become functions of this domain until they are inlined.
 _DEFINITIONS = "quantkit.definitions"
 
 
@@ -26,8 +27,10 @@ def spell_out_attention(model: ir.Model) -> None:
         # It declares even the optional outputs that it does not compute.
         del proto.output[len(node.outputs) :]
         function = ir.serde.deserialize_function(proto)
-        function.domain = node.domain = _DEFINITIONS
-        function.name = node.op_type = f"Attention{index}"
+        function.domain = _DEFINITIONS
+        function.name = f"Attention{index}"
+        node.domain = function.domain
+        node.op_type = function.name
         function.opset_imports[""] = opset_of(model)
         model.functions[function.identifier()] = function
     model.opset_imports[_DEFINITIONS] = 1
