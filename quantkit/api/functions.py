@@ -8,7 +8,7 @@ from typing import Unpack, cast
 import onnx
 
 from quantkit.api.command import Result, command, result_of
-from quantkit.backend.plan.scheme import choose_scheme
+from quantkit.backend.plan.scheme import Scheme, choose_scheme
 from quantkit.commands import bench as benching
 from quantkit.commands import calibrate as calibrating
 from quantkit.commands import compare as comparing
@@ -44,17 +44,23 @@ def _local(model: ModelSource, options: Mapping[str, object]) -> ModelSource:
     return fetched(model, has_recording=isinstance(data, str | PathLike) and is_recording(Path(data)))
 
 
+def _quantize(model: ModelSource, output: StrPath | None, scheme: Scheme | None, options: AutoOptions) -> Result:
+    """Carry out one of the three quantize commands. With no scheme, the run chooses one."""
+    config = resolve(_local(model, options), output, scheme, options)
+    return result_of(quantizing.quantize(config))
+
+
 @command(AutoOptions)
 def quantize(model: ModelSource, output: StrPath | None = None, **options: Unpack[AutoOptions]) -> Result:
     """Measure the schemes that suit the model, and make the fastest one that meets the gates."""
-    return result_of(quantizing.quantize(resolve(_local(model, options), output, None, options)))
+    return _quantize(model, output, None, options)
 
 
 @command(StaticOptions)
 def quantize_static(model: ModelSource, output: StrPath | None = None, **options: Unpack[StaticOptions]) -> Result:
     """Quantize weights and activations, from data or a calibration, and check the result against float."""
     scheme = choose_scheme(options.get("quant_format", "qdq"), options)
-    return result_of(quantizing.quantize(resolve(_local(model, options), output, scheme, cast(AutoOptions, options))))
+    return _quantize(model, output, scheme, cast(AutoOptions, options))
 
 
 @command(DynamicOptions)
@@ -63,7 +69,7 @@ def quantize_dynamic(model: ModelSource, output: StrPath | None = None, **option
     scheme = choose_scheme(
         "weight-only" if options.get("weight_only") else "dynamic", options, options.get("block_size")
     )
-    return result_of(quantizing.quantize(resolve(_local(model, options), output, scheme, cast(AutoOptions, options))))
+    return _quantize(model, output, scheme, cast(AutoOptions, options))
 
 
 @command(CompareOptions)

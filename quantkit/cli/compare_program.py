@@ -10,6 +10,7 @@ from quantkit.cli.command import Command
 from quantkit.cli.layout import Block, Facts, Table
 from quantkit.cli.summary import FactRows, gate_rows
 from quantkit.report.figures import counted
+from quantkit.report.parts import speedup_text
 from quantkit.report.programs import ComparedProgram, Likeness, ModelTime
 from quantkit.report.verdict import Sides
 
@@ -113,9 +114,9 @@ def _model_cells(model: ModelTime, verbose: bool) -> tuple[str, ...]:
     calls = f"{model.calls.float:,}"
     if model.calls.quantized != model.calls.float:
         calls += f" -> {model.calls.quantized:,}"
-    speedup = "-" if model.speedup is None else f"{model.speedup:.2f}x"
+    speedup = speedup_text(model.speedup) if model.swapped else "not swapped"
     times = map(_seconds_text, (model.seconds.float, model.seconds.quantized))
-    return (name, calls, *times, speedup if model.swapped else "not swapped")
+    return (name, calls, *times, speedup)
 
 
 def _diff_blocks(likeness: Likeness, labels: Sides[str], verbose: bool) -> list[Block]:

@@ -28,7 +28,7 @@ _FLOAT_ONLY = re.compile(
 )
 
 
-def model_card(result: Quantized, source: str, own_card: str, loader: str | None, is_on_hub: bool = False) -> str:
+def model_card(result: Quantized, source: str, own_card: str, loader: str | None, is_on_hub: bool) -> str:
     """Return a README with a table of the run's results, between the header and the text of the source's own card.
 
     The card holds no speed, which belongs to one machine and would make the folder differ from run to run.

@@ -16,6 +16,7 @@ from quantkit.backend.plan.scheme import Form, Scheme
 from quantkit.core.types import Runner
 from quantkit.data.dataset import Dataset
 from quantkit.evaluate.runners import open_quantized, open_runner
+from quantkit.graph.save import saved_size
 from quantkit.passes.fusion.fuse import with_fixed_sizes
 from quantkit.pipeline.build import Builder, Built, Solved, planned_for
 from quantkit.pipeline.config import PipelineConfig
@@ -152,6 +153,10 @@ class State:
         """Return the state with these fields of every scheme changed. The parts have to be built again."""
         parts = {name: Part(part.context.with_settings(**settings), part.measured) for name, part in self.parts.items()}
         return replace(self, parts=parts)
+
+    def built_sizes(self) -> dict[str, int]:
+        """Return the bytes that each built part would take on disk."""
+        return {name: saved_size(part.built.model) for name, part in self.parts.items() if part.built}
 
     def unbuilt(self) -> "State":
         """Return the state without its quantized models."""

@@ -11,12 +11,11 @@ from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.evaluator import SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.runners import is_simulated
 from quantkit.evaluate.speed import can_be_timed, is_slower, speed_against_float, warn_if_slower
-from quantkit.graph.save import saved_size
 from quantkit.graph.weighted import has_weights
 from quantkit.pipeline.advice import remedy_for_missed_gates
 from quantkit.pipeline.state import State
 from quantkit.report.parts import slower_text
-from quantkit.report.verdict import Basis, Check, Gate, GateName, Verdict
+from quantkit.report.verdict import Basis, Check, Gate, GateName, Speed, Verdict
 from quantkit.report.wording import gate_failures
 from quantkit.runtime.session import LoadFailure
 from quantkit.workloads.part_rows import part_rows, warn_of_slower_parts
@@ -24,6 +23,7 @@ from quantkit.workloads.race import GATE_SECONDS, Lap, lap_against_float
 
 # A usable model keeps far more than this, even on synthetic inputs.
 _RUINED_SMOKE_DB = 6.0
+TIME_IT_ELSEWHERE = "Time it on its own device, with `quantkit bench`"
 
 
 def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
@@ -77,9 +77,7 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
 
 def _sizes(state: State) -> dict[str, int]:
     """Return the bytes of each quantized part of a folder. A single file has no row, and so needs none."""
-    if len(state.parts) < 2:
-        return {}
-    return {name: saved_size(part.built.model) for name, part in state.parts.items() if part.built}
+    return state.built_sizes() if len(state.parts) > 1 else {}
 
 
 def evaluate_each(runners: Sequence[Runner], evaluator: Evaluator, simulated: bool) -> tuple[Verdict, Comparison]:
@@ -145,6 +143,14 @@ def _concluded(verdict: Verdict, state: State, lap: Lap | None, force: bool) -> 
     return replace(verdict, ruined=ruin, failures=failures, remedy=remedy)
 
 
+def speedup_gate(min_speedup: float, speed: Speed | None) -> Gate:
+    """Hold a speed to --min-speedup. A model that could not be timed misses the gate."""
+    if speed:
+        return Gate.held(GateName.MIN_SPEEDUP, min_speedup, speed.speedup)
+    gate = Gate.held(GateName.MIN_SPEEDUP, min_speedup, None)
+    return replace(gate, cause="the model cannot be timed on this machine")
+
+
 def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verdict:
     """Add the gates on speed and size to a verdict. With neither, `quantize` fails a model slower than float."""
     config = state.config
@@ -152,12 +158,12 @@ def _held_to_speed_and_size(verdict: Verdict, state: State, force: bool) -> Verd
     gates = []
     remedy = None
     if config.min_speedup is not None:
-        gate = Gate.held(GateName.MIN_SPEEDUP, config.min_speedup, speed.speedup if speed else None)
-        gates.append(gate if speed else replace(gate, cause="the model cannot be timed on this machine"))
+        gate = speedup_gate(config.min_speedup, speed)
+        gates.append(gate)
         if not gate.passed:
-            remedy = "Try a lower --min-speedup" if speed else "Time it on its own device, with `quantkit bench`"
+            remedy = "Try a lower --min-speedup" if speed else TIME_IT_ELSEWHERE
     if config.max_bytes is not None:
-        size = sum(saved_size(part.built.model) for part in state.parts.values() if part.built)
+        size = sum(state.built_sizes().values())
         gates.append(Gate.held(GateName.MAX_SIZE, config.max_bytes, size))
         if size > config.max_bytes:
             remedy = "Try a larger --max-size"

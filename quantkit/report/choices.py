@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from quantkit.report.figures import counted, decibel_text, size_text
+from quantkit.report.figures import accuracy_figures, counted, size_text
 
 TRADE_OFF_HEADER = ("Tried", "Size", "Speed", "Accuracy", "Result")
 
@@ -66,14 +66,7 @@ def _changes(model: TradeOff) -> str:
 
 def accuracy_text(model: TradeOff) -> str:
     """Give a model's KL divergence or SQNR, and its agreement with float where its task has one."""
-    figures = []
-    if model.kl is not None:
-        figures.append(f"KL {model.kl:.4f}")
-    elif model.sqnr_db is not None:
-        figures.append(decibel_text(model.sqnr_db))
-    if model.agreement_percent is not None:
-        figures.append(f"{model.agreement_percent:.1f}%")
-    return ", ".join(figures) or "not measured"
+    return accuracy_figures(model.kl, model.sqnr_db, model.agreement_percent) or "not measured"
 
 
 def trade_off_rows(models: Sequence[TradeOff]) -> list[tuple[str, ...]]:

@@ -41,6 +41,18 @@ def decibel_text(figure: float | None) -> str:
     return "exact" if figure >= _EXACT_DB else f"{figure:.1f} dB"
 
 
+def accuracy_figures(kl: float | None, sqnr_db: float | None, agreement_percent: float | None) -> str:
+    """Join the KL divergence, or else the SQNR, with the agreement. The text is empty if there is no figure."""
+    figures = []
+    if kl is not None:
+        figures.append(f"KL {kl:.4f}")
+    elif sqnr_db is not None:
+        figures.append(decibel_text(sqnr_db))
+    if agreement_percent is not None:
+        figures.append(f"{agreement_percent:.1f}%")
+    return ", ".join(figures)
+
+
 def milliseconds_text(figure: float) -> str:
     """Format a time to three significant digits, but never finer than a microsecond."""
     if figure >= 100:

@@ -1,10 +1,9 @@
 """These functions word the table that gives each model of a folder a row, for the terminal and the page."""
 
-from quantkit.report.figures import counted, decibel_text, milliseconds_text, size_text
+from quantkit.report.figures import accuracy_figures, counted, milliseconds_text, size_text
 from quantkit.report.models import Compared, Quantized
 from quantkit.report.verdict import Agreement, Basis, Measure, PartAccuracy, PartRow, Sides
 
-SLOWER_MARK = "SLOWER"
 _NOTES = {
     "passed on": "Its outputs feed another model. The figure is of it alone, and gates hold the model that it feeds.",
     "with the others": "Its accuracy shows only in the text that the models write together, which the total gives.",
@@ -20,7 +19,7 @@ def slower_text(name: str, speedup: float) -> str:
 def speedup_text(speedup: float | None, is_slower: bool = False) -> str:
     if speedup is None:
         return "-"
-    return f"{speedup:.2f}x {SLOWER_MARK}" if is_slower else f"{speedup:.2f}x"
+    return f"{speedup:.2f}x SLOWER" if is_slower else f"{speedup:.2f}x"
 
 
 def part_table(result: Quantized | Compared) -> tuple[list[str], list[list[str]]]:
@@ -81,11 +80,8 @@ def _total_accuracy(result: Quantized | Compared) -> str:
 
 def _figures(sqnr_db: float | None, agreement: Agreement | None) -> str:
     """Give the KL divergence of generated text or else the SQNR, and the agreement where there is one."""
-    figures = []
-    if agreement and agreement.kind is Measure.TOKENS and agreement.perplexity and agreement.kl is not None:
-        figures.append(f"KL {agreement.kl:.4f}")
-    elif sqnr_db is not None:
-        figures.append(decibel_text(sqnr_db))
-    if agreement and agreement.percent is not None:
-        figures.append(f"{agreement.percent:.1f}%")
-    return ", ".join(figures) or "no figure"
+    kl = None
+    if agreement and agreement.kind is Measure.TOKENS and agreement.perplexity:
+        kl = agreement.kl
+    percent = agreement.percent if agreement else None
+    return accuracy_figures(kl, sqnr_db, percent) or "no figure"

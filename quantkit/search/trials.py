@@ -9,7 +9,6 @@ from quantkit.core.events import Postponed, listening, note
 from quantkit.evaluate.evaluator import CHOOSING_SAMPLES, SEARCH_MEMORY, Evaluator
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import is_simulated
-from quantkit.graph.save import saved_size
 from quantkit.pipeline.state import State
 from quantkit.search.margins import Margins, default_gates, margins_of
 from quantkit.search.ranking import Change, Trial, best_of, contenders
@@ -114,7 +113,7 @@ class Trials:
         lap = None
         if self.is_timed:
             (lap,) = race(state.workload, judges[0].dataset, self._open_float, [open_part], _FIRST_TIMING)
-        size = sum(saved_size(part.built.model) for part in state.parts.values() if part.built)
+        size = sum(state.built_sizes().values())
         return Trial(scheme_names(state), change, checks[0], least, size, lap, messages)
 
     def _evaluators_for(self, state: State) -> Sequence[Evaluator]:

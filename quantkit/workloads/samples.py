@@ -62,8 +62,8 @@ def draw_samples(
     config: EvaluationConfig,
     fits: bool,
     open_part: OpenPart,
-    always_holds_out: bool = False,
-    varied: bool = False,
+    always_holds_out: bool,
+    varied: bool,
 ) -> Samples:
     """Divide the user's samples between fitting and checking, and generate those that are missing.
 

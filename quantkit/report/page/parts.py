@@ -3,7 +3,7 @@
 from html import escape
 
 from quantkit.report.page.content import Page
-from quantkit.report.page.elements import prose
+from quantkit.report.page.elements import prose, row, section
 from quantkit.report.parts import measurement_text, part_notes, part_table
 
 
@@ -13,17 +13,17 @@ def parts_section(page: Page) -> str:
     if not parts:
         return ""
     header, (*rows, total) = part_table(page.result)
-    lines = ["<tr>" + "".join(f"<th>{escape(cell)}</th>" for cell in header) + "</tr>"]
+    lines = [row("th", map(escape, header))]
     for part, (name, *figures) in zip(parts, rows, strict=True):
         cells = [f'{escape(name)}<br><span class="soft">{escape(measurement_text(part))}</span>']
         cells += map(prose, figures)
-        lines.append(_row(cells, "slower" if part.slower else ""))
-    lines.append(_row(list(map(prose, total)), "total"))
+        lines.append(_styled_row(cells, "slower" if part.slower else ""))
+    lines.append(_styled_row(list(map(prose, total)), "total"))
     lead = "Accuracy is against float, with the task's agreement in percent. The total has the figures that gates hold."
     notes = "".join(f'<p class="soft">{escape(note)}</p>' for note in part_notes(page.result))
-    return f'<h2>Each model</h2><p class="soft">{escape(lead)}</p><table class="parts">{"".join(lines)}</table>{notes}'
+    return section("Each model", lead, f'<table class="parts">{"".join(lines)}</table>{notes}')
 
 
-def _row(cells: list[str], kind: str) -> str:
+def _styled_row(cells: list[str], kind: str) -> str:
     """Make a row of this CSS class from cells that are HTML already."""
     return f'<tr class="{kind}">' + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
