@@ -1,7 +1,7 @@
 """The search looks for the fastest model that meets the gates. It serves `quantize`, --search and --max-float.
 
 It tries each scheme on the whole model, then the best scheme for each part, and last more precision for single layers.
-The older commands have one scheme, and so take only the last step.
+`quantize-static` and `quantize-dynamic` have one scheme, and so take only the last step.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from quantkit.pipeline.verification import float_model_runs
 from quantkit.search.layers import add_precision, spare_slow_layers
 from quantkit.search.parts import mix_parts, replace_slower_parts
 from quantkit.search.ranking import Change, Trial, is_too_large, passes
-from quantkit.search.summary import reported, reported_without_trials
+from quantkit.search.summary import with_search_report, with_unmeasured_choice
 from quantkit.search.trials import Trials
 
 # A model whose layers compute in float has about float's speed. Even fused, it does not gain this much.
@@ -33,7 +33,7 @@ def search(calibrated: State) -> State:
     """Return the fastest model that meets the gates, or else the one that comes closest."""
     config = calibrated.config
     if config.plan or not float_model_runs(calibrated.samples.evaluator):
-        return reported_without_trials(run_after_calibration(calibrated))
+        return with_unmeasured_choice(run_after_calibration(calibrated))
     trials = Trials(calibrated)
     if config.search and not config.chooses_scheme and not trials.is_timed:
         note(f"{calibrated.scheme.target.name} does not run here, so the search goes by an estimate of time.")
@@ -44,9 +44,10 @@ def search(calibrated: State) -> State:
     trials.time_the_contenders()
     best = trials.best()
     best.messages.deliver()
-    if best.margins.expected < 0 <= best.margins.held_out and not trials.has_default_gates:
+    passes_narrowly = best.margins.expected < 0 <= best.margins.held_out
+    if passes_narrowly and not trials.has_default_gates:
         warn("The gates are met, but too narrowly to be sure of on other samples. Pass more samples.")
-    state = reported(trials.state_of(best), best, trials.seen)
+    state = with_search_report(trials.state_of(best), best, trials.seen)
     return replace(state, lap=best.lap)
 
 
@@ -93,7 +94,7 @@ def _may_win(form: Form, trials: Trials) -> bool:
         return True
     calibrated = trials.calibrated
     state = calibrated.switched_to(form)
-    if any(_modes(state) == _modes(calibrated.switched_to(other)) for other in _forms_before(form, calibrated)):
+    if _repeats_earlier_scheme(form, calibrated):
         return False
     best = trials.best()
     if form == "weight-only":
@@ -107,8 +108,11 @@ def _may_win(form: Form, trials: Trials) -> bool:
     return True
 
 
-def _forms_before(form: Form, calibrated: State) -> list[Form]:
-    return calibrated.forms[: calibrated.forms.index(form)]
+def _repeats_earlier_scheme(form: Form, calibrated: State) -> bool:
+    """Return whether an earlier scheme makes every layer compute as this one does."""
+    earlier_forms = calibrated.forms[: calibrated.forms.index(form)]
+    modes = _modes(calibrated.switched_to(form))
+    return any(modes == _modes(calibrated.switched_to(earlier)) for earlier in earlier_forms)
 
 
 def _modes(state: State) -> list[Mode]:

@@ -14,19 +14,19 @@ from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.speed import is_slower
 from quantkit.pipeline.state import State
 from quantkit.runtime.providers import CPU
-from quantkit.search.proposals import Effort, Proposal, feeds_of_part, proposals_for
+from quantkit.search.proposals import Proposal, SearchLimits, feeds_of_part, proposals_for
 from quantkit.search.ranking import SAME_SPEED, Change, Trial, is_too_large, passes
 from quantkit.search.trials import Trials
 
 # Whoever sets a gate has asked for the time to be spent. A ranking on one sample would be mostly that sample's own.
-_FOR_A_GATE = Effort(
+_FOR_A_GATE = SearchLimits(
     SensitivitySettings(first_groups=32, most_runs=128, least_share=0.002, most_weights=1 << 28, with_tables=True),
     ranking_samples=2,
     most_builds=5,
     ends_in_float=True,
 )
 # With no gate, the whole command should take no more than three times as long as one scheme does.
-_FOR_THE_DEFAULT_GATE = Effort(
+_FOR_THE_DEFAULT_GATE = SearchLimits(
     SensitivitySettings(first_groups=12, most_runs=64, least_share=0.03, most_weights=1 << 25),
     ranking_samples=1,
     most_builds=3,
@@ -99,20 +99,21 @@ def add_precision(trials: Trials, start: Trial) -> None:
         reconstructed_start = _attempt(trials, start, Proposal({}), reconstructed=True)
         if reconstructed_start.is_accurate:
             return
-    effort = _FOR_THE_DEFAULT_GATE if trials.has_default_gates else _FOR_A_GATE
-    ladder = _Ladder(trials, start, proposals_for(state, start.lap, effort, may_reconstruct), effort.most_builds)
-    if reconstructed_start and ladder.meets_gates_by_reconstruction(reconstructed_start):
+    limits = _FOR_THE_DEFAULT_GATE if trials.has_default_gates else _FOR_A_GATE
+    proposals = proposals_for(state, start.lap, limits, may_reconstruct)
+    search = _ProposalSearch(trials, start, proposals, limits.most_builds)
+    if reconstructed_start and search.meets_gates_by_reconstruction(reconstructed_start):
         return
-    position = ladder.cheapest(needed_margin=0.0)
-    if not ladder.plain(position).is_accurate and effort.ends_in_float and not ladder.is_outrun(position):
-        position = ladder.last
-        ladder.plain(position)
+    position = search.cheapest(needed_margin=0.0)
+    if not search.plain(position).is_accurate and limits.ends_in_float and not search.is_too_costly(position):
+        position = search.last
+        search.plain(position)
     if config.effort == "high" and may_reconstruct and position:
-        ladder.reconstructed(position)
+        search.reconstructed(position)
 
 
-class _Ladder:
-    """The ladder holds proposals of rising precision, and builds each of them at most once."""
+class _ProposalSearch:
+    """This searches a list of proposals of rising precision, and builds each of them at most once."""
 
     def __init__(self, trials: Trials, start: Trial, proposals: Sequence[Proposal], most_builds: int) -> None:
         self._trials = trials
@@ -126,28 +127,34 @@ class _Ladder:
     def plain(self, position: int) -> Trial:
         """Return the trial of a proposal with the default rounding."""
         if position not in self._plain:
-            self._plain[position] = _attempt(self._trials, self._start, self._proposals[position], False)
+            self._plain[position] = _attempt(self._trials, self._start, self._proposals[position], reconstructed=False)
         return self._plain[position]
 
     def reconstructed(self, position: int) -> Trial:
         """Return the trial of a proposal with its layers reconstructed."""
         if position not in self._reconstructed:
-            self._reconstructed[position] = _attempt(self._trials, self._start, self._proposals[position], True)
+            self._reconstructed[position] = _attempt(
+                self._trials, self._start, self._proposals[position], reconstructed=True
+            )
         return self._reconstructed[position]
 
-    def is_outrun(self, position: int) -> bool:
+    def is_too_costly(self, position: int) -> bool:
         """Return whether more precision than this is of no use, since the model is already too large or too slow."""
         trial = self.plain(position)
         config = self._trials.config
         best = self._trials.best()
-        return is_too_large(trial, config) or (passes(best, config) and trial.speedup < SAME_SPEED * best.speedup)
+        is_beaten = passes(best, config) and trial.speedup < SAME_SPEED * best.speedup
+        return is_too_large(trial, config) or is_beaten
 
     def cheapest(self, needed_margin: float) -> int:
         """Return the first position that was found to have this margin, or else the highest that was tried."""
         self.plain(0)
         for _ in range(self._most_builds):
             low, high = self._bracket(needed_margin)
-            if low is None or (high or self.last + 1) - low <= 1 or self.is_outrun(low):
+            if low is None:
+                break
+            last_untried = self.last if high is None else high - 1
+            if last_untried <= low or self.is_too_costly(low):
                 break
             if high and self._proposals[high].slowdown - self._proposals[low + 1].slowdown < _SAME_SLOWDOWN:
                 break
@@ -163,7 +170,7 @@ class _Ladder:
         if gain <= _LEAST_GAIN:
             return False
         # Reconstruction removes a fixed amount of noise, which counts for more dB as the fallbacks remove the rest.
-        removed_noise = _noise(-shortfall) - _noise(gain - shortfall)
+        removed_noise = _noise_power(-shortfall) - _noise_power(gain - shortfall)
         position = self.cheapest(needed_margin=decibels(1, 1 + _REPEATED_GAIN * removed_noise))
         if self._can_meet_gates(position):
             return True
@@ -188,28 +195,31 @@ class _Ladder:
     def _guess(self, low: int, high: int | None, needed_margin: float) -> int:
         """Return the position between these that should have the margin, if noise falls as the error is removed."""
         end = self.last if high is None else high - 1
+        middle = (low + 1 + end) // 2
         low_margin = self.plain(low).margins.expected
         low_share = self._proposals[low].removed
         high_share = 1.0 if high is None else self._proposals[high].removed
         if not math.isfinite(low_margin) or high_share <= low_share:
-            return (low + 1 + end) // 2
-        low_noise = _noise(low_margin)
-        high_noise = 0.0 if high is None else _noise(self.plain(high).margins.expected)
-        way = (low_noise - _noise(needed_margin + _OVERSHOOT_DB)) / (low_noise - high_noise or 1.0)
-        if way >= 1:
-            return (low + 1 + end) // 2
-        wanted_share = low_share + way * (high_share - low_share)
+            return middle
+        low_noise = _noise_power(low_margin)
+        high_noise = 0.0 if high is None else _noise_power(self.plain(high).margins.expected)
+        wanted_noise = _noise_power(needed_margin + _OVERSHOOT_DB)
+        fraction = (low_noise - wanted_noise) / (low_noise - high_noise or 1.0)
+        if fraction >= 1:
+            return middle
+        wanted_share = low_share + fraction * (high_share - low_share)
         positions = range(low + 1, end + 1)
         return next((position for position in positions if self._proposals[position].removed >= wanted_share), end)
 
 
-def _noise(margin: float) -> float:
+def _noise_power(margin: float) -> float:
     """Return the power of the noise at this margin, in multiples of what the gates allow."""
     bounded = min(max(margin, -_LARGEST_MARGIN), _LARGEST_MARGIN)
     return float(10 ** (-bounded / 10))
 
 
 def _attempt(trials: Trials, start: Trial, proposal: Proposal, reconstructed: bool, is_start: bool = False) -> Trial:
+    """Build and measure the model that a proposal makes of `start`."""
     nodes = list(dict.fromkeys([*start.change.nodes, *proposal.nodes]))
     change = Change(start, nodes, reconstructed, proposal.slowdown, proposal.float_macs)
     return trials.attempt(partial(_build, trials.state_of(start), proposal, reconstructed), change, is_start)
@@ -217,6 +227,7 @@ def _attempt(trials: Trials, start: Trial, proposal: Proposal, reconstructed: bo
 
 @working_on("Quantizing")
 def _build(start: State, proposal: Proposal, reconstructed: bool) -> State:
+    """Apply a proposal to a built state, and build it again, with or without layer-wise reconstruction."""
     changed = start.reassigned(proposal.choices)
     samples = start.samples.real
     if reconstructed and samples:

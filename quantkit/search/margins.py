@@ -107,9 +107,12 @@ def _pooled_mean(margins: Sequence[_GateMargin]) -> float:
 def _lower_prediction_bound(margins: Sequence[_GateMargin]) -> float:
     """Return the margin that a set of new samples should still have, with 95% confidence."""
     samples = _sample_count(margins)
-    standard_error = math.hypot(*(measured.samples * measured.standard_error for measured in margins)) / samples
-    with_new_samples = standard_error * math.sqrt(1 + min(samples / _NEW_SAMPLES, 1))
-    return _pooled_mean(margins) - _student_t(margins[0].samples) * with_new_samples
+    weighted_errors = [measured.samples * measured.standard_error for measured in margins]
+    standard_error = math.hypot(*weighted_errors) / samples
+    # The new samples' mean varies too. Its variance is taken to be at most that of the measured mean.
+    variance_ratio = min(samples / _NEW_SAMPLES, 1)
+    prediction_error = standard_error * math.sqrt(1 + variance_ratio)
+    return _pooled_mean(margins) - _student_t(margins[0].samples) * prediction_error
 
 
 def _student_t(held_out_samples: int) -> float:

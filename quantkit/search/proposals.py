@@ -23,8 +23,8 @@ _LEAST_SLOWDOWN = 1e-4
 
 
 @dataclass(frozen=True)
-class Effort:
-    """The effort bounds the time that the search spends on the layers of one model."""
+class SearchLimits:
+    """These limits bound the time that the search spends on the layers of one model."""
 
     analysis: SensitivitySettings
     # The quantizers are ranked on this many samples.
@@ -65,12 +65,12 @@ class _PartCandidates:
     macs: int
 
 
-def proposals_for(state: State, lap: Lap | None, effort: Effort, will_reconstruct: bool) -> list[Proposal]:
+def proposals_for(state: State, lap: Lap | None, limits: SearchLimits, will_reconstruct: bool) -> list[Proposal]:
     """List proposals of rising precision for a built model. The first changes nothing."""
-    samples = state.samples.real or state.samples.evaluator.dataset.subsample(effort.ranking_samples)
+    samples = state.samples.real or state.samples.evaluator.dataset.subsample(limits.ranking_samples)
     by_part = {}
     for name in state.parts:
-        if found := _part_candidates(state, name, samples, lap, effort, will_reconstruct):
+        if found := _part_candidates(state, name, samples, lap, limits, will_reconstruct):
             by_part[name] = found
     return _merged(by_part)
 
@@ -85,21 +85,21 @@ def feeds_of_part(state: State, name: str, count: int) -> Dataset | None:
 
 
 def _part_candidates(
-    state: State, name: str, samples: Dataset, lap: Lap | None, effort: Effort, will_reconstruct: bool
+    state: State, name: str, samples: Dataset, lap: Lap | None, limits: SearchLimits, will_reconstruct: bool
 ) -> _PartCandidates | None:
     """Measure each quantizer's error in one part, and rank the fallbacks by the error removed for their cost."""
     config = state.config
     workload = state.workload
     part = state.parts[name]
     context = part.context
-    part_samples = feeds_of_part(state, name, effort.ranking_samples)
+    part_samples = feeds_of_part(state, name, limits.ranking_samples)
     if part_samples is None:
         return None
     _, feed = next(feeds(part_samples.samples))
     solved = state.solve(part)
-    harness = workload.harness(name, samples, part_samples, effort.ranking_samples)
+    harness = workload.harness(name, samples, part_samples, limits.ranking_samples)
     task = state.samples.evaluator.task
-    errors = SensitivityAnalysis(solved, harness, context.runtime, effort.analysis, task).sensitivities()
+    errors = SensitivityAnalysis(solved, harness, context.runtime, limits.analysis, task).sensitivities()
     if will_reconstruct:
         errors = _errors_after_reconstruction(errors)
 
@@ -113,7 +113,7 @@ def _part_candidates(
     candidates = fallbacks.candidates(
         errors,
         most_macs=1.0 if config.max_float is None else config.max_float / 100,
-        ends_in_float=effort.ends_in_float and not context.scheme.target.npu_ops,
+        ends_in_float=limits.ends_in_float and not context.scheme.target.npu_ops,
         is_whole_model=len(state.parts) == 1,
     )
     time = float(fallbacks.all_macs)
@@ -153,17 +153,21 @@ def _merged(by_part: Mapping[str, _PartCandidates]) -> list[Proposal]:
 def _proposal_at(positions: Mapping[str, int], by_part: Mapping[str, _PartCandidates]) -> Proposal:
     """Join one candidate of each part, and turn their shares of a part into shares of the whole."""
     choices = {}
-    removed_error = added_time = float_macs = 0.0
+    removed_error = 0.0
+    added_time = 0.0
+    float_macs = 0.0
     for name, part in by_part.items():
         candidate = part.candidates[positions[name]]
         choices[name] = candidate.choices
         removed_error += candidate.removed * part.error
         added_time += candidate.slowdown * part.time
         float_macs += candidate.float_macs * part.macs
-    parts = by_part.values()
+    total_error = sum(part.error for part in by_part.values()) or 1.0
+    total_time = sum(part.time for part in by_part.values()) or 1.0
+    total_macs = sum(part.macs for part in by_part.values())
     return Proposal(
         choices,
-        removed=removed_error / (sum(part.error for part in parts) or 1.0),
-        slowdown=added_time / (sum(part.time for part in parts) or 1.0),
-        float_macs=float_macs / sum(part.macs for part in parts),
+        removed=removed_error / total_error,
+        slowdown=added_time / total_time,
+        float_macs=float_macs / total_macs,
     )

@@ -47,10 +47,12 @@ def progress_text(trial: Trial) -> str:
     figures = [f"{row.speedup:.2f}x float's speed"] if row.speedup else []
     if trial.check.kind is not Basis.RANDOM:
         figures.append(accuracy_text(row))
-    return f"Tried {model_name(row)}{': ' if figures else ''}{'; '.join(figures)}."
+    if not figures:
+        return f"Tried {model_name(row)}."
+    return f"Tried {model_name(row)}: {'; '.join(figures)}."
 
 
-def reported(state: State, best: Trial, seen: Sequence[Trial]) -> State:
+def with_search_report(state: State, best: Trial, seen: Sequence[Trial]) -> State:
     """Return the chosen state with the search's facts in its report."""
     config = state.config
     if config.max_float is not None:
@@ -62,13 +64,14 @@ def reported(state: State, best: Trial, seen: Sequence[Trial]) -> State:
         state = state.reporting(search=[_trade_off(trial, best, config) for trial in ordered])
     if config.chooses_scheme:
         defaults = default_gates(state.samples.evaluator, state.workload.feeds_back)
-        guide = None if config.evaluation.gates else _flags(asdict(defaults))
-        verdict = _verdict(best, seen, state, guide)
-        state = state.reporting(choice=SchemeChoice("timing" if best.lap else "rule", best.schemes, guide, verdict))
+        default_gate = None if config.evaluation.gates else _first_gate_flag(asdict(defaults))
+        verdict = _explain_choice(best, seen, state, default_gate)
+        choice = SchemeChoice("timing" if best.lap else "rule", best.schemes, default_gate, verdict)
+        state = state.reporting(choice=choice)
     return state
 
 
-def reported_without_trials(state: State) -> State:
+def with_unmeasured_choice(state: State) -> State:
     """Return a built state with the reason that nothing was measured to choose it."""
     if not state.config.chooses_scheme:
         return state
@@ -79,7 +82,7 @@ def reported_without_trials(state: State) -> State:
     return state.reporting(choice=SchemeChoice("rule", schemes, None, verdict))
 
 
-def _flags(gates: Mapping[str, float | None]) -> str | None:
+def _first_gate_flag(gates: Mapping[str, float | None]) -> str | None:
     """Return the first gate that is set, as a flag."""
     return next((f"{flag_of(key)} {limit:g}" for key, limit in gates.items() if limit is not None), None)
 
@@ -110,6 +113,7 @@ def _row(trial: Trial, outcome: Outcome, meets_gates: bool) -> TradeOff:
 
 
 def _outcome(trial: Trial, best: Trial, config: PipelineConfig) -> Outcome:
+    """Say whether a trial was chosen, or else what kept it from being chosen."""
     if trial is best:
         is_accurate_enough = trial.margins.held_out >= 0 or not config.evaluation.gates
         return Outcome.CHOSEN if is_accurate_enough and is_allowed(trial, config) else Outcome.CLOSEST
@@ -122,21 +126,21 @@ def _outcome(trial: Trial, best: Trial, config: PipelineConfig) -> Outcome:
     return Outcome.TOO_NARROW if trial.margins.held_out >= 0 else Outcome.INACCURATE
 
 
-def _verdict(best: Trial, seen: Sequence[Trial], state: State, guide: str | None) -> str:
+def _explain_choice(best: Trial, seen: Sequence[Trial], state: State, default_gate: str | None) -> str:
     """Say in one sentence which model was chosen, and why."""
     config = state.config
     outcome = _outcome(best, best, config)
     name = model_name(_row(best, outcome, meets_gates=True))
-    gates = f"the default gate, {guide}" if guide else "the gates"
+    gates = f"the default gate, {default_gate}" if default_gate else "the gates"
     if outcome is Outcome.CLOSEST:
         return f"No model that was tried meets every gate, and {name} came closest."
     if not passes(best, config):
-        if guide:
+        if default_gate:
             return f"Chose {name}, which comes closest, since no model that is as fast as float meets {gates}."
         return f"Chose {name}, which meets the gates, but too narrowly to be sure of on other samples."
     if state.forms == ["float16"]:
         return "Chose float16, as asked."
-    is_judged = bool(guide or config.evaluation.gates)
+    is_judged = bool(default_gate or config.evaluation.gates)
     if best.lap is None:
         reason = f"it is the first scheme to meet {gates}" if is_judged else "that is usually fastest"
         return f"Chose {name} by rule, since {state.scheme.target.name} cannot be timed on this machine: {reason}."

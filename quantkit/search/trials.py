@@ -20,12 +20,12 @@ _SIGNIFICANT_SAMPLES = 48
 # A default gate is only a guide, for which this many are enough.
 _GUIDING_SAMPLES = 16
 # These are the seconds for which each model is first timed, and for which the fastest ones then take turns.
-_FIRST_TIMING = 0.4
-_FINAL_TIMING = 2.0
+_FIRST_TIMING_SECONDS = 0.4
+_FINAL_TIMING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class _Judges:
+class _Evaluators:
     """These evaluators judge every trial."""
 
     held_out: Evaluator
@@ -54,7 +54,7 @@ class Trials:
         )
         samples = replace(calibrated.samples, evaluator=replace(evaluator, reference=reference))
         self.calibrated = replace(calibrated, drawn=samples)
-        self._judges = _judges_for(self.calibrated)
+        self._evaluators = _choose_evaluators(self.calibrated)
         self._starts: list[Trial] = []
         self._states: dict[Trial, State] = {}
 
@@ -94,37 +94,40 @@ class Trials:
         if not self.is_timed or len(finalists) < 2:
             return
         entrants = [cache(self._states[trial].open_built) for trial in finalists]
-        samples = self._judges.held_out.dataset
-        laps = race(self.calibrated.workload, samples, self._open_float, entrants, _FINAL_TIMING)
+        samples = self._evaluators.held_out.dataset
+        laps = race(self.calibrated.workload, samples, self._open_float, entrants, _FINAL_TIMING_SECONDS)
         for trial, lap in zip(finalists, laps, strict=True):
             trial.lap = lap
 
     def _measure(self, state: State, change: Change, messages: Postponed) -> Trial:
         """Hold a built model to the gates, in every way that its parts can be run, and time it if the search does."""
         open_part = cache(state.open_built)
-        judges = self._evaluators_for(state)
+        evaluators = self._evaluators_for(state)
         checks = []
         margins = []
         for runner in state.workload.runners(open_part):
-            verdicts = [evaluator.verdict(runner) for evaluator in judges]
+            verdicts = [evaluator.verdict(runner) for evaluator in evaluators]
             checks.append(verdicts[0].check)
             margins.append(margins_of(verdicts, self.has_default_gates))
-        least = Margins(min(found.held_out for found in margins), min(found.expected for found in margins))
+        least_held_out = min(found.held_out for found in margins)
+        least_expected = min(found.expected for found in margins)
+        least = Margins(least_held_out, least_expected)
         lap = None
         if self.is_timed:
-            (lap,) = race(state.workload, judges[0].dataset, self._open_float, [open_part], _FIRST_TIMING)
+            (lap,) = race(state.workload, evaluators[0].dataset, self._open_float, [open_part], _FIRST_TIMING_SECONDS)
         size = sum(state.built_sizes().values())
         return Trial(scheme_names(state), change, checks[0], least, size, lap, messages)
 
     def _evaluators_for(self, state: State) -> Sequence[Evaluator]:
         """Return the evaluators of a model. None of them has a sample that its layers were reconstructed on."""
-        judges = self._judges
-        by_rounding = {"default": judges.calibration, "fitted": judges.not_reconstructed}
+        evaluators = self._evaluators
+        by_rounding = {"default": evaluators.calibration, "fitted": evaluators.not_reconstructed}
         extra = by_rounding.get(state.rounding)
-        return [judges.held_out, extra] if extra else [judges.held_out]
+        return [evaluators.held_out, extra] if extra else [evaluators.held_out]
 
 
-def _judges_for(calibrated: State) -> _Judges:
+def _choose_evaluators(calibrated: State) -> _Evaluators:
+    """Return the evaluator of the held-out samples and, where those are too few, some of calibration samples."""
     held_out = calibrated.samples.evaluator
     gates = held_out.config.gates
     enough = _SIGNIFICANT_SAMPLES
@@ -136,11 +139,11 @@ def _judges_for(calibrated: State) -> _Judges:
     samples = calibrated.samples.real
     gates_without_labels = replace(gates, max_drop=None)
     if not samples or not gates_without_labels or held_out.fitted_on or held_out.dataset.count >= enough:
-        return _Judges(held_out)
+        return _Evaluators(held_out)
     calibration = held_out.on(samples.subsample(enough), gates_without_labels)
     reconstructed_on = {sample.index for sample in samples.subsample(SEARCH_SAMPLES).samples}
     others = [sample for sample in samples.samples if sample.index not in reconstructed_on]
     if not others:
-        return _Judges(held_out, calibration)
+        return _Evaluators(held_out, calibration)
     not_reconstructed = held_out.on(replace(samples, samples=others).subsample(enough), gates_without_labels)
-    return _Judges(held_out, calibration, not_reconstructed)
+    return _Evaluators(held_out, calibration, not_reconstructed)
