@@ -89,7 +89,10 @@ def _agreement_text(likeness: Likeness) -> str:
 
 
 def _seconds_text(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.{0 if seconds >= 0.1 else 1}f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    decimals = 0 if seconds >= 0.1 else 1
+    return f"{1000 * seconds:.{decimals}f} ms"
 
 
 def _time_table(result: ComparedProgram, verbose: bool) -> Table:

@@ -89,13 +89,20 @@ def part_blocks(result: Quantized | Compared) -> list[Block]:
         return []
     header, rows = part_table(result)
     align = "llrrll"[: len(header)]
-    widths = [max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)]
-    if sum(widths) - 2 <= WIDTH:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    gaps = 2 * (len(widths) - 1)
+    if sum(widths) + gaps <= WIDTH:
         return [Table(header, rows, align), *part_notes(result)]
     *models, total = rows
-    figures = [[f"[{number}]", *row[1:5]] for number, row in enumerate(models, 1)]
-    names = [(f"[{number}]", ": ".join([row[0], *row[5:]])) for number, row in enumerate(models, 1)]
-    return [Table(header[:5], [*figures, total[:5]], align[:5]), Facts(names), *part_notes(result)]
+    # The scheme, where there is one, moves out of the table with the name.
+    columns = header.index("Accuracy") + 1
+    numbered_rows = []
+    names = []
+    for number, row in enumerate(models, 1):
+        numbered_rows.append([f"[{number}]", *row[1:columns]])
+        names.append((f"[{number}]", ": ".join([row[0], *row[columns:]])))
+    table = Table(header[:columns], [*numbered_rows, total[:columns]], align[:columns])
+    return [table, Facts(names), *part_notes(result)]
 
 
 def score_blocks(verdict: Verdict) -> list[Block]:

@@ -81,16 +81,26 @@ def page_bytes(
         layers = errors_by_layer(workload, models, evaluator.dataset)
     dataset = shown if shown and shown.preprocessing else evaluator.dataset
     pictures = _input_pictures(dataset)
-    changes = []
-    if comparison and evaluator.task:
-        changes = [_side_by_side(changed, evaluator) for changed in comparison.changed]
-    elif isinstance(comparison, PartsComparison) and isinstance(evaluator, PartsEvaluator):
-        for name, part in sorted(comparison.parts.items(), key=lambda item: item[1].check().sqnr_db or 0):
-            for changed in part.changed[:_CHANGES_OF_A_PART]:
-                changes.append(replace(_side_by_side(changed, evaluator.parts[name]), name=f"{name}, {changed.name}"))
+    changes = _changed_samples(comparison, evaluator)
     preprocessing = dataset.preprocessing.describe() if dataset.preprocessing else None
-    page = Page(result, machine(), messages_so_far("warning"), speed, layers or [], changes, pictures, preprocessing)
-    return render_page(replace(page, continuations=continuations)).encode(errors="replace")
+    warnings = messages_so_far("warning")
+    page = Page(result, machine(), warnings, speed, layers or [], changes, pictures, preprocessing, continuations)
+    return render_page(page).encode(errors="replace")
+
+
+def _changed_samples(comparison: Comparison | None, evaluator: Evaluator) -> list[SideBySide]:
+    """Present the samples whose answers changed most. In a folder, those of the least accurate model come first."""
+    if comparison and evaluator.task:
+        return [_side_by_side(changed, evaluator) for changed in comparison.changed]
+    if not (isinstance(comparison, PartsComparison) and isinstance(evaluator, PartsEvaluator)):
+        return []
+    parts = comparison.parts
+    changes = []
+    for name in sorted(parts, key=lambda name: parts[name].check().sqnr_db or 0):
+        for changed in parts[name].changed[:_CHANGES_OF_A_PART]:
+            shown = _side_by_side(changed, evaluator.parts[name])
+            changes.append(replace(shown, name=f"{name}, {changed.name}"))
+    return changes
 
 
 def _input_pictures(dataset: Dataset) -> list[tuple[str, bytes]]:

@@ -18,6 +18,8 @@ from quantkit.hub.selection import choose_companions
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# An error quotes this much of the exporter's own.
+_QUOTED_CHARACTERS = 240
 # Each ending of a class's name in transformers stands for one of Optimum's tasks.
 _TASK_BY_HEAD = {
     "ForCausalLM": "text-generation-with-past",
@@ -73,10 +75,10 @@ def exported(repository: Repository) -> Path:
         draft = scratch / "export"
         command = [str(Path(program).absolute()), "export", "onnx", "-m", address.repository, *flags, str(draft)]
         with working_on("Exporting with optimum-cli"):
-            ending = _run_apart(command, repository, snapshot, names, scratch)
-        detail(ending.stdout)
-        if ending.returncode or not any(draft.glob("*.onnx")):
-            cause = _last_error(ending.stdout) or f"exit code {ending.returncode}"
+            process = _run_isolated(command, repository, snapshot, names, scratch)
+        detail(process.stdout)
+        if process.returncode or not any(draft.glob("*.onnx")):
+            cause = _last_error(process.stdout) or f"exit code {process.returncode}"
             if "auto_map" in config:
                 cause += "; the model comes with code of its own, which quantkit never runs"
             raise QuantkitError(
@@ -84,10 +86,7 @@ def exported(repository: Repository) -> Path:
                 f"--verbose shows its output. To export it yourself, run {by_hand}."
             )
         # Optimum leaves out the card and the settings of sentence-transformers.
-        for companion in companions:
-            if not (draft / companion).exists():
-                (draft / companion).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(snapshot / companion, draft / companion)
+        _copy_missing(companions, snapshot, draft)
         try:
             draft.rename(destination)
         except OSError:
@@ -132,7 +131,8 @@ def _safetensors(repository: Repository) -> list[str]:
         return [_WEIGHTS]
     if _INDEX not in repository.files:
         return []
-    shards = sorted(set(map(str, _json_object(repository, _INDEX).get("weight_map", {}).values())))
+    shard_by_weight = _json_object(repository, _INDEX).get("weight_map", {})
+    shards = sorted(set(map(str, shard_by_weight.values())))
     # transformers unpickles a shard that has any other extension.
     if shards and all(shard.endswith(".safetensors") and shard in repository.files for shard in shards):
         return [_INDEX, *shards]
@@ -152,7 +152,7 @@ def _commands(repository: Repository, flags: Sequence[str]) -> str:
     return f"{download}`optimum-cli export onnx -m {source} {' '.join(flags)} {name}-onnx`, and pass that folder"
 
 
-def _run_apart(
+def _run_isolated(
     command: Sequence[str], repository: Repository, snapshot: Path, names: Sequence[str], scratch: Path
 ) -> subprocess.CompletedProcess[str]:
     """Run the exporter offline, where it finds only the named files of the repository.
@@ -182,6 +182,14 @@ def _run_apart(
     )
 
 
+def _copy_missing(names: Sequence[str], source: Path, destination: Path) -> None:
+    """Copy those of the named files that the destination lacks."""
+    for name in names:
+        if not (destination / name).exists():
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, destination / name)
+
+
 def _link(file: Path, link: Path) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -194,4 +202,5 @@ def _last_error(output: str) -> str:
     """Return the start of the last line of a program's output that names an error, or else of its last line."""
     lines = output.strip().splitlines()
     errors = [line for line in lines if re.match(r"[\w.]*(Error|Exception):", line)]
-    return (errors or lines or [""])[-1][:240].rstrip(". ")
+    last_line = (errors or lines or [""])[-1]
+    return last_line[:_QUOTED_CHARACTERS].rstrip(". ")

@@ -55,9 +55,9 @@ def count_weight_bytes(state: State) -> WeightBytes:
                 if part.context.scheme.kind != "float16" or value.dtype == ir.DataType.FLOAT:
                     sizes_left.append((value, size))
     still_float = min(sum(size for _, size in sizes_left), total)
-    # Where all of them stay float, the verdict says so.
     # A GPU provider's convolutions are meant to be in float16.
     is_as_meant = state.scheme.target.has_only_blocks and state.scheme.in_float16
+    # Where all the weights stay float, the verdict says so.
     if total / 2 < still_float < total and not is_as_meant:
         largest, _ = max(sizes_left, key=lambda entry: entry[1])
         reader = largest.consumers()[0]

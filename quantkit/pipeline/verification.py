@@ -20,6 +20,7 @@ from quantkit.report.wording import gate_failures
 from quantkit.runtime.session import LoadFailure
 from quantkit.workloads.part_rows import part_rows, warn_of_slower_parts
 from quantkit.workloads.race import GATE_SECONDS, Lap, lap_against_float
+from quantkit.workloads.workload import OpenPart
 
 # A usable model keeps far more than this, even on synthetic inputs.
 _RUINED_SMOKE_DB = 6.0
@@ -51,19 +52,7 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
 
     runners = workload.runners(open_part)
     verdict, comparison = evaluate_each(runners, evaluator, simulated)
-    lap = state.lap
-    speed = None
-    # A replayed choice times nothing, unless a gate asks for that.
-    replays_choice = state.config.chooses_scheme and state.config.plan and state.config.min_speedup is None
-    if lap is None and not (simulated or replays_choice):
-        if state.config.chooses_scheme:
-            lap = lap_against_float(workload, evaluator.dataset, open_part, GATE_SECONDS)
-        elif len(state.parts) > 1:
-            lap = lap_against_float(workload, evaluator.dataset, open_part)
-        else:
-            speed = speed_against_float(evaluator.reference, runners[0])
-    if lap and (state.config.chooses_scheme or state.lap or can_be_timed(lap.speed.median_ms)):
-        speed = lap.speed
+    speed, lap = _measure_speed(state, open_part, runners[0], simulated)
     rows = part_rows(workload, evaluator.dataset, open_part, _sizes(state), verdict.check, lap)
     evaluator.reference.release()
     if not evaluator.dataset.real:
@@ -73,6 +62,28 @@ def examine(state: State, force: bool) -> tuple[Verdict, Comparison | None]:
         verdict = Verdict(Check(Basis.SMOKE, simulated, verdict.check.samples), ruined=ruined, remedy=remedy)
     check = replace(verdict.check, rounds_float16=simulated and state.scheme.in_float16)
     return _concluded(replace(verdict, check=check, speed=speed, parts=rows), state, lap, force), comparison
+
+
+def _measure_speed(
+    state: State, open_part: OpenPart, runner: Runner, simulated: bool
+) -> tuple[Speed | None, Lap | None]:
+    """Return the speed to report, and the timing of each part. Either is None where it is not measured."""
+    config = state.config
+    evaluator = state.samples.evaluator
+    if state.lap:
+        return state.lap.speed, state.lap
+    # A replayed choice times nothing, unless a gate asks for that.
+    replays_choice = config.chooses_scheme and config.plan and config.min_speedup is None
+    if simulated or replays_choice:
+        return None, None
+    if config.chooses_scheme:
+        lap = lap_against_float(state.workload, evaluator.dataset, open_part, GATE_SECONDS)
+        return lap.speed, lap
+    if len(state.parts) == 1:
+        return speed_against_float(evaluator.reference, runner), None
+    lap = lap_against_float(state.workload, evaluator.dataset, open_part)
+    speed = lap.speed if can_be_timed(lap.speed.median_ms) else None
+    return speed, lap
 
 
 def _sizes(state: State) -> dict[str, int]:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 
 class Tally(NamedTuple):
+    """A tally counts the sessions and the calls of one model, and the seconds that they took."""
+
     sessions: float = 0
     load_seconds: float = 0
     calls: float = 0
@@ -44,7 +46,8 @@ class Tallies:
             if model not in self._files:
                 self._files[model] = self._new_file(model)
             file = self._files[model]
-            _COUNTERS.pack_into(file, 0, *tally.plus(Tally(*_COUNTERS.unpack_from(file))))
+            stored = Tally(*_COUNTERS.unpack_from(file))
+            _COUNTERS.pack_into(file, 0, *tally.plus(stored))
 
     def _new_file(self, model: str) -> mmap.mmap:
         with (self._folder / f"{os.urandom(8).hex()}{_SUFFIX}").open("x+b") as file:
@@ -60,5 +63,6 @@ def read_tallies(folder: Path) -> dict[str, Tally]:
         content = path.read_bytes()
         if len(content) > _COUNTERS.size:
             model = content[_COUNTERS.size :].decode(errors="surrogatepass")
-            totals[model] = totals.get(model, Tally()).plus(Tally(*_COUNTERS.unpack_from(content)))
+            stored = Tally(*_COUNTERS.unpack_from(content))
+            totals[model] = totals.get(model, Tally()).plus(stored)
     return totals

@@ -21,7 +21,7 @@ from quantkit.workloads.workload import OpenPart, Workload
 # A speed that a gate is held to is timed for this long.
 GATE_SECONDS = 2.0
 # A timing that no gate is held to takes about this many seconds.
-_QUICK = 0.4
+_QUICK_SECONDS = 0.4
 # On a busy machine, a model loses some turns even to its own copy. A slower one loses more than this share.
 _SURE_SHARE = 0.8
 
@@ -49,24 +49,27 @@ def race(
     """Time each entrant against float for about this long, on samples that run every part between them."""
     clock = clock_for(workload.runtime)
     feeds = workload.timed_feeds(samples)
-    stopwatches = [Stopwatch(clock) for _ in (open_float, *entrants)]
-    ways = []
-    for stopwatch, open_part in zip(stopwatches, (open_float, *entrants), strict=True):
+    openers = (open_float, *entrants)
+    stopwatches = [Stopwatch(clock) for _ in openers]
+    # Each model has a run for each way in which its parts can be used, with the usual way first.
+    runs_by_model = []
+    for stopwatch, open_part in zip(stopwatches, openers, strict=True):
         usual, *others = workload.runners(stopwatch.watching(open_part))
         brief_runs = [_whole_run(runner, list(map(workload.shortened, feeds)), stopwatch) for runner in others]
-        ways.append([_whole_run(usual, feeds, stopwatch), *brief_runs])
-    usual_way, *other_ways = zip(*ways, strict=True)
+        runs_by_model.append([_whole_run(usual, feeds, stopwatch), *brief_runs])
+    usual_way, *other_ways = zip(*runs_by_model, strict=True)
     has_parts = len(workload.bundle.parts) > 1
     speeds, times = _time_by_part(usual_way, stopwatches, clock, seconds, has_parts)
     # A folder may hold a split decoder beside the merged one. It is timed briefly, and is no part of the total.
     for runs in other_ways:
-        _, further = _time_by_part(runs, stopwatches, clock, _QUICK, has_parts)
+        _, further = _time_by_part(runs, stopwatches, clock, _QUICK_SECONDS, has_parts)
         times = [later | earlier for earlier, later in zip(times, further, strict=True)]
     float_times, *entrant_times = times
     laps = []
     for speed, own_times in zip(speeds, entrant_times, strict=True):
         part_ms = {name: _medians(float_times[name], own_times[name]) for name in own_times}
-        laps.append(Lap(speed, part_ms, _slower_parts(float_times, own_times) if has_parts else ()))
+        slower_parts = _slower_parts(float_times, own_times) if has_parts else ()
+        laps.append(Lap(speed, part_ms, slower_parts))
     return laps
 
 
@@ -98,7 +101,9 @@ def _medians(float_ms: Sequence[float], own_ms: Sequence[float]) -> Sides[float]
     return Sides(float(np.median(float_ms)), float(np.median(own_ms)))
 
 
-def lap_against_float(workload: Workload, samples: Dataset, open_part: OpenPart, seconds: float = _QUICK) -> Lap:
+def lap_against_float(
+    workload: Workload, samples: Dataset, open_part: OpenPart, seconds: float = _QUICK_SECONDS
+) -> Lap:
     """Time one model against the float sessions that its check has loaded."""
     (lap,) = race(workload, samples, cache(workload.loaded_float), [open_part], seconds)
     return lap

@@ -198,6 +198,10 @@ class Recorded(Workload):
         reference = Reference(lambda: self.runner(self.open_float), samples, runtime=self.runtime)
         if len(self._answering) == 1:
             return open_evaluator(reference, facts_of(self.bundle.parts[self._answering[0]]), config, self._rankings)
+        return self._parts_evaluator(reference, samples, config)
+
+    def _parts_evaluator(self, reference: Reference, samples: Dataset, config: EvaluationConfig) -> Evaluator:
+        """Return an evaluator that judges each part which gives answers by that part's own task."""
         whole = self.runner(self.open_float)
         own_samples = {name: self._samples_of(name, samples) for name in self._answering}
 

@@ -26,6 +26,7 @@ class Prompter:
     def openings(self, corpus: Corpus) -> list[list[int]]:
         """Return beginnings for the model to go on from. Their kinds take turns, so that a few of them cover all."""
         questions = [tokens for _, tokens in self.questions(corpus.questions)]
+        # Questions take two turns in four.
         kinds = (questions[::2], self._plain(corpus.code), questions[1::2], self._plain(corpus.languages))
         return [tokens for tokens in chain.from_iterable(zip_longest(*kinds)) if tokens]
 
@@ -72,8 +73,9 @@ def _usable_template(tokenizer_file: Path) -> ChatTemplate | None:
 
 
 def shortened(prompt: Sequence[int], most: int) -> list[int]:
-    """Cut a prompt to `most` tokens. What goes is near the start, where a template has its long preamble."""
+    """Cut a prompt to `most` tokens. The cut is made near the start, where a template has its long preamble."""
     if len(prompt) <= most:
         return list(prompt)
     head = min(_KEPT_HEAD, most // 2)
-    return [*prompt[:head], *prompt[len(prompt) - (most - head) :]]
+    tail = most - head
+    return [*prompt[:head], *prompt[len(prompt) - tail :]]
