@@ -7,7 +7,7 @@ from pathlib import PurePath
 from quantkit.core.version import VERSION
 from quantkit.report.figures import decibel_text, size_text
 from quantkit.report.models import Quantized
-from quantkit.report.verdict import Basis
+from quantkit.report.verdict import Basis, GateName
 from quantkit.report.wording import (
     agreement_text,
     answers_text,
@@ -88,7 +88,8 @@ def _table_rows(result: Quantized, source: str, loader: str | None) -> Iterator[
         for name, float_score, quantized_score in scores:
             yield _escaped(name), f"{quantized_score}; float has {float_score}"
     for gate in verdict.gates:
-        yield "Gate", f"{gate_flag(gate)} is met, at {gate_figure(gate)}"
+        if gate.gate is not GateName.MIN_SPEEDUP:
+            yield "Gate", f"{gate_flag(gate)} is met, at {gate_figure(gate)}"
 
 
 def _escaped(text: str) -> str:

@@ -57,3 +57,6 @@ def test_a_decoders_speed_says_what_was_timed_and_stays_out_of_its_card(cli):
     speed = cli("quantize-dynamic lm -o out --eval-data ids.npy --json").json["speed"]
     assert speed["timed"] == "a prompt of 16 tokens and 3 more one at a time"
     assert "Speed" not in Path("out/README.md").read_text()
+    cli("quantize lm -o out --eval-data ids.npy --min-speedup 0.001 --max-kl 0.3")
+    card = Path("out/README.md").read_text()
+    assert "--max-kl" in card and "--min-speedup" not in card
