@@ -110,6 +110,16 @@ def test_options_for_integer_kernels_are_refused(cli, line, advice):
     assert advice in " ".join(cli(f"{line} m.onnx -o q.onnx --target webgpu", code=2).err.split())
 
 
+@pytest.mark.parametrize("shape", [[2, 3, 16], [2, 2, 3, 8]])
+def test_a_rotary_embedding_with_angles_for_each_token_turns_the_same_at_either_rank(shape):
+    net = nets.Net()
+    x = net.linear(net.input("x", shape), shape[-1], shape[-1])
+    turned = net.RotaryEmbedding(x, net.input("cos", [2, 3, 4]), net.input("sin", [2, 3, 4]), num_heads=2)
+    model = net.model(net.linear(turned, shape[-1], 32), opset=23)
+    result = quantkit.quantize_dynamic(model, target="webgpu").model
+    assert oracles.sqnr(model, result, nets.feeds_for(model)) > 35
+
+
 def test_quantize_gives_layers_8_bits_until_a_gate_holds():
     model, feeds = gpu_models.tied(64, is_tied=False), gpu_models.id_feeds(16)
     result = quantkit.quantize(model, data=feeds, target="webgpu", weight_type="int4", min_sqnr=30).model

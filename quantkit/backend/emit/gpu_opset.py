@@ -45,7 +45,7 @@ def _has_older_form(node: ir.Node) -> bool:
     if any(value is not None and (value.dtype or 0) > _LAST_TYPE for value in (*node.inputs, *node.outputs)):
         return False
     if op(node) == "RotaryEmbedding":
-        # Only an input of [batch, tokens, channels] has a number of heads.
+        # In a prepared model, only an input of [batch, tokens, channels] has a number of heads.
         return optional_input(node, 3) is not None or bool(attribute(node, "num_heads"))
     if node.domain or op(node) in _REWRITTEN or not onnx.defs.has(node.op_type):
         return True

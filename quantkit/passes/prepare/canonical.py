@@ -41,6 +41,9 @@ def canonicalise(model: ir.Model) -> int:
             _plain_gemm(editor, node)
         elif op(node) == "HardSwish":
             write_hard_swish(editor, input_of(node), node)
+        elif op(node) == "RotaryEmbedding" and rank_of(input_of(node)) == 4:
+            # The heads have their own axis here. Later steps know no ranks, and take this attribute for joined heads.
+            node.attributes.pop("num_heads", None)
     added = sum(1 for _ in model.graph.all_nodes()) - len(nodes)
     if added:
         infer_shapes(model)
