@@ -10,6 +10,7 @@ from quantkit.pipeline.protocol import Algorithm, RunAlgorithm
 from quantkit.pipeline.saturation import may_saturate, shows_saturation, with_seven_bits
 from quantkit.pipeline.state import Part, State
 from quantkit.report.models import Fitting
+from quantkit.runtime.session import LoadFailure
 from quantkit.workloads.workload import Workload
 
 
@@ -30,7 +31,11 @@ def run_pipeline(initial: State, finish: Callable[[State], State]) -> State:
     state = finish(run_up_to_calibration(initial))
     if not may_saturate(state):
         return state
-    state = state.opened()
+    try:
+        state = state.opened()
+    except LoadFailure:
+        # The final check loads the float model first, and so can say which of the two is at fault.
+        return state
     if not shows_saturation(state):
         return state
     note("Some sums of 8-bit weights overflow on this CPU, so the model is built again with 7-bit weights.")
