@@ -45,7 +45,7 @@ RUNS = {
 # These always run, or run because an option asks for them, so --skip does not offer them.
 NOT_SKIPPABLE = {
     *("plan", "draw-samples", "steady-inputs", "calibrate", "lower", "activation-ranges", "input-scales"),
-    *("trained-weights", "reconstruct", "mixed-bits", "search"),
+    *("trained-weights", "reconstruct", "mixed-bits", "float16-peaks", "search"),
 }
 
 

@@ -1,11 +1,14 @@
 """Every kind of model, in every form: sound, close to float, in 8 bits, and on integer kernels."""
 
+from functools import partial
+
 import nets
 import numpy as np
 import onnx
 import oracles
 import pytest
 from awkward import KINDS, with_external_data
+from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
 import quantkit
 
@@ -55,7 +58,12 @@ def test_through_a_calibration_file_for_tensorrt(kind):
 
 
 @every_kind
-def test_preprocess_computes_the_same(kind):
+def test_preprocess_computes_the_same(kind, tmp_path, monkeypatch):
+    # The runtime's tool runs in this process here, because a new one takes seconds to start for each kind.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "quantkit.graph.shapes.symbolic_shapes", partial(SymbolicShapeInference.infer_shapes, auto_merge=True)
+    )
     model = KINDS[kind]()
     result = quantkit.preprocess(model).model
     judge(model, result, least_db=50)

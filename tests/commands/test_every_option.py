@@ -234,7 +234,8 @@ def run(home, monkeypatch):
         except quantkit.QuantkitError as error:
             return "refused", str(error)
         said = " ".join(report.pop("warnings") + report.pop("notes"))
-        report.pop("bytes", None)  # it counts the record of the options
+        for sized in (report, *report.get("parts", ())):
+            sized.pop("bytes", None)  # it counts the record of the options
         said += " Ran " + " ".join(report.pop("steps", ()))
         files = sorted(map(str, Path().glob("out*")))
         written = [path for path in (Path("out"), *sorted(Path("out").glob("*.onnx"))) if path.is_file()]
