@@ -10,12 +10,15 @@ from nets import BOOL, Net, encoder, info
 import quantkit
 
 
-def broken_rules(model, target):
+def inspected(model, target):
     try:
-        report = quantkit.inspect(model, target=target).report
+        return quantkit.inspect(model, target=target).report
     except quantkit.GateError as error:
-        report = error.report
-    return [each["rule"] for each in report["violations"]]
+        return error.report
+
+
+def broken_rules(model, target):
+    return [each["rule"] for each in inspected(model, target)["violations"]]
 
 
 def empty_in_one_branch():

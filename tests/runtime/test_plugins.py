@@ -38,8 +38,15 @@ def test_qnn_takes_the_whole_of_a_model_if_inspect_says_it_will(kind):
     if {"If", "Loop", "Scan"} & set(oracles.operators(model)):
         assert agreement.broken_rules(model, "qnn")
         return
-    result = quantkit.quantize_static(model, random=2, target="qnn", provider="qnn", skip=["repair"], force=True)
-    predicted = quantkit.inspect(result.model, target="qnn").report["device"]["fallbacks"]
+    shapes = {name: array.shape for name, array in nets.feeds_for(model, 1)[0].items()}
+    options = {"random": 2, "target": "qnn", "input_shape": shapes, "skip": ["repair"], "force": True}
+    report = agreement.inspected(quantkit.quantize_static(model, **options).model, "qnn")
+    if any("refuses" in each["rule"] for each in report["violations"]):
+        with pytest.raises(quantkit.QuantkitError, match="QNN"):
+            quantkit.quantize_static(model, provider="qnn", **options)
+        return
+    result = quantkit.quantize_static(model, provider="qnn", **options)
+    predicted = report["device"]["fallbacks"]
     assert bool(predicted) == any("fell back" in each for each in result.report["warnings"])
 
 

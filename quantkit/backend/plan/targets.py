@@ -48,6 +48,12 @@ _NOT_IN_TENSORRT = """
 """
 
 
+def _what_qnn_refuses(node: ir.Node) -> str | None:
+    """Describe a node that writes an empty tensor. QNN compiles such a graph, and then fails to run it."""
+    is_empty = any(value.shape is not None and 0 in value.shape for value in node.outputs)
+    return "an empty tensor" if is_empty else None
+
+
 @dataclass(frozen=True)
 class Target:
     """A target describes one runtime on one kind of hardware: its types, its kernels and its restrictions."""
@@ -256,6 +262,7 @@ TARGETS: dict[TargetName, Target] = {
             static_shapes=True,
             forbidden_ops=(*_RUNTIME_ONLY, *_DYNAMIC, "Loop", "If", "Scan"),
             npu_ops=frozenset(_QNN_OPERATORS.split()),
+            what_is_refused=_what_qnn_refuses,
             # QNN: conv_op_builder.cc wants signed weights for that. ORT's get_qnn_qdq_config gives MatMul one scale.
             per_channel_ops=frozenset({"Conv", "ConvTranspose", "Gemm"}),
             # QNN: simple_op_builder.cc takes a Sum, a Min or a Max of exactly two inputs.
