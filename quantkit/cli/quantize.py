@@ -20,7 +20,7 @@ from quantkit.cli.summary import (
 )
 from quantkit.core.modes import Mode
 from quantkit.options.catalog import AutoOptions, DynamicOptions, StaticOptions
-from quantkit.report.choices import TRADE_OFF_HEADER, trade_off_rows
+from quantkit.report.choices import TRADE_OFF_HEADER, fewer_samples_text, trade_off_rows
 from quantkit.report.figures import counted, decibel_text
 from quantkit.report.models import Fitting, Planned, Quantized
 from quantkit.report.verdict import Basis
@@ -74,14 +74,17 @@ def _render(result: Quantized | Planned, verbose: bool) -> list[Block]:
     rows += _scheme_rows(result, verbose)
     rows += _fitting_rows(result.fitting)
     rows += _coverage_rows(result, verbose)
-    return [Facts(rows), *part_blocks(result), *score_blocks(verdict), *_mixed_precision_blocks(result.fitting)]
+    return [Facts(rows), *part_blocks(result), *score_blocks(verdict), *_mixed_precision_blocks(result)]
 
 
-def _mixed_precision_blocks(fitting: Fitting) -> list[Block]:
+def _mixed_precision_blocks(result: Quantized) -> list[Block]:
     """Show the models that a search tried and what it chose, or the flags that repeat what --max-float chose."""
+    fitting = result.fitting
     blocks: list[Block] = []
     if fitting.search:
         blocks.append(Table(TRADE_OFF_HEADER, trade_off_rows(fitting.search), "lrrrl"))
+        if fewer_samples := fewer_samples_text(fitting.search, result.verdict.check.samples):
+            blocks.append(fewer_samples)
     if choice := fitting.choice:
         blocks.append(choice.verdict)
     if blocks:

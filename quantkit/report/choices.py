@@ -38,6 +38,8 @@ class TradeOff:
     meets_gates: bool
     chosen: bool
     outcome: Outcome
+    # The accuracy was measured on this many real samples.
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,14 @@ def _changes(model: TradeOff) -> str:
 def accuracy_text(model: TradeOff) -> str:
     """Give a model's KL divergence or SQNR, and its agreement with float where its task has one."""
     return accuracy_figures(model.kl, model.sqnr_db, model.agreement_percent) or "not measured"
+
+
+def fewer_samples_text(models: Sequence[TradeOff], checked: int) -> str | None:
+    """Say why the chosen model has two accuracies, if the final check read more samples than the search did."""
+    judged = models[0].samples
+    if not 0 < judged < checked:
+        return None
+    return f"The models in this table were compared on {judged:,} of the {checked:,} samples."
 
 
 def trade_off_rows(models: Sequence[TradeOff]) -> list[tuple[str, ...]]:

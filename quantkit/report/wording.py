@@ -242,11 +242,14 @@ def scheme_text(plan: Planned) -> str:
     """Describe a model's format, its target, and the types of its weights and activations."""
     if plan.format == "float16":
         return f"float16 weights and activations for {plan.target}"
-    form = "float kernels" if plan.format == "stored" else _FORMATS.get(plan.format, plan.format)
+    modes = {node.mode for node in plan.nodes}
+    if plan.format == "stored" or (plan.format == "dynamic" and modes <= {Mode.STORED, Mode.FLOAT}):
+        return f"float kernels for {plan.target}, {plan.weight_type} weights, float activations"
+    form = _FORMATS.get(plan.format, plan.format)
     activations = plan.activation_type or "float"
-    if plan.format in _FORMATS and any(node.mode is Mode.DYNAMIC for node in plan.nodes):
+    if plan.format in _FORMATS and Mode.DYNAMIC in modes:
         form = f"{form} and dynamic"
     text = f"{form} for {plan.target}, {plan.weight_type} weights, {activations} activations"
-    if plan.activation_type is None and any(node.mode in (Mode.BLOCKS, Mode.DYNAMIC) for node in plan.nodes):
+    if plan.activation_type is None and modes & {Mode.BLOCKS, Mode.DYNAMIC}:
         return f"{text} that the runtime may round to 8 bits inside each product"
     return text

@@ -109,6 +109,7 @@ def _row(trial: Trial, outcome: Outcome, meets_gates: bool) -> TradeOff:
         meets_gates=meets_gates,
         chosen=outcome in (Outcome.CHOSEN, Outcome.CLOSEST),
         outcome=outcome,
+        samples=check.samples if is_measured else 0,
     )
 
 

@@ -82,9 +82,9 @@ def test_the_label_of_a_changed_box_is_in_the_picture_and_hidden_by_no_other():
 
 
 def test_a_decoder_is_charted_by_kl_with_the_better_model_higher():
-    eight_bits = TradeOff("8-bit blocks", 0, False, 200, 1.5, 10.0, 98.0, 0.001, True, True, Outcome.CHOSEN)
+    eight_bits = TradeOff("8-bit blocks", 0, False, 200, 1.5, 10.0, 98.0, 0.001, True, True, Outcome.CHOSEN, 8)
     four_bits = replace(eight_bits, speedup=2.0, sqnr_db=30.0, kl=0.1, chosen=False, outcome=Outcome.INACCURATE)
-    html = tried_section([eight_bits, four_bits])
+    html = tried_section([eight_bits, four_bits], 8)
     labels = re.findall(r'class="label" x="(.*?)%" y="(.*?)%" dy="-13">(\d)<', html)
     places = {number: (float(x), float(y)) for x, y, number in labels}
     assert places["1"][0] < places["2"][0] and places["1"][1] < places["2"][1]

@@ -130,6 +130,20 @@ def test_a_gate_is_met_on_new_samples_by_refining_the_fastest_scheme(speeds, tmp
     assert oracles.sqnr(CNN, found.model, nets.feeds_for(CNN, 50, seed=1)) > first + 3
 
 
+@pytest.mark.parametrize("gate", ["", "--min-sqnr 10"])
+def test_a_table_from_fewer_samples_than_the_check_says_so(speeds, cli, gate):
+    onnx.save(CNN, "m.onnx")
+    np.save("x.npy", np.concatenate([next(iter(feed.values())) for feed in nets.feeds_for(CNN, 30)]))
+    printed = cli(f"quantize m.onnx -o q.onnx --data x.npy --eval-data x.npy {gate}").out
+    assert ("compared on 24 of the 30 samples" in printed) == (not gate)
+
+
+def test_a_model_with_no_integer_kernel_is_not_said_to_have_integer_activations(cli):
+    net = nets.Net()
+    onnx.save(net.model(net.conv(net.input("x", [1, 16, 8, 8]), 16, 16)), "m.onnx")
+    assert "float kernels for cpu, int8 weights, float activations" in cli("quantize-dynamic m.onnx -o q.onnx").out
+
+
 def test_with_no_data_no_accuracy_is_claimed(speeds, cli):
     onnx.save(nets.encoder(), "m.onnx")
     printed = cli("quantize m.onnx -o q.onnx --markdown").out

@@ -143,7 +143,7 @@ def _advice(page: Page) -> str:
 def _trade_offs(page: Page) -> str:
     if not isinstance(page.result, Quantized):
         return ""
-    return tried_section(page.result.fitting.search or ())
+    return tried_section(page.result.fitting.search or (), page.result.verdict.check.samples)
 
 
 def _continuations(page: Page) -> str:

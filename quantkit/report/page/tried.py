@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from quantkit.report.choices import TRADE_OFF_HEADER, TradeOff, model_name, trade_off_rows
+from quantkit.report.choices import TRADE_OFF_HEADER, TradeOff, fewer_samples_text, model_name, trade_off_rows
 from quantkit.report.page.charts import TOP_DB, Axis, Dot, scatter_chart
 from quantkit.report.page.elements import row, scrolling_table, section
 
@@ -12,7 +12,7 @@ from quantkit.report.page.elements import row, scrolling_table, section
 _LEAST_KL = 1e-5
 
 
-def tried_section(models: Sequence[TradeOff]) -> str:
+def tried_section(models: Sequence[TradeOff], checked_samples: int) -> str:
     """Chart and tabulate the models, if there are any."""
     if not models:
         return ""
@@ -22,6 +22,8 @@ def tried_section(models: Sequence[TradeOff]) -> str:
     lead = f"Accuracy is the {measure}."
     if any(model.agreement_percent is not None for model in models):
         lead += " The percentage is the agreement with float."
+    if fewer_samples := fewer_samples_text(models, checked_samples):
+        lead += f" {fewer_samples}"
     if chart:
         lead = f"Up and to the right is better. Blue models met the gates, and the ring marks the choice. {lead}"
     return section("What was tried", lead, chart + _table(models))
