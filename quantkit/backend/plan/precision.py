@@ -46,7 +46,7 @@ class Reason(Enum):
     OTHER_TYPE = "not among --op-types"
     BUDGET = "chosen by --max-float"
     REPAIR = "repaired, because its rounding cost the output most"
-    PLAN = "chosen by --search or --plan"
+    PLAN = "chosen by a search or a saved plan"
     SLOW_DYNAMIC_CONVOLUTION = "ConvInteger is slower than float; --op-types Conv asks for it"
     THIN_STEM = "with so few channels it is slower on integers; --op-types Conv asks for them"
     NARROW_GROUPS = "with so few channels in a group it is slower on integers; --op-types Conv asks for them"
