@@ -12,8 +12,10 @@ from quantkit.core.events import note
 from quantkit.core.types import Feed, Outputs, Runner
 from quantkit.evaluate.fidelity import decibels
 from quantkit.evaluate.float16 import computes_in_float16, with_float16_rounding
+from quantkit.graph.editor import Editor
 from quantkit.graph.lengths import length_roundings, without_noise
-from quantkit.graph.nodes import input_of, is_random, name_of, operator_of
+from quantkit.graph.nodes import dims, input_of, is_random, name_of, op, operator_of, optional_input
+from quantkit.graph.operators import microsoft
 from quantkit.graph.weighted import find_products
 from quantkit.runtime.models import kernels_saturate, open_session
 from quantkit.runtime.providers import CPU, Runtime
@@ -24,6 +26,9 @@ QUANTIZED_LABEL = "the quantized model"
 _SIGNED = ir.DataType.INT8
 # Kernels that differ only in float rounding agree to a higher SQNR than this.
 _SAME_KERNELS_DB = 60
+# These are inputs of MatMulIntegerToFloat.
+_WEIGHT_SCALE_SLOT = 3
+_WEIGHT_ZERO_POINT_SLOT = 5
 
 
 class _Seeded:
@@ -77,10 +82,29 @@ def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str
         return open_runner(model, runtime, label)
     types = _kernel_input_types(model)
     can_saturate = bool(types) and _SIGNED not in types
-    config = SIMULATED | (UNSATURATED if can_saturate else {})
+    config = SIMULATED
+    if can_saturate:
+        config = SIMULATED | UNSATURATED
+        model = _with_weight_zero_points(model)
     if in_float16:
         return open_runner(with_float16_rounding(model), runtime, label, Settings("none", config))
     return open_runner(model, runtime, label, Settings(config=config))
+
+
+def _with_weight_zero_points(model: ir.Model) -> ir.Model:
+    """Return a copy in which each MatMulIntegerToFloat states the zero point of its signed weights.
+
+    ONNX Runtime 1.24 leaves a node whose zero point is an empty input on the kernels that saturate.
+    """
+    copy = model.clone()
+    editor = Editor(copy)
+    for node in copy.graph.all_nodes():
+        if op(node) != microsoft("MatMulIntegerToFloat") or input_of(node, 1).dtype != _SIGNED:
+            continue
+        if optional_input(node, _WEIGHT_ZERO_POINT_SLOT) is None:
+            zeros = np.zeros(dims(input_of(node, _WEIGHT_SCALE_SLOT)), np.int8)
+            editor.set_input(node, _WEIGHT_ZERO_POINT_SLOT, zeros, "weight_zero_point")
+    return copy
 
 
 def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:
@@ -102,8 +126,12 @@ def saturates(
 ) -> bool:
     """Return whether kernels that cannot saturate give other outputs than these, which the usual ones gave."""
     settings = Settings(config=UNSATURATED)
+
+    def open_exact(name: str) -> Runner:
+        return open_runner(_with_weight_zero_points(models[name]), runtime, QUANTIZED_LABEL, settings)
+
     try:
-        exact = assemble(lambda name: open_runner(models[name], runtime, QUANTIZED_LABEL, settings)).run(feed)
+        exact = assemble(open_exact).run(feed)
     except RuntimeFailure:
         note(
             "The runtime cannot load shared weights with its exact kernels, "
