@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import nets
 import numpy as np
 import onnx
+import oracles
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from onnxruntime.quantization import CalibrationDataReader
@@ -26,6 +27,8 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
+
+needs_soft_cap = pytest.mark.skipif(not oracles.CAPS_RIGHTLY, reason="this ONNX Runtime computes a soft cap wrongly")
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+RELEASE = tuple(map(int, ort.__version__.split(".")[:2]))
+# Older releases apply Attention's soft cap after its mask. There quantkit leaves such a layer unfused.
+CAPS_RIGHTLY = RELEASE >= (1, 27)
+
 
 def session(model, simulated=False, **config):
     options = ort.SessionOptions()

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import oracles
 import pytest
+from conftest import needs_soft_cap
 from llama import Llama, logits_of
 
 import quantkit
@@ -27,7 +28,12 @@ def logits(spelling, monkeypatch, **constants):
 
 
 @pytest.mark.parametrize(
-    "spelling", [Llama(cap=2.0, window=40), Llama(rope=None, mask="filled"), Llama(dtype="float16", mask="guarded")]
+    "spelling",
+    [
+        pytest.param(Llama(cap=2.0, window=40), marks=needs_soft_cap),
+        Llama(rope=None, mask="filled"),
+        Llama(dtype="float16", mask="guarded"),
+    ],
 )
 def test_pieces_give_what_the_whole_prompt_gives(spelling, monkeypatch):
     whole = logits(spelling, monkeypatch, _FEWEST_TOKENS=10_000)

@@ -7,10 +7,12 @@ import numpy as np
 import oracles
 import pytest
 from attention_blocks import LOWEST, AttentionBlock
-from hypothesis import given, settings
+from conftest import needs_soft_cap
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import quantkit
+from quantkit.graph.oldest_runtime import MASKS_EACH_GROUPED_HEAD
 from quantkit.graph.opset import raise_opset
 from quantkit.graph.save import to_proto
 from quantkit.passes.fusion.fuse import FUSED_OPSET, fuse_in_place
@@ -33,7 +35,7 @@ BLOCKS = st.builds(
     hidden_value=st.sampled_from([LOWEST, -np.inf, -1e9, -1e4]),
     guarded=st.booleans(),
     biases_each_head=st.booleans(),
-    cap=st.sampled_from([0.0, 2.0]),
+    cap=st.sampled_from([0.0, 2.0] if oracles.CAPS_RIGHTLY else [0.0]),
     scaled=st.sampled_from(["scores", "queries", "after the masks"]),
     gates_a_bias=st.booleans(),
     normalises_heads=st.booleans(),
@@ -61,6 +63,8 @@ def test_a_fused_block_computes_what_it_did_on_any_lengths_and_padding(block, qu
     fused = fuse(model)
     masks_compete = block.hidden_value == -1e4 and {block.causal, block.padding} == {"filled", "added"}
     assert fused.counts["attention"] == (0 if masks_compete else 1), fused.unfused_attention
+    # Older releases refuse such a mask, and there quantkit leaves the layer unfused.
+    assume(oracles.RELEASE >= (1, 25) or MASKS_EACH_GROUPED_HEAD not in fused.model.graph.meta)
     assert_same(model, fused, [block.feed(3, queries, keys), block.feed(1, 1, keys), block.feed(2, queries, 1)])
 
 
@@ -68,7 +72,7 @@ def test_a_fused_block_computes_what_it_did_on_any_lengths_and_padding(block, qu
     "form",
     [
         {"scaled": "after the masks"},
-        {"scaled": "after the masks", "cap": 2.0, "causal": "filled"},
+        pytest.param({"scaled": "after the masks", "cap": 2.0, "causal": "filled"}, marks=needs_soft_cap),
         {"gates_a_bias": True},
         {"gates_a_bias": True, "merges_heads": True},
         {"layout": "tokens first", "gates_a_bias": True},

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import oracles
 import pytest
+from conftest import needs_soft_cap
 from llama import Llama, logits_of
 
 import quantkit
@@ -16,6 +17,7 @@ from quantkit.passes.fusion import layer
 from quantkit.passes.fusion.fuse import fused
 from quantkit.passes.fusion.multi_head_attention import MultiHeadAttention
 from quantkit.passes.fusion.standard_attention import StandardAttention
+from quantkit.passes.fusion.trials import FusionFailure
 from quantkit.passes.prepare.prepare import prepared, simplify
 from quantkit.runtime.providers import Runtime
 from quantkit.workloads.bundle import open_bundle
@@ -52,6 +54,10 @@ def fused_float(model, lowering=StandardAttention):
 def test_the_fused_float_graph_computes_the_same(name):
     spelling = SPELLINGS[name]
     model = spelling.model()
+    if spelling.cap and not oracles.CAPS_RIGHTLY:
+        with pytest.raises(FusionFailure, match="differs"):
+            fused_float(model)
+        return
     result = fused_float(model)
     kinds = oracles.operators(result)
     assert (kinds["Attention"], kinds["RMSNormalization"], kinds["Softmax"]) == (2, 5, 0)
@@ -90,6 +96,7 @@ def test_another_layer_adds_no_mask_and_no_shape_arithmetic(name):
     }
 
 
+@needs_soft_cap
 @pytest.mark.parametrize(("options", "products"), [({}, 11), ({"weight_only": True}, 9)])
 def test_a_decoder_joins_q_k_and_v_and_joins_gate_and_up_unless_their_scale_is_fixed(options, products):
     model = SPELLINGS["gemma"].model()
