@@ -75,11 +75,7 @@ class Gptq:
         return result
 
     def _in_blocks(self, matrix: Array, form: WeightFormat) -> BlockWeight:
-        bits = form.format.type.bits
-        block_size = form.format.block_size
-        pieces = []
-        for part, hessian in self._parts:
-            pieces.append(quantize_blocks(matrix[:, part], bits, block_size, hessian, form.format.symmetric))
+        pieces = [quantize_blocks(matrix[:, part], form.format, hessian) for part, hessian in self._parts]
         return BlockWeight.joined(pieces, axis=1)
 
     def _round_rows(self, matrix: Array, scales: Array, form: WeightFormat, groups: int) -> tuple[Array, Array]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantkit.core.types import Array
+from quantkit.numerics.formats import TensorFormat
 from quantkit.numerics.gptq import HessianFactor, sweep
 from quantkit.numerics.qparams import SMALLEST_SCALE, BlockWeight
 
@@ -11,18 +12,23 @@ from quantkit.numerics.qparams import SMALLEST_SCALE, BlockWeight
 _CLIP_RATIOS = {4: (1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0,)}
 
 
-def quantize_blocks(
-    matrix: Array, bits: int, block_size: int, hessian: HessianFactor | None = None, symmetric: bool = False
-) -> BlockWeight:
-    """Quantize with a scale and a zero point for each `block_size` weights of a row.
+def quantize_blocks(matrix: Array, form: TensorFormat, hessian: HessianFactor | None = None) -> BlockWeight:
+    """Quantize with a scale and a zero point for each block of a row.
 
-    If `symmetric`, every zero point is the middle of the range, so that the integers can be stored signed.
+    In a symmetric format, every zero point is the middle of the range, so that the integers can be stored signed.
     The weights are rounded by GPTQ if a Hessian is given, and to nearest otherwise. The last block is zero-padded.
     """
+    bits = form.type.bits
+    block_size = form.block_size
     rows, columns = matrix.shape
     blocks = np.pad(matrix, ((0, 0), (0, -columns % block_size))).reshape(rows, -1, block_size)
     qmax = (1 << bits) - 1
-    scales, zero_points = _search_qparams(blocks, qmax, _CLIP_RATIOS[bits], symmetric)
+    if form.signed_scales:
+        signs = np.where(blocks.max(-1) > -blocks.min(-1), np.float32(-1), np.float32(1))
+        scales, zero_points = _search_qparams(blocks * signs[..., None], qmax, _CLIP_RATIOS[bits], form.symmetric)
+        scales *= signs
+    else:
+        scales, zero_points = _search_qparams(blocks, qmax, _CLIP_RATIOS[bits], form.symmetric)
     qvalues = np.clip(np.rint(blocks / scales[..., None]) + zero_points[..., None], 0, qmax)
     if hessian is not None:
         # GPTQ reads one block's parameters for all rows at a time, so these copies keep them contiguous.

@@ -54,3 +54,5 @@ class TensorFormat:
     granularity: Granularity = Granularity.TENSOR
     symmetric: bool = False
     block_size: int = 0
+    # A symmetric block's scale may be negative, so that its largest weight falls on the side that has one more step.
+    signed_scales: bool = False

@@ -72,7 +72,8 @@ class FollowChosenPlan(RunAlgorithm):
         parts = {}
         for name, part in state.parts.items():
             entry = _entry_for(path, content, name, part.context)
-            switched = part.switched_to(entry.get("scheme", content["form"])).replanned()
+            context = part.context.with_settings(has_zero_points=entry.get("zero_points", True))
+            switched = replace(part, context=context).switched_to(entry.get("scheme", content["form"])).replanned()
             parts[name] = switched.reassigned(_pinned_choices(path, entry["nodes"], switched.context)).replanned()
         return replace(state, parts=parts, rounding=content["rounding"])
 
@@ -123,7 +124,9 @@ def _entry_of(context: ModelContext) -> dict[str, object]:
         # The flags alone decide the precision of attention's products.
         if is_listed and choice.reason is not Reason.ATTENTION:
             nodes[name_of(node)] = next(word for word, precision in precisions.items() if precision == choice.precision)
-    scheme = {"scheme": context.scheme.kind} if context.alternatives else {}
+    scheme: dict[str, object] = {"scheme": context.scheme.kind} if context.alternatives else {}
+    if not context.scheme.has_zero_points:
+        scheme["zero_points"] = False
     return {"fingerprint": fingerprint(context.source.model), **scheme, "nodes": nodes}
 
 
@@ -160,6 +163,10 @@ def _entry_for(path: Path, content: dict[str, Any], part: str, context: ModelCon
             f"{path}: asks for the scheme {entry['scheme']!r}, which these options rule out. "
             "Replay it with the options that made it."
         )
+    has_zero_points = entry.get("zero_points", True)
+    may_lack_them = has_zero_points is False and forms and context.scheme.target.takes_signed_block_scales
+    if has_zero_points is not True and not may_lack_them:
+        raise QuantkitError(f"{path}: its zero_points can only be false, in a plan of `quantize` for x86. Delete it.")
     if content.get("rounding") not in get_args(Rounding):
         raise QuantkitError(f"{path}: its rounding must be one of {', '.join(get_args(Rounding))}.")
     if not isinstance(entry.get("nodes"), dict):

@@ -111,10 +111,7 @@ def _row_chunks(matrix: Array) -> list[slice]:
 
 
 def _quantize_in_blocks(matrix: Array, form: WeightFormat) -> BlockWeight:
-    bits = form.format.type.bits
-    chunks = []
-    for rows in _row_chunks(matrix):
-        chunks.append(quantize_blocks(matrix[rows], bits, form.format.block_size, symmetric=form.format.symmetric))
+    chunks = [quantize_blocks(matrix[rows], form.format) for rows in _row_chunks(matrix)]
     return BlockWeight.joined(chunks, axis=0)
 
 

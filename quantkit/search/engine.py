@@ -125,14 +125,17 @@ def _modes(state: State) -> list[Mode]:
 
 
 def _try_scheme(trials: Trials, form: Form) -> Trial:
-    """Measure one scheme on every part. A 4-bit model keeps only as many 8-bit layers as its gates need."""
+    """Measure one scheme on every part. A 4-bit model gets only the zero points and 8-bit layers that it needs."""
     state = trials.calibrated.switched_to(form)
     config = trials.config
     follows_gates = config.chooses_scheme and (not trials.has_default_gates or config.max_bytes is not None)
     if state.scheme.weight_type != "int4" or not follows_gates:
         return trials.attempt(partial(run_after_calibration, state), Change(), is_start=True)
-    for share in _EIGHT_BIT_SHARES:
-        build = partial(run_after_calibration, state.with_settings(eight_bit_share=share))
+    fastest_first = [state.with_settings(eight_bit_share=share) for share in _EIGHT_BIT_SHARES]
+    if state.scheme.target.takes_signed_block_scales:
+        fastest_first.insert(0, state.with_settings(eight_bit_share=0.0, has_zero_points=False))
+    for variant in fastest_first:
+        build = partial(run_after_calibration, variant)
         trial = trials.attempt(build, Change(), is_start=True)
         if trial.is_accurate or is_too_large(trial, config):
             break

@@ -33,6 +33,8 @@ def _scheme_name(part: Part) -> str:
     if Mode.BLOCKS in modes:
         if scheme.weight_type != "int4":
             return "8-bit blocks"
+        if not scheme.has_zero_points:
+            return "4-bit blocks, no zero points"
         return f"4-bit blocks, {scheme.eight_bit_share:.0%} in 8 bits" if scheme.eight_bit_share else "4-bit blocks"
     if Mode.INTEGER in modes:
         return "calibrated and run-time scales" if Mode.DYNAMIC in modes else "calibrated scales"

@@ -104,6 +104,6 @@ def test_a_layer_of_any_width_is_compensated(monkeypatch):
         rng.standard_normal((8, 600), "f"),
     )
     form = WeightFormat(None, TensorFormat(INT4, Granularity.BLOCK, block_size=32), "full")
-    fitted, plain = Gptq.of_rows(Rows(rows)).quantize(matrix, form), quantize_blocks(matrix, 4, 32)
+    fitted, plain = Gptq.of_rows(Rows(rows)).quantize(matrix, form), quantize_blocks(matrix, form.format)
     errors = [np.square(rows @ (each.dequantized()[:, :600] - matrix).T).sum() for each in (fitted, plain)]
     assert errors[0] < 0.4 * errors[1]

@@ -1,5 +1,7 @@
 """Histograms, range methods and rounding, against naive references."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,12 +10,15 @@ from hypothesis import strategies as st
 from quantkit.calibration.methods import RangeMethod, choose_range
 from quantkit.calibration.statistics import observe
 from quantkit.numerics.blocks import quantize_blocks
+from quantkit.numerics.formats import INT4, Granularity, TensorFormat
 from quantkit.numerics.gptq import factor, gptq_round, regress
 from quantkit.numerics.histogram import histogram_of
 from quantkit.numerics.qparams import fit_qparams
 from quantkit.numerics.ranges import divergences, least_error_range
 from quantkit.numerics.responses import Response
 from quantkit.numerics.rounding import fit_scales, round_across_kernel, round_nearest
+
+BLOCKS = TensorFormat(INT4, Granularity.BLOCK, block_size=32)
 
 
 def normal(*shape, seed=0):
@@ -138,9 +143,18 @@ def test_compensated_rounding_beats_nearest_on_correlated_inputs():
 
     compensated = gptq_round(weights[None], scales[None], "full", feedback)[0][0] * scales[:, None]
     assert error(compensated) < 0.2 * error(round_nearest(weights, scales, "full") * scales[:, None])
-    assert error(quantize_blocks(weights, 4, 32, feedback).dequantized()) < 0.2 * error(
-        quantize_blocks(weights, 4, 32).dequantized()
+    assert error(quantize_blocks(weights, BLOCKS, feedback).dequantized()) < 0.2 * error(
+        quantize_blocks(weights, BLOCKS).dequantized()
     )
+
+
+def test_a_signed_scale_gives_a_blocks_largest_weight_the_longer_side():
+    weights = normal(64, 96)
+    symmetric = replace(BLOCKS, symmetric=True)
+    plain, signed = (quantize_blocks(weights, replace(symmetric, signed_scales=each)) for each in (False, True))
+    largest = abs(weights.reshape(64, 3, 32)).argmax(-1)[..., None]
+    assert (np.take_along_axis(signed.qvalues, largest, -1) <= 1).all() and (signed.zero_points == 8).all()
+    assert np.square(signed.dequantized() - weights).sum() < 0.95 * np.square(plain.dequantized() - weights).sum()
 
 
 def test_regression_finds_a_real_relation_and_ignores_noise():

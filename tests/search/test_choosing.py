@@ -204,7 +204,13 @@ def test_a_four_bit_decoder_keeps_only_the_eight_bit_layers_that_its_gate_needs(
     save_texts(Path("texts.txt"))
     line = "quantize lm --data texts.txt --weight-type int4 --json"
     loose = cli(f"{line} -o loose --max-kl 9 --save-plan plan.json").json
-    assert [row["scheme"] for row in loose["search"]] == ["4-bit blocks"]
+    assert [row["scheme"] for row in loose["search"]] == ["4-bit blocks, no zero points"]
+    products = [
+        node for node in oracles.all_nodes(onnx.load("loose/model.onnx").graph) if node.op_type == "MatMulNBits"
+    ]
+    assert {len(node.input) for node in products} == {3} and loose["check"]["sqnr_db"] > 12
+    tight = cli(f"{line} -o tight --max-kl {0.9 * loose['search'][0]['kl']}").json
+    assert [row["scheme"] for row in tight["search"]][:2] == ["4-bit blocks, no zero points", "4-bit blocks"]
     assert [row["scheme"] for row in cli(f"{line} -o usual").json["search"]] == ["4-bit blocks, 17% in 8 bits"]
     cli(f"{line} -o again --plan plan.json")
     assert Path("loose/model.onnx").read_bytes() == Path("again/model.onnx").read_bytes()

@@ -68,7 +68,7 @@ def _relative_error(layer: Layer, draft: Draft) -> float:
 
     form = draft.plan.formats[layer.weight.value].format
     matrix = layer.weight.some_rows(_RANKING_WEIGHT_ROWS)
-    blocks = quantize_blocks(matrix, form.type.bits, form.block_size, symmetric=form.symmetric)
+    blocks = quantize_blocks(matrix, form)
     # The slice drops the padding of the last block.
     rounded = blocks.dequantized()[:, : matrix.shape[1]]
     return output_power(rounded - matrix) / (output_power(matrix) + 1e-30)

@@ -88,8 +88,12 @@ def _as_constants(wiring: Wiring, weight: Weight, parts: dict[str, Array]) -> li
 
 
 def _product_constants(wiring: Wiring, weight: Weight) -> list[ir.Value]:
-    """Return the integers, the scales and the zero points as MatMulNBits takes them."""
-    return _as_constants(wiring, weight, _packed_parts(_blocks_of(wiring, weight)))
+    """Return the integers, the scales and any zero points as MatMulNBits takes them."""
+    parts = _packed_parts(_blocks_of(wiring, weight))
+    if not wiring.plan.scheme.has_zero_points:
+        # The kernel then takes the middle of the range.
+        del parts["zero_point"]
+    return _as_constants(wiring, weight, parts)
 
 
 def _table_constants(wiring: Wiring, weight: Weight, spare_blocks: int) -> list[ir.Value]:

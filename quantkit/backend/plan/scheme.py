@@ -45,6 +45,8 @@ class Scheme:
     in_float16: bool = False
     # This share of 4-bit weights keeps 8 bits. The default makes the model about a tenth larger.
     eight_bit_share: float = 0.17
+    # Blocks without zero points are less accurate, and on AVX2 they decode about a twentieth faster.
+    has_zero_points: bool = True
     # The pipeline switches each of these off when it leaves out the algorithm that the setting belongs to.
     limits_pairs: bool = True
     allows_token_scales: bool = True

@@ -102,6 +102,8 @@ class Target:
     trusts_fused_attention: bool = True
     # If true, ONNX Runtime's CPU provider is the very runtime, so that a result is checked on its real kernels.
     runs_on_cpu_provider: bool = False
+    # If true, a search may try 4-bit blocks without zero points, whose scales may be negative.
+    takes_signed_block_scales: bool = False
     # If true, a Shape may read a tensor's integers, and spare the DequantizeLinear.
     shapes_from_quantized: bool = False
     per_axis_activations: bool = False
@@ -162,7 +164,9 @@ _CPU = Target(
     weight_only=True,
 )
 # ORT: MlasConvSymPackWSize, in mlas/lib/convsym.cpp, has the same block for AVX2 and AVX-512.
-_X86 = replace(_CPU, expands_inner_softmax=True, channel_block=16, runs_on_cpu_provider=True)
+_X86 = replace(
+    _CPU, expands_inner_softmax=True, channel_block=16, runs_on_cpu_provider=True, takes_signed_block_scales=True
+)
 # ORT: providers/cuda/ and providers/webgpu/ have no integer Conv, and run Q/DQ as it is written, around float kernels.
 _GPU_PROVIDER = Target(
     "webgpu",

@@ -64,6 +64,8 @@ def _wanted_format(layer: Layer, weight: Weight, precision: Precision, scheme: S
             asked = replace(asked, type=UINT8)
     if _needs_one_scale(layer, weight, precision.mode, asked, scheme.target):
         asked = replace(asked, granularity=Granularity.TENSOR)
+    if asked.granularity is Granularity.BLOCK and not scheme.has_zero_points:
+        asked = replace(asked, symmetric=True, signed_scales=True)
     if asked.type.is_float:
         return WeightFormat(weight, asked, "fp8")
     return WeightFormat(weight, asked, "7-bit" if scheme.reduce_range else limit)
