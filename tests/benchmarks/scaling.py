@@ -70,8 +70,9 @@ def large_language_model(folder):
         sizes = {"width": 2048, "heads": 32, "kv_heads": 4, "hidden": 5632, "vocabulary": 4096}
         Llama(blocks=blocks, dtype=dtype, **sizes).save(folder / "lm", save_as_external_data=True, location="weights")
         size = (folder / "lm/weights").stat().st_size / 1e9 * (2 if dtype == "float16" else 1)
+        options = ("--random", 4, "--threads", 1, "--force")
         seconds, peak = unmapped_cost(
-            "-m", "quantkit", "quantize-dynamic", folder / "lm", "-o", folder / "out", "--force"
+            "-m", "quantkit", "quantize-dynamic", folder / "lm", "-o", folder / "out", *options
         )
         figures = (size, seconds, seconds / size, peak / 1000, size / 2 + 1.5)
         row(f"{blocks} blocks, {dtype}", *(f"{each:.1f}" for each in figures))
