@@ -225,6 +225,9 @@ def score_tables(verdict: Verdict) -> list[ScoreTable]:
 
 def _score_text(score: Score) -> str:
     low, high = score.interval
+    if low == high:
+        # Samples that all score alike show no spread, which does not mean that other samples would have none.
+        return f"{score.percent:.1f} (no interval)"
     return f"{score.percent:.1f} ({low:.1f} to {high:.1f})"
 
 

@@ -166,7 +166,7 @@ def test_map_against_yolo_labels_through_the_letterbox(cli, tmp_path):
     Path("labels/a.txt").write_text(
         "".join(f"{min(index, 1)} {(30 * index + 20) / 128} {50 / 64} {20 / 128} {20 / 64}\n" for index in range(3))
     )
-    assert "100.0 (100.0 to 100.0)" in cli("compare m.onnx m.onnx --data a.png --preset yolo --labels labels").out
+    assert "100.0 (no interval)" in cli("compare m.onnx m.onnx --data a.png --preset yolo --labels labels").out
 
 
 def test_a_users_metric_is_called_for_each_model(cli, colours):
