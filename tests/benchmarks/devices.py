@@ -20,6 +20,7 @@ from quantkit.data.config import DataConfig
 from quantkit.data.dataset import open_dataset
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import open_evaluator
+from quantkit.evaluate.ranked_rows import find_rankings
 from quantkit.evaluate.reference import Reference
 from quantkit.evaluate.runners import open_runner
 from quantkit.graph.load import load
@@ -64,7 +65,7 @@ def on_openvino(suite, folder):
             lambda model=source.model: open_runner(model, Runtime(), "float"),
             open_dataset(DataConfig.of(options), facts_of(source)),
         )
-        judge = open_evaluator(reference, facts_of(source), EvaluationConfig.of(options))
+        judge = open_evaluator(reference, facts_of(source), EvaluationConfig.of(options), find_rankings(source.model))
         names = [each.name for each in onnx.load(entry["model"], load_external_data=False).graph.output]
         runners = [OpenVino(model, names) for model in (entry["model"], theirs, folder / "ours.onnx")]
         checks = [judge.compare(runner).check() for runner in runners[1:]]
