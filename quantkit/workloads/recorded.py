@@ -1,37 +1,31 @@
-"""Replay a recording of a program, with each model's state fed back and its parts feeding each other."""
+"""This workload draws samples from a recording of a program, and judges each model as the program used it."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any, Literal
 
-import numpy as np
-
 from quantkit.core.errors import QuantkitError, UsageError
 from quantkit.core.events import note, track
-from quantkit.core.types import Array, Feed, Outputs, Runner, Sample
+from quantkit.core.types import Feed, Outputs, Runner, Sample
 from quantkit.data.config import DataConfig, SampleKind
 from quantkit.data.dataset import Dataset, feeds
 from quantkit.data.preprocessing import Preprocessing
-from quantkit.data.recording import CallSequence, RecordedCall, RecordedInput, Recording
+from quantkit.data.recording import CallSequence, RecordedCall, Recording
 from quantkit.data.samples import Item, limited
 from quantkit.evaluate.comparison import Comparison
 from quantkit.evaluate.config import EvaluationConfig
 from quantkit.evaluate.evaluator import UNGATED_SAMPLES, Evaluator, open_evaluator, recognise, require_measurable
-from quantkit.evaluate.parts import PartsEvaluator, open_each, output_name, outputs_of, part_sample
+from quantkit.evaluate.parts import PartsEvaluator, open_each, outputs_of, part_sample
 from quantkit.evaluate.ranked_rows import Ranking, find_rankings
 from quantkit.evaluate.reference import Reference
-from quantkit.evaluate.runners import unseeded
-from quantkit.evaluate.speed import TimedRun
 from quantkit.files.spool import Spool
 from quantkit.numerics.subsampling import even_indices, evenly
 from quantkit.options.catalog import Shapes
 from quantkit.options.declaration import warn_of_no_effect
 from quantkit.passes.fusion.trials import Trial
-from quantkit.report.figures import counted
 from quantkit.report.verdict import Check, PartAccuracy
 from quantkit.runtime.providers import Runtime
 from quantkit.runtime.session import Session
@@ -39,6 +33,7 @@ from quantkit.workloads.bundle import Bundle, facts_of
 from quantkit.workloads.chains import Chain, find_chains, is_decoder
 from quantkit.workloads.generation.generator import Generator
 from quantkit.workloads.generation.trials import decoder_trials
+from quantkit.workloads.replay import Replay, final_outputs, output_prefix
 from quantkit.workloads.sequences import CALLS, SequenceLoader, Sequences, models_of
 from quantkit.workloads.workload import Harness, OpenPart, Phase, Workload
 
@@ -48,11 +43,6 @@ _MOST_FEEDS = 1024
 _MOST_CALLS = 8192
 # Timing takes turns among this many call sequences, so that no single one decides it.
 _TIMED_SEQUENCES = 4
-
-# A model's output is identified by the model's digest and the output's name.
-_ModelOutput = tuple[str, str]
-# One call's output is identified by the call's index in its sequence and the output's name.
-_CallOutput = tuple[int | None, str]
 
 
 class Recorded(Workload):
@@ -69,7 +59,7 @@ class Recorded(Workload):
         for recording in recordings:
             for model in self._parts:
                 calls += recording.calls_of(model)
-        self._answers = _final_outputs(calls)
+        self._answers = final_outputs(calls)
         self.feeds_back = any(map(_reads_own_output, calls))
         ran = {self._parts[call.model] for call in calls}
         self._idle = [name for name in bundle.parts if name not in ran]
@@ -82,14 +72,14 @@ class Recorded(Workload):
         ranked: set[str] = set()
         for ranking in self._rankings:
             ranked.update(ranking.outputs, ranking.derived)
-        return [_Replay(self._parts, self._answers, cache(open_part), ranked)]
+        return [Replay(self._parts, self._answers, cache(open_part), ranked)]
 
     @cached_property
     def _rankings(self) -> list[Ranking]:
         """Return the groups of outputs whose rows a part sorts by score, under the names that a replay gives them."""
         rankings = []
         for name in self._parts.values():
-            prefix = _output_prefix(name, self._answers)
+            prefix = output_prefix(name, self._answers)
             for ranking in find_rankings(self.bundle.parts[name].model):
                 rankings.append(ranking.prefixed(prefix))
         return rankings
@@ -183,7 +173,7 @@ class Recorded(Workload):
         seen: Counter[str] = Counter()
         spool = Spool()
         loads: dict[str, list[Callable[[], Feed]]] = defaultdict(list)
-        replay = _Replay(self._parts, self._answers, cache(open_part))
+        replay = Replay(self._parts, self._answers, cache(open_part))
         for _, sample in feeds(track(samples.samples, "Replaying", len(samples.samples))):
             for call, feed, _ in replay.calls(sample):
                 if seen[call.model] in wanted[call.model]:
@@ -262,7 +252,7 @@ class Recorded(Workload):
 
     def _check_alone(self, part: str, samples: Dataset, quantized: Runner) -> Check:
         """Compare all of a part's outputs with float's, on the inputs of its first call in a few of these samples."""
-        replay = _Replay(self._parts, self._answers, cache(self.loaded_float))
+        replay = Replay(self._parts, self._answers, cache(self.loaded_float))
         comparison = Comparison()
         for sample, feed in feeds(samples.subsample(UNGATED_SAMPLES).samples):
             for call, inputs, outputs in replay.calls(feed):
@@ -282,22 +272,6 @@ class Recorded(Workload):
             return [Phase(None, [lambda: list(map(runner.run, timed))], count=len(timed), batch=1)]
         replays = [partial(runner.run, feed) for _, feed in feeds(samples.subsample(_TIMED_SEQUENCES).samples)]
         return [Phase(None, replays, count=1, batch=1)]
-
-
-def _final_outputs(calls: Sequence[RecordedCall]) -> list[_ModelOutput]:
-    """Return the outputs that the program asked for and fed to no later call, or all of them if there are none.
-
-    An output that is fed to a later call counts through the outputs of that call.
-    """
-    passed_on = set()
-    requested: dict[_ModelOutput, None] = {}
-    for call in calls:
-        for given in call.inputs.values():
-            if given.link:
-                passed_on.add((given.link.model, given.link.output))
-        for output in call.outputs:
-            requested[call.model, output] = None
-    return [output for output in requested if output not in passed_on] or list(requested)
 
 
 def _reads_own_output(call: RecordedCall) -> bool:
@@ -327,90 +301,3 @@ class _PartOutputs:
 
     def run(self, feed: Feed) -> dict[str, Any]:
         return dict(outputs_of(self.part, self.whole.run(feed)))
-
-
-@dataclass(frozen=True)
-class _Replay:
-    """A replay runs a call sequence. Where the program passed an output on, it passes on what it computed itself."""
-
-    # This maps the digest of each float model to the name of its part.
-    parts: Mapping[str, str]
-    # These outputs are the result of a replay.
-    answers: Sequence[_ModelOutput]
-    open_part: OpenPart
-    # The calls of these outputs are not joined, since each call ranks its own rows.
-    ranked: Collection[str] = ()
-
-    def calls(self, sample: Feed) -> Iterator[tuple[RecordedCall, Feed, Outputs]]:
-        """Run each call of the model's parts in order, and yield it with its inputs and outputs."""
-        calls: Sequence[RecordedCall] = sample[CALLS].tolist()
-        last_reader: dict[_CallOutput, int] = {}
-        for index, call in enumerate(calls):
-            for given in call.inputs.values():
-                if given.link:
-                    last_reader[given.link.call, given.link.output] = index
-        # An output is held only until the last call that reads it.
-        held: dict[_CallOutput, Array] = {}
-        for index, call in enumerate(calls):
-            if call.model not in self.parts:
-                continue
-            feed = {name: _input_value(given, held) for name, given in call.inputs.items()}
-            outputs = self.open_part(self.parts[call.model]).run(feed)
-            held = {key: array for key, array in held.items() if last_reader[key] > index}
-            held |= {(index, name): array for name, array in outputs.items() if (index, name) in last_reader}
-            yield call, feed, outputs
-
-    def run(self, feed: Feed) -> dict[str, Any]:
-        """Replay a call sequence, and return each of its answers with the values from all the calls."""
-        values: dict[_ModelOutput, list[Any]] = defaultdict(list)
-        for call, _, outputs in self.calls(feed):
-            for name in call.outputs:
-                if (call.model, name) in self.answers:
-                    values[call.model, name].append(outputs[name])
-        results = {}
-        for model, name in self.answers:
-            if (model, name) not in values:
-                continue
-            full_name = _output_prefix(self.parts[model], self.answers) + name
-            per_call = values[model, name]
-            results[full_name] = per_call if full_name in self.ranked else _joined(per_call)
-        return results
-
-    def timed_run(self, feed: Feed) -> TimedRun:
-        """Return a replay of one call sequence for timing, with a description of its work."""
-        replay = replace(self, open_part=lambda name: unseeded(self.open_part(name)))
-        calls = sum(call.model in self.parts for call in feed[CALLS])
-        return TimedRun(partial(replay.run, feed), f"a replay of {counted(calls, 'recorded call')}")
-
-
-def _output_prefix(part: str, answers: Sequence[_ModelOutput]) -> str:
-    """Return what stands before the names of a part's outputs. It is empty where only one part gives answers."""
-    return output_name(part, "") if len({model for model, _ in answers}) > 1 else ""
-
-
-def _input_value(given: RecordedInput, held: Mapping[_CallOutput, Array]) -> Array:
-    """Return the replayed output that this input was linked to, or else the input's recorded value."""
-    replayed = held.get((given.link.call, given.link.output)) if given.link else None
-    if replayed is not None and replayed.size == math.prod(given.shape):
-        return replayed.reshape(given.shape)
-    # An output of another size would not fit the program's other inputs, which were made for the recorded size.
-    value = replayed if given.array is None else given.array
-    assert value is not None
-    return value
-
-
-def _joined(outputs: list[Any]) -> Any:
-    """Join one output's values from all the calls, as a batch or else as rows. What cannot be joined stays a list."""
-    if not all(isinstance(output, np.ndarray) for output in outputs):
-        return outputs
-    are_alike = len({output.shape[1:] for output in outputs}) == 1
-    # Rank 3 is taken for (batch, frames, features), where each frame is an answer of its own and so becomes a row.
-    # That is an assumption from the usual layout of sequence models, since a recording does not name its axes.
-    if are_alike and outputs[0].ndim != 3:
-        return np.concatenate([np.atleast_1d(output) for output in outputs])
-    if len(outputs) == 1 and outputs[0].shape[1] > 1:
-        return outputs[0]
-    have_same_width = len({output.shape[-1:] for output in outputs}) == 1
-    if have_same_width:
-        return np.concatenate([output.reshape(math.prod(output.shape[:-1]), -1) for output in outputs])
-    return outputs
