@@ -92,19 +92,23 @@ def open_quantized(model: ir.Model, target: Target, runtime: Runtime, label: str
 
 
 def _with_weight_zero_points(model: ir.Model) -> ir.Model:
-    """Return a copy in which each MatMulIntegerToFloat states the zero point of its signed weights.
+    """Return the model, or a copy of it, in which each MatMulIntegerToFloat states its signed weights' zero point.
 
     ONNX Runtime 1.24 leaves a node whose zero point is an empty input on the kernels that saturate.
     """
+    if not any(map(_lacks_weight_zero_point, model.graph.all_nodes())):
+        return model
     copy = model.clone()
     editor = Editor(copy)
-    for node in copy.graph.all_nodes():
-        if op(node) != microsoft("MatMulIntegerToFloat") or input_of(node, 1).dtype != _SIGNED:
-            continue
-        if optional_input(node, _WEIGHT_ZERO_POINT_SLOT) is None:
-            zeros = np.zeros(dims(input_of(node, _WEIGHT_SCALE_SLOT)), np.int8)
-            editor.set_input(node, _WEIGHT_ZERO_POINT_SLOT, zeros, "weight_zero_point")
+    for node in filter(_lacks_weight_zero_point, copy.graph.all_nodes()):
+        zeros = np.zeros(dims(input_of(node, _WEIGHT_SCALE_SLOT)), np.int8)
+        editor.set_input(node, _WEIGHT_ZERO_POINT_SLOT, zeros, "weight_zero_point")
     return copy
+
+
+def _lacks_weight_zero_point(node: ir.Node) -> bool:
+    has_signed_weights = op(node) == microsoft("MatMulIntegerToFloat") and input_of(node, 1).dtype == _SIGNED
+    return has_signed_weights and optional_input(node, _WEIGHT_ZERO_POINT_SLOT) is None
 
 
 def _kernel_input_types(model: ir.Model) -> set[ir.DataType | None]:

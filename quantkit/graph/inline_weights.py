@@ -95,7 +95,7 @@ def _is_plain_float(tensor: onnx.TensorProto, length: int) -> bool:
 
 
 def _pop_place(tensor: onnx.TensorProto) -> _Place | None:
-    """Remove and return the offset and the length that stand in for a tensor's data, if they do."""
+    """Remove and return the place that stands in for a tensor's data, if one does."""
     for entry in tensor.metadata_props:
         if entry.key == _PLACE_KEY:
             offset, length = map(int, entry.value.split())

@@ -73,7 +73,8 @@ class FollowChosenPlan(RunAlgorithm):
         for name, part in state.parts.items():
             entry = _entry_for(path, content, name, part.context)
             context = part.context.with_settings(has_zero_points=entry.get("zero_points", True))
-            switched = replace(part, context=context).switched_to(entry.get("scheme", content["form"])).replanned()
+            form = entry.get("scheme", content["form"])
+            switched = replace(part, context=context).switched_to(form).replanned()
             parts[name] = switched.reassigned(_pinned_choices(path, entry["nodes"], switched.context)).replanned()
         return replace(state, parts=parts, rounding=content["rounding"])
 
@@ -163,10 +164,13 @@ def _entry_for(path: Path, content: dict[str, Any], part: str, context: ModelCon
             f"{path}: asks for the scheme {entry['scheme']!r}, which these options rule out. "
             "Replay it with the options that made it."
         )
-    has_zero_points = entry.get("zero_points", True)
-    may_lack_them = has_zero_points is False and forms and context.scheme.target.takes_signed_block_scales
-    if has_zero_points is not True and not may_lack_them:
-        raise QuantkitError(f"{path}: its zero_points can only be false, in a plan of `quantize` for x86. Delete it.")
+    zero_points = entry.get("zero_points", True)
+    can_drop_zero_points = bool(forms) and context.scheme.target.takes_signed_block_scales
+    is_valid = zero_points is True or (zero_points is False and can_drop_zero_points)
+    if not is_valid:
+        raise QuantkitError(
+            f"{path}: its zero_points can only be false, in a plan of `quantize` for x86. Delete that key."
+        )
     if content.get("rounding") not in get_args(Rounding):
         raise QuantkitError(f"{path}: its rounding must be one of {', '.join(get_args(Rounding))}.")
     if not isinstance(entry.get("nodes"), dict):

@@ -52,7 +52,7 @@ def _fallback_reasons(model: ir.Model, target: Target) -> dict[ir.Node, str]:
     if target.gpu_kernels:
         return left_to_cpu(model, target.gpu_kernels, target.name)
     violations = check_target(model, target)
-    # That nothing is quantized is said of the whole model. It keeps no node from running on the NPU in float16.
+    # NOTHING_QUANTIZED is a fault of the whole model. The node that it names can still run on the NPU, in float16.
     broken_rules = {each.where: each.text for each in violations if each.rule is not Rule.NOTHING_QUANTIZED}
     # The device starts on none of a model whose shapes it cannot fix.
     free_shape = next((violation.text for violation in violations if violation.rule is Rule.STATIC_SHAPES), None)

@@ -28,7 +28,10 @@ _ACTIVATION_PARAMETERS = {
 
 
 def canonicalise(model: ir.Model) -> int:
-    """Undo the runtime's fusions, simplify each Gemm and expand each HardSwish. Return how many nodes were added."""
+    """Undo the runtime's fusions, and give Gemm, HardSwish and RotaryEmbedding their plain forms.
+
+    Return how many nodes were added.
+    """
     editor = Editor(model)
     nodes = list(model.graph.all_nodes())
     for node in nodes:
